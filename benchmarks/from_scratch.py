@@ -10,7 +10,7 @@ import numpy as np
 from absl import app, flags
 
 import keras_vit as kv
-from keras_vit.training.masked_patches import patch_colours
+from keras_vit.training.objectives.masked_patches import patch_colours
 
 # isort: split
 import keras

@@ -14,8 +14,8 @@ from keras_vit.checkpoints import keras_file
 from keras_vit.checks import check_choice
 from keras_vit.config import VARIANTS, variant_of
 from keras_vit.models import Checkpoint, metadata_of, snapshot
-from keras_vit.models.arguments import Classes, ModelArguments, construct
-from keras_vit.models.lookup import policy_of
+from keras_vit.models.constructors import Classes, ModelArguments, construct
+from keras_vit.models.graph.lookup import policy_of
 
 Source = str | os.PathLike[str]
 

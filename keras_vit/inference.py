@@ -20,10 +20,10 @@ from tqdm import tqdm
 
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
-from keras_vit.exported import Exported
 from keras_vit.models import has_own_head, metadata_of
-from keras_vit.models.lookup import gives_logits, is_headless, is_multi_label
-from keras_vit.models.views import embedding_model
+from keras_vit.models.graph.lookup import gives_logits, is_headless, is_multi_label
+from keras_vit.models.graph.views import embedding_model
+from keras_vit.runtimes import Exported
 
 __all__ = ["Classification", "Output", "classify", "embed", "iter_classify", "iter_embed", "prepare"]
 

@@ -12,19 +12,18 @@ import numpy as np
 from keras_vit import layers
 from keras_vit.checks import height_and_width, whole_number
 from keras_vit.config import Config, ViTConfig
-from keras_vit.layers.composite import Composite
+from keras_vit.layers.base import Composite
 from keras_vit.metadata import Options
 from keras_vit.models.adapt import adapt, backbone_config
-from keras_vit.models.arguments import (
+from keras_vit.models.build import assemble
+from keras_vit.models.constructors import (
     Classes,
     activation_name,
     choose_head,
     with_classifier_pooling,
     with_stem,
 )
-from keras_vit.models.assembly import assemble
-from keras_vit.models.checkpoint import Checkpoint, merge_adapters, weights_as_they_are
-from keras_vit.models.lookup import (
+from keras_vit.models.graph.lookup import (
     blocks_of,
     find_layers,
     has_own_head,
@@ -32,6 +31,7 @@ from keras_vit.models.lookup import (
     policy_of,
     steps_of,
 )
+from keras_vit.models.weights import Checkpoint, merge_adapters, weights_as_they_are
 
 _FREE_FIELDS = (
     *("image_size", "channels", "classes", "multi_label", "head_bias", "pre_logits"),

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     from keras_vit.config import ViTConfig, variant_of
     from keras_vit.files import atomic_path
     from keras_vit.models.adapt import adapt
-    from keras_vit.models.lookup import policy_of
+    from keras_vit.models.graph.lookup import policy_of
 
     with warnings.catch_warnings():
         # Nothing is predicted here, so a release without a head is no surprise.

@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
-    from keras_vit.data.sources import is_tfds, open_train_and_test
-    from keras_vit.training.protocols import Runs
+    from keras_vit.data.readers.any_source import is_tfds, open_train_and_test
+    from keras_vit.training.experiments.sweeps import Runs
 
     options: dict[str, Any] = {"on_error": args.on_error}
     if args.data_dir and is_tfds(os.path.expanduser(args.data)):

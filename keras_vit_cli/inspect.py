@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     from keras_vit import inspection
     from keras_vit.checks import whole_number
     from keras_vit.inspection import plots
-    from keras_vit.models.lookup import find_layers
+    from keras_vit.models.graph.lookup import find_layers
 
     plots.new_figure(1, 1)  # A missing matplotlib is reported before the download.
     out = Path(args.out).expanduser()

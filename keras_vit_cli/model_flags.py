@@ -67,13 +67,13 @@ def variant_chosen(args: argparse.Namespace) -> str | None:
 
 def open_model_or_export(args: argparse.Namespace) -> Any:
     """`open_model`, for the commands that only predict and so can run an exported file too."""
-    from keras_vit import exported
+    from keras_vit import runtimes
 
-    if not exported.format_of(args.model):
+    if not runtimes.format_of(args.model):
         return open_model(args)
     if args.weights or args.image_size or getattr(args, "merge_tokens", None):
         raise ValueError(f"--model={args.model} is an export, and cannot be changed; export the model again.")
-    return exported.load_exported(args.model)
+    return runtimes.load_exported(args.model)
 
 
 def add_merging_argument(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +89,7 @@ def open_model(args: argparse.Namespace, **options: Any) -> Any:
     """The model that the flags name; `options` are constructor arguments."""
     import keras_vit as kv
 
-    if kv.exported.format_of(args.model):
+    if kv.runtimes.format_of(args.model):
         raise ValueError(
             f"--model={args.model} is an export, which only classify, embed and evaluate can run."
         )

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_suite(args: argparse.Namespace, suite: Callable[..., Any], *arguments: Any, **options: Any) -> None:
     import keras_vit as kv
-    from keras_vit.training import processes
+    from keras_vit.training.distributed import collectives
 
     overrides = training_flags.overrides(args)
     kv.training.get_recipe(
@@ -48,5 +48,5 @@ def run_suite(args: argparse.Namespace, suite: Callable[..., Any], *arguments: A
     )
     options |= {name: getattr(args, name) for name in shared} | overrides
     result = suite(model_flags.open_model(args), *arguments, verbose=0 if args.quiet else "auto", **options)
-    if processes.is_chief():
+    if collectives.is_chief():
         output.print_result(result, args.json)

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from keras_vit.training import paper_table, suites
+    from keras_vit.training.experiments import table2, transfer
 
-    columns = suites.chosen("--columns", args.columns, paper_table.COLUMNS)
-    suites.chosen("--row", args.row, list(paper_table.PUBLISHED))
-    suite_flags.run_suite(args, paper_table.table2, columns, row=args.row)
+    columns = transfer.chosen("--columns", args.columns, table2.COLUMNS)
+    transfer.chosen("--row", args.row, list(table2.PUBLISHED))
+    suite_flags.run_suite(args, table2.table2, columns, row=args.row)

@@ -129,7 +129,7 @@ def head_arguments(train: Any) -> dict[str, Any]:
 
 def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any, recipe: Any) -> None:
     import keras_vit as kv
-    from keras_vit.training import processes
+    from keras_vit.training.distributed import collectives
 
     history = kv.training.train(
         model,
@@ -144,7 +144,7 @@ def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any,
         tensorboard=args.tensorboard,
         verbose=0 if args.quiet else "auto",
     ).history
-    if not processes.is_chief():
+    if not collectives.is_chief():
         return
     path = os.path.join(args.run_dir, "model.keras")
     if args.json:

@@ -19,5 +19,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
 
-    tasks = kv.training.suites.chosen("--tasks", args.tasks, list(kv.data.VTAB_TASKS))
+    tasks = kv.training.experiments.transfer.chosen("--tasks", args.tasks, list(kv.data.VTAB_TASKS))
     suite_flags.run_suite(args, kv.training.vtab, tasks, recipe=args.recipe, tuning=args.tuning)

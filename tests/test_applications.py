@@ -8,7 +8,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.config import VARIANTS
-from keras_vit.models.arguments import ModelArguments, construct
+from keras_vit.models.constructors import ModelArguments, construct
 from tests.tiny import TINY_VIT, pixels, randomized, run
 
 pytestmark = pytest.mark.one_backend

@@ -16,7 +16,7 @@ from PIL import Image
 
 import keras_vit as kv
 from keras_vit.config import VARIANTS, ViTConfig
-from keras_vit.training import fitting
+from keras_vit.training import trainer
 from keras_vit_cli.main import build_parser, execute
 from tests.checkpoints.samples import random_checkpoint, save_quietly
 from tests.training.toys import colour_images
@@ -65,14 +65,14 @@ def small_world(tmp_path, monkeypatch):
         tiny = ViTConfig(patch_size=32, width=8, depth=2, heads=2, mlp_width=8 * number)
         monkeypatch.setitem(VARIANTS, name, tiny)
     release = functools.cache(lambda variant, tag: random_checkpoint(VARIANTS[variant]))
-    read, recipe_for, fit = kv.checkpoints.read, fitting._recipe_for, keras.Model.fit
+    read, recipe_for, fit = kv.checkpoints.read, trainer._recipe_for, keras.Model.fit
     monkeypatch.setattr(kv.checkpoints, "read_release", release)
     monkeypatch.setattr(
         kv.checkpoints, "read", lambda x: release("ViTB16", "") if str(x).startswith("google/") else read(x)
     )
     short = dict(steps=2, warmup_steps=0, batch_size=4, accumulate=1)
     monkeypatch.setattr(
-        fitting, "_recipe_for", lambda *args, **more: recipe_for(*args, **more).replace(**short)
+        trainer, "_recipe_for", lambda *args, **more: recipe_for(*args, **more).replace(**short)
     )
     monkeypatch.setattr(
         keras.Model,

@@ -125,7 +125,7 @@ def test_a_wrong_export_replaces_nothing(wrong, tmp_path, monkeypatch):
         return [wrong(keras.ops.convert_to_numpy(model(batch)))]
 
     monkeypatch.setitem(export._WRITERS, "onnx", write)
-    monkeypatch.setitem(kv.exported.RUNTIMES, "onnx", lambda _: (predict, written["text"]))
+    monkeypatch.setitem(kv.runtimes.RUNTIMES, "onnx", lambda _: (predict, written["text"]))
     (tmp_path / "a.onnx").write_text("old")
     with pytest.raises(ValueError, match="was not kept"):
         kv.export_model(model, tmp_path / "a.onnx")

@@ -9,7 +9,7 @@ import pytest
 
 import keras_vit
 from keras_vit.backend_choice import choose_backend
-from keras_vit.training.run_folder import RunFolder
+from keras_vit.training.runs.folder import RunFolder
 from tests.tiny import TINY_VIT, randomized
 
 pytestmark = pytest.mark.one_backend
@@ -19,7 +19,7 @@ TIERS = [
     {"layers"},
     {"models"},
     {"checkpoints", "data", "surgery"},
-    {"exported"},
+    {"runtimes"},
     {"applications", "inference"},
     {"evaluation", "export", "inspection"},
     {"training"},

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from keras_vit.models.lookup import find_layers
+from keras_vit.models.graph.lookup import find_layers
 from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomize, randomized, run
 
 X = pixels((32, 32))

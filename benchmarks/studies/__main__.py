@@ -17,9 +17,10 @@ from absl import app, flags
 import keras_vit as kv
 from benchmarks.studies import figures, running, tables
 from keras_vit.inspection import plots
-from keras_vit.training import processes, records
-from keras_vit.training.ledger import Ledger
-from keras_vit.training.run_folder import RunFolder
+from keras_vit.training.distributed import collectives
+from keras_vit.training.experiments.results import Ledger
+from keras_vit.training.runs import manifest
+from keras_vit.training.runs.folder import RunFolder
 
 
 def run_study(
@@ -28,7 +29,7 @@ def run_study(
     plots.new_figure(1, 1)  # A missing matplotlib is reported now, and not at the end.
     sets = {name: part and part.fingerprint() for name, part in vars(data).items()}
     rows: figures.Rows = [{"name": run.name, "series": run.series, "seeds": []} for run in runs]
-    with Ledger(run_dir, study, records.plain({"data": sets, "runs": {r.name: r for r in runs}})) as ledger:
+    with Ledger(run_dir, study, manifest.plain({"data": sets, "runs": {r.name: r for r in runs}})) as ledger:
         # Seed by seed, so that a study cut short has whole curves.
         for seed in range(seeds):
             for run, row in zip(runs, rows, strict=True):
@@ -36,7 +37,7 @@ def run_study(
                 row["seeds"].append(ledger.result(key, functools.partial(running.carry_out, run, data, seed)))
                 print(key, row["seeds"][-1], file=sys.stderr)
         measure = "Fine-tuned accuracy" if runs[0].fine_tuning else f"Linear {runs[0].shots}-shot accuracy"
-        if processes.is_chief():
+        if collectives.is_chief():
             with RunFolder(run_dir).writing("plot.png") as path:
                 figures.plot(study, rows, measure).savefig(path, dpi=120)
     return rows

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_vit.inspection import plots
 from keras_vit.tables import as_table
-from keras_vit.training.protocols import Runs
+from keras_vit.training.experiments.sweeps import Runs
 
 # Each row is a run's name and series, and under "seeds" what `carry_out` gave for each seed.
 Rows = list[dict[str, Any]]

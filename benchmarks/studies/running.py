@@ -15,7 +15,7 @@ import keras_vit as kv
 from benchmarks.studies.tables import Run
 from keras_vit.config import Config
 from keras_vit.data import Dataset
-from keras_vit.data.sources import open_train_and_test
+from keras_vit.data.readers.any_source import open_train_and_test
 
 # isort: split
 import keras

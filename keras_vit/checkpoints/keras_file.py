@@ -15,7 +15,7 @@ from keras_vit.checkpoints import limits
 from keras_vit.layers.initializers import blank_weights
 from keras_vit.metadata import Metadata
 from keras_vit.models import has_own_head, metadata_of
-from keras_vit.models.assembly import prefer_xla
+from keras_vit.models.build import prefer_xla
 
 # Keras's safe mode lists the functions that a file may not call; these are the only modules that it may name.
 # Of "src", Keras itself allows only classes that it can save.

@@ -13,15 +13,15 @@ from types import ModuleType
 from typing import Any
 
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.catalog import Release, find_release, release_at
 from keras_vit.checkpoints.containers import Container, open_container
 from keras_vit.checkpoints.containers.tensor import Tensors, under
-from keras_vit.checkpoints.download import download
 from keras_vit.checkpoints.errors import CheckpointError, blaming, brief, some
 from keras_vit.checkpoints.formats import google, timm, transformers
 from keras_vit.checkpoints.formats.content import CONFIG, MARK, PREPROCESSOR, WEIGHT_FILES, WEIGHTS, Content
-from keras_vit.checkpoints.formats.settings import Settings
-from keras_vit.checkpoints.repositories import Folder, HubRepository
+from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.sources.catalog import Release, find_release, release_at
+from keras_vit.checkpoints.sources.download import download
+from keras_vit.checkpoints.sources.hub import Folder, HubRepository
 from keras_vit.config import variant_of
 from keras_vit.labels import imagenet_names
 from keras_vit.models import Checkpoint

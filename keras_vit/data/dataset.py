@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checks import whole_number
-from keras_vit.data.images import ImageError, decode, to_array
-from keras_vit.data.listing import composed
-from keras_vit.data.split import held_out
+from keras_vit.data.images.decode import ImageError, decode, to_array
+from keras_vit.data.images.find import composed
+from keras_vit.data.labels import SparseLabels, check_class_names, preview
 from keras_vit.data.stores import Store
-from keras_vit.data.targets import SparseLabels, check_class_names, preview
+from keras_vit.data.stratify import held_out
 
 # Reading this many images keeps a fingerprint quick at any size.
 _FINGERPRINT_SAMPLE = 1024

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from keras_vit.data.images import as_numpy, is_encoded, name_of
+from keras_vit.data.images.decode import as_numpy, is_encoded, name_of
 
 
 class Store(Protocol):

@@ -12,11 +12,11 @@ import keras
 import numpy as np
 
 from keras_vit.data import Dataset, InputSpec
-from keras_vit.data.images import as_numpy
-from keras_vit.evaluation.fewshot import blocks_of_rows
+from keras_vit.data.images.decode import as_numpy
+from keras_vit.evaluation.ridge import blocks_of_rows
 from keras_vit.files import atomic_path
 from keras_vit.inference import iter_embed
-from keras_vit.models.fingerprint import fingerprint
+from keras_vit.models.graph.fingerprint import fingerprint
 
 # Part of each file's name, so that another version's files are never read.
 _CACHE_VERSION = 1

@@ -14,13 +14,13 @@ import keras
 from keras_vit import inference, surgery
 from keras_vit.checks import check_choice
 from keras_vit.data import InputSpec
-from keras_vit.data.targets import check_class_names
+from keras_vit.data.labels import check_class_names
 from keras_vit.export import checking, onnx_writer, tensorflow_writer
-from keras_vit.exported import SUFFIXES, Exported
-from keras_vit.exported.description import FILE, Description
-from keras_vit.layers.composite import Composite
-from keras_vit.layers.kernels import textbook_forms
-from keras_vit.models.lookup import find_layers, metadata_of, policy_of
+from keras_vit.layers.backend_ops import textbook_forms
+from keras_vit.layers.base import Composite
+from keras_vit.models.graph.lookup import find_layers, metadata_of, policy_of
+from keras_vit.runtimes import SUFFIXES, Exported
+from keras_vit.runtimes.description import FILE, Description
 
 _WRITERS = {
     "onnx": onnx_writer.write_onnx,

@@ -11,9 +11,9 @@ from PIL import Image
 
 from keras_vit import layers
 from keras_vit.data import InputSpec, iter_images
-from keras_vit.exported import Exported
 from keras_vit.inference import prepare
-from keras_vit.models.lookup import find_layers, output_activation
+from keras_vit.models.graph.lookup import find_layers, output_activation
+from keras_vit.runtimes import Exported
 
 _IMAGES = 4
 # Of the relative error. Rounding can tip a near tie in token merging, and half precision rounds everything.

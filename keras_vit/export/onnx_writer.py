@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.exported.description import KEY, Description
-from keras_vit.exported.runtimes import require
+from keras_vit.runtimes.description import KEY, Description
+from keras_vit.runtimes.sessions import require
 
 # One ONNX file holds less than 2 GiB.
 _MAX_BYTES = 2**31 - 2**25

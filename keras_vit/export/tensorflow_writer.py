@@ -16,9 +16,9 @@ from pathlib import Path
 
 import keras
 
-from keras_vit.exported.description import FILE, Description
-from keras_vit.exported.runtimes import require
-from keras_vit.layers.kernels import textbook_forms
+from keras_vit.layers.backend_ops import textbook_forms
+from keras_vit.runtimes.description import FILE, Description
+from keras_vit.runtimes.sessions import require
 
 
 def write_saved_model(model: keras.Model, description: Description, path: Path) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from keras_vit import layers
 from keras_vit.checks import whole_number
 from keras_vit.inspection.encoder import encoder_of, to_numpy, vit_in
-from keras_vit.models.lookup import find_layers
+from keras_vit.models.graph.lookup import find_layers
 
 
 def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.ndarray:

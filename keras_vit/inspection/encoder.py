@@ -17,7 +17,7 @@ import numpy as np
 from keras_vit import layers
 from keras_vit.config import ViTConfig
 from keras_vit.data import InputSpec
-from keras_vit.models.lookup import find_layers, is_headless, metadata_of
+from keras_vit.models.graph.lookup import find_layers, is_headless, metadata_of
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 
 from keras_vit.data import InputSpec
-from keras_vit.data.images import decode, size_of
-from keras_vit.data.prepare import seen_part
+from keras_vit.data.images.decode import decode, size_of
+from keras_vit.data.images.preprocess import seen_part
 
 
 def on_photo(model: keras.Model, photo: Any, grid: np.ndarray) -> np.ndarray:

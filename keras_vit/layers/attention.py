@@ -8,11 +8,11 @@ import keras
 from keras import ops
 
 from keras_vit.checks import whole_number
-from keras_vit.layers import initializers, kernels
-from keras_vit.layers.composite import Composite
+from keras_vit.layers import backend_ops, initializers
+from keras_vit.layers.base import Composite
+from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.residual import dropout
-from keras_vit.layers.sharding import split_only_along
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -68,7 +68,7 @@ class Attention(Composite):
         """`(batch, tokens, width)` to `(batch, tokens, heads, width / heads)`."""
         tokens = ops.shape(x)[1]
         flat = ops.reshape(x, (-1, self.width))
-        projected = kernels.project(dense, flat)
+        projected = backend_ops.project(dense, flat)
         projected = projected if adapter is None else projected + adapter(flat)
         (projected,) = split_only_along({0: x.shape[0], 1: self.heads}, projected)
         return ops.reshape(projected, (-1, tokens, self.heads, self.width // self.heads))
@@ -90,27 +90,27 @@ class Attention(Composite):
         """The output, and any keys that it made. `bias`, `(batch, 1, 1, tokens)`, joins the logits."""
         q = self._project(queries, self.query, self.query_lora)
         alone = queries.shape[1] == 1 and keep is None and self.value_lora is None
-        if alone and kernels.is_plain(self.key, tokens) and kernels.is_plain(self.value, tokens):
+        if alone and backend_ops.is_plain(self.key, tokens) and backend_ops.is_plain(self.value, tokens):
             mixed, k = self._mix_for_one(q, tokens, bias), None
         else:
             mixed, k = self._mix(q, tokens, keep, bias)
         (mixed,) = split_only_along({0: tokens.shape[0], 1: self.heads}, ops.reshape(mixed, (-1, self.width)))
-        return ops.reshape(kernels.project(self.out, mixed), (-1, *ops.shape(queries)[1:])), k
+        return ops.reshape(backend_ops.project(self.out, mixed), (-1, *ops.shape(queries)[1:])), k
 
     def _mix(self, q: Any, tokens: Any, keep: Any, bias: Any) -> tuple[Any, Any]:
         """The paper's equations 5 to 7: each query's weighted mean of the values, and the keys."""
         k = self._project(tokens, self.key)
         v = self._project(tokens, self.value, self.value_lora)
-        fused = keep is None and kernels.has_fused_attention(q)
+        fused = keep is None and backend_ops.has_fused_attention(q)
         # Keras's fused path takes a process's part for the whole, which holds for samples and heads alone.
         # The plain products fold the heads into the batch, which torch cannot do to split heads.
         batch = tokens.shape[0]
         k, v, q = split_only_along({0: batch, 2: self.heads} if fused else {0: batch}, k, v, q)
         if fused:
-            return kernels.fused_attention(q, k, v, bias), k
+            return backend_ops.fused_attention(q, k, v, bias), k
         logits, v = self._logits(q, k, bias), ops.transpose(v, (0, 2, 1, 3))
         if keep is None:
-            mixed = kernels.weighted_mean(logits, v)
+            mixed = backend_ops.weighted_mean(logits, v)
         else:
             mixed = ops.matmul(dropout(ops.cast(ops.softmax(logits), v.dtype), self.dropout_rate, keep), v)
         return ops.transpose(mixed, (0, 2, 1, 3)), k
@@ -134,7 +134,7 @@ class Attention(Composite):
             # The softmax ignores this, but optimisers expect a gradient for every weight.
             shift = q * ops.reshape(ops.cast(self.key.bias, q.dtype), (self.heads, depth))
             logits = logits + ops.cast(ops.sum(shift, axis=-1, keepdims=True), "float32")
-        pooled = kernels.weighted_mean(logits if bias is None else logits + bias[:, 0], tokens)
+        pooled = backend_ops.weighted_mean(logits if bias is None else logits + bias[:, 0], tokens)
         mixed = ops.matmul(ops.transpose(pooled, (1, 0, 2)), ops.transpose(value, (1, 0, 2)))
         mixed = ops.reshape(ops.transpose(mixed, (1, 0, 2)), (-1, self.width))
         return mixed + ops.cast(self.value.bias, q.dtype) if self.qkv_bias else mixed

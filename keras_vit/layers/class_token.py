@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.layers.composite import Composite
+from keras_vit.layers.base import Composite
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")

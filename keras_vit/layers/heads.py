@@ -12,7 +12,7 @@ import keras
 
 from keras_vit.checks import whole_number
 from keras_vit.layers import initializers
-from keras_vit.layers.composite import Composite
+from keras_vit.layers.base import Composite
 
 
 class _WrappedDense(Composite):

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.layers.composite import Composite
+from keras_vit.layers.base import Composite
 from keras_vit.layers.initializers import Draw
 
 

@@ -9,8 +9,8 @@ from keras import ops
 
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import Gelu
-from keras_vit.layers import initializers, kernels
-from keras_vit.layers.composite import Composite
+from keras_vit.layers import backend_ops, initializers
+from keras_vit.layers.base import Composite
 from keras_vit.layers.residual import dropout
 
 
@@ -39,9 +39,9 @@ class Mlp(Composite):
         self.out.build((None, self.mlp_width))
 
     def call(self, x: Any, keep: Any = None) -> Any:
-        hidden = kernels.project(self.hidden, ops.reshape(x, (-1, self.width)))
-        hidden = dropout(kernels.gelu(hidden, self.gelu == "tanh"), self.dropout_rate, keep)
-        return ops.reshape(kernels.project(self.out, hidden), (-1, *ops.shape(x)[1:]))
+        hidden = backend_ops.project(self.hidden, ops.reshape(x, (-1, self.width)))
+        hidden = dropout(backend_ops.gelu(hidden, self.gelu == "tanh"), self.dropout_rate, keep)
+        return ops.reshape(backend_ops.project(self.out, hidden), (-1, *ops.shape(x)[1:]))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

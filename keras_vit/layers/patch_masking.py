@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_vit.layers import initializers
-from keras_vit.layers.composite import Composite
+from keras_vit.layers.base import Composite
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")

@@ -10,7 +10,7 @@ from keras import ops
 from keras_vit.checks import check_choice
 from keras_vit.layers import initializers
 from keras_vit.layers.attention import Attention
-from keras_vit.layers.composite import Composite
+from keras_vit.layers.base import Composite
 from keras_vit.layers.mlp import Mlp
 
 

@@ -11,7 +11,7 @@ from keras import ops
 from keras_vit.checks import check_choice, height_and_width, whole_number
 from keras_vit.config import PositionResize, Positions
 from keras_vit.layers import initializers
-from keras_vit.layers.composite import Composite
+from keras_vit.layers.base import Composite
 from keras_vit.layers.interpolation import interpolation_matrix
 
 

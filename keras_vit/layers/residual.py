@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_vit.checks import check_rate
-from keras_vit.layers.composite import Composite
+from keras_vit.layers.base import Composite
 
 Masks = dict[str, Any]
 

@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 from keras_vit.layers import initializers
-from keras_vit.layers.composite import Composite
+from keras_vit.layers.base import Composite
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
 

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_vit.checks import whole_number
-from keras_vit.layers.composite import arguments_of
+from keras_vit.layers.base import arguments_of
 from keras_vit.layers.residual import Masks
 from keras_vit.layers.transformer_block import TransformerBlock
 

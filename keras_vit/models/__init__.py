@@ -1,12 +1,18 @@
 """Configs to Functional models, and what can be known about either. Nothing here reads or writes a file."""
 
-from keras_vit.models.arguments import BiT, VisionTransformer
-from keras_vit.models.assembly import assemble
-from keras_vit.models.checkpoint import Checkpoint, snapshot
+from keras_vit.models.build import assemble
+from keras_vit.models.constructors import BiT, VisionTransformer
 from keras_vit.models.costs import Cost, cost
-from keras_vit.models.lookup import blocks_of, has_own_head, metadata_of, named_weights, output_activation
+from keras_vit.models.graph.lookup import (
+    blocks_of,
+    has_own_head,
+    metadata_of,
+    named_weights,
+    output_activation,
+)
+from keras_vit.models.graph.views import head_input_model, logits_model
 from keras_vit.models.shapes import weight_shapes
-from keras_vit.models.views import head_input_model, logits_model
+from keras_vit.models.weights import Checkpoint, snapshot
 
 __all__ = [
     "BiT",

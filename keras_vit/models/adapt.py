@@ -12,8 +12,8 @@ import numpy as np
 from keras_vit.config import Config, ViTConfig
 from keras_vit.layers.initializers import lecun
 from keras_vit.layers.interpolation import interpolation_matrix
-from keras_vit.models.checkpoint import Checkpoint, LazyArrays
 from keras_vit.models.shapes import weight_shapes
+from keras_vit.models.weights import Checkpoint, LazyArrays
 
 _HEADS = ("head/", "distillation_head/")
 

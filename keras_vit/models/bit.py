@@ -10,7 +10,7 @@ from keras_vit import layers
 from keras_vit.config import ResNetConfig
 from keras_vit.layers.residual import seeded_dropout
 from keras_vit.metadata import Metadata
-from keras_vit.models import top
+from keras_vit.models import heads
 from keras_vit.models.shapes import units_of
 
 
@@ -62,4 +62,4 @@ def graph(x: Any, config: ResNetConfig, metadata: Metadata, dtype: Any) -> Any:
     x = pool(data_format="channels_last", dtype=dtype, name="pooling")(x)
     if config.dropout_rate and config.classes:
         x = seeded_dropout(config.dropout_rate, dtype=dtype, name="head_dropout")(x)
-    return top.classify(x, metadata)
+    return heads.classify(x, metadata)

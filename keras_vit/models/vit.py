@@ -12,7 +12,7 @@ from keras_vit import layers
 from keras_vit.config import ViTConfig
 from keras_vit.layers.residual import seeded_dropout
 from keras_vit.metadata import Metadata, Options
-from keras_vit.models import bit, top
+from keras_vit.models import bit, heads
 
 
 def graph(x: Any, config: ViTConfig, metadata: Metadata, dtype: Any) -> Any:
@@ -53,8 +53,8 @@ def graph(x: Any, config: ViTConfig, metadata: Metadata, dtype: Any) -> Any:
         y = layers.PreLogits(config.width, dtype=dtype, name="pre_logits")(y)
     if config.distillation_token and config.classes:
         second = layers.TokenPooling("token", 1, dtype=dtype, name="distillation_pooling")(z)
-        return top.classify(y, metadata, second)
-    return top.classify(y, metadata)
+        return heads.classify(y, metadata, second)
+    return heads.classify(y, metadata)
 
 
 def _embed(image: Any, config: ViTConfig, options: Options, dtype: Any) -> Any:

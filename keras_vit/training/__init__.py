@@ -1,22 +1,22 @@
 """Fine-tuning and pre-training through `model.fit`: whole recipes, and their pieces for your own code."""
 
-from keras_vit.training.depth import freeze_all_but_last, layer_rate_scales
-from keras_vit.training.distillation import Distiller
-from keras_vit.training.distribution import distribute
-from keras_vit.training.fitting import fine_tune, train
-from keras_vit.training.loop import Diverged
-from keras_vit.training.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
-from keras_vit.training.masked_patches import MaskedPatchPredictor
-from keras_vit.training.optimizers import AdamW, Momentum
-from keras_vit.training.outputs import logits_of
-from keras_vit.training.paper_table import table2
-from keras_vit.training.probe import start_from_probe
-from keras_vit.training.protocols import repeat, sweep
-from keras_vit.training.pseudo_labels import with_pseudo_labels
-from keras_vit.training.recipe import Recipe
-from keras_vit.training.recipes import RECIPES, get_recipe
-from keras_vit.training.schedules import WarmupDecay
-from keras_vit.training.vtab_suite import vtab
+from keras_vit.training.class_checks import logits_of
+from keras_vit.training.distributed.cluster import distribute
+from keras_vit.training.experiments.sweeps import repeat, sweep
+from keras_vit.training.experiments.table2 import table2
+from keras_vit.training.experiments.vtab import vtab
+from keras_vit.training.head_init import start_from_probe
+from keras_vit.training.objectives.distillation import Distiller
+from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
+from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
+from keras_vit.training.objectives.pseudo_labels import with_pseudo_labels
+from keras_vit.training.optim.layerwise import freeze_all_but_last, layer_rate_scales
+from keras_vit.training.optim.optimizers import AdamW, Momentum
+from keras_vit.training.optim.schedules import WarmupDecay
+from keras_vit.training.recipes.presets import RECIPES, get_recipe
+from keras_vit.training.recipes.recipe import Recipe
+from keras_vit.training.runs.resumable_fit import Diverged
+from keras_vit.training.trainer import fine_tune, train
 
 __all__ = [
     "RECIPES",

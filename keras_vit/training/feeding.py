@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.training import distribution, processes
+from keras_vit.training.distributed import cluster, collectives
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def evaluate(
     Metrics leave it out only if they were compiled as `weighted_metrics`.
 
     Example:
-        shard = distribution.current().shard
+        shard = cluster.current().shard
         evaluate(model, kv.data.evaluation_batches(val, model, batch_size=64, shard=shard))["loss"]
     """
     # By position, because TensorFlow may read the first batches twice.
@@ -75,7 +75,7 @@ def evaluate(
 
     with feed(counted) as data:
         logs = model.evaluate(data, verbose=0, return_dict=True, callbacks=list(callbacks))
-    rows, real = processes.gather(np.sum(list(counts.values()), axis=0)).sum(axis=0)
+    rows, real = collectives.gather(np.sum(list(counts.values()), axis=0)).sum(axis=0)
     if getattr(model.loss, "reduction", "mean") in (
         "mean",
         "sum_over_batch_size",
@@ -93,18 +93,18 @@ def predict(model: keras.Model, images: np.ndarray, batch_size: int = 32) -> np.
     Example:
         predict(model, kv.prepare(model, "photos/"))  # (n, classes)
     """
-    cluster = distribution.current()
+    here = cluster.current()
     count = len(images)
     if not count:
         raise ValueError("images is empty; pass at least one.")
-    batch_size += -batch_size % cluster.replicas
+    batch_size += -batch_size % here.replicas
     images = np.asarray(images, "float32")
     if padding := -count % batch_size:
         images = np.concatenate([images, np.zeros((padding, *images.shape[1:]), "float32")])
-    if cluster.processes == 1:
+    if here.processes == 1:
         return model.predict(images, batch_size=batch_size, verbose=0)[:count]
-    index, shards = cluster.shard
-    forward = _forward_jax if cluster.backend == "jax" else _forward_torch
+    index, shards = here.shard
+    forward = _forward_jax if here.backend == "jax" else _forward_torch
     batches = np.split(images, len(images) // batch_size)
     return np.concatenate([forward(model, np.split(batch, shards)[index]) for batch in batches])[:count]
 
@@ -129,10 +129,10 @@ def _compiled(model: keras.Model) -> Callable[..., Any]:
 def _forward_torch(model: keras.Model, share: np.ndarray) -> np.ndarray:
     import torch
 
-    cluster = distribution.current()
-    if cluster.layout == "data":
+    here = cluster.current()
+    if here.layout == "data":
         with torch.no_grad():  # predict would wrap the model for training, which a frozen one refuses.
             own = keras.ops.convert_to_numpy(model(share, training=False))
     else:
         own = model.predict_on_batch(share)
-    return np.concatenate(processes.gather(own)[:: cluster.processes // cluster.shard[1]])
+    return np.concatenate(collectives.gather(own)[:: here.processes // here.shard[1]])

@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 from keras_vit.checkpoints import CheckpointError, read
-from keras_vit.checkpoints.download import download
+from keras_vit.checkpoints.sources.download import download
 from tests.checkpoints.samples import VIT, assert_same_arrays, random_checkpoint, save_quietly
 
 pytestmark = pytest.mark.one_backend

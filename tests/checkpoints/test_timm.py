@@ -11,8 +11,8 @@ import keras_vit as kv
 from keras_vit.checkpoints import CheckpointError, list_pretrained, read, save
 from keras_vit.checkpoints.formats import timm as timm_format
 from keras_vit.checkpoints.formats.content import Content
-from keras_vit.checkpoints.formats.settings import Settings
-from keras_vit.checkpoints.formats.timm_architectures import ARCHITECTURES
+from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.formats.timm_config import ARCHITECTURES
 from keras_vit.config import VARIANTS, variant_of
 from keras_vit.models import Checkpoint
 from tests.checkpoints.peers import TOLERANCE, assert_agree, randomize, run_torch, timm, torch

@@ -6,8 +6,8 @@ from PIL import Image
 
 from keras_vit.config import Preprocessing
 from keras_vit.data import Augmentation, InputSpec, RandAugment, from_arrays, prepare_image, training_batches
-from keras_vit.data.augment import inception_box
-from keras_vit.data.randaugment import OPERATIONS, apply_operation, randaugment
+from keras_vit.data.augment.augmentation import inception_box
+from keras_vit.data.augment.randaugment import OPERATIONS, apply_operation, randaugment
 
 pytestmark = pytest.mark.one_backend
 

@@ -12,7 +12,6 @@ from keras_vit.data import (
     RandAugment,
     evaluation_batches,
     from_arrays,
-    pipeline,
     training_batches,
 )
 
@@ -60,7 +59,7 @@ def test_workers_pieces_shards_and_resuming_change_nothing(monkeypatch):
     for count in (2, 6):
         shards = [take(8, shard=(index, count), **options) for index in range(count)]
         assert_same([joined(parts) for parts in zip(*shards, strict=True)], whole)
-    monkeypatch.setattr(pipeline, "_PIECE_BYTES", 1700)
+    monkeypatch.setattr("keras_vit.data.batches._PIECE_BYTES", 1700)
     assert_same(take(8, **options), whole)
     assert_same(take(1, start_step=7, shard=(1, 2), **options), [[x[3:] for x in whole[7]]])
 

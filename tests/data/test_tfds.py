@@ -9,15 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_vit.data import (
-    InputSpec,
-    from_arrays,
-    from_tfds,
-    load_image,
-    open_source,
-    records,
-    training_batches,
-)
+from keras_vit.data import InputSpec, from_arrays, from_tfds, load_image, open_source, training_batches
+from keras_vit.data.readers import tfds_records
 
 pytestmark = pytest.mark.one_backend
 
@@ -174,9 +167,9 @@ def test_bad_requests_are_explained(cifar, options, message):
 
 def test_files_are_scanned_once_and_again_when_they_change(cifar, cache, tmp_path, monkeypatch):
     folder = shutil.copytree(cifar.data_dir, tmp_path / "copy")
-    scans, scan = [], records.RecordStore._scan
+    scans, scan = [], tfds_records.RecordStore._scan
     monkeypatch.setattr(
-        records.RecordStore, "_scan", lambda self, part: scans.append(part) or scan(self, part)
+        tfds_records.RecordStore, "_scan", lambda self, part: scans.append(part) or scan(self, part)
     )
     fingerprint = from_tfds(folder).fingerprint()
     assert from_tfds(folder).fingerprint() == fingerprint and len(scans) == 3

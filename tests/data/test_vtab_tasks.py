@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from keras_vit.data import from_tfds, from_vtab, vtab
+from keras_vit.data import from_tfds, from_vtab
+from keras_vit.data.readers import vtab
 from tests import mock_tfds
 
 pytestmark = pytest.mark.one_backend

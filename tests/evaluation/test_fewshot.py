@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from keras_vit.evaluation.fewshot import few_shot, fit_ridge
+from keras_vit.evaluation.ridge import few_shot, fit_ridge
 
 pytestmark = pytest.mark.one_backend
 

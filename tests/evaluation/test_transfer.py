@@ -9,7 +9,7 @@ from PIL import Image
 
 import keras_vit as kv
 from keras_vit.evaluation import FewShotCallback, features, few_shot, few_shot_transfer
-from keras_vit.models.fingerprint import fingerprint
+from keras_vit.models.graph.fingerprint import fingerprint
 from keras_vit_cli.main import build_parser, execute
 from tests.tiny import TINY_VIT, pixels, randomized
 
@@ -132,7 +132,7 @@ def test_the_command_and_names_that_look_like_formulas(model, tmp_path, monkeypa
     shots = json.loads(capsys.readouterr().out)["shots"]
     assert {int(k): v["accuracies"] for k, v in shots.items()} == few_shot_transfer(model, train, val, (2, 8))
 
-    lines = kv.training.records.split_file({"train": train})["split.csv"].splitlines()
+    lines = kv.training.runs.manifest.split_file({"train": train})["split.csv"].splitlines()
     assert all(line.startswith('"./=data/') for line in lines[1:])
     assert all((tmp_path / row[0]).is_file() for row in csv.reader(lines[1:]))
 

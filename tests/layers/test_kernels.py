@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from keras_vit.layers import kernels
+from keras_vit.layers import backend_ops
 from tests.tiny import TINY_VIT, pixels, randomized, run
 
 X = pixels((16, 16))
@@ -31,7 +31,7 @@ def outputs_and_update(model):
 )
 def test_outputs_and_gradients_equal_the_textbooks(changes, merge):
     results = []
-    for forms in (contextlib.nullcontext, kernels.textbook_forms):
+    for forms in (contextlib.nullcontext, backend_ops.textbook_forms):
         with forms():
             model = kv.with_token_merging(randomized(dataclasses.replace(TINY_VIT, **changes)), merge)
             results.append(outputs_and_update(model))
@@ -44,7 +44,7 @@ def test_outputs_and_gradients_equal_the_textbooks(changes, merge):
 def test_the_form_for_gpus_gives_the_same(monkeypatch):
     config = dataclasses.replace(TINY_VIT, depth=3)
     expected = run(kv.with_token_merging(randomized(config), 3), X)
-    monkeypatch.setattr(kernels, "has_fused_attention", lambda _: True)
+    monkeypatch.setattr(backend_ops, "has_fused_attention", lambda _: True)
     np.testing.assert_allclose(run(kv.with_token_merging(randomized(config), 3), X), expected, atol=1e-5)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.models import named_weights, snapshot, weight_shapes
-from keras_vit.models.arguments import construct
+from keras_vit.models.constructors import construct
 from tests.tiny import FAMILIES, TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomize, randomized, run
 
 X = pixels((16, 16))

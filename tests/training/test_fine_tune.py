@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from keras_vit.training import fine_tune, fitting, logits_of, probe
-from keras_vit.training.outputs import check_classes
+from keras_vit.training import fine_tune, head_init, logits_of, trainer
+from keras_vit.training.class_checks import check_classes
 from tests.tiny import TINY_VIT, randomized, run
 from tests.training.toys import NAMES, SHALLOW, changed, classifier, colour_images, colours, weights_of
 
@@ -125,7 +125,7 @@ def test_arithmetic_after_the_last_layer_is_part_of_the_model():
     for model in (plain, scaled):
         ours, theirs = keras.ops.softmax(logits_of(model)(IMAGES)), model(IMAGES)
         np.testing.assert_allclose(*map(keras.ops.convert_to_numpy, (ours, theirs)), atol=1e-6)
-    assert (probe.head_layers(plain), probe.head_layers(scaled)) == ([dense], [])
+    assert (head_init.head_layers(plain), head_init.head_layers(scaled)) == ([dense], [])
 
 
 @pytest.mark.one_backend
@@ -181,7 +181,7 @@ def test_a_run_that_cannot_fit_the_head_says_so():
 
 @pytest.mark.one_backend
 def test_unlabelled_images_get_the_zero_heads_recipe(monkeypatch):
-    monkeypatch.setattr(fitting, "_train", lambda model, train, val, recipe: recipe)
+    monkeypatch.setattr(trainer, "_train", lambda model, train, val, recipe: recipe)
     model, images = classifier(), colours(6)
     assert fine_tune(model, images) == "quick"
     assert fine_tune(model, kv.data.unlabelled(images)) == "quick_zero_head"

@@ -5,7 +5,7 @@ import pytest
 import keras_vit as kv
 from keras_vit.layers.patch_masking import PatchMasking
 from keras_vit.training import AdamW, MaskedPatchPredictor, fine_tune, train
-from keras_vit.training.masked_patches import patch_colours
+from keras_vit.training.objectives.masked_patches import patch_colours
 from tests.tiny import pixels, randomize, randomized
 from tests.training.toys import NAMES, SHALLOW, changed, classifier, colours, weights_of
 

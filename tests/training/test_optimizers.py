@@ -2,9 +2,9 @@ import keras
 import numpy as np
 import pytest
 
-from keras_vit.training.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy, accuracy_metric
-from keras_vit.training.optimizers import AdamW, Momentum
-from keras_vit.training.schedules import WarmupDecay
+from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy, accuracy_metric
+from keras_vit.training.optim.optimizers import AdamW, Momentum
+from keras_vit.training.optim.schedules import WarmupDecay
 
 STEPS = 20
 SCHEDULES = {

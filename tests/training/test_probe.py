@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from keras_vit.evaluation.fewshot import fit_ridge
-from keras_vit.training.probe import calibrated_head
+from keras_vit.evaluation.ridge import fit_ridge
+from keras_vit.training.head_init import calibrated_head
 
 pytestmark = pytest.mark.one_backend
 CENTRES = np.random.default_rng(0).normal(size=(5, 64))

@@ -13,12 +13,12 @@ from keras_vit.training import (
     freeze_all_but_last,
     get_recipe,
     layer_rate_scales,
-    precision,
-    records,
     repeat,
     sweep,
     train,
 )
+from keras_vit.training.distributed import precision
+from keras_vit.training.runs import manifest
 from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, randomized
 from tests.training.toys import SHALLOW, changed, classifier, colours, weights_of
 
@@ -51,7 +51,7 @@ def test_every_recipe_fits_every_variant_and_can_be_stored(name):
     optimizer = recipe.make_optimizer(recipe.total_steps(1_281_167))
     config = json.loads(json.dumps(keras.optimizers.serialize(optimizer)))
     assert keras.optimizers.deserialize(config).get_config() == optimizer.get_config()
-    assert json.loads(json.dumps(records.plain(recipe)))["name"] == name
+    assert json.loads(json.dumps(manifest.plain(recipe)))["name"] == name
 
 
 @pytest.mark.one_backend

@@ -9,9 +9,9 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.data import VTAB_TASKS
-from keras_vit.training import paper_table, suites, vtab_suite
-from keras_vit.training.ledger import Ledger
-from keras_vit.training.protocols import Runs
+from keras_vit.training.experiments import table2, transfer, vtab
+from keras_vit.training.experiments.results import Ledger
+from keras_vit.training.experiments.sweeps import Runs
 from keras_vit_cli.main import build_parser, execute
 from tests import mock_tfds
 from tests.tiny import TINY_BIT, TINY_VIT, randomized
@@ -62,10 +62,8 @@ def test_all_19_tasks_train_and_score(data_dir):
 
 
 def test_the_score_is_the_mean_of_tasks_and_the_papers_figures_add_up():
-    paper = vtab_suite.VtabResult(
-        {name: Runs((x / 100, x / 100 + 0.02)) for name, x in vtab_suite.PUBLISHED.items()}
-    )
-    assert 100 * paper.overall.accuracies[0] == pytest.approx(paper_table.PUBLISHED["L/16-21k"][-1], abs=0.03)
+    paper = vtab.VtabResult({name: Runs((x / 100, x / 100 + 0.02)) for name, x in vtab.PUBLISHED.items()})
+    assert 100 * paper.overall.accuracies[0] == pytest.approx(table2.PUBLISHED["L/16-21k"][-1], abs=0.03)
     assert paper.overall.std == pytest.approx(0.02 / 2**0.5)
     assert paper.groups["specialized"].accuracies[0] == pytest.approx(
         statistics.fmean([0.825, 0.956, 0.852, 0.753])
@@ -73,7 +71,7 @@ def test_the_score_is_the_mean_of_tasks_and_the_papers_figures_add_up():
 
 
 def test_vtab_continues_task_by_task(data_dir, tmp_path, monkeypatch):
-    model, train, begun = randomized(TINY_BIT), vtab_suite.train_new_model, []
+    model, train, begun = randomized(TINY_BIT), vtab.train_new_model, []
 
     def dying(make_model, images, *arguments, **options):
         begun.append(len(images.class_names))
@@ -81,7 +79,7 @@ def test_vtab_continues_task_by_task(data_dir, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return train(make_model, images, *arguments, **options)
 
-    monkeypatch.setattr(vtab_suite, "train_new_model", dying)
+    monkeypatch.setattr(vtab, "train_new_model", dying)
     options = dict(tasks=["camelyon", "dmlab"], runs=2, data_dir=data_dir, **SHORT)
     with pytest.raises(KeyboardInterrupt):
         kv.training.vtab(model, run_dir="run", **options)
@@ -152,8 +150,8 @@ def test_the_commands(data_dir, capsys):
 
 def test_table_2_holds_vtab(data_dir, monkeypatch):
     calls = []
-    result = vtab_suite.VtabResult({"dtd": Runs((0.5,)), "dmlab": Runs((0.25,))})
-    monkeypatch.setattr(paper_table, "vtab", lambda _, **options: calls.append(options) or result)
+    result = vtab.VtabResult({"dtd": Runs((0.5,)), "dmlab": Runs((0.25,))})
+    monkeypatch.setattr(table2, "vtab", lambda _, **options: calls.append(options) or result)
     row = kv.training.table2(
         randomized(TINY_VIT), ["vtab"], runs=1, run_dir="run", data_dir=data_dir, steps=2
     )
@@ -185,7 +183,7 @@ def test_a_model_is_never_trained_twice():
 
 def test_a_trial_is_not_called_the_vtab_score():
     tasks = dict.fromkeys(VTAB_TASKS, Runs((0.5,)))
-    tuned, cut = vtab_suite.VtabResult(tasks, tuning=True), vtab_suite.VtabResult(tasks, test_images=100)
+    tuned, cut = vtab.VtabResult(tasks, tuning=True), vtab.VtabResult(tasks, test_images=100)
     assert not tuned.complete and not cut.complete
     assert "validation accuracy" in str(tuned) and "at most 100 images" in str(cut)
 
@@ -197,11 +195,11 @@ def test_a_suite_checks_its_start_before_it_opens_any_data(tmp_path):
             suite(plain)
     model = randomized(TINY_VIT)
     with pytest.raises(ValueError, match="test_images"):
-        suites.open_ledger("vtab", model, {}, "run", False, {}, test_images=0)
-    with suites.open_ledger("vtab", model, {}, "run", False, {}):
+        transfer.open_ledger("vtab", model, {}, "run", False, {}, test_images=0)
+    with transfer.open_ledger("vtab", model, {}, "run", False, {}):
         model.get_layer("block_0").trainable = False
     with (
         pytest.raises(ValueError, match="frozen_weights"),
-        suites.open_ledger("vtab", model, {}, "run", False, {}),
+        transfer.open_ledger("vtab", model, {}, "run", False, {}),
     ):
         pass

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from keras_vit.checkpoints.containers.tensor import Tensors
-from keras_vit.checkpoints.formats.settings import Settings
+from keras_vit.checkpoints.formats.json_fields import Settings
 
 CONFIG, PREPROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 

@@ -10,7 +10,8 @@ import re
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed, under
 from keras_vit.checkpoints.formats import conventions
-from keras_vit.checkpoints.formats.architecture import (
+from keras_vit.checkpoints.formats.content import MARK, MARK_VERSION, Content
+from keras_vit.checkpoints.formats.infer_config import (
     Shapes,
     infer_bit,
     infer_vit,
@@ -18,9 +19,8 @@ from keras_vit.checkpoints.formats.architecture import (
     with_zero_rows,
     without_erased_head,
 )
-from keras_vit.checkpoints.formats.content import MARK, MARK_VERSION, Content
-from keras_vit.checkpoints.formats.settings import Settings
-from keras_vit.checkpoints.formats.table import Table
+from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.formats.name_table import Table
 from keras_vit.config import ViTConfig
 from keras_vit.models import Checkpoint
 

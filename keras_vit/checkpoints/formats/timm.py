@@ -8,8 +8,9 @@ from typing import Any
 
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.formats import conventions
-from keras_vit.checkpoints.formats import timm_architectures as architectures
-from keras_vit.checkpoints.formats.architecture import (
+from keras_vit.checkpoints.formats import timm_config as architectures
+from keras_vit.checkpoints.formats.content import CONFIG, Content
+from keras_vit.checkpoints.formats.infer_config import (
     I21K_CLASSES,
     Shapes,
     infer_bit,
@@ -18,9 +19,8 @@ from keras_vit.checkpoints.formats.architecture import (
     with_zero_rows,
     without_erased_head,
 )
-from keras_vit.checkpoints.formats.content import CONFIG, Content
-from keras_vit.checkpoints.formats.settings import Settings
-from keras_vit.checkpoints.formats.table import TORCH_SUFFIXES, Table
+from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
 from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
 from keras_vit.metadata import Provenance
 from keras_vit.models import Checkpoint

@@ -10,7 +10,9 @@ import numpy as np
 
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed
-from keras_vit.checkpoints.formats.architecture import (
+from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, Content
+from keras_vit.checkpoints.formats.conventions import TORCH_RESNET
+from keras_vit.checkpoints.formats.infer_config import (
     I21K_CLASSES,
     Shapes,
     bit_widths,
@@ -18,10 +20,8 @@ from keras_vit.checkpoints.formats.architecture import (
     infer_vit,
     rounded_width,
 )
-from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, Content
-from keras_vit.checkpoints.formats.conventions import TORCH_RESNET
-from keras_vit.checkpoints.formats.settings import Settings
-from keras_vit.checkpoints.formats.table import TORCH_SUFFIXES, Table
+from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
 from keras_vit.checkpoints.formats.transformers_processor import read_processor, write_processor
 from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
 from keras_vit.models import Checkpoint

@@ -8,7 +8,7 @@ from typing import Any
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.formats.content import PREPROCESSOR
 from keras_vit.checkpoints.formats.conventions import crop_fraction
-from keras_vit.checkpoints.formats.settings import Settings
+from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.config import Preprocessing
 
 # Pillow's numbers for its filters.

@@ -12,9 +12,10 @@ import numpy as np
 from PIL import Image
 
 from keras_vit import data
-from keras_vit.training import loop, processes
-from keras_vit.training.optimizers import AdamW
-from keras_vit.training.schedules import WarmupDecay
+from keras_vit.training.distributed import collectives
+from keras_vit.training.optim.optimizers import AdamW
+from keras_vit.training.optim.schedules import WarmupDecay
+from keras_vit.training.runs import resumable_fit
 from tests.tiny import TINY_VIT, pixels, randomized
 
 ONE_BLOCK = dataclasses.replace(TINY_VIT, depth=1)
@@ -57,7 +58,7 @@ def train_vit(model, **options):
         accumulate=2,
         verbose=0,
     )
-    return loop.run(model, **defaults | options)
+    return resumable_fit.run(model, **defaults | options)
 
 
 def linear(optimizer=None, width=3):
@@ -75,7 +76,7 @@ def rows_at(step):
 def train_linear(model=None, batch=rows_at, **options):
     model = model or linear()
     defaults = dict(steps=6, steps_per_epoch=4, batch_size=4, checkpoint_every=2, verbose=0)
-    history = loop.run(
+    history = resumable_fit.run(
         model, lambda start_step, shard: map(batch, itertools.count(start_step)), **defaults | options
     )
     return model, history
@@ -94,7 +95,7 @@ def terminate():
 
 
 def weights(model):
-    return np.concatenate([processes.to_numpy(variable).ravel() for variable in model.weights])
+    return np.concatenate([collectives.to_numpy(variable).ravel() for variable in model.weights])
 
 
 def log_of(folder):

@@ -12,7 +12,7 @@ from absl import flags
 from absl.testing import flagsaver
 
 import keras_vit as kv
-from keras_vit.training import distribution, distribution_checks, layouts
+from keras_vit.training.distributed import checks, cluster, sharding
 from tests.tiny import randomized
 from tests.training.engine import jobs
 from tests.training.engine.launch import SCRIPT
@@ -48,24 +48,24 @@ SMALL = "--data=photos --model=ViTTi16 --weights=none --batch_size=4 --steps=2"
 
 
 def test_one_device_needs_no_distribution(capsys):
-    cluster = kv.training.distribute()
+    found = kv.training.distribute()
     assert capsys.readouterr().err == f"Training with {keras.backend.backend()} on 1 CPU device.\n"
-    assert (cluster.replicas, cluster.shard) == (1, (0, 1))
+    assert (found.replicas, found.shard) == (1, (0, 1))
     assert keras.distribution.distribution() is None
 
 
 @pytest.mark.one_backend
 def test_processes_that_share_a_replica_read_the_same_shard():
-    shards = [distribution.Cluster("jax", "tpu", "tensor", 4, 2, rank, 4).shard for rank in range(4)]
+    shards = [cluster.Cluster("jax", "tpu", "tensor", 4, 2, rank, 4).shard for rank in range(4)]
     assert shards == [(0, 2), (0, 2), (1, 2), (1, 2)]
 
 
 @pytest.mark.one_backend
 def test_an_uneven_batch_is_named_as_the_recipe_gave_it(monkeypatch):
-    cluster = distribution.Cluster("jax", "tpu", "data", 8, 8, 0, 1)
-    monkeypatch.setattr(distribution, "current", lambda: cluster)
+    eight = cluster.Cluster("jax", "tpu", "data", 8, 8, 0, 1)
+    monkeypatch.setattr(cluster, "current", lambda: eight)
     with pytest.raises(ValueError, match=r"batch_size=16, cut by accumulate=4 .* use a multiple of 32"):
-        distribution_checks.check_batch_size(4, accumulate=4)
+        checks.check_batch_size(4, accumulate=4)
 
 
 @pytest.mark.one_backend
@@ -75,7 +75,7 @@ def test_the_cost_on_a_cpu_covers_a_recipe_of_epochs(script):
 
 
 @pytest.mark.backends("jax")
-@pytest.mark.parametrize("layout", [layouts.FullySharded, layouts.TensorParallel])
+@pytest.mark.parametrize("layout", [sharding.FullySharded, sharding.TensorParallel])
 def test_both_layouts_split_nearly_all_of_h14(layout):
     mesh = keras.distribution.DeviceMesh((8, 4), ["batch", "model"], [f"tpu:{i}" for i in range(32)])
     split = whole = 0
@@ -109,8 +109,8 @@ def test_tensor_parallelism_needs_blocks_that_it_can_split():
     mesh = keras.distribution.DeviceMesh((1, 3), ["batch", "model"], ["cpu:0"] * 3)
     kernel = randomized(jobs.ONE_BLOCK).get_layer("block_0").attention.query.kernel
     with pytest.raises(ValueError, match="tensor_devices=3 does not divide the 32 units of block_0"):
-        layouts.TensorParallel(mesh).get_variable_layout(kernel)
-    one = layouts.TensorParallel(keras.distribution.DeviceMesh((1, 1), ["batch", "model"]))
+        sharding.TensorParallel(mesh).get_variable_layout(kernel)
+    one = sharding.TensorParallel(keras.distribution.DeviceMesh((1, 1), ["batch", "model"]))
     with (
         one.scope(),
         pytest.raises(ValueError, match="no weight of this model to split; use layout='sharded'"),
@@ -123,7 +123,7 @@ def test_the_tpu_flag_joins_the_pod_on_jax(train_tpu, monkeypatch, capsys, tmp_p
     pytest.importorskip("tensorboard")
     calls = []
     monkeypatch.setattr(keras.distribution, "initialize", lambda *address: calls.append(address))
-    monkeypatch.setattr(distribution, "_devices", lambda: ["tpu:0"] if calls else pytest.fail("not joined"))
+    monkeypatch.setattr(cluster, "_devices", lambda: ["tpu:0"] if calls else pytest.fail("not joined"))
     train_tpu(f"{SMALL} --tpu=pod --run_dir=run --seed=5 --image_size=8 --checkpoint_every=1")
     assert calls == [(None, None, None)]  # JAX finds the other hosts itself.
     messages = capsys.readouterr().err

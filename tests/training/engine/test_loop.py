@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 from keras_vit import data
-from keras_vit.training import feeding, loop
+from keras_vit.training import feeding
+from keras_vit.training.runs import resumable_fit
 from tests.tiny import run
 from tests.training.engine import jobs
 
@@ -123,9 +124,11 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
         x, y, w = jobs.rows_at(step)
         return (x * np.float32("nan") if step == 3 else x), y, w
 
-    with pytest.raises(loop.Diverged, match=r"images are finite\.$"):
+    with pytest.raises(resumable_fit.Diverged, match=r"images are finite\.$"):
         jobs.train_linear(batch=poisoned, run_dir=tmp_path, checkpoint_every=5)
-    with pytest.raises(loop.Diverged, match=r"loss became nan at step 4.*last checkpoint is untouched"):
+    with pytest.raises(
+        resumable_fit.Diverged, match=r"loss became nan at step 4.*last checkpoint is untouched"
+    ):
         jobs.train_linear(batch=poisoned, run_dir=tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["00000002.npz"]
     assert not (tmp_path / "model.keras").exists()
@@ -143,4 +146,6 @@ def test_an_unreadable_image_is_named_whatever_the_backend(tmp_path):
     batches = functools.partial(data.training_batches, dataset, model, batch_size=4, workers=0)
     spoil = jobs.after_batches(1, lambda: (tmp_path / "cat" / "2.png").write_text("not an image"))
     with pytest.raises(data.ImageError, match=r"2\.png"):
-        loop.run(model, batches, steps=500, steps_per_epoch=500, batch_size=4, callbacks=[spoil], verbose=0)
+        resumable_fit.run(
+            model, batches, steps=500, steps_per_epoch=500, batch_size=4, callbacks=[spoil], verbose=0
+        )

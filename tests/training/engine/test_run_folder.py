@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from keras_vit.training import loop, run_lock, supervisor
-from keras_vit.training.run_folder import RunFolder
+from keras_vit.training.runs import callback, lock, resumable_fit
+from keras_vit.training.runs.folder import RunFolder
 from tests.training.engine import jobs
 
 pytestmark = pytest.mark.one_backend
@@ -128,7 +128,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path):
 def test_weights_spoilt_by_the_last_update_are_not_saved(tmp_path):
     """The loss of a step is computed before its update, so it is still finite."""
     rates = keras.optimizers.schedules.PiecewiseConstantDecay([2], [0.1, float("inf")])
-    with pytest.raises(loop.Diverged, match="weights stopped being finite at step 4"):
+    with pytest.raises(resumable_fit.Diverged, match="weights stopped being finite at step 4"):
         jobs.train_linear(jobs.linear(keras.optimizers.SGD(rates)), run_dir=tmp_path)
     assert checkpoints(tmp_path) == ["00000002.npz"]
 
@@ -180,7 +180,7 @@ def test_bfloat16_variables_survive_a_checkpoint(tmp_path):
 def test_without_checkpoint_every_the_clock_decides(tmp_path, monkeypatch):
     seen = []
     look = jobs.after_batches(4, lambda: seen.extend(checkpoints(tmp_path)))
-    monkeypatch.setattr(supervisor, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(callback, "CHECKPOINT_SECONDS", 0)
     jobs.train_linear(run_dir=tmp_path, checkpoint_every=None, callbacks=[look])
     assert seen == ["00000002.npz", "00000003.npz"]
 
@@ -233,7 +233,7 @@ def test_bad_arguments(options, message):
 
 def test_data_that_runs_out_is_an_error():
     with pytest.raises(ValueError, match="ended after 3 of 6 batches"):
-        loop.run(
+        resumable_fit.run(
             jobs.linear(), lambda **_: map(jobs.rows_at, range(3)), steps=6, steps_per_epoch=6, batch_size=4
         )
 
@@ -294,7 +294,7 @@ class Bucket(MemoryFileSystem):
 def bucket(monkeypatch, tmp_path):
     fsspec.register_implementation("bucket", Bucket, clobber=True)
     monkeypatch.setattr(Bucket, "store", {})
-    monkeypatch.setattr(run_lock, "BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
     monkeypatch.chdir(tmp_path)
     return Bucket()
 

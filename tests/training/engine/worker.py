@@ -15,7 +15,8 @@ import keras
 import numpy as np
 
 from keras_vit import config, inference
-from keras_vit.training import distribution, feeding, processes, seeds
+from keras_vit.training import feeding
+from keras_vit.training.distributed import cluster, collectives, seeds
 from tests.tiny import TINY_BIT, pixels, randomized
 from tests.training.engine import jobs
 from tests.training.engine.launch import SCRIPT
@@ -57,27 +58,27 @@ def outcome(action):
 
 def interrupted(model, folder, **options):
     """Send SIGTERM to the last process alone, after four steps, and then forget everything."""
-    rank, count = processes.rank_and_count()
+    rank, count = collectives.rank_and_count()
     stop = jobs.after_batches(8, jobs.terminate if rank == count - 1 else lambda: None)
     result = outcome(lambda: jobs.train_vit(model, run_dir=folder, callbacks=[stop], **options))
     for variable in [*model.variables, *model.optimizer.variables]:
-        processes.assign(variable, np.ones(variable.shape, variable.dtype))
+        collectives.assign(variable, np.ones(variable.shape, variable.dtype))
     return result
 
 
 def train(layout):
-    seen = {"report": str(distribution.distribute(layout))}
+    seen = {"report": str(cluster.distribute(layout))}
     model = jobs.vit()
     seen["sigterm"] = interrupted(model, layout)
     seen["saved"] = sorted(path.name for path in Path(layout, "checkpoints").iterdir())
-    with processes.together():
-        if processes.is_chief():
+    with collectives.together():
+        if collectives.is_chief():
             shutil.copytree(layout, f"{layout}_stopped")
     seen["history"] = jobs.train_vit(model, run_dir=layout).history
     seen["weights"] = jobs.weights(model).tolist()
     seen["shapes"] = {v.path: local_shape(v) for v in [*model.weights, *model.optimizer.variables]}
     seen["predictions"] = feeding.predict(model, pixels((16, 16), 9), batch_size=3).tolist()
-    if processes.rank_and_count()[1] == 1:
+    if collectives.rank_and_count()[1] == 1:
         seen["classified"] = [result.top[0][2] for result in inference.classify(model, pixels((16, 16), 9))]
     seen["odd_batch"] = outcome(lambda: jobs.train_vit(model, batch_size=3))
     return seen
@@ -101,7 +102,7 @@ def dropout():
     if BACKEND == "tensorflow":
         states = [copy.numpy() for copy in whole.distribute_strategy.experimental_local_results(state.value)]
     else:
-        states = processes.gather(state.numpy())
+        states = collectives.gather(state.numpy())
     return {
         "equal": bool((jobs.weights(whole) == jobs.weights(resumed)).all()),
         "seeds": np.array(states).tolist(),
@@ -109,7 +110,7 @@ def dropout():
 
 
 def refusals(early):
-    rank, count = processes.rank_and_count()
+    rank, count = collectives.rank_and_count()
     seen = {}
     if early:
         seen["built_early"] = outcome(lambda: jobs.train_linear(early))
@@ -154,7 +155,7 @@ def main(layouts, flags):
                 seen[layout][name] = feeding.predict(model, pixels((16, 16)), batch_size=2).tolist()
         if layout == ("data" if BACKEND == "tensorflow" else "sharded"):
             seen["refusals"] = refusals(early)
-    Path(f"seen_{processes.rank_and_count()[0]}.json").write_text(json.dumps(seen))
+    Path(f"seen_{collectives.rank_and_count()[0]}.json").write_text(json.dumps(seen))
     script(*flags)
 
 

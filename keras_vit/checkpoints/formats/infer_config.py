@@ -1,0 +1,183 @@
+"""Works out a model's structure from the shapes of its tensors, for files that come without a config."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed
+from keras_vit.checkpoints.errors import brief
+from keras_vit.checkpoints.formats.name_table import Table
+from keras_vit.config import VARIANTS, Config, ResNetConfig, ViTConfig, hybrid_stem
+from keras_vit.models import Checkpoint
+from keras_vit.models.adapt import adapt
+
+# ImageNet-21k, as Google counts it. Its heads are trained with a sigmoid for each class.
+I21K_CLASSES = 21_843
+
+_HEADS_OF_WIDTH = {
+    config.width: config.heads for config in VARIANTS.values() if isinstance(config, ViTConfig)
+}
+
+
+def _count(exists: Callable[[int], bool]) -> int:
+    return next(index for index in itertools.count() if not exists(index))
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """A file's tensors, looked up by our names."""
+
+    table: Table
+    tensors: Tensors
+
+    def has(self, *weights: str) -> bool:
+        """Whether any is present. Asking for two lets a layer that lacks one be reported as incomplete."""
+        return any(self.table.stored_name(weight) in self.tensors for weight in weights)
+
+    def tensor(self, weight: str) -> Tensor:
+        name = self.table.stored_name(weight)
+        if name not in self.tensors:
+            raise ValueError(f"the tensor {name} is missing. It is another architecture, or was edited.")
+        return self.tensors[name]
+
+    def shape(self, weight: str, rank: int) -> Shape:
+        """The weight's shape in our order of axes."""
+        shape = self.tensor(weight).shape
+        if len(shape) != rank or not all(shape):
+            raise ValueError(
+                f"the tensor {self.table.stored_name(weight)} has the shape {shape} instead of {rank} axes. "
+                "It is another architecture, or was edited."
+            )
+        axes = self.table.axes(weight, rank)
+        return tuple(shape[axes.index(axis)] for axis in range(rank))
+
+    def head(self) -> dict[str, Any]:
+        classes = (
+            self.tensor("head/dense/bias").size if self.has("head/dense/kernel", "head/dense/bias") else 0
+        )
+        return dict(classes=classes, multi_label=classes == I21K_CLASSES)
+
+    def resnet(self) -> dict[str, Any]:
+        def has_unit(stage: int, unit: int) -> bool:
+            return self.has(*(f"stage_{stage}_unit_{unit}/conv{number}/kernel" for number in (1, 2)))
+
+        def units_in(stage: int) -> int:
+            return _count(lambda unit: has_unit(stage, unit))
+
+        units = tuple(map(units_in, range(_count(lambda stage: has_unit(stage, 0)))))
+        root = self.shape("root/conv/kernel", 4)[-1]
+        inner = self.shape("stage_0_unit_0/conv1/kernel", 4)[-1] if units else root
+        return dict(units=units, width_factor=width_factor(inner), root_width=root)
+
+
+def bit_widths(stage_widths: Sequence[int], root_width: int) -> dict[str, Any]:
+    """`ResNetConfig` fields from the output width of each stage."""
+    inner = stage_widths[0] // 4 if stage_widths else 0
+    if not inner or list(stage_widths) != [4 * inner * 2**stage for stage in range(len(stage_widths))]:
+        raise ValueError(f"its stages have the widths {brief(stage_widths)}, and BiT's double at each stage.")
+    return dict(width_factor=width_factor(inner), root_width=root_width)
+
+
+def rounded_width(width: float) -> int:
+    """How timm and transformers round a scaled width: to a multiple of 8, losing at most a tenth."""
+    rounded = max(8, int(min(width, 2**48) + 4) // 8 * 8)
+    return rounded + 8 * (rounded < 0.9 * width)
+
+
+def width_factor(inner_width: int) -> float:
+    return inner_width // 64 if inner_width % 64 == 0 else inner_width / 64
+
+
+def infer_bit(shapes: Shapes, image_size: tuple[int, int] | None = None, **numerics: Any) -> ResNetConfig:
+    channels = shapes.shape("root/conv/kernel", 4)[2]
+    size = image_size or (224, 224)
+    return ResNetConfig(image_size=size, channels=channels, **shapes.head(), **shapes.resnet(), **numerics)
+
+
+def infer_vit(
+    shapes: Shapes,
+    image_size: tuple[int, int] | None = None,
+    stem_numerics: dict[str, Any] | None = None,
+    **numerics: Any,
+) -> ViTConfig:
+    """Without `image_size`, the grid is taken to be square, and a model without a table to be 224 px."""
+    patch_size, _, channels, width = shapes.shape("patch_embedding/kernel", 4)
+    stem = None
+    if shapes.has("root/conv/kernel", "root/norm/gamma"):
+        stem = hybrid_stem(**shapes.resnet(), **(stem_numerics or {}))
+        channels = shapes.shape("root/conv/kernel", 4)[2]
+
+    query = shapes.tensor("block_0/attention/query/kernel").shape
+    heads = query[1] if len(query) == 3 else _HEADS_OF_WIDTH.get(width)
+    if heads is None:
+        raise ValueError(
+            f"its tensors do not show the number of attention heads, and {width} is not a standard width. "
+            "Put the model's config.json beside the file."
+        )
+
+    class_token, distilled = shapes.has("class_token/token"), shapes.has("distillation_token/token")
+    learned = shapes.has("position_embedding/table")
+    if learned and image_size is None:
+        rows = shapes.shape("position_embedding/table", 3)[1]
+        side = math.isqrt(max(rows - class_token - distilled, 0))
+        if not side or side**2 + class_token + distilled != rows:
+            raise ValueError(
+                f"{shapes.table.stored_name('position_embedding/table')} has {rows} rows, which is not a "
+                f"square grid and {class_token + distilled} more. A token such as "
+                f"{shapes.table.stored_name('class_token/token')} is missing, or the model is not square and "
+                "needs its config.json."
+            )
+        image_size = (side * patch_size * (stem.stride if stem else 1),) * 2
+
+    pooling = "token" if class_token and not numerics.get("norm_after_pooling") else "avg"
+    return ViTConfig(
+        image_size=image_size or (224, 224),
+        channels=channels,
+        patch_size=patch_size,
+        width=width,
+        depth=_count(lambda i: shapes.has(f"block_{i}/mlp/hidden/kernel", f"block_{i}/attention/out/kernel")),
+        heads=heads,
+        mlp_width=shapes.tensor("block_0/mlp/hidden/bias").size,
+        stem=stem,
+        pooling="map" if shapes.has("pooling/probe", "pooling/mlp/out/bias") else pooling,  # type: ignore[arg-type]
+        class_token=class_token,
+        distillation_token=distilled,
+        pre_logits=shapes.has("pre_logits/dense/kernel", "pre_logits/dense/bias"),
+        qkv_bias=shapes.has("block_0/attention/query/bias", "block_1/attention/query/bias"),
+        positions="learned" if learned else "sincos2d",
+        **shapes.head(),
+        **numerics,
+    )
+
+
+def with_zero_rows(positions: Tensor, rows: int) -> Tensor:
+    """A (1, patches, width) table with rows of zeros for tokens that were joined after it was added."""
+    if len(positions.shape) != 3:
+        return positions
+    one, patches, width = positions.shape
+    return computed(
+        (one, patches + rows, width), lambda: np.pad(positions.read(), ((0, 0), (rows, 0), (0, 0)))
+    )
+
+
+def without_erased_head(checkpoint: Checkpoint) -> Checkpoint:
+    """Google set the head of its original ImageNet-21k files to zero: they give features only."""
+    head = ("head/dense/bias", "head/dense/kernel")
+    if checkpoint.config.classes != I21K_CLASSES or any(checkpoint.arrays[name].any() for name in head):
+        return checkpoint
+    return adapt(checkpoint, dataclasses.replace(checkpoint.config, classes=0, multi_label=False))
+
+
+def require_32_groups(config: Config) -> None:
+    resnet = config.stem if isinstance(config, ViTConfig) else config
+    if resnet and resnet.groups != 32:
+        raise ValueError(
+            f"its readers always normalise in 32 groups, and the model has groups={resnet.groups}."
+        )

@@ -1,0 +1,177 @@
+"""A format's names and layouts as one table, which serves both reading and writing."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from keras_vit.checkpoints import limits
+from keras_vit.checkpoints.containers.tensor import FLOATS, Shape, Tensor, Tensors, computed
+from keras_vit.checkpoints.errors import some
+from keras_vit.config import Config
+from keras_vit.models import weight_shapes
+from keras_vit.models.weights import LazyArrays
+
+TORCH_SUFFIXES = {"kernel": ".weight", "bias": ".bias", "gamma": ".weight", "beta": ".bias"}
+
+_NUMBERED = re.compile(r"^(?:block_(?P<i>\d+)|stage_(?P<s>\d+)_unit_(?P<u>\d+))")
+_STRIP_ROWS = 128
+
+
+def _transposed(matrix: np.ndarray) -> np.ndarray:
+    """`matrix.T`, contiguous.
+
+    With power-of-two widths a plain copy hits the same few cache sets on every row. Going through a
+    small buffer of an odd width is several times faster.
+    """
+    rows, columns = matrix.shape
+    result = np.empty((columns, rows), matrix.dtype)
+    buffer = np.empty((_STRIP_ROWS, columns + 16), matrix.dtype)[:, :columns]
+    for start in range(0, rows, _STRIP_ROWS):
+        strip = buffer[: rows - start]
+        strip[:] = matrix[start : start + _STRIP_ROWS]
+        result[:, start : start + _STRIP_ROWS] = strip.T
+    return result
+
+
+def _permuted(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    return _transposed(array) if axes == (1, 0) else np.ascontiguousarray(array.transpose(axes))
+
+
+def _without_leading_ones(shape: Shape) -> Shape:
+    return shape[next((axis for axis, side in enumerate(shape) if side != 1), len(shape)) :]
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """One stored tensor: the weights in it, all of one shape, and how each is laid out."""
+
+    weights: list[str]
+    weight_shape: Shape
+    axes: tuple[int, ...]
+    part_shape: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.weights) * self.part_shape[0], *self.part_shape[1:])
+
+    def fits(self, shape: Shape) -> bool:
+        # Google's group norms are (1, 1, 1, C) in some files and (C,) in others.
+        if len(self.weights) == 1 and shape:
+            return _without_leading_ones(shape) == _without_leading_ones(self.shape)
+        return shape == self.shape
+
+    def unpack(self, tensor: Tensor, part: int) -> np.ndarray:
+        array = tensor.read(part, len(self.weights)).reshape([self.weight_shape[axis] for axis in self.axes])
+        return _permuted(array, tuple(map(self.axes.index, range(len(self.axes)))))
+
+    def pack(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+        parts = [_permuted(np.asarray(arrays[name], np.float32), self.axes) for name in self.weights]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Where a format keeps each weight.
+
+    Attributes:
+        names: Our layer, or single weight, to theirs. `{i}` is the block, `{s}` the stage and `{u}` the
+            unit, from 0; `{s1}` and `{u1}` count from 1. Layers with one target are joined along its
+            first axis, in the table's order. A weight without a row is one the format cannot hold.
+        suffixes: What each weight of a layer adds to the layer's name.
+        outputs_first: Kernels are (out, in) and (out, in, h, w), as in PyTorch.
+        reshapes: A pattern of our names to `f(shape, heads)`, the stored shape after any transposition.
+
+    Example:
+        Table({"block_{i}/mlp/out": "blocks.{i}.mlp.fc2"}, TORCH_SUFFIXES, outputs_first=True)
+    """
+
+    names: Mapping[str, str]
+    suffixes: Mapping[str, str]
+    outputs_first: bool = False
+    reshapes: Mapping[str, Callable[[Shape, int], Shape]] = field(default_factory=dict)
+
+    def _locate(self, weight: str) -> tuple[int, str] | None:
+        """The weight's row in the table and its stored name."""
+        numbers = {}
+        if match := _NUMBERED.match(weight):
+            numbers = {letter: int(number) for letter, number in match.groupdict().items() if number}
+            weight = ("block_{i}" if "i" in numbers else "stage_{s}_unit_{u}") + weight[match.end() :]
+        layer, _, leaf = weight.rpartition("/")
+        row, suffix = (weight, "") if weight in self.names else (layer, self.suffixes.get(leaf))
+        if row not in self.names or suffix is None:
+            return None
+        from_one = {f"{letter}1": number + 1 for letter, number in numbers.items()}
+        return list(self.names).index(row), self.names[row].format(**numbers, **from_one) + suffix
+
+    def stored_name(self, weight: str) -> str | None:
+        place = self._locate(weight)
+        return place[1] if place else None
+
+    def axes(self, weight: str, rank: int) -> tuple[int, ...]:
+        """Our axes in their stored order."""
+        if self.outputs_first and weight.endswith("/kernel") and rank in (2, 4):
+            return (1, 0) if rank == 2 else (3, 2, 0, 1)
+        return tuple(range(rank))
+
+    def _slots(self, config: Config) -> dict[str, _Slot]:
+        shapes = weight_shapes(config)
+        places = {weight: place for weight in shapes if (place := self._locate(weight))}
+        if homeless := [weight for weight in shapes if weight not in places]:
+            raise ValueError(f"the format has no place for {some(homeless)}.")
+        groups: dict[str, list[str]] = {name: [] for _, name in places.values()}
+        for weight in sorted(places, key=lambda weight: places[weight][0]):
+            groups[places[weight][1]].append(weight)
+        slots = {}
+        for name, weights in groups.items():
+            shape = tuple(shapes[weights[0]])
+            axes = self.axes(weights[0], len(shape))
+            part_shape = tuple(shape[axis] for axis in axes)
+            for pattern, reshape in self.reshapes.items():
+                if fnmatch.fnmatchcase(weights[0], pattern):
+                    part_shape = reshape(part_shape, getattr(config, "heads", 1))
+            slots[name] = _Slot(weights, shape, axes, part_shape)
+        return slots
+
+    def read(self, config: Config, tensors: Tensors) -> LazyArrays:
+        """Check every name, shape and dtype against `config`, then give the weights under our names."""
+        limits.check_config(config)
+        slots = self._slots(config)
+        present = {name: tensors[name] for name in slots if name in tensors}
+        faults = {
+            "missing": [name for name in slots if name not in tensors],
+            "unexpected": [name for name in tensors if name not in slots],
+            "of the wrong shape": [
+                f"{name} is {tensor.shape} instead of {slots[name].shape}"
+                for name, tensor in present.items()
+                if not slots[name].fits(tensor.shape)
+            ],
+            "not floating-point": [
+                f"{name} is {tensor.dtype}" for name, tensor in present.items() if tensor.dtype not in FLOATS
+            ],
+        }
+        if any(faults.values()):
+            found = "; ".join(f"{fault}: {some(names)}" for fault, names in faults.items() if names)
+            raise ValueError(
+                f"its tensors do not fit the model it describes. Tensors {found}. It is another "
+                "architecture, was edited, or has the config of another checkpoint."
+            )
+        return LazyArrays(
+            {
+                weight: functools.partial(slot.unpack, tensors[name], part)
+                for name, slot in slots.items()
+                for part, weight in enumerate(slot.weights)
+            }
+        )
+
+    def write(self, config: Config, arrays: Mapping[str, np.ndarray]) -> Tensors:
+        """The tensors to store. None is computed until it is read."""
+        slots = self._slots(config)
+        return {
+            name: computed(slot.shape, functools.partial(slot.pack, arrays)) for name, slot in slots.items()
+        }

@@ -1,0 +1,1 @@
+"""Where checkpoints come from: the catalogue, addresses and the Hugging Face Hub."""

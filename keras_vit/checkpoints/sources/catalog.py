@@ -1,0 +1,266 @@
+"""The released weights, by variant and tag. What a tag points to never changes; add new tags instead."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from keras_vit.checkpoints.formats import conventions
+from keras_vit.checkpoints.formats.infer_config import I21K_CLASSES
+from keras_vit.checks import check_choice
+from keras_vit.config import VARIANTS, Preprocessing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release:
+    """One published checkpoint.
+
+    Attributes:
+        source: A repository on the Hugging Face Hub, or the address of an `.npz`.
+        revision: The repository's commit, where it is pinned.
+        sha256: Of the file of weights, where it is pinned.
+        classes: 0 for a release without a usable head.
+        accuracy: Published ImageNet top-1, in percent.
+        verified: Whether the real file was loaded and compared with its own library. The other entries
+            follow the publishers' listings.
+    """
+
+    variant: str
+    tag: str
+    source: str
+    revision: str | None = None
+    sha256: str | None = None
+    license: str = "apache-2.0"
+    image_size: int = 224
+    classes: int = 1000
+    preprocessing: Preprocessing
+    accuracy: float | None = None
+    verified: bool = False
+
+
+_BUCKETS = "https://storage.googleapis.com"
+
+# Revision and SHA-256 of model.safetensors, for the files that were seen.
+_VERIFIED = {
+    "google/vit-base-patch16-224": (
+        "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+        "1cea07110a4a47edc51420b2dda6f3b8b58e7256e8f44b4ea6aa9696162ccb5d",
+    ),
+    "google/vit-base-patch16-224-in21k": (
+        "b4569560a39a0f1af58e3ddaf17facf20ab919b0",
+        "fd4e1169c7aa6c2dbfa8a6448be13b35abc0ee256190857c90009d12c094619b",
+    ),
+    "google/vit-large-patch16-224-in21k": (
+        "6074eaf2211423e928c93b93ef773d5da618aa7e",
+        "bb92f203dc94f76fa1eb2cd9e19016ab0cd8fef300da5cd2bf350800ef2a91b9",
+    ),
+}
+
+# The first release of google-research/vision_transformer: variant, tag, source, size, accuracy.
+_ORIGINAL = [
+    ("ViTB32", "i21k", "google/vit-base-patch32-224-in21k", 224, None),
+    ("ViTB32", "imagenet_384", "google/vit-base-patch32-384", 384, 81.28),
+    ("ViTB16", "i21k", "google/vit-base-patch16-224-in21k", 224, None),
+    ("ViTB16", "imagenet", "google/vit-base-patch16-224", 224, 81.2),
+    ("ViTB16", "imagenet_384", "google/vit-base-patch16-384", 384, 83.97),
+    ("ViTB8", "original_i21k", f"{_BUCKETS}/vit_models/imagenet21k/ViT-B_8.npz", 224, None),
+    (
+        "ViTB8",
+        "original_imagenet_384",
+        f"{_BUCKETS}/vit_models/imagenet21k+imagenet2012/ViT-B_8.npz",
+        384,
+        None,
+    ),
+    ("ViTL32", "i21k", "google/vit-large-patch32-224-in21k", 224, None),
+    ("ViTL32", "imagenet_384", "google/vit-large-patch32-384", 384, 80.99),
+    ("ViTL16", "i21k", "google/vit-large-patch16-224-in21k", 224, None),
+    ("ViTL16", "imagenet", "google/vit-large-patch16-224", 224, 82.7),
+    ("ViTL16", "imagenet_384", "google/vit-large-patch16-384", 384, 85.15),
+    ("ViTH14", "i21k", "google/vit-huge-patch14-224-in21k", 224, None),
+    ("R26ViTB32", "i21k", f"{_BUCKETS}/vit_models/imagenet21k/R26+ViT-B_32.npz", 224, None),
+    ("R50ViTB16", "i21k", "timm/vit_base_r50_s16_224.orig_in21k", 224, None),
+    ("R50ViTB16", "imagenet_384", "timm/vit_base_r50_s16_384.orig_in21k_ft_in1k", 384, 84.99),
+    ("R50ViTL32", "i21k", f"{_BUCKETS}/vit_models/imagenet21k/R50+ViT-L_32.npz", 224, None),
+]
+
+# timm's choice among the AugReg runs: its architecture, and accuracy at 224 and 384 px.
+_AUGREG = {
+    "ViTTi16": ("vit_tiny_patch16", 75.45, 78.44),
+    "ViTS32": ("vit_small_patch32", 76.01, 80.48),
+    "ViTS16": ("vit_small_patch16", 81.40, 83.81),
+    "ViTB32": ("vit_base_patch32", 80.73, 83.36),
+    "ViTB16": ("vit_base_patch16", 84.53, 86.01),
+    "ViTB8": ("vit_base_patch8", 85.84, None),
+    "ViTL16": ("vit_large_patch16", 85.86, 87.10),
+    "RViTTi16": ("vit_tiny_r_s16_p8", 71.80, 75.96),
+    "R26ViTS32": ("vit_small_r26_s32", 81.86, 84.07),
+    "R50ViTL32": ("vit_large_r50_s32", 84.43, 86.19),
+}
+_AUGREG_I1K = {"ViTS16": (78.84, 81.13), "ViTB32": (74.91, 78.75), "ViTB16": (79.15, 81.10)}
+_AUGREG2 = {"ViTB16": 85.11, "ViTB8": 86.25}
+
+# Google's choice: model, augmentation, weight decay, dropout, fine-tuning rate, accuracy at 384 px.
+_AUGREG_GOOGLE = {
+    "ViTTi16": ("Ti_16", "none", 0.03, 0.0, 0.03, 78.22),
+    "ViTS32": ("S_32", "none", 0.1, 0.0, 0.01, 79.58),
+    "ViTS16": ("S_16", "light1", 0.03, 0.0, 0.03, 83.73),
+    "ViTB32": ("B_32", "light1", 0.1, 0.0, 0.01, 83.59),
+    "ViTB16": ("B_16", "medium1", 0.1, 0.0, 0.03, 85.49),
+    "ViTB8": ("B_8", "medium2", 0.1, 0.0, None, None),
+    "ViTL16": ("L_16", "strong1", 0.1, 0.0, 0.01, 85.59),
+    "RViTTi16": ("R_Ti_16", "none", 0.03, 0.0, 0.03, 75.40),
+    "R26ViTS32": ("R26_S_32", "light1", 0.1, 0.0, 0.01, 83.85),
+    "R50ViTL32": ("R50_L_32", "medium1", 0.1, 0.1, 0.01, 85.99),
+}
+
+_SAM = [
+    ("ViTS16", f"{_BUCKETS}/vit_models/sam/ViT-S_16.npz", None),
+    ("ViTB32", "timm/vit_base_patch32_224.sam_in1k", 73.70),
+    ("ViTB16", "timm/vit_base_patch16_224.sam_in1k", 80.25),
+    ("ViTL32", f"{_BUCKETS}/vit_models/sam/ViT-L_32.npz", None),
+    ("ViTL16", f"{_BUCKETS}/vit_models/sam/ViT-L_16.npz", None),
+]
+_PLAIN_S16 = {90: 76.5, 150: None, 300: 80.0}
+
+# Variant, timm's size, resolution, and accuracy without and with distillation.
+_DEIT = [
+    ("ViTTi16", "tiny", 224, 72.19, 74.54),
+    ("ViTS16", "small", 224, 79.86, 81.20),
+    ("ViTB16", "base", 224, 81.98, 83.38),
+    ("ViTB16", "base", 384, 83.11, 85.44),
+]
+
+# Resolution and accuracy of BiT-M fine-tuned on ImageNet.
+_BIT = {
+    "50x1": (448, 80.39),
+    "50x3": (448, 83.98),
+    "101x1": (448, 82.33),
+    "101x3": (448, 84.43),
+    "152x2": (448, 84.47),
+    "152x4": (480, 84.94),
+}
+
+# The short tags of a variant that the paper lacks, or released at 384 px only, take the first of these.
+_STAND_INS = {
+    "i21k": ("augreg_i21k",),
+    "imagenet": ("imagenet_384", "augreg_imagenet"),
+    "imagenet_384": ("augreg_imagenet_384",),
+}
+
+
+def _preprocessing(source: str, size: int) -> Preprocessing:
+    if source.startswith("timm/resnetv2"):
+        return conventions.timm_bit(size)
+    if source.startswith("timm/"):
+        return conventions.timm_vit(size, deit=source.startswith("timm/deit"))
+    if source.startswith(f"{_BUCKETS}/big_vision"):
+        return conventions.big_vision(size)
+    return conventions.GOOGLE if source.startswith(_BUCKETS) else Preprocessing()
+
+
+def _release(
+    variant: str, tag: str, source: str, size: int = 224, accuracy: float | None = None, **fields: Any
+) -> Release:
+    if source in _VERIFIED:
+        fields |= dict(revision=_VERIFIED[source][0], sha256=_VERIFIED[source][1], verified=True)
+    fields |= dict(image_size=size, accuracy=accuracy, preprocessing=_preprocessing(source, size))
+    return Release(variant=variant, tag=tag, source=source, **fields)
+
+
+def _sized(tag: str, size: int) -> str:
+    return tag if size == 224 else f"{tag}_{size}"
+
+
+def _augreg() -> Iterator[Release]:
+    for variant, (name, *accuracies) in _AUGREG.items():
+        yield _release(variant, "augreg_i21k", f"timm/{name}_224.augreg_in21k", classes=I21K_CLASSES)
+        runs: list[tuple[str, str, Sequence[float | None]]] = [
+            ("augreg_imagenet", "augreg_in21k_ft_in1k", accuracies),
+            ("augreg2_imagenet", "augreg2_in21k_ft_in1k", [_AUGREG2.get(variant)]),
+            ("augreg_i1k", "augreg_in1k", _AUGREG_I1K.get(variant, ())),
+        ]
+        for tag, timm_tag, scores in runs:
+            for size, accuracy in zip((224, 384), scores, strict=False):
+                if accuracy:
+                    yield _release(
+                        variant, _sized(tag, size), f"timm/{name}_{size}.{timm_tag}", size, accuracy
+                    )
+    for variant, (model, augmentation, decay, dropout, rate, accuracy) in _AUGREG_GOOGLE.items():
+        run = f"{model}-i21k-300ep-lr_0.001-aug_{augmentation}-wd_{decay}-do_{dropout}-sd_{dropout}"
+        address = f"{_BUCKETS}/vit_models/augreg/{run}"
+        yield _release(variant, "augreg_google_i21k", f"{address}.npz", classes=I21K_CLASSES)
+        if rate:
+            address += f"--imagenet2012-steps_20k-lr_{rate}-res_384.npz"
+            yield _release(variant, "augreg_google_imagenet_384", address, 384, accuracy)
+
+
+def _published() -> Iterator[Release]:
+    for variant, tag, source, size, accuracy in _ORIGINAL:
+        yield _release(variant, tag, source, size, accuracy, classes=0 if "i21k" in tag else 1000)
+    yield from _augreg()
+    for variant, source, accuracy in _SAM:
+        yield _release(variant, "sam_i1k", source, 224, accuracy)
+    for epochs, accuracy in _PLAIN_S16.items():
+        address = f"{_BUCKETS}/big_vision/vit_s16_i1k_{epochs}ep.npz"
+        yield _release("ViTS16", f"plain_i1k_{epochs}ep", address, 224, accuracy)
+    for variant, name, size, *accuracies in _DEIT:
+        for kind, accuracy in zip(("", "_distilled"), accuracies, strict=True):
+            source = f"timm/deit_{name}{kind}_patch16_{size}.fb_in1k"
+            yield _release(variant, _sized(f"deit{kind}_i1k", size), source, size, accuracy)
+    for name, (size, accuracy) in _BIT.items():
+        variant, repository = f"BiTR{name}", f"timm/resnetv2_{name}_bit.goog_in21k"
+        yield _release(variant, "i21k", repository, classes=I21K_CLASSES)
+        yield _release(variant, "imagenet", f"{repository}_ft_in1k", size, accuracy)
+        yield _release(variant, "i1k", f"{_BUCKETS}/bit_models/BiT-S-R{name}.npz")
+
+
+def _by_tag(variant: str, published: list[Release]) -> dict[str, Release]:
+    own = {release.tag: release for release in published if release.variant == variant}
+    short = {}
+    for tag, stand_ins in _STAND_INS.items():
+        if found := next((own[name] for name in (tag, *stand_ins) if name in own), None):
+            short[tag] = dataclasses.replace(found, tag=tag)
+    return short | own
+
+
+_PUBLISHED = list(_published())
+_CATALOG = {variant: _by_tag(variant, _PUBLISHED) for variant in VARIANTS}
+
+
+def list_pretrained(variant: str | None = None) -> list[Release]:
+    """Every release, or those of one variant. Downloads nothing.
+
+    Example:
+        [release.tag for release in list_pretrained("BiTR50x1")]  # ["i21k", "imagenet", "i1k"]
+    """
+    if variant is not None:
+        check_choice("variant", variant, tuple(VARIANTS))
+    return [release for name in ([variant] if variant else VARIANTS) for release in _CATALOG[name].values()]
+
+
+def tags_of(variant: str) -> list[str]:
+    """The values of `weights=` that name a release of `variant`."""
+    return [release.tag for release in list_pretrained(variant)]
+
+
+def find_release(variant: str, tag: str) -> Release:
+    tags = tags_of(variant)
+    if tag in tags:
+        return _CATALOG[variant][tag]
+    if "jft" in str(tag).lower():
+        cause = f"weights={tag!r}: Google never released weights pre-trained on JFT-300M, nor that data set."
+    elif any(tag in releases for releases in _CATALOG.values()):
+        cause = f"No {tag!r} weights were released for {variant}."
+    else:
+        cause = f"weights={tag!r} is not a tag of {variant}."
+    choices = (
+        f"Its tags are {', '.join(map(repr, tags))}" if tags else f"{variant} has no released weights at all"
+    )
+    raise ValueError(f"{cause} {choices}; weights=None starts from random values, and a path loads your own.")
+
+
+def release_at(source: str) -> Release | None:
+    """The entry for a repository or address, if there is one."""
+    return next((release for release in _PUBLISHED if release.source == source), None)

@@ -1,0 +1,119 @@
+"""Folders of checkpoint files, on disk or on the Hugging Face Hub, behind one interface."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from keras_vit.checkpoints.errors import CheckpointError
+from keras_vit.checkpoints.sources.download import has_hash
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def find(self, names: Sequence[str], optional: bool = False) -> Path | None:
+        """The first of `names` that exists. With `optional`, one that is out of reach counts as absent."""
+        return next((self.path / name for name in names if (self.path / name).is_file()), None)
+
+
+class HubRepository(Folder):
+    """Files of one commit, fetched as they are asked for. What the cache can answer costs no request.
+
+    Args:
+        revision: A branch or tag, which is looked up anew; a commit; or `None` for the cached copy of
+            the default branch, if there is one.
+        hashes: The SHA-256 that some files must have.
+    """
+
+    def __init__(self, name: str, revision: str | None = None, hashes: dict[str, str] | None = None) -> None:
+        self.name, self.revision, self.hashes = name, revision, hashes or {}
+
+    def __str__(self) -> str:
+        return self.name
+
+    def find(self, names: Sequence[str], optional: bool = False) -> Path | None:
+        import huggingface_hub
+
+        names = [name for name in names if name in self.hashes] or names
+        cached = {}
+        if self.revision is None or re.fullmatch(r"[0-9a-f]{40}", self.revision):
+            # A path, None if unknown, or a marker if the file is known not to exist.
+            look_up = huggingface_hub.try_to_load_from_cache
+            cached = {name: look_up(self.name, name, revision=self.revision) for name in names}
+        found = next((path for path in cached.values() if isinstance(path, str)), None)
+        for name in names:
+            if found is None and cached.get(name) is None:
+                found = self._download(name, optional)
+        if found is None:
+            return None
+        path = Path(found)
+        # Later files must come from the same commit, even if the branch moves meanwhile.
+        self.revision = path.parent.name
+        self._verify(path)
+        return path
+
+    def _download(self, name: str, optional: bool) -> str | None:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        try:
+            return huggingface_hub.hf_hub_download(
+                self.name, name, revision=self.revision, library_name="keras_vit"
+            )
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise PermissionError(
+                f"{self.name} is gated. Accept its terms on its page of the Hugging Face Hub, then run "
+                "`hf auth login` or set HF_TOKEN."
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name} is neither a path here nor a repository you can see on the Hugging Face Hub. "
+                "Check the spelling; for a private one, run `hf auth login` or set HF_TOKEN."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name} has no revision {self.revision!r}. Give a branch, a tag or a commit after the "
+                "@."
+            ) from error
+        # Failures of the connection come as classes of an HTTP library that differs between hub releases.
+        except Exception as error:
+            # The hub reports a busy or refusing server as a missing entry, with the answer as its cause.
+            answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+            if answers or getattr(error, "errno", None):
+                cause = " ".join(str([*answers, error][0]).split())[:300].rstrip(".")
+                raise OSError(
+                    f"{name} of {self.name} cannot be fetched ({cause}). Put that right, or try again later."
+                ) from error
+            if optional and isinstance(error, errors.LocalEntryNotFoundError):
+                return None
+            cause = " ".join(str(error.__cause__ or error).split())[:300].rstrip(".")
+            raise OSError(
+                f"{self.name} is not a path here, its {name} is not in the cache, and it cannot be "
+                f"downloaded ({cause}). Go online for one run, or pass a folder that holds the checkpoint."
+            ) from error
+
+    def _verify(self, path: Path) -> None:
+        """The hub checks only the length of a plain download. It names a large file's blob by its SHA-256."""
+        blob = path.parent / os.readlink(path) if path.is_symlink() else path
+        sha256 = self.hashes.get(path.name) or (
+            blob.name if re.fullmatch(r"[0-9a-f]{64}", blob.name) else None
+        )
+        if sha256 and not has_hash(path, sha256):
+            # The blob may itself be a link, into a store that the hub's repositories share.
+            for each in (path.resolve(), blob, path):
+                with contextlib.suppress(OSError):
+                    each.unlink()
+            raise CheckpointError(
+                f"{path.name} of {self.name} does not have the SHA-256 hash {sha256}: it is truncated or "
+                f"damaged. It was dropped from the cache ({path.parent}); try again."
+            )

@@ -1,0 +1,130 @@
+"""Whatever a user has, as a stream of single images."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.images.decode import as_numpy, is_encoded, name_of
+from keras_vit.data.images.find import walk_images
+
+
+def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any]]:
+    """Yield (path or position, image for `prepare_image`) without decoding anything.
+
+    `images` is a path, a folder, a file, a PIL image, an array or tensor (one image or a batch), a
+    `Dataset`, or an iterable of those. `channels`, the model's, tells one image with many channels
+    from a batch of greyscale ones.
+
+    Example:
+        batch = [prepare_image(image, spec) for _, image in iter_images(["cat.jpg", "dogs/"])]
+    """
+    if isinstance(images, Dataset):
+        yield from ((images.source(index), images.raw(index)) for index in range(len(images)))
+        return
+    scale = ScaleCheck()
+    for position, image in enumerate(_flatten(images, channels)):
+        scale.add(image)
+        yield name_of(image) or position, image
+    scale.finish()
+
+
+def count_images(images: Any, channels: int = 3) -> int | None:
+    """How many images `iter_images` will yield, or `None` for a stream that counting would use up."""
+    if isinstance(images, Dataset):
+        return len(images)
+    if _is_array(images):
+        return len(images) if _is_batch(tuple(images.shape), channels) else 1
+    if is_encoded(images) or isinstance(images, Image.Image):
+        return sum(1 for _ in _flatten(images, channels))
+    if not isinstance(images, list | tuple | set | frozenset | np.ndarray):
+        return None
+    counts = [count_images(item, channels) for item in images]
+    return None if None in counts else sum(filter(None, counts))
+
+
+class ScaleCheck:
+    """Warns once if float images look scaled already. One normal image clears the whole set."""
+
+    # A stream may never end, so its start has to speak for it.
+    ENOUGH = 256
+
+    def __init__(self) -> None:
+        self.settled = False
+        self._suspects, self._low, self._high = 0, np.inf, -np.inf
+
+    def add(self, image: Any) -> None:
+        if self.settled or not isinstance(image, np.ndarray) or not image.size:
+            return
+        if image.dtype.kind != "f" and image.dtype.name != "bfloat16":
+            return
+        low, high = float(image.min()), float(image.max())
+        # Standardised pixels reach about 2.7; only they and -1..1 go below zero.
+        if high > (3 if low < 0 else 1.001) or low < -3:
+            self.settled = True
+        elif low < 0 or high > 0:  # Black is zero on either scale.
+            self._suspects, self._low, self._high = (
+                self._suspects + 1,
+                min(self._low, low),
+                max(self._high, high),
+            )
+            if self._suspects == self.ENOUGH:
+                self.finish()
+
+    def finish(self) -> None:
+        if self._suspects and not self.settled:
+            fix = (
+                "multiply 0..1 by 255" if self._low >= 0 else "undo the scaling, for -1..1 by (x + 1) * 127.5"
+            )
+            warnings.warn(
+                f"The images are floats from {self._low:.2g} to {self._high:.2g}, but pixels must be 0..255, "
+                f"so the model will see them as black; {fix}.",
+                stacklevel=4,
+            )
+        self.settled = True
+
+
+def _flatten(images: Any, channels: int) -> Iterator[Any]:
+    if isinstance(images, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(images)):
+        paths = walk_images(folder)
+        if (first := next(paths, None)) is None:
+            raise ValueError(f"The folder {folder} holds no images, at any depth.")
+        yield first
+        yield from paths
+    elif is_encoded(images) or isinstance(images, Image.Image):
+        yield images
+    elif isinstance(images, Dataset):
+        yield from map(images.raw, range(len(images)))
+    elif _is_array(images):
+        array = as_numpy(images)
+        yield from array if _is_batch(array.shape, channels) else [array]
+    elif isinstance(images, Iterable) and not isinstance(images, Mapping):
+        for item in images:
+            yield from _flatten(item, channels)
+    else:
+        raise ValueError(
+            f"Cannot take a value of type {type(images).__name__} as an image; pass a path, a folder, "
+            "a PIL image, an array, a Dataset or a list of those, without labels."
+        )
+
+
+def _is_array(value: Any) -> bool:
+    """Whether `value` holds numbers; arrays of paths or of images are lists here."""
+    return hasattr(value, "shape") and getattr(getattr(value, "dtype", None), "kind", "f") not in "OUST"
+
+
+def _is_batch(shape: tuple[int, ...], channels: int) -> bool:
+    if len(shape) == 2 or (len(shape) == 3 and (shape[-1] <= 4 or shape[-1] == channels)):
+        return False
+    if len(shape) == 4 or (len(shape) == 3 and (channels == 1 or (channels == 3 and shape[0] != 3))):
+        return True
+    raise ValueError(
+        f"Cannot take an array of shape {shape} as images; pass (height, width, {channels}) or "
+        f"(images, height, width, {channels}), channels last and without labels."
+    )

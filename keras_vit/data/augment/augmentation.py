@@ -1,0 +1,167 @@
+"""The settings of augmentation, and the part of it that works on one image."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from dataclasses import dataclass
+from random import Random
+from typing import Any, Literal, get_args
+
+import numpy as np
+from PIL import Image
+
+from keras_vit.checks import check_choice, whole_number
+from keras_vit.config import Interpolation
+from keras_vit.data.augment.randaugment import RandAugment, randaugment
+from keras_vit.data.images.decode import Pixels, size_of, to_array, to_pil
+from keras_vit.data.images.preprocess import fit
+from keras_vit.data.images.resize import Box, crop, resize
+from keras_vit.models.graph.input_spec import InputSpec
+
+_CROP_ASPECT = 4 / 3
+_ERASED_AREA, _ERASED_ASPECT = (0.02, 1 / 3), 1 / 0.3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """What happens to training images, in the order of the fields. The default is the paper's.
+
+    Attributes:
+        crop: `True` or `"inception"` takes `min_crop_area` to 100% of the area at an aspect of 3:4 to 4:3.
+            `"resize"` (BiT) squashes to the input size plus `crop_margin`, then crops. `"pad"` (CIFAR)
+            adds half the margin of black on each side, then crops. `False` prepares as for evaluation.
+        crop_margin: How far those two crops can move, in pixels. `None` is 32 for `"resize"` and a
+            quarter of the side for `"pad"`.
+        interpolation: An antialiased filter in place of the model's own.
+        flip: Mirror half of the images left to right.
+        erasing: The probability of filling a rectangle with noise.
+        mixup, cutmix: The alpha of each; 0 is off. With both, each batch gets one of them.
+        layers: Keras or keras-cv augmentation layers, which get batches of 0..255.
+        repeats: Show each image this many times in its batch, augmented differently.
+
+    Example:
+        Augmentation(crop=False, flip=False)  # for text, or parts whose handedness matters
+    """
+
+    crop: bool | Literal["inception", "resize", "pad"] = True
+    min_crop_area: float = 0.05
+    crop_margin: int | None = None
+    interpolation: Interpolation | None = None
+    flip: bool = True
+    randaugment: RandAugment | None = None
+    erasing: float = 0.0
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    layers: tuple[Any, ...] = ()
+    repeats: int = 1
+
+    def __post_init__(self) -> None:
+        check_choice("crop", self.crop, (True, False, "inception", "resize", "pad"))
+        check_choice("flip", self.flip, (True, False))
+        check_choice("interpolation", self.interpolation, (None, *get_args(Interpolation)))
+        for name, limit in (("min_crop_area", 1), ("erasing", 1), ("mixup", 100), ("cutmix", 100)):
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Real) or not 0 <= float(value) <= limit:
+                raise ValueError(f"{name}={value!r} must be a number from 0 to {limit}.")
+        if self.crop_margin is not None:
+            object.__setattr__(self, "crop_margin", whole_number("crop_margin", self.crop_margin, minimum=0))
+        object.__setattr__(self, "repeats", whole_number("repeats", self.repeats))
+        if not isinstance(self.randaugment, RandAugment | None):
+            raise ValueError(
+                f"randaugment={self.randaugment!r} must be None or a RandAugment(layers, magnitude)."
+            )
+        if not isinstance(self.layers, tuple | list) or not all(map(callable, self.layers)):
+            raise ValueError(f"layers={self.layers!r} must be a list of Keras layers.")
+        object.__setattr__(self, "layers", tuple(self.layers))
+
+
+def training_spec(spec: InputSpec, augmentation: Augmentation) -> InputSpec:
+    """`spec` with the augmentation's filter, once it is clear that the two go together."""
+    if augmentation.randaugment and spec.channels not in (1, 3):
+        raise ValueError(
+            f"RandAugment needs 1 or 3 channels and the model takes {spec.channels}; pass randaugment=None."
+        )
+    if augmentation.interpolation is None:
+        return spec
+    rule = dataclasses.replace(spec.preprocessing, interpolation=augmentation.interpolation, antialias=True)
+    return dataclasses.replace(spec, preprocessing=rule)
+
+
+def side_needed(spec: InputSpec, augmentation: Augmentation) -> int | None:
+    """A short side at which even the smallest random crop has the model's resolution.
+
+    Decoding a phone's JPEG at no more than this is several times faster. `None` asks for every pixel.
+    """
+    if augmentation.crop not in (True, "inception") or not augmentation.min_crop_area:
+        return None
+    return math.ceil(max(spec.size) * math.sqrt(_CROP_ASPECT / augmentation.min_crop_area))
+
+
+def augment_image(pixels: Pixels, spec: InputSpec, augmentation: Augmentation, rng: Random) -> np.ndarray:
+    """Crop, flip, RandAugment and erase: (height, width, channels) at the model's size."""
+    pixels = _random_crop(pixels, spec, augmentation, rng)
+    if augmentation.flip and rng.random() < 0.5:
+        is_pil = isinstance(pixels, Image.Image)
+        pixels = (
+            to_pil(pixels).transpose(Image.Transpose.FLIP_LEFT_RIGHT) if is_pil else to_array(pixels)[:, ::-1]
+        )
+    if augmentation.randaugment:
+        pixels = randaugment(to_pil(pixels), augmentation.randaugment, spec.preprocessing.mean, rng)
+    if augmentation.erasing and rng.random() < augmentation.erasing:
+        return _erase(to_array(pixels).astype(np.float32), spec, rng)
+    return to_array(pixels)
+
+
+def inception_box(size: tuple[int, int], min_area: float, rng: Random) -> Box:
+    """A random box by torchvision's rule, which falls back on the largest central one."""
+    if box := _random_box(size, (min_area, 1), _CROP_ASPECT, rng):
+        return box
+    height, width = min(size[0], round(size[1] * _CROP_ASPECT)), min(size[1], round(size[0] * _CROP_ASPECT))
+    return Box((size[0] - height) // 2, (size[1] - width) // 2, height, width)
+
+
+def _random_box(
+    size: tuple[int, int], areas: tuple[float, float], max_aspect: float, rng: Random
+) -> Box | None:
+    for _ in range(10):
+        area, aspect = rng.uniform(*areas) * size[0] * size[1], max_aspect ** rng.uniform(-1, 1)
+        height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < height <= size[0] and 0 < width <= size[1]:
+            return _placed((height, width), size, rng)
+    return None
+
+
+def _placed(size: tuple[int, int], within: tuple[int, int], rng: Random) -> Box:
+    # Unlike randint, this picks the same place whatever scale a JPEG was decoded at.
+    top, left = (int(rng.random() * (outer - inner + 1)) for inner, outer in zip(size, within, strict=True))
+    return Box(top, left, *size)
+
+
+def _random_crop(pixels: Pixels, spec: InputSpec, augmentation: Augmentation, rng: Random) -> Pixels:
+    rule, (height, width), margin = spec.preprocessing, spec.size, augmentation.crop_margin
+    if not augmentation.crop:
+        return fit(pixels, spec)
+    if augmentation.crop == "resize":
+        margin = 32 if margin is None else margin
+        pixels = resize(pixels, (height + margin, width + margin), rule.interpolation, rule.antialias)
+        return crop(pixels, _placed(spec.size, size_of(pixels), rng))
+    if augmentation.crop == "pad":
+        margin = min(spec.size) // 4 if margin is None else margin
+        array = to_array(fit(pixels, spec))
+        padded = np.zeros((height + margin, width + margin, spec.channels), array.dtype)
+        padded[margin // 2 : margin // 2 + height, margin // 2 : margin // 2 + width] = array
+        return crop(padded, _placed(spec.size, size_of(padded), rng))
+    box = inception_box(size_of(pixels), augmentation.min_crop_area, rng)
+    return resize(crop(pixels, box), spec.size, rule.interpolation, rule.antialias)
+
+
+def _erase(image: np.ndarray, spec: InputSpec, rng: Random) -> np.ndarray:
+    """Fill a box with noise that is standard normal once the model has rescaled it, as timm does."""
+    if box := _random_box(spec.size, _ERASED_AREA, _ERASED_ASPECT, rng):
+        patch = to_array(crop(image, box))
+        noise = np.random.default_rng(rng.getrandbits(64)).standard_normal(patch.shape, np.float32)
+        mean, std = (255 * np.array(x, np.float32) for x in (spec.preprocessing.mean, spec.preprocessing.std))
+        patch[...] = mean + std * noise
+    return image

@@ -1,0 +1,1 @@
+"""One image: finding, decoding, resizing and preprocessing it."""

@@ -1,0 +1,1 @@
+"""Data sets from folders, label files, arrays and TensorFlow Datasets."""

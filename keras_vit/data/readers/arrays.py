@@ -1,0 +1,165 @@
+"""Data sets from images and labels that are already in hand."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from keras_vit.data.any_images import ScaleCheck, iter_images
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.images.decode import as_numpy
+from keras_vit.data.labels import LabelCollector, SparseLabels, check_class_names
+from keras_vit.data.readers.train_val import split_if_asked
+from keras_vit.data.stores import FileStore, MemoryStore, Store
+
+
+@overload
+def from_arrays(images: Any, labels: Any, *, validation: None = None, **options: Any) -> Dataset: ...
+@overload
+def from_arrays(
+    images: Any, labels: Any, *, validation: float, **options: Any
+) -> tuple[Dataset, Dataset]: ...
+def from_arrays(  # type: ignore[misc]
+    images: Any,
+    labels: Any,
+    *,
+    validation: float | None = None,
+    seed: int = 0,
+    class_names: Sequence[str] | None = None,
+    multi_label: bool | None = None,
+) -> Dataset | tuple[Dataset, Dataset]:
+    """A data set of images in memory, or (training, validation) sets if `validation` is a fraction.
+
+    Args:
+        images: (images, height, width[, channels]) of 0..255, which may be memory-mapped and is not
+            copied, or a list of arrays, PIL images or paths of any sizes.
+        labels: One index or name per image, a collection of them per image, or an (images, classes)
+            matrix of zeros and ones.
+        multi_label: `None` decides by whether every image has exactly one label.
+
+    Example:
+        train, val = from_arrays(x, y, class_names=["cat", "dog"], validation=0.2)
+    """
+    store = _store_of(images)
+    sparse, names = _read_labels(labels, class_names)
+    if len(sparse) != len(store):
+        raise ValueError(
+            f"There are {len(store):,} images but {len(sparse):,} labels; pass one entry per image."
+        )
+    irregular = np.flatnonzero(sparse.sizes() != 1)
+    if multi_label is False and irregular.size:
+        raise ValueError(
+            f"Image {irregular[0]} has {sparse.sizes()[irregular[0]]} labels although multi_label=False; "
+            "give it exactly one, or pass multi_label=True."
+        )
+    dataset = Dataset(store, sparse, names, multi_label=bool(multi_label or irregular.size))
+    return split_if_asked(dataset, validation, seed)
+
+
+def unlabelled(images: Any, class_names: Sequence[str] = ()) -> Dataset:
+    """A data set without labels, for distillation or masked pre-training; `images` as in `iter_images`.
+
+    Example:
+        pool = unlabelled("photos/", train.class_names)
+    """
+    names = check_class_names(class_names)
+    if isinstance(images, Dataset):
+        return Dataset(
+            images._store, SparseLabels.none(len(images)), names, labelled=False, rows=images._rows
+        )
+    store: Store
+    if isinstance(images, str | os.PathLike):
+        if not os.path.exists(os.path.expanduser(images)):
+            raise FileNotFoundError(f"{os.fspath(images)} does not exist; pass a folder of images.")
+        store = FileStore(paths=(str(path) for path, _ in iter_images(images)))
+    elif len(getattr(images, "shape", ())) == 4:
+        store = _store_of(images)
+    else:
+        store = MemoryStore(_listed(image for _, image in iter_images(images)))
+    return Dataset(store, SparseLabels.none(len(store)), names, labelled=False)
+
+
+def _store_of(images: Any) -> MemoryStore:
+    if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Iterable):
+        raise ValueError("images must be an array or a list of images; for a folder, use from_folder.")
+    if len(getattr(images, "shape", ())) > 1:
+        images = as_numpy(images)
+        if images.ndim not in (3, 4) or not images.size:
+            raise ValueError(f"images has the shape {images.shape}; pass (images, height, width, channels).")
+    else:
+        images = _listed(images)
+    scale = ScaleCheck()
+    for image in images[:: max(len(images) // scale.ENOUGH, 1)]:
+        scale.add(image)
+    scale.finish()
+    return MemoryStore(images)
+
+
+def _listed(images: Iterable[Any]) -> list[Any]:
+    # An open file cannot be read again each epoch, nor by two workers.
+    listed = [
+        x.read()
+        if hasattr(x, "read")
+        else as_numpy(x)
+        if hasattr(x, "shape") and not isinstance(x, str)
+        else x
+        for x in images
+    ]
+    if not listed:
+        raise ValueError("images is empty; a data set needs at least one image.")
+    return listed
+
+
+def _read_labels(labels: Any, class_names: Sequence[str] | None) -> tuple[SparseLabels, tuple[str, ...]]:
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
+        raise ValueError(
+            f"labels={labels!r} must have one entry per image; without labels, use unlabelled()."
+        )
+    labels = as_numpy(labels) if hasattr(labels, "shape") else list(labels)
+    if (matrix := _as_matrix(labels, class_names)) is not None:
+        names = check_class_names(range(matrix.shape[1]) if class_names is None else class_names)
+        if len(names) != matrix.shape[1]:
+            raise ValueError(
+                f"labels is a matrix with {matrix.shape[1]} columns but there are {len(names)} class names; "
+                "give one column per class or, for lists of class indices, pass sets."
+            )
+        return SparseLabels.of_sizes(np.count_nonzero(matrix, axis=1), np.nonzero(matrix)[1]), names
+    collector = LabelCollector()
+    for position, entry in enumerate(labels.tolist() if isinstance(labels, np.ndarray) else labels):
+        entry = as_numpy(entry).tolist() if hasattr(entry, "shape") else entry
+        several = isinstance(entry, Iterable) and not isinstance(entry, str | bytes)
+        collector.add([_one_label(x, position) for x in (entry if several else [entry])], f"Image {position}")
+    return collector.finish(class_names)
+
+
+def _as_matrix(labels: Any, class_names: Sequence[str] | None) -> np.ndarray | None:
+    """`labels` as a matrix of zeros and ones, if that is what it is."""
+    try:
+        matrix = np.asarray(labels)
+    except ValueError:  # rows of different lengths
+        return None
+    if matrix.ndim != 2 or matrix.dtype.kind not in "biuf" or not matrix.size:
+        return None
+    # One column holds class indices, as in keras.datasets, unless there is only one class.
+    if matrix.shape[1] == 1 and (class_names is None or len(class_names) != 1):
+        return None
+    if ((matrix == 0) | (matrix == 1)).all():
+        return matrix
+    # Lists of indices never repeat one, so a repeat is a matrix with a stray value.
+    ordered = np.sort(matrix, axis=1)
+    if (ordered[:, 1:] == ordered[:, :-1]).any():
+        stray = matrix[(matrix != 0) & (matrix != 1)][0]
+        raise ValueError(f"labels is a matrix that holds {stray}; a label matrix takes only 0 and 1.")
+    return None
+
+
+def _one_label(label: Any, position: int) -> str | int:
+    if isinstance(label, str | bytes):
+        return label.decode() if isinstance(label, bytes) else str(label)
+    if isinstance(label, numbers.Real) and float(label).is_integer():
+        return int(float(label))
+    raise ValueError(f"Image {position} has the label {label!r}; a label is a class name or a whole number.")

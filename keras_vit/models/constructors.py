@@ -1,0 +1,233 @@
+"""The constructors' arguments, read into a config and build options."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+import keras
+
+from keras_vit.checks import whole_number
+from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
+from keras_vit.metadata import Metadata, Options
+from keras_vit.models.adapt import adapt, backbone_config
+from keras_vit.models.build import assemble, build
+from keras_vit.models.weights import Checkpoint
+
+Classes = int | Sequence[str] | None
+
+
+class ModelArguments(TypedDict, total=False):
+    """What every constructor takes besides `weights`; see `keras_vit.ViTB16`."""
+
+    include_top: bool
+    input_tensor: Any
+    input_shape: Sequence[int | None] | None
+    pooling: str | None
+    classes: Classes
+    classifier_activation: Any
+    include_preprocessing: bool
+    dropout_rate: float | None
+    drop_path_rate: float | None
+    dtype: Any
+    name: str | None
+
+
+def VisionTransformer(
+    config: ViTConfig,
+    *,
+    stem: keras.Model | None = None,
+    preprocessing: Preprocessing | None = None,
+    class_names: Sequence[str] | None = None,
+    **arguments: Unpack[ModelArguments],
+) -> keras.Model:
+    """A randomly initialised ViT or hybrid of any size.
+
+    Args:
+        config: The architecture.
+        stem: Any Keras model from rescaled images to a `(batch, rows, columns, channels)` map, which makes
+            this a hybrid. It keeps its weights, and `config.patch_size` counts cells of its output.
+        preprocessing: How photos are resized and rescaled; by default squashed and mapped to -1..1.
+        class_names: One name for each of `config.classes`.
+        **arguments: As for `keras_vit.ViTB16`, without `weights`.
+
+    Example:
+        VisionTransformer(ViTConfig(image_size=32, patch_size=4, width=64, depth=4, heads=4, mlp_width=256))
+    """
+    _check_family(config, ViTConfig)
+    return construct(
+        Checkpoint(config, {}, preprocessing or Preprocessing(), _names(class_names)), stem, **arguments
+    )
+
+
+def BiT(
+    config: ResNetConfig,
+    *,
+    preprocessing: Preprocessing | None = None,
+    class_names: Sequence[str] | None = None,
+    **arguments: Unpack[ModelArguments],
+) -> keras.Model:
+    """A randomly initialised BiT ResNet of any size. The arguments are those of `VisionTransformer`.
+
+    Example:
+        BiT(ResNetConfig(units=(2, 2, 2, 2), classes=10))
+    """
+    _check_family(config, ResNetConfig)
+    return construct(
+        Checkpoint(config, {}, preprocessing or Preprocessing(), _names(class_names)), **arguments
+    )
+
+
+def construct(
+    start: Checkpoint,
+    stem: keras.Model | None = None,
+    *,
+    include_top: bool = True,
+    input_tensor: Any = None,
+    input_shape: Sequence[int | None] | None = None,
+    pooling: str | None = None,
+    classes: Classes = None,
+    classifier_activation: Any = "auto",
+    include_preprocessing: bool = True,
+    dropout_rate: float | None = None,
+    drop_path_rate: float | None = None,
+    dtype: Any = None,
+    name: str | None = None,
+) -> keras.Model:
+    """The model that the arguments make of `start`; randomly initialised if that has no arrays."""
+    pretrained = len(start.arrays) > 0
+    changes, dynamic_size = _input_changes(input_shape, input_tensor)
+    rates = {"dropout_rate": dropout_rate, "drop_path_rate": drop_path_rate}
+    changes |= {key: rate for key, rate in rates.items() if rate is not None}
+    options = Options(
+        include_top=bool(include_top),
+        pooling=pooling,
+        classifier_activation=activation_name(classifier_activation),
+        include_preprocessing=bool(include_preprocessing),
+        dynamic_size=dynamic_size,
+        stem_name=None if stem is None else stem.name,
+    )
+    config = start.config if stem is None else with_stem(start.config, stem, **changes)
+    config = dataclasses.replace(config, **changes)
+
+    names, new_head = None, False
+    if include_top:
+        config, names, new_head = choose_head(config, classes, options.classifier_activation, pretrained)
+        config = with_classifier_pooling(config, pooling, pretrained, new_head)
+        options = dataclasses.replace(options, pooling=None)
+        names = names if new_head else start.class_names
+    else:
+        config = backbone_config(config)
+
+    where: dict[str, Any] = {"input_tensor": input_tensor, "stem": stem, "name": name}
+    if not pretrained:
+        return build(Metadata(config, start.preprocessing, names, options=options), dtype, **where)
+    return assemble(
+        dataclasses.replace(adapt(start, config, new_head), class_names=names), options, dtype, **where
+    )
+
+
+def choose_head(
+    config: Config, classes: Classes, activation: str | None, pretrained: bool = True
+) -> tuple[Config, tuple[str, ...] | None, bool]:
+    """The config, the class names, and whether the head is new, for a `classes` argument."""
+    names = None if classes is None or isinstance(classes, numbers.Number) else _names(classes, "classes")
+    count = len(names) if names else config.classes if classes is None else whole_number("classes", classes)
+    new_head = names is not None or count != config.classes
+    changes: dict[str, Any] = {"classes": count}
+    if new_head and pretrained:
+        # Fine-tuning replaces the whole pre-training head (section 3.2 of the paper).
+        changes |= {"multi_label": False, "head_bias": 0.0}
+        if isinstance(config, ViTConfig):
+            changes["pre_logits"] = False
+    if activation in ("softmax", "sigmoid"):
+        changes["multi_label"] = activation == "sigmoid"
+    if count == 1:
+        if activation == "softmax":
+            raise ValueError('A softmax over one class is always 1; use two classes, or "sigmoid".')
+        changes["multi_label"] = True
+    return dataclasses.replace(config, **changes), names, new_head
+
+
+def activation_name(activation: Any) -> Any:
+    """Accept Keras's other spellings: `keras.activations.softmax`, and `"linear"` for `None`."""
+    name = getattr(activation, "__name__", activation)
+    return None if name == "linear" else name
+
+
+def with_stem(config: Config, stem: keras.Model, **changes: Any) -> ViTConfig:
+    """`config`, after `changes`, with the shape that a user's stem gives."""
+    if not isinstance(stem, keras.Model):
+        raise TypeError(
+            f"stem must be a Keras model, not {type(stem).__name__}; wrap a layer in keras.Sequential."
+        )
+    shape = (*changes.get("image_size", config.image_size), changes.get("channels", config.channels))
+    output: Any = getattr(stem(keras.Input(shape)), "shape", ())
+    if len(output) != 4 or None in output[1:]:
+        raise ValueError(
+            f"stem must give one (batch, rows, columns, channels) map, but for images of {shape} it gives "
+            f"{output or 'several outputs'}; build it with include_top=False and no pooling."
+        )
+    assert isinstance(config, ViTConfig)
+    return dataclasses.replace(config, **changes, stem=None, stem_output=output[1:])
+
+
+def _check_family(config: object, family: type) -> None:
+    if not isinstance(config, family):
+        raise TypeError(f"config must be a keras_vit.{family.__name__}, not {type(config).__name__}.")
+
+
+def _names(names: Any, argument: str = "class_names") -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, str | bytes | set | frozenset | Mapping) or not len(names):
+        raise ValueError(
+            f"{argument}={names!r} must be a list of names in class order, such as ['cat', 'dog']."
+        )
+    names = tuple(map(str, names))
+    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise ValueError(
+            f"{argument} has {repeated[0]!r} more than once; list each class once, in class order."
+        )
+    return names
+
+
+def _input_changes(input_shape: Any, input_tensor: Any) -> tuple[dict[str, Any], bool]:
+    """The config fields that the input's shape sets, and whether its size is left open."""
+    if input_tensor is not None:
+        if not keras.backend.is_keras_tensor(input_tensor):
+            raise ValueError("input_tensor must come from keras.Input or a layer, not be an array.")
+        if input_shape is not None and tuple(input_shape) != tuple(input_tensor.shape[1:]):
+            raise ValueError(
+                f"input_shape={input_shape} is not input_tensor's, {input_tensor.shape[1:]}; pass only one."
+            )
+        input_shape = input_tensor.shape[1:]
+    if input_shape is None:
+        return {}, False
+    shape = tuple(input_shape) if isinstance(input_shape, Sequence) else ()
+    if len(shape) != 3 or shape[2] is None or (shape[0] is None) != (shape[1] is None):
+        raise ValueError(
+            f"input_shape={input_shape!r} must be (height, width, channels), such as (384, 384, 3), "
+            "or (None, None, 3) for any size."
+        )
+    if shape[0] is None:
+        return {"channels": shape[2]}, True
+    if shape[0] in (1, 3) and shape[2] > 4:
+        raise ValueError(f"input_shape={shape} has its channels first; use {(*shape[1:], shape[0])}.")
+    return {"image_size": shape[:2], "channels": shape[2]}, False
+
+
+def with_classifier_pooling(config: Config, pooling: Any, pretrained: bool, new_head: bool) -> Config:
+    own = config.pooling if isinstance(config, ViTConfig) else "avg"
+    if pooling in (None, own):
+        return config
+    if not isinstance(config, ViTConfig) or pooling not in ("token", "avg") or (pretrained and not new_head):
+        raise ValueError(
+            f"pooling={pooling!r} does not go with this head, which pools by {own!r}; pass include_top=False "
+            'for pooled features, or give a ViT a new head with classes= and pooling "token" or "avg".'
+        )
+    class_token = config.has_class_token if pretrained else None
+    return dataclasses.replace(config, pooling=pooling, class_token=class_token, norm_after_pooling=False)

@@ -1,0 +1,1 @@
+"""Reading a built Keras model, ours or a user's."""

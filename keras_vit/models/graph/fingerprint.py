@@ -1,0 +1,53 @@
+"""Telling one model from another, across processes."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit.models.graph.lookup import steps_of
+
+# These differ between two builds of one model, and do not change its predictions.
+_INCIDENTAL = ("name", "seed", "trainable", "shared_object_id", "source", "keras_history")
+
+
+def fingerprint(
+    model: keras.Model, to_numpy: Callable[[keras.Variable], Any] = keras.ops.convert_to_numpy
+) -> str:
+    """A hash of every weight, and of the kinds, settings and precision of the layers."""
+    digest = hashlib.sha256(json.dumps(list(_settings(model)), default=lambda x: type(x).__name__).encode())
+    for variable in model.weights:
+        digest.update(np.ascontiguousarray(to_numpy(variable)).tobytes())
+    return digest.hexdigest()
+
+
+def _settings(model: keras.Model) -> Iterator[Any]:
+    steps = steps_of(model) or model.layers
+    if not all(isinstance(step, keras.layers.Layer) for step in steps):
+        # The 255 of `x / 255` is an argument in the graph, and in no step's config.
+        with contextlib.suppress(NotImplementedError, TypeError):
+            yield _essential([step["inbound_nodes"] for step in model.get_config()["layers"]])
+    for step in steps:
+        yield type(step).__name__
+        # A config holds the policy under "name".
+        if isinstance(step, keras.layers.Layer) and step.dtype_policy.name != "float32":
+            yield step.dtype_policy.name
+        if isinstance(step, keras.Model):
+            yield from _settings(step)
+            continue
+        try:
+            yield _essential(step.get_config())
+        except NotImplementedError:  # A user's layer need not be serialisable.
+            continue
+
+
+def _essential(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _essential(item) for key, item in value.items() if key not in _INCIDENTAL}
+    return [_essential(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,60 @@
+"""What a model takes as input."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from keras_vit.checks import height_and_width, whole_number
+from keras_vit.config import Preprocessing
+from keras_vit.models.graph.lookup import expects_standardized_input, metadata_of
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """The input of a model, small enough to send to a worker.
+
+    Attributes:
+        size: Height and width.
+        rescale: Apply the mean and deviation here, for a model that does not do so itself.
+
+    Example:
+        prepare_image("cat.jpg", InputSpec.of(model))
+    """
+
+    size: tuple[int, int]
+    channels: int = 3
+    preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
+    rescale: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", height_and_width("size", self.size))
+        object.__setattr__(self, "channels", whole_number("channels", self.channels))
+        object.__setattr__(self, "preprocessing", self.preprocessing.for_channels(self.channels))
+
+    @classmethod
+    def of(cls, model: Any) -> InputSpec:
+        """The input of one of our models, of a model around one, or of any Keras image model."""
+        if isinstance(model, cls):
+            return model
+        if isinstance(getattr(model, "image_input", None), cls):  # An exported file.
+            return model.image_input
+        shape = getattr(model, "input_shape", None)
+        height, width, channels = shape[1:] if isinstance(shape, tuple) and len(shape) == 4 else (None,) * 3
+        try:
+            metadata = metadata_of(model)
+        except ValueError:
+            if height and width and channels:
+                return cls((height, width), channels)
+            raise ValueError(
+                f"Cannot tell what images a model with input shape {shape} takes; build it on "
+                "keras.Input((height, width, channels)) or pass an InputSpec in its place."
+            ) from None
+        config = metadata.config
+        return cls(
+            (height or config.image_size[0], width or config.image_size[1]),
+            channels or config.channels,
+            metadata.preprocessing,
+            rescale=expects_standardized_input(model),
+        )

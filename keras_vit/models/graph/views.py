@@ -1,0 +1,126 @@
+"""Models that share another's weights and stop earlier."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from keras_vit import layers
+from keras_vit.config import ViTConfig
+from keras_vit.models.graph.lookup import (
+    has_own_head,
+    is_headless,
+    last_step,
+    metadata_of,
+    output_activation,
+    steps_of,
+)
+
+
+def _view(model: keras.Model, output: Any, suffix: str) -> keras.Model:
+    return keras.Model(model.inputs[0], output, name=f"{model.name}_{suffix}")
+
+
+def _input_shape(model: keras.Sequential) -> tuple[int | None, ...]:
+    # One that was given no Input has no shape until it is first called.
+    config = metadata_of(model).config if not model.built else None
+    return (*config.image_size, config.channels) if config else model.input_shape[1:]
+
+
+def _through_last_model(model: keras.Model, inner: keras.Model, suffix: str) -> keras.Model:
+    """`model` with the nested model that it ends in replaced by `inner`."""
+    last = last_step(model, nested=False)
+    if isinstance(model, keras.Sequential):
+        return keras.Sequential([keras.Input(_input_shape(model)), *model.layers[:-1], inner])
+
+    def call(layer: keras.layers.Layer, *args: Any, **kwargs: Any) -> Any:
+        return (inner if layer is last else layer)(*args, **kwargs)
+
+    view = keras.models.clone_model(model, clone_function=lambda layer: layer, call_function=call)
+    view.name = f"{model.name}_{suffix}"
+    return view
+
+
+def logits_model(model: keras.Model) -> keras.Model:
+    """`model` without its final softmax or sigmoid, for losses that need logits; itself if it has none."""
+    if output_activation(model) is None:
+        return model
+    last = last_step(model, nested=False)
+    if isinstance(last, keras.Model):
+        return _through_last_model(model, logits_model(last), "logits")
+    if hasattr(last, "activation") and not isinstance(last, keras.layers.Activation):
+        raise ValueError(
+            f"The layer {last.name!r} has its activation built in, so its logits cannot be reached; "
+            "give it none, and add a keras.layers.Activation after it if you need one."
+        )
+    return _view(model, last.input, "logits")
+
+
+def head_input_model(model: keras.Model) -> keras.Model:
+    """`model` up to what its head sees, `(batch, width)`; itself if it has no keras_vit head.
+
+    For a distilled DeiT that is the mean of its two tokens, on which equal heads give the same logits.
+    """
+    if not has_own_head(model):
+        return model
+    if isinstance(last := last_step(model, nested=False), keras.Model):
+        return _through_last_model(model, head_input_model(last), "features")
+    features = [layer.input for layer in model.layers if isinstance(layer, layers.ClassifierHead)]
+    return _view(model, keras.layers.Average()(features) if len(features) > 1 else features[0], "features")
+
+
+def embedding_model(model: keras.Model, layer: str) -> keras.Model:
+    """`model` up to the named layer, pooled to `(batch, width)`; `"pre_logits"` is the input of any head."""
+    names, last = [each.name for each in model.layers], last_step(model, nested=False)
+    if layer == "pre_logits" and has_own_head(model):
+        return head_input_model(model)
+    if isinstance(last, keras.Model) and (layer == "pre_logits" or layer not in names):
+        return _through_last_model(model, embedding_model(last, layer), "features")
+    if not isinstance(model, keras.Function | keras.Sequential) or not model.built:
+        raise ValueError(
+            f"The layers of {model.name!r} cannot be tapped; pass its backbone, or build it on a keras.Input."
+        )
+    if layer != "pre_logits":
+        # A nested model's own output belongs to its own graph.
+        usable = [
+            each.name for each in steps_of(model) if each.name in names and not isinstance(each, keras.Model)
+        ]
+        if layer not in usable:
+            raise ValueError(
+                f"layer={layer!r} cannot be read from this model; use {', '.join(['pre_logits', *usable])}, "
+                "or pass the nested model that has it."
+            )
+        return _pooled(model, model.get_layer(layer).output)
+    dense = [each for each in model.layers if isinstance(each, keras.layers.Dense | layers.ClassifierHead)]
+    if dense and not is_headless(model):
+        return _pooled(model, dense[-1].input)
+    if len(model.outputs) != 1:
+        raise ValueError(f"The model {model.name!r} has several outputs; name one layer with layer=.")
+    # What a new head would see is the class token, which the grid has lost.
+    is_grid = isinstance(last, layers.PatchGrid) and "encoder_norm" in names
+    return _pooled(model, model.get_layer("encoder_norm").output if is_grid else model.outputs[0])
+
+
+def _pooled(model: keras.Model, output: Any) -> keras.Model:
+    output = output[0] if isinstance(output, tuple | list) else output  # A merging block gives sizes too.
+    if len(output.shape) == 4:
+        output = keras.ops.mean(output, axis=(1, 2))
+    elif len(output.shape) == 3:
+        config = metadata_of(model).config
+        assert isinstance(config, ViTConfig)
+        # Tokens straight from the patch embedding have no prefix yet.
+        patches = any(
+            isinstance(each, layers.PatchEmbedding) and each.output is output for each in model.layers
+        )
+        prefix = 0 if patches else config.prefix_tokens
+        if metadata_of(model).options.token_merging and config.pooling != "token":
+            raise ValueError(
+                'Merged tokens have no plain mean; embed layer="pre_logits", or the unmerged model.'
+            )
+        output = (
+            output[:, 0]
+            if prefix and config.pooling == "token"
+            else keras.ops.mean(output[:, prefix:], axis=1)
+        )
+    return model if output is model.outputs[0] else _view(model, output, "features")

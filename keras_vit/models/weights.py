@@ -1,0 +1,109 @@
+"""A model as plain values: what every format is read into and written from."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import keras
+import numpy as np
+
+from keras_vit.config import Config, Preprocessing
+from keras_vit.metadata import Provenance
+from keras_vit.models.graph.lookup import metadata_of, named_weights
+from keras_vit.models.shapes import weight_shapes
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A config and its float32 arrays, named as `weight_shapes` names them. `arrays` may read on demand."""
+
+    config: Config
+    arrays: Mapping[str, np.ndarray]
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    class_names: tuple[str, ...] | None = None
+    provenance: Provenance = field(default_factory=Provenance)
+
+
+class LazyArrays(Mapping[str, np.ndarray]):
+    """Arrays made at each look-up and not kept, so that a model never sits in memory twice."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], np.ndarray]]) -> None:
+        self._makers = makers
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._makers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+
+def _read(variable: keras.Variable) -> np.ndarray:
+    value = variable.value
+    if not getattr(value, "is_fully_addressable", True):
+        from jax.experimental import multihost_utils
+
+        value = multihost_utils.process_allgather(value, tiled=True)
+    # A copy: on torch and JAX the array would share the variable's memory.
+    return np.array(keras.ops.convert_to_numpy(value), "float32")
+
+
+def weights_as_they_are(model: keras.Model) -> Checkpoint:
+    """Every weight that one of our flat models has, adapters included, read on demand."""
+    metadata, weights = metadata_of(model), named_weights(model)
+    if not any(layer.name == "preprocessor" for layer in model.layers):
+        raise ValueError(
+            f"The model {model.name!r} has a keras_vit model nested in it; pass that one, "
+            "for example model.get_layer(name)."
+        )
+    known = weight_shapes(metadata.config)
+    for name, variable in weights.items():
+        if not keras.backend.is_float_dtype(variable.dtype):
+            raise ValueError(f"{name} is quantised; use the model as it was before quantize().")
+        if name not in known and not name.endswith(("lora/down", "lora/up")):
+            raise ValueError(
+                f"The weight {name} of {model.name!r} is not part of its config and would be lost; "
+                "use the model as keras_vit built it, and add your own layers afterwards."
+            )
+
+    arrays = LazyArrays({name: functools.partial(_read, variable) for name, variable in weights.items()})
+    return Checkpoint(
+        metadata.config, arrays, metadata.preprocessing, metadata.class_names, metadata.provenance
+    )
+
+
+def merge_adapters(arrays: Mapping[str, np.ndarray], scale: float) -> Mapping[str, np.ndarray]:
+    """`arrays` with each LoRA adapter added to its kernel."""
+
+    def merged(name: str) -> np.ndarray:
+        array, layer = arrays[name], name.removesuffix("/kernel")
+        for adapter in (f"{layer}_lora", f"{layer}/lora"):
+            if f"{adapter}/up" in arrays:
+                return array + scale * (arrays[f"{adapter}/down"] @ arrays[f"{adapter}/up"]).reshape(
+                    array.shape
+                )
+        return array
+
+    return LazyArrays({name: functools.partial(merged, name) for name in arrays if "lora/" not in name})
+
+
+def snapshot(model: keras.Model) -> Checkpoint:
+    """The checkpoint of a whole keras_vit model, with any LoRA adapters merged in."""
+    checkpoint, options = weights_as_they_are(model), metadata_of(model).options
+    if options.stem_name:
+        raise ValueError(
+            f"No checkpoint format holds the stem {options.stem_name!r}; use model.save('name.keras')."
+        )
+    if missing := [name for name in weight_shapes(checkpoint.config) if name not in checkpoint.arrays]:
+        raise ValueError(
+            f"The model {model.name!r} was cut short and lacks {missing[0]}; use the whole model."
+        )
+    return dataclasses.replace(checkpoint, arrays=merge_adapters(checkpoint.arrays, options.lora_scale))

@@ -1,0 +1,172 @@
+"""Starting a new head from the closed-form probe, scaled to give calibrated probabilities."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from tqdm import tqdm
+
+from keras_vit import layers
+from keras_vit.checks import whole_number
+from keras_vit.data import Dataset, evaluation_batches
+from keras_vit.evaluation.ridge import fit_ridge
+from keras_vit.models import has_own_head, head_input_model
+from keras_vit.models.graph.lookup import find_layers, is_multi_label, last_step, steps_of
+from keras_vit.training import class_checks, feeding
+from keras_vit.training.distributed import collectives
+
+# Beyond this many images, or ten a class, a better start is not worth their forward pass.
+_MAX_IMAGES = 4096
+_MIN_SCALE, _MAX_SCALE = 0.1, 1000.0
+# Classes count as even while the largest is at most this many times the smallest.
+_EVEN_CLASSES = 1.5
+
+
+def head_layers(model: keras.Model) -> list[keras.layers.Dense]:
+    """The dense layers that give the logits: ours, or a user's last. Empty if the model ends otherwise."""
+    if has_own_head(model):
+        while isinstance(last := last_step(model, nested=False), keras.Model):
+            model = last
+        return [head.dense for head in find_layers(model, layers.ClassifierHead)]
+    last = last_step(model, nested=False)
+    allowed: tuple[str, ...] = ("linear", "softmax", "sigmoid")
+    if class_checks.is_activation_step(last) or (
+        isinstance(last, keras.layers.Activation) and _activation(last) == "linear"
+    ):
+        last, allowed = [None, *steps_of(model)][-2], ("linear",)
+    usable = isinstance(last, keras.layers.Dense) and last.use_bias and _activation(last) in allowed
+    return [last] if usable else []
+
+
+def has_new_head(model: keras.Model) -> bool:
+    """Whether the head has never been trained: ours starts at zero, and Keras's with a zero bias."""
+    heads = head_layers(model)
+    if heads and has_own_head(model):
+        return not collectives.to_numpy(heads[0].kernel).any()
+    return bool(heads) and not collectives.to_numpy(heads[0].bias).any()
+
+
+def start_from_probe(
+    model: keras.Model,
+    data: Dataset,
+    *,
+    class_weights: Any = None,
+    images: int | None = None,
+    batch_size: int = 16,
+    verbose: bool = True,
+) -> None:
+    """Set the model's head, in place, to a ridge regression on the features of `data`'s images.
+
+    It uses a stratified sample of about `images`: by default 4,096, or ten a class if that is more.
+
+    Example:
+        model = kv.ViTB16(weights="i21k", classes=train.class_names)
+        start_from_probe(model, train)
+    """
+    class_checks.check_classes(model, data)
+    if not (heads := head_layers(model)):
+        raise ValueError(
+            "The probe needs a model that ends in a keras_vit head or a Dense layer with a bias."
+        )
+    if not data.labelled:
+        raise ValueError("The probe needs labels, and the data has none.")
+    limit = (
+        max(_MAX_IMAGES, 10 * len(data.class_names)) if images is None else whole_number("images", images, 2)
+    )
+    if len(data) > (1.5 * limit if images is None else limit):
+        with warnings.catch_warnings(action="ignore"):  # about a validation set, which this is not
+            data = data.split(limit / len(data))[1]
+    body = head_input_model(model) if has_own_head(model) else keras.Model(model.inputs[0], heads[0].input)
+    batch_size, features = min(batch_size, len(data)), []
+    with tqdm(
+        desc="Probe", total=len(data), unit="image", leave=False, disable=None if verbose else True
+    ) as bar:
+        for batch, _, real in evaluation_batches(data, model, batch_size=batch_size):
+            features.append(feeding.predict(body, batch, batch_size)[real > 0].astype("float32"))
+            bar.update(len(features[-1]))
+    kernel, bias = calibrated_head(
+        np.concatenate(features),
+        data.targets(range(len(data))),
+        None if class_weights is None else data.sample_weights(class_weights),
+        multi_label=data.multi_label or is_multi_label(model),
+    )
+    for head in heads:
+        head.kernel.assign(kernel.astype("float32"))
+        head.bias.assign(bias.astype("float32"))
+
+
+def calibrated_head(
+    features: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None, multi_label: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel (width, classes) and bias (classes,) of a ridge regression whose scores serve as logits.
+
+    Ridge scores lie between -1 and 1, which as logits are far too timid; training would spend its first steps
+    on that. One scale, and a shift for each class, minimise the cross-entropy of the leave-one-out scores.
+    """
+    if not np.isfinite(features).all():
+        raise ValueError("The model's features hold NaN or infinity; check its weights and the images.")
+    weights = np.ones(len(targets)) if weights is None else np.asarray(weights, np.float64)
+    if np.count_nonzero(weights) < 2:
+        raise ValueError("The probe needs at least two images with a weight above 0; or pass probe=False.")
+    weights = weights / weights.mean()
+    # A nearly constant feature would get a huge weight, and throw the logits as soon as training moved it.
+    ridge = fit_ridge(features, targets, weights, min_deviation=0.1 * float(features.std(axis=0).mean()))
+
+    # Only what the features add to a class's base rate is scaled.
+    signs, column = 2.0 * targets - 1, weights[:, None]
+    base = weights @ signs / len(signs)
+    evidence = ridge.left_out - (len(signs) * base - column * signs) / (len(signs) - column)
+    # Leaving out the only image of a class leaves no class.
+    alone = targets[:, targets.sum(axis=0) == 1].any(axis=1)
+    evidence[alone] = ridge.scores(features[alone]) - base
+
+    # Platt's prior: no mistake in n images is not certainty, and would ask for an infinite scale.
+    doubt, classes = 1 / (len(targets) + 2), targets.shape[1]
+    smooth = targets + doubt * (
+        -signs / classes if multi_label else (1 - classes * targets) / max(classes - 1, 1)
+    )
+    mass, present = weights @ smooth, (weights @ targets)[weights @ targets > 0]
+
+    def shifts(logits: np.ndarray) -> np.ndarray:
+        if multi_label:
+            reach = np.abs(logits).max() + 30
+            return _root(lambda shift: weights @ _sigmoid(logits + shift) - mass, -reach, reach, halvings=20)
+        shift = np.log(mass)
+        # Ridge favours common classes. Among even ones fitted shifts add only noise to the paper's probe.
+        for _ in range(30 if present.max() > _EVEN_CLASSES * present.min() else 0):
+            shift += np.log(mass / np.maximum(weights @ _softmax(logits + shift), 1e-30))
+        return shift - shift.mean()
+
+    def slope(log_scale: np.ndarray) -> np.ndarray:
+        logits = np.exp(log_scale) * evidence
+        errors = (_sigmoid if multi_label else _softmax)(logits + shifts(logits)) - smooth
+        return np.sum(weights @ (errors * evidence))
+
+    scale = np.exp(_root(slope, np.log(_MIN_SCALE), np.log(_MAX_SCALE), halvings=12))
+    return scale * ridge.kernel, scale * (ridge.bias - base) + shifts(scale * evidence)
+
+
+def _root(rising: Callable[[np.ndarray], np.ndarray], low: Any, high: Any, halvings: int) -> np.ndarray:
+    """Bisection, on each element if `rising` gives several."""
+    for _ in range(halvings):
+        middle = (low + high) / 2
+        above = rising(middle) > 0
+        low, high = np.where(above, low, middle), np.where(above, middle, high)
+    return (low + high) / 2
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(logits / 2)) / 2
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+def _activation(layer: keras.layers.Layer) -> str | None:
+    return getattr(layer.activation, "__name__", None)

@@ -1,0 +1,170 @@
+"""Learning from a teacher that sees the same augmented batch, as in DeiT."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_vit import layers
+from keras_vit.checks import check_choice
+from keras_vit.data import InputSpec
+from keras_vit.training.class_checks import logits_of
+from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
+
+
+@keras.saving.register_keras_serializable(package="keras_vit")
+class Distiller(keras.Model):
+    """Trains `student`, in place, on `(1 - weight) * compiled loss + weight * teacher's term`.
+
+    The teacher is any Keras classifier of 0..255 images, with logits or probabilities as its output. Its
+    weights are frozen, and batches are resized for it. A student with a distillation token learns the
+    teacher's term on that token's head. Outside training this is the student alone, and gives logits.
+
+    Args:
+        kind: `"hard"` is the cross-entropy against the teacher's decisions. `"soft"` is `temperature ** 2`
+            times the KL divergence between the two models at that temperature.
+        multi_label: Read both models' logits through sigmoids.
+        labelled: If False, targets are ignored and may be left out, and every head learns from the teacher.
+
+    Example:
+        distiller = Distiller(student, teacher, kind="soft", temperature=2)
+        distiller.compile(AdamW(1e-3), SoftmaxCrossEntropy())
+        distiller.fit(images, one_hot_labels)
+    """
+
+    def __init__(
+        self,
+        student: keras.Model,
+        teacher: keras.Model,
+        kind: Literal["hard", "soft"] = "hard",
+        weight: float = 0.5,
+        temperature: float = 1.0,
+        multi_label: bool = False,
+        labelled: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**({"dtype": "float32"} | kwargs))
+        check_choice("kind", kind, ("hard", "soft"))
+        if not 0 <= weight <= 1 or not temperature > 0:
+            raise ValueError(
+                f"The distillation weight, {weight!r}, must be from 0 to 1, and the temperature, "
+                f"{temperature!r}, above 0."
+            )
+        self.kind, self.weight, self.temperature = kind, weight, temperature
+        self.multi_label, self.labelled = multi_label, labelled
+        self._given, self._wanted = InputSpec.of(student), InputSpec.of(teacher)
+        self.student, self.teacher = student, teacher
+        self._heads, self._teacher_logits = _each_head(student), logits_of(teacher)
+        self._check_pair()
+        for variable in teacher.weights:
+            variable.trainable = False
+        self.built = True
+
+    def _check_pair(self) -> None:
+        if {id(v) for v in self.student.weights} & {id(v) for v in self.teacher.weights}:
+            raise ValueError("The teacher shares weights with the student; load a separate copy of it.")
+        ours = self._given.channels, self._heads.outputs[0].shape[-1]
+        theirs = self._wanted.channels, self._teacher_logits.outputs[0].shape[-1]
+        if ours != theirs:
+            raise ValueError(
+                f"The student has {ours[0]} channels and {ours[1]} classes, and the teacher {theirs[0]} and "
+                f"{theirs[1]}; use a teacher trained for the same task."
+            )
+
+    def call(self, images: Any, training: bool = False) -> Any:
+        heads = [
+            ops.cast(head, "float32") for head in keras.tree.flatten(self._heads(images, training=training))
+        ]
+        logits = sum(heads) / len(heads)
+        if not training:
+            return logits
+        teacher = ops.cast(self._teacher_logits(self._for_teacher(images), training=False), "float32")
+        return {"logits": logits, "heads": heads, "teacher": ops.stop_gradient(teacher)}
+
+    def _for_teacher(self, images: Any) -> Any:
+        given, wanted = self._given, self._wanted
+        images = ops.cast(images, "float32")
+        if given.size != wanted.size:
+            images = ops.image.resize(images, wanted.size, data_format="channels_last")
+        if given.rescale:
+            mean, std = _pixel_statistics(given)
+            images = images * std + mean
+        if wanted.rescale:
+            mean, std = _pixel_statistics(wanted)
+            images = (images - mean) / std
+        return images
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        if not isinstance(y_pred, dict):
+            if _is_absent(y):
+                return ops.zeros(())
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        heads, teacher = y_pred["heads"], y_pred["teacher"]
+        if not self.labelled:
+            return sum(self._term(teacher, head, sample_weight) for head in heads) / len(heads)
+        own = super().compute_loss(x, y, heads[0], sample_weight, training)
+        return (1 - self.weight) * own + self.weight * self._term(teacher, heads[-1], sample_weight)
+
+    def _term(self, teacher: Any, student: Any, sample_weight: Any) -> Any:
+        loss = SigmoidCrossEntropy() if self.multi_label else SoftmaxCrossEntropy()
+        if self.kind == "hard":
+            return loss(self._decisions(teacher), student, sample_weight)
+        teacher, student = teacher / self.temperature, student / self.temperature
+        targets = ops.sigmoid(teacher) if self.multi_label else ops.softmax(teacher)
+        divergence = loss(targets, student, sample_weight) - loss(targets, teacher, sample_weight)
+        return self.temperature**2 * divergence
+
+    def _decisions(self, logits: Any) -> Any:
+        if self.multi_label:
+            return ops.cast(logits > 0, "float32")
+        return ops.one_hot(ops.argmax(logits, axis=-1), logits.shape[-1], dtype="float32")
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if isinstance(y_pred, dict):
+            y, y_pred = y if self.labelled else self._decisions(y_pred["teacher"]), y_pred["logits"]
+        return super().compute_metrics(x, y_pred if _is_absent(y) else y, y_pred, sample_weight)
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("name", "kind", "weight", "temperature", "multi_label", "labelled")
+        models = {
+            name: keras.saving.serialize_keras_object(getattr(self, name)) for name in ("student", "teacher")
+        }
+        return models | {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Distiller:
+        models = {
+            name: keras.saving.deserialize_keras_object(config[name]) for name in ("student", "teacher")
+        }
+        for name, model in models.items():
+            # Keras would build a Sequential only after the constructor, which needs its graph.
+            if not model.built:
+                model.build_from_config(config[name].get("build_config"))
+        return cls(**config | models)
+
+
+def _is_absent(targets: Any) -> bool:
+    return targets is None or targets.shape[-1] == 0
+
+
+def _each_head(student: keras.Model) -> keras.Model:
+    heads = [layer for layer in student.layers if isinstance(layer, layers.ClassifierHead)]
+    if len(heads) == 2:
+        heads.sort(key=lambda head: isinstance(head, layers.DistillationHead))
+        return keras.Model(student.inputs[0], [head.output for head in heads])
+    return logits_of(student)
+
+
+def _pixel_statistics(spec: InputSpec) -> list[Any]:
+    rule = spec.preprocessing
+    return [ops.convert_to_tensor(255 * np.array(values, "float32")) for values in (rule.mean, rule.std)]

@@ -1,0 +1,114 @@
+"""Noisy Student: a teacher labels clean images once, and the student learns them augmented."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import keras
+import numpy as np
+from tqdm import tqdm
+
+from keras_vit import data
+from keras_vit.training import class_checks, feeding
+from keras_vit.training.distributed import collectives
+
+
+class _WithPseudoLabels(data.Dataset):
+    """Labelled images followed by a teacher's. It has what the input pipeline reads."""
+
+    def __init__(self, known: data.Dataset, pool: data.Dataset, guesses: np.ndarray, identity: str) -> None:
+        self.class_names, self.multi_label, self.labelled = known.class_names, known.multi_label, True
+        self._known, self._pool, self._guesses, self._identity = known, pool, guesses, identity
+
+    def __len__(self) -> int:
+        return len(self._known) + len(self._pool)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_store", "_labels", "_rows"):
+            raise ValueError("A data set with pseudo-labels can only be trained on; split or count it first.")
+        raise AttributeError(name)
+
+    def _locate(self, index: int) -> tuple[data.Dataset, int]:
+        return (self._known, index) if index < len(self._known) else (self._pool, index - len(self._known))
+
+    def source(self, index: int) -> str:
+        part, row = self._locate(index)
+        return part.source(row)
+
+    def raw(self, index: int) -> Any:
+        part, row = self._locate(index)
+        return part.raw(row)
+
+    def targets(self, indices: Any) -> np.ndarray:
+        indices = np.asarray(indices, np.int64)
+        known = indices < len(self._known)
+        targets = np.empty((len(indices), len(self.class_names)), np.float32)
+        targets[known] = self._known.targets(indices[known])
+        targets[~known] = self._guesses[indices[~known] - len(self._known)]
+        return targets
+
+    def sample_weights(self, class_weights: Any = "balanced") -> np.ndarray:
+        return np.concatenate(
+            [self._known.sample_weights(class_weights), np.ones(len(self._pool), np.float32)]
+        )
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256((self._known.fingerprint() + self._identity).encode()).hexdigest()
+
+
+def with_pseudo_labels(
+    train: data.Dataset,
+    images: Any,
+    teacher: keras.Model,
+    *,
+    soft: bool = True,
+    threshold: float = 0.0,
+    batch_size: int = 32,
+    verbose: bool = True,
+) -> data.Dataset:
+    """`train` and then the unlabelled `images` with the teacher's probabilities, or decisions, as targets.
+
+    Images whose highest probability is below `threshold` are left out. Pass the result to `train`,
+    `fine_tune` or `training_batches`.
+
+    Example:
+        both = with_pseudo_labels(train, "unlabelled/", teacher, threshold=0.3)
+        kv.training.train(student, both, val, "deit")
+    """
+    if not 0 <= threshold < 1:
+        raise ValueError(f"threshold={threshold!r} must be at least 0 and below 1.")
+    if not train.labelled:
+        raise ValueError("train has no labels; to learn from a teacher alone, pass teacher= to train().")
+    class_checks.check_classes(teacher, train, "teacher")
+    pool, logits = data.unlabelled(images, train.class_names), class_checks.logits_of(teacher)
+    activation = keras.ops.sigmoid if train.multi_label else keras.ops.softmax
+    scores = []
+    with tqdm(
+        desc="Teacher", total=len(pool), unit="image", leave=False, disable=None if verbose else True
+    ) as bar:
+        for batch, _, real in data.evaluation_batches(pool, teacher, batch_size=batch_size):
+            found = feeding.predict(logits, batch, batch_size)[real > 0].astype("float32")
+            # Half precision, because millions of images times a thousand classes stay in memory.
+            scores.append(keras.ops.convert_to_numpy(activation(found)).astype("float16"))
+            bar.update(len(found))
+    guesses = np.concatenate(scores)
+    if not np.isfinite(guesses).all():
+        raise ValueError("The teacher's scores hold NaN; check its weights and the images.")
+    sure = guesses.max(axis=1) >= threshold
+    if not sure.any():
+        raise ValueError(
+            f"The teacher is at most {guesses.max():.2f} sure of any image; lower threshold={threshold}."
+        )
+    guesses = guesses[sure]
+    if not soft:
+        best = guesses.argmax(axis=1)[:, None] == np.arange(guesses.shape[1])
+        guesses = guesses > 0.5 if train.multi_label else best
+    # Not the scores themselves, whose last digit may differ on the machine that resumes a run.
+    identity = f"{pool.fingerprint()} {collectives.weights_fingerprint(teacher)} {soft} {threshold}"
+    return _WithPseudoLabels(train, pool.subset(sure), guesses, identity)
+
+
+def labelled_part(dataset: data.Dataset) -> data.Dataset:
+    """`dataset` without the images that `with_pseudo_labels` added."""
+    return labelled_part(dataset._known) if isinstance(dataset, _WithPseudoLabels) else dataset

@@ -1,0 +1,1 @@
+"""Optimisers, learning-rate schedules, and layer-wise rates and freezing."""

@@ -1,0 +1,248 @@
+"""How to train, as one frozen value."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar, get_args
+
+import keras
+import numpy as np
+
+from keras_vit import layers
+from keras_vit.checks import check_choice, check_rate, height_and_width, whole_number
+from keras_vit.config import Config, ViTConfig
+from keras_vit.data import Augmentation
+from keras_vit.models import metadata_of
+from keras_vit.surgery import with_config
+from keras_vit.training.distributed.collectives import to_numpy
+from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
+from keras_vit.training.optim.layerwise import layer_rate_scales
+from keras_vit.training.optim.optimizers import AdamW, Momentum
+from keras_vit.training.optim.schedules import Decay, WarmupDecay
+
+_Config = TypeVar("_Config", bound=Config)
+
+RATES = ("dropout_rate", "drop_path_rate", "patch_dropout_rate")
+# Giving one of a pair drops the other.
+_ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_fraction"))
+# With the largest value of each.
+_ABOVE_ZERO = {"clip_norm": math.inf, "temperature": math.inf, "layer_decay": 1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The settings of a run. `get_recipe` gives the named ones, and `train` follows one.
+
+    A step is one update of the weights. Where the model's fields are `None` it stays as it is.
+
+    Attributes:
+        batch_size: Images in one update, over all devices.
+        accumulate: Cut each update into this many smaller batches, to save memory.
+        start_rate, end_rate: The learning rate before the warm-up and after the decay.
+        polyak: The decay of a moving average that replaces the weights at the end.
+        loss: `"auto"` follows the model's head.
+        probe: Start an untrained head from the closed-form probe.
+        probe_images: Fit the probe on a stratified sample of about this many images.
+        objective: Learn the `"labels"`, or the colours of `"masked_patches"`, a `mask_rate` of them.
+        distillation: How a teacher, if `train` is given one, is learned from; see `Distiller`.
+        architecture: Config fields that the recipe was written for; `configure` and `adapt` apply them.
+        patch_dropout_rate: Leave this share of a ViT's patches out of each training image, to save time.
+        layer_decay: Multiply the rate by this for each block further from the head.
+        last_blocks: Train only this many blocks and what follows them.
+        lora_rank: Train only the head and adapters of this rank, and merge those at the end.
+        remat: Recompute each block in the backward pass.
+        sweep_rates, held_out: The rates that `sweep` tries, and the fraction of the data it scores them on.
+
+    Example:
+        get_recipe("finetune_cifar").replace(steps=1000, warmup_steps=100, flip=False)
+    """
+
+    name: str = "custom"
+    steps: int | None = None
+    epochs: int | None = None
+    batch_size: int = 512
+    accumulate: int = 1
+
+    optimizer: Literal["adamw", "momentum"] = "adamw"
+    learning_rate: float = 1e-3
+    decay: Decay = "cosine"
+    warmup_steps: int | None = None
+    warmup_fraction: float | None = None
+    start_rate: float = 0.0
+    end_rate: float = 0.0
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    polyak: float | None = None
+
+    loss: Literal["auto", "softmax", "sigmoid"] = "auto"
+    label_smoothing: float = 0.0
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    probe: bool = False
+    probe_images: int | None = None
+    objective: Literal["labels", "masked_patches"] = "labels"
+    mask_rate: float = 0.5
+    distillation: Literal["hard", "soft"] = "hard"
+    distillation_weight: float = 0.5
+    temperature: float = 1.0
+
+    image_size: int | tuple[int, int] | None = None
+    architecture: Mapping[str, Any] = field(default_factory=dict)
+    dropout_rate: float | None = None
+    drop_path_rate: float | None = None
+    patch_dropout_rate: float | None = None
+
+    layer_decay: float | None = None
+    last_blocks: int | None = None
+    lora_rank: int = 0
+    remat: bool = False
+    precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] | None = None
+
+    sweep_rates: tuple[float, ...] = ()
+    held_out: float = 0.1
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError(
+                f"Give one of steps and epochs, not steps={self.steps} and epochs={self.epochs}."
+            )
+        if self.warmup_steps is not None and self.warmup_fraction is not None:
+            raise ValueError("Give warmup_steps or warmup_fraction, not both.")
+        for name in ("steps", "epochs", "warmup_steps", "last_blocks", "lora_rank"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum=0))
+        if self.probe_images is not None:
+            whole_number("probe_images", self.probe_images, minimum=2)
+        if whole_number("batch_size", self.batch_size) % whole_number("accumulate", self.accumulate):
+            raise ValueError(f"accumulate={self.accumulate} must divide batch_size={self.batch_size}.")
+        for name in ("warmup_fraction", "polyak", "label_smoothing", *RATES):
+            if getattr(self, name) is not None:
+                check_rate(name, getattr(self, name))
+        for name in ("learning_rate", "start_rate", "end_rate", "weight_decay"):
+            if not isinstance(value := getattr(self, name), numbers.Real) or not 0 <= float(value) < math.inf:
+                raise ValueError(f"{name}={value!r} must be a number of at least 0.")
+        for name, limit in _ABOVE_ZERO.items():
+            value = getattr(self, name)
+            optional = value is None and getattr(Recipe, name) is None
+            if not optional and not (isinstance(value, numbers.Real) and 0 < float(value) <= limit):
+                most = "" if limit == math.inf else f" and at most {limit}"
+                raise ValueError(f"{name}={value!r} must be a number above 0{most}.")
+        if not isinstance(weight := self.distillation_weight, numbers.Real) or not 0 <= float(weight) <= 1:
+            raise ValueError(f"distillation_weight={weight!r} must be a number from 0 to 1.")
+        if self.image_size is not None:
+            height_and_width("image_size", self.image_size)
+        check_rate("mask_rate", self.mask_rate)
+        check_choice("remat", self.remat, (True, False))
+        if self.patch_dropout_rate and self.objective == "masked_patches":
+            raise ValueError("Masked patch prediction needs every patch; leave out patch_dropout_rate.")
+        check_choice("optimizer", self.optimizer, ("adamw", "momentum"))
+        check_choice("decay", self.decay, get_args(Decay))
+        check_choice("loss", self.loss, ("auto", "softmax", "sigmoid"))
+        check_choice("probe", self.probe, (True, False))
+        check_choice("objective", self.objective, ("labels", "masked_patches"))
+        check_choice("distillation", self.distillation, ("hard", "soft"))
+        check_choice("precision", self.precision, (None, "float32", "mixed_bfloat16", "mixed_float16"))
+        if not isinstance(self.augmentation, Augmentation):
+            raise ValueError(f"augmentation={self.augmentation!r} must be a keras_vit.data.Augmentation.")
+        if not isinstance(self.architecture, Mapping):
+            raise ValueError(f"architecture={self.architecture!r} must be a dict of config fields, or {{}}.")
+        if unknown := set(self.architecture) - _field_names(ViTConfig):
+            raise ValueError(f"architecture has {sorted(unknown)}, which are not fields of ViTConfig.")
+
+    def replace(self, **changes: Any) -> Recipe:
+        """A copy with other values for any of its fields or of its augmentation's."""
+        augmenting = {name: changes.pop(name) for name in _field_names(Augmentation) & set(changes)}
+        if unknown := set(changes) - _field_names(Recipe):
+            known = ", ".join(sorted(_field_names(Recipe) | _field_names(Augmentation)))
+            raise ValueError(f"A recipe has no setting {min(unknown)!r}; it has {known}.")
+        for pair in _ALTERNATIVES:
+            if any(changes.get(name) is not None for name in pair):
+                changes = dict.fromkeys(pair) | changes
+        new = dataclasses.replace(self, **changes)
+        return dataclasses.replace(new, augmentation=dataclasses.replace(new.augmentation, **augmenting))
+
+    def total_steps(self, images: int) -> int:
+        """The length of a run over that many images."""
+        return (
+            self.steps if self.steps is not None else (self.epochs or 0) * math.ceil(images / self.batch_size)
+        )
+
+    def make_schedule(self, steps: int) -> WarmupDecay:
+        warmup = self.warmup_steps or round((self.warmup_fraction or 0) * steps)
+        if warmup >= steps:
+            if steps and self.warmup_steps:
+                warnings.warn(
+                    f"The warm-up of {warmup} steps would fill this run of {steps}, so it is cut to "
+                    f"{steps // 5}. Set warmup_steps to choose another.",
+                    stacklevel=2,
+                )
+            warmup = steps // 5
+        start, end = (min(rate, self.learning_rate) for rate in (self.start_rate, self.end_rate))
+        return WarmupDecay(self.learning_rate, max(steps, 1), warmup, self.decay, start, end)
+
+    def make_optimizer(self, steps: int, model: keras.Model | None = None) -> keras.optimizers.Optimizer:
+        """The optimiser for a run of `steps` updates, each from `accumulate` batches.
+
+        Example:
+            logits_of(model).compile(recipe.make_optimizer(500, model), recipe.make_loss())
+        """
+        if self.layer_decay is not None and model is None:
+            raise ValueError("layer_decay depends on the model's depth; call make_optimizer(steps, model).")
+        return (AdamW if self.optimizer == "adamw" else Momentum)(
+            self.make_schedule(steps),
+            weight_decay=self.weight_decay,
+            clip_norm=self.clip_norm,
+            accumulate=self.accumulate,
+            polyak=self.polyak,
+            rate_scales=None if self.layer_decay is None else layer_rate_scales(model, self.layer_decay),
+        )
+
+    def make_loss(self, multi_label: bool = False) -> keras.losses.Loss:
+        """The loss, which takes logits and one-hot, multi-hot or soft targets."""
+        if multi_label and self.loss == "softmax":
+            raise ValueError('loss="softmax" cannot train a multi-label head; pass loss="sigmoid".')
+        sigmoid = multi_label or self.loss == "sigmoid"
+        return (SigmoidCrossEntropy if sigmoid else SoftmaxCrossEntropy)(self.label_smoothing)
+
+    def config_changes(self, config: Config) -> dict[str, Any]:
+        """The fields in which `config` differs from the recipe's model. A ResNet ignores those of ViTs."""
+        size = None if self.image_size is None else height_and_width("image_size", self.image_size)
+        rates = {name: getattr(self, name) for name in RATES}
+        wanted = {**self.architecture, "image_size": size, **rates}
+        if getattr(config, "distillation_token", False) or not config.classes:
+            wanted["pre_logits"] = None
+        if not config.classes:
+            wanted["head_bias"] = None
+        return {k: v for k, v in wanted.items() if v is not None and getattr(config, k, v) != v}
+
+    def configure(self, config: _Config) -> _Config:
+        """`config` with the recipe's size, architecture and dropout, to train from scratch.
+
+        Example:
+            kv.VisionTransformer(get_recipe("plain_s16").configure(VARIANTS["ViTS16"]))
+        """
+        return dataclasses.replace(config, **self.config_changes(config))
+
+    def adapt(self, model: keras.Model) -> keras.Model:
+        """A copy of `model` changed as in `configure`, or `model` itself if nothing differs.
+
+        Example:
+            model = get_recipe("finetune_cifar").adapt(kv.ViTB16(weights="i21k", classes=10))  # at 384 px
+        """
+        changes = self.config_changes(metadata_of(model).config)
+        if not changes:
+            return model
+        new = with_config(model, **changes)
+        for layer in new.layers:
+            is_head = isinstance(layer, layers.ClassifierHead)
+            if is_head and "head_bias" in changes and not to_numpy(layer.dense.kernel).any():
+                layer.dense.bias.assign(np.full(layer.classes, changes["head_bias"], "float32"))
+        return new
+
+
+def _field_names(cls: Any) -> set[str]:
+    return {each.name for each in dataclasses.fields(cls)}

@@ -1,0 +1,101 @@
+"""What a recipe changes in a model for the length of a run, and how the user's model gets the result."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import keras
+
+from keras_vit import surgery
+from keras_vit.models import assemble, blocks_of, metadata_of, named_weights, snapshot
+from keras_vit.models.adapt import adapt, backbone_config
+from keras_vit.models.graph.lookup import find_layers, policy_of
+from keras_vit.models.weights import merge_adapters, weights_as_they_are
+from keras_vit.training.objectives.masked_patches import is_grid_backbone
+from keras_vit.training.recipes.recipe import RATES, Recipe
+
+
+def working_copy(model: keras.Model, recipe: Recipe) -> keras.Model:
+    """`model` under the recipe's dropout, precision, LoRA and objective; itself if those change nothing."""
+    try:
+        metadata = metadata_of(model)
+    except ValueError:
+        if recipe.lora_rank or recipe.precision or any(getattr(recipe, name) for name in RATES):
+            raise ValueError(
+                f"{model.name!r} is not a keras_vit model, so the recipe cannot set its dropout, precision "
+                "or LoRA. Build those in, and pass dropout_rate=None, drop_path_rate=None, precision=None."
+            ) from None
+        return model
+    changes = recipe.config_changes(metadata.config)
+    rates = {name: changes.pop(name) for name in RATES if name in changes}
+    if changes:
+        warnings.warn(
+            f"The recipe {recipe.name!r} was written for a model with {changes}, but this one is trained "
+            "as it is. To follow the recipe, train recipe.adapt(model).",
+            stacklevel=3,
+        )
+    dtype = recipe.precision if recipe.precision != policy_of(model).name else None
+    lora_rank = recipe.lora_rank if recipe.lora_rank != metadata.options.lora_rank else 0
+    if lora_rank and metadata.options.lora_rank:
+        raise ValueError(
+            f"lora_rank={lora_rank}, but the model has adapters of rank {metadata.options.lora_rank}. "
+            "Leave lora_rank out to train those, or call keras_vit.merge_lora first."
+        )
+    headless = recipe.objective == "masked_patches" and not is_grid_backbone(model)
+    if not (rates or dtype or lora_rank or headless):
+        return model
+    try:
+        copy = surgery.with_config(model, dtype=dtype, **rates) if rates or dtype else model
+        copy = _grid_backbone(copy) if headless else copy
+        return surgery.with_lora(copy, lora_rank) if lora_rank else copy
+    except ValueError as error:
+        raise ValueError(
+            "The recipe's dropout, precision, LoRA or objective needs a rebuilt model. In a model of your "
+            f"own, build the backbone with them (with_config, with_lora) before you add layers. {error}"
+        ) from error
+
+
+def _grid_backbone(model: keras.Model) -> keras.Model:
+    checkpoint = snapshot(model)
+    options = dataclasses.replace(
+        metadata_of(model).options, include_top=False, pooling=None, feature_blocks=(), dynamic_size=False
+    )
+    return assemble(adapt(checkpoint, backbone_config(checkpoint.config)), options, policy_of(model))
+
+
+def copy_back(trained: keras.Model, model: keras.Model) -> keras.Model:
+    """Give `model` the weights of its working copy, with any adapters that it lacks merged in."""
+    if trained is not model:
+        options, arrays = metadata_of(trained).options, weights_as_they_are(trained).arrays
+        if not metadata_of(model).options.lora_rank:
+            arrays = merge_adapters(arrays, options.lora_scale)
+        for name, variable in named_weights(model).items():
+            if name in arrays:
+                variable.assign(arrays[name])
+        if options.stem_name:
+            model.get_layer(options.stem_name).set_weights(trained.get_layer(options.stem_name).get_weights())
+    return model
+
+
+@contextlib.contextmanager
+def restoring_flags(models: Sequence[keras.Model]) -> Iterator[Callable[[], None]]:
+    """Put back what is trainable and what rematerialises: after the block, or when the result is called."""
+    norms = [norm for model in models for norm in find_layers(model, keras.layers.BatchNormalization)]
+    # Layers first, since setting a layer's flag sets its variables'.
+    trainable = [(each, each.trainable) for each in (*norms, *(v for model in models for v in model.weights))]
+    remat = [(block, block.remat) for model in models for block in blocks_of(model)]
+
+    def restore() -> None:
+        for each, flag in trainable:
+            if each.trainable != flag:
+                each.trainable = flag
+        for block, flag in remat:
+            block.remat = flag
+
+    try:
+        yield restore
+    finally:
+        restore()

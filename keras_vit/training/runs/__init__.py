@@ -1,0 +1,1 @@
+"""A run that is safe to kill: its folder, checkpoints and logs."""

@@ -1,0 +1,192 @@
+"""Training by `model.fit` that is safe to kill: the same call again continues where it stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import random
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_vit.checks import check_choice, whole_number
+from keras_vit.training import feeding
+from keras_vit.training.distributed import checks, cluster, collectives
+from keras_vit.training.runs import logs, state
+from keras_vit.training.runs.callback import Diverged, Plan, Supervisor, take_averages
+from keras_vit.training.runs.folder import MODEL, SETTINGS, RunFolder
+
+__all__ = ["Diverged", "run"]
+
+
+def run(
+    model: keras.Model,
+    batches: Callable[..., Iterable[Any]],
+    *,
+    steps: int,
+    steps_per_epoch: int,
+    batch_size: int,
+    validation: Callable[..., Iterable[Any]] | None = None,
+    accumulate: int = 1,
+    run_dir: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    files: Mapping[str, str] | None = None,
+    checkpoint_every: int | None = None,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    result: Callable[[], keras.Model] | None = None,
+    on_fresh_start: Callable[[], object] | None = None,
+    tensorboard: bool = False,
+    verbose: int | str = "auto",
+) -> keras.callbacks.History:
+    """Train a compiled model, and return a History with one entry per epoch, earlier starts included.
+
+    Args:
+        batches: `batches(start_step=, shard=)` gives the batches from number `start_step` on, as
+            `data.training_batches` does. A batch must depend on its number alone.
+        steps: Updates of the optimiser, each from `accumulate` batches of `batch_size` images in all.
+        validation: `validation(shard=)` gives the batches to evaluate after each epoch.
+        run_dir: A folder or `gs://` path for `model.keras`, the settings, the log and the checkpoints.
+        settings: JSON values that are stored, and must be the same for a run to continue.
+        files: Texts to store beside them, by file name.
+        checkpoint_every: Steps between checkpoints; `None` saves every five minutes.
+        result: Gives the model to store in place of `model`. Called on every process.
+        on_fresh_start: Called before the first step, on every process, unless the run is being continued.
+
+    Raises:
+        Diverged: The loss or the weights stopped being finite.
+        SystemExit: After the checkpoint that SIGTERM asks for.
+
+    Example:
+        batches = functools.partial(kv.data.training_batches, train, model, batch_size=64)
+        run(model, batches, steps=1000, steps_per_epoch=len(train) // 64, batch_size=64, run_dir="run")
+    """
+    plan = Plan(
+        whole_number("steps", steps, minimum=0),
+        whole_number("steps_per_epoch", steps_per_epoch),
+        whole_number("batch_size", batch_size),
+        whole_number("accumulate", accumulate),
+    )
+    if checkpoint_every is not None:
+        whole_number("checkpoint_every", checkpoint_every)
+    check_choice("verbose", verbose, ("auto", 0, 1, 2))
+    _prepare(model, plan)
+    chief = collectives.is_chief()
+    console = logs.Console(verbose if chief else 0, plan.steps)
+    progress = state.Progress(seed=int(collectives.gather(random.randrange(2**31))[0]))
+    folder = checkpoints = latest = log_files = None
+
+    with contextlib.ExitStack() as cleanup:
+        if run_dir is not None:
+            folder = RunFolder(run_dir)
+            checkpoints = state.Checkpoints(folder, model)
+            cleanup.callback(folder.unlock)
+            own = {"backend": keras.backend.backend(), **dataclasses.asdict(plan)}
+            latest = _open(folder, checkpoints, {"run": own, "settings": dict(settings or {})}, files or {})
+            progress.origin = given = collectives.weights_fingerprint(model)
+            if latest:
+                with collectives.together():
+                    progress = checkpoints.restore(latest)
+                # No refusal: a new random start, or the model of an interrupted call, may differ too.
+                if given not in (progress.origin, collectives.weights_fingerprint(model)):
+                    warnings.warn(
+                        f"The run in {folder} began from other weights than those given now, which its "
+                        "checkpoint replaces. To start from these instead, choose another run_dir.",
+                        stacklevel=2,
+                    )
+            if progress.finished and collectives.gather(folder.has_model()).all():
+                console.say(f"{folder} holds this run, finished; nothing is left to train.")
+                return logs.history_of(progress.rows, model)
+            log_files = logs.LogFiles(folder, tensorboard) if chief else None
+        if latest:
+            console.say(f"Continuing {folder} from step {progress.step}.")
+        elif on_fresh_start:
+            on_fresh_start()
+
+        supervisor = Supervisor(
+            model, plan, progress, validation, callbacks, checkpoints, checkpoint_every, log_files, console
+        )
+        with supervisor.catching_sigterm():
+            if not progress.finished:
+                _train(supervisor, batches)
+            supervisor.save()
+            if folder:
+                folder.write_model(result() if result else model)
+    model.history = logs.history_of(progress.rows, model)
+    return model.history
+
+
+def _prepare(model: keras.Model, plan: Plan) -> None:
+    if getattr(model, "optimizer", None) is None or not model.built:
+        raise ValueError("The model must be built, and compiled with an optimiser, before it is trained.")
+    if model.steps_per_execution != 1:
+        raise ValueError("steps_per_execution must be 1, so that a run can be saved after any step.")
+    checks.check_batch_size(plan.batch_size, plan.accumulate)
+    checks.check_model(model)
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+
+
+def _open(
+    folder: RunFolder, checkpoints: state.Checkpoints, settings: dict[str, Any], files: Mapping[str, str]
+) -> str | None:
+    """Take the folder, and return the checkpoint to continue from, if there is one."""
+    latest = None
+    with collectives.together():
+        if collectives.is_chief():
+            folder.lock()
+            if latest := checkpoints.newest():
+                folder.check_settings(settings)
+            else:
+                _begin(folder, settings, files)
+    with collectives.together():
+        visible = folder.exists(SETTINGS)
+        if visible and not collectives.is_chief():
+            folder.check_settings(settings)
+            latest = checkpoints.newest()
+    views = collectives.gather([visible, zlib.crc32(str(latest).encode())])
+    if (views != views[0]).any():
+        raise ValueError(
+            f"The processes see different contents in {folder}. Every host must reach the same run_dir: "
+            "use a gs:// path or a shared disk."
+        )
+    return latest
+
+
+def _begin(folder: RunFolder, settings: dict[str, Any], files: Mapping[str, str]) -> None:
+    # A start that saved nothing may be replaced, say with a smaller batch. Anything else is someone's work.
+    precious = [MODEL] if folder.read_settings() else [MODEL, SETTINGS, logs.LOG, *files]
+    for name in filter(folder.exists, precious):
+        raise ValueError(
+            f"{folder.address(name)} exists, with no checkpoint to continue from, and would be overwritten. "
+            "Move it or choose another run_dir."
+        )
+    folder.write_settings(settings)
+    for name, text in files.items():
+        folder.write(name, text.encode(errors="surrogateescape"))
+
+
+def _train(supervisor: Supervisor, batches: Callable[..., Iterable[Any]]) -> None:
+    plan, progress = supervisor.plan, supervisor.progress
+    start, end = progress.step * plan.accumulate, plan.steps * plan.accumulate
+    shard = cluster.current().shard
+
+    def remaining() -> Iterator[Any]:
+        position = start
+        for batch in itertools.islice(batches(start_step=start, shard=shard), end - start):
+            position += 1
+            yield batch
+        if position < end:
+            raise ValueError(f"The training data ended after {position} of {end} batches; it must repeat.")
+
+    supervisor.catch_up()
+    if start < end:
+        with feeding.feed(remaining) as data:
+            supervisor.fit(data)
+    elif plan.steps:
+        take_averages(supervisor.trainee)  # As fit does when it returns.
+    progress.finished = True

@@ -1,0 +1,202 @@
+"""Checkpoints that continue a run bit for bit.
+
+A checkpoint is `checkpoints/<step>.npz`, or `final.npz`: `progress.json` and one array per variable, by
+position, since nested models repeat paths. Nothing is pickled. The archive's index comes last and holds a
+checksum of each member, so a torn or damaged file is always recognised. Weights that are sharded across JAX
+processes go to `<step>.orbax/` first, and the archive then holds the progress alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit.training.distributed import collectives
+from keras_vit.training.runs.folder import FORMAT, RunFolder, check_format
+
+FOLDER = "checkpoints"
+_FINAL = "final"
+_PROGRESS = "progress.json"
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where a run stands. The data position follows from `step`.
+
+    Attributes:
+        seed: For random numbers that live outside the model's variables.
+        rows: The log so far.
+        origin: The fingerprint of the weights that the run was started with.
+    """
+
+    seed: int
+    step: int = 0
+    finished: bool = False
+    rows: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    origin: str = ""
+
+
+def state_of(model: keras.Model) -> list[keras.Variable]:
+    """Weights, dropout seeds and the optimiser's variables."""
+    return [*model.variables, *model.optimizer.variables]
+
+
+class Checkpoints:
+    """Saves and restores one model in one folder, keeping the last two. Every process calls each method."""
+
+    def __init__(self, folder: RunFolder, model: keras.Model) -> None:
+        self._folder, self._model = folder, model
+        self._last: str | None = None
+        self._sharded = any(map(collectives.spans_hosts, model.weights))
+        if self._sharded:  # Found out now, not at the first save.
+            import jax
+
+            _orbax()
+            if not jax.distributed.is_initialized():
+                raise ValueError(
+                    "Orbax, which saves weights sharded across hosts, needs JAX's coordinator; "
+                    'pass tpu="pod" to distribute, or --tpu=pod to a command.'
+                )
+            if not folder.is_local and not folder.location.startswith("gs://"):
+                raise ValueError(
+                    f"Orbax, which saves weights sharded across hosts, cannot write to {folder}; "
+                    "use a gs:// path or a shared disk."
+                )
+
+    def newest(self) -> str | None:
+        """The name of the latest sound checkpoint. This one method needs no other process."""
+        files = self._folder.names_in(FOLDER)
+        names = [file.removesuffix(".npz") for file in files if re.fullmatch(rf"(\d+|{_FINAL})\.npz", file)]
+        for name in sorted(names, key=lambda name: (name == _FINAL, len(name), name), reverse=True):
+            if self._is_sound(name):
+                return name
+            warnings.warn(f"{self._address(name)} is damaged or incomplete; passing it over.", stacklevel=2)
+        if names:
+            raise ValueError(
+                f"Every checkpoint in {self._folder.address(FOLDER)} is damaged. "
+                "Delete that folder to start again, or choose another run_dir."
+            )
+        return None
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether this run, at this start or an earlier one, has written a checkpoint."""
+        return self._last is not None
+
+    def _address(self, name: str, suffix: str = "npz") -> str:
+        return self._folder.address(f"{FOLDER}/{name}.{suffix}")
+
+    def _is_sound(self, name: str) -> bool:
+        try:
+            with self._folder.open(f"{FOLDER}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
+                return _PROGRESS in archive.namelist() and archive.testzip() is None
+        except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
+            return False
+
+    def restore(self, name: str) -> Progress:
+        variables = state_of(self._model)
+        with self._folder.open(f"{FOLDER}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
+            header = json.loads(archive.read(_PROGRESS))
+            check_format(header["format"], self._address(name))
+            if header["variables"] != _describe(variables):
+                raise ValueError(
+                    f"{self._address(name)} was written for another model or optimiser: its variables differ "
+                    "in number, shape or type. Repeat the first command, or choose another run_dir."
+                )
+            if header["orbax"]:
+                self._read_shards(name, variables)
+            else:
+                for position, variable in enumerate(variables):
+                    with archive.open(f"{position}.npy") as member:
+                        array = np.lib.format.read_array(member, allow_pickle=False)
+                    # The .npy format stores bfloat16 as plain bytes.
+                    collectives.assign(
+                        variable, array.view(variable.dtype) if array.dtype.kind == "V" else array
+                    )
+        self._last = name
+        return Progress(**header["progress"])
+
+    def save(self, progress: Progress) -> None:
+        name = _FINAL if progress.finished else f"{progress.step:08d}"
+        if name == self._last:
+            return
+        variables = state_of(self._model)
+        header = {
+            "format": FORMAT,
+            "orbax": self._sharded,
+            "variables": _describe(variables),
+            "progress": dataclasses.asdict(progress),
+        }
+        if self._sharded:
+            self._write_shards(name, variables)
+        # One array at a time, so that host memory need not hold the whole state.
+        arrays = map(collectives.to_numpy, [] if self._sharded else variables)
+        with collectives.together():
+            try:
+                if collectives.is_chief():
+                    self._write(name, header, arrays)
+            finally:
+                if any(hasattr(v.value, "placements") for v in variables):
+                    for _ in arrays:  # Reading a sharded torch tensor takes every process.
+                        pass
+            if collectives.is_chief():
+                self._keep_only({name} if progress.finished else {name, self._last})
+        self._last = name
+
+    def _write(self, name: str, header: dict[str, Any], arrays: Iterable[np.ndarray]) -> None:
+        with self._folder.writing(f"{FOLDER}/{name}.npz") as path, zipfile.ZipFile(path, "w") as archive:
+            archive.writestr(_PROGRESS, json.dumps(header))
+            for position, array in enumerate(arrays):
+                with archive.open(f"{position}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+
+    def _keep_only(self, names: set[str | None]) -> None:
+        # In sorted order an archive goes before its shards, so none is left pointing at nothing.
+        for file in self._folder.names_in(FOLDER):
+            match = re.fullmatch(rf"(\d+|{_FINAL})\.(npz|orbax.*)", file)
+            if match and match[1] not in names:
+                self._folder.remove(f"{FOLDER}/{file}")
+
+    def _write_shards(self, name: str, variables: list[keras.Variable]) -> None:
+        tree = {str(position): variable.value for position, variable in enumerate(variables)}
+        # What a killed save left. Orbax's own `force` needs rights on the whole bucket.
+        with collectives.together():
+            if collectives.is_chief():
+                self._folder.remove(f"{FOLDER}/{name}.orbax")
+        with _orbax().StandardCheckpointer() as checkpointer:
+            checkpointer.save(self._address(name, "orbax"), tree, force=True)
+
+    def _read_shards(self, name: str, variables: list[keras.Variable]) -> None:
+        import jax
+
+        wanted = {
+            str(position): jax.ShapeDtypeStruct(v.shape, v.value.dtype, sharding=v.value.sharding)
+            for position, v in enumerate(variables)
+        }
+        with _orbax().StandardCheckpointer() as checkpointer:
+            tree = checkpointer.restore(self._address(name, "orbax"), wanted)
+        for position, variable in enumerate(variables):
+            variable.assign(tree[str(position)])
+
+
+def _describe(variables: list[keras.Variable]) -> list[Any]:
+    return [[list(variable.shape), variable.dtype] for variable in variables]
+
+
+def _orbax() -> Any:
+    try:
+        import orbax.checkpoint
+    except ImportError as error:
+        raise ImportError(
+            'Weights sharded across hosts are saved with Orbax; run pip install ".[scale]" in the clone of '
+            "keras_vit."
+        ) from error
+    return orbax.checkpoint

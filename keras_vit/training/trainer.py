@@ -1,0 +1,312 @@
+"""From a model, data and a recipe to `compile` and `fit`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from keras_vit import data
+from keras_vit.checks import whole_number
+from keras_vit.config import variant_of
+from keras_vit.models import blocks_of, metadata_of
+from keras_vit.models.graph.lookup import is_multi_label, policy_of
+from keras_vit.training import class_checks, head_init
+from keras_vit.training.distributed import cluster, collectives, precision
+from keras_vit.training.objectives.distillation import Distiller
+from keras_vit.training.objectives.losses import accuracy_metric
+from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
+from keras_vit.training.objectives.pseudo_labels import labelled_part
+from keras_vit.training.optim import layerwise
+from keras_vit.training.recipes.presets import get_recipe
+from keras_vit.training.recipes.recipe import Recipe
+from keras_vit.training.recipes.working_copy import copy_back, restoring_flags, working_copy
+from keras_vit.training.runs import manifest, resumable_fit
+
+_DISTILLING = ("distillation", "distillation_weight", "temperature")
+
+
+def fine_tune(
+    model: keras.Model,
+    train: data.Dataset,
+    val: data.Dataset | None = None,
+    recipe: str | Recipe | None = None,
+    **options: Any,
+) -> keras.callbacks.History:
+    """Train a pretrained model, in place, on a new task. The default suits a few hundred images on a laptop.
+
+    An untrained head starts from the closed-form probe, and `epochs=0` stops there. `probe=False` keeps the
+    paper's zero head, at the higher rate that it needs. `options` are those of `train`: `run_dir`,
+    `class_weights`, and any recipe setting such as `epochs`, `learning_rate`, `crop` or `flip`.
+
+    Example:
+        train, val = kv.data.from_folder("parts/", validation=0.2)
+        model = kv.ViTB16(weights="i21k", classes=train.class_names)
+        fine_tune(model, train, val, epochs=5, run_dir="run").history["val_accuracy"]
+    """
+    if recipe is None:
+        # Without labels there is no probe, and a zero head needs its higher rate.
+        probing = (
+            options.get("probe", True) and getattr(train, "labelled", True) and head_init.head_layers(model)
+        )
+        recipe = "quick" if probing else "quick_zero_head"
+    return _train(model, train, val, recipe, **options)
+
+
+def train(
+    model: keras.Model,
+    train: data.Dataset,
+    val: data.Dataset | None,
+    recipe: str | Recipe,
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    class_weights: Any = None,
+    teacher: keras.Model | None = None,
+    validate_every: int | None = None,
+    checkpoint_every: int | None = None,
+    tensorboard: bool = False,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    workers: int | None = None,
+    verbose: int | str = "auto",
+    **overrides: Any,
+) -> keras.callbacks.History:
+    """Train `model`, in place, by a recipe. With a `run_dir`, the same call continues a run that was killed.
+
+    Only the model's weights change: what is compiled and fitted is a view of it that gives logits.
+
+    Args:
+        model: Ours, or any Keras classifier of images. Its size and architecture stay; see `Recipe.adapt`.
+        run_dir: Gets `model.keras`, the settings, the split, the log and the checkpoints.
+        seed: Of the order of the images, their augmentation, and whatever the recipe adds to the model.
+        class_weights: `"balanced"`, a dict by class name, or one weight for each class.
+        teacher: A Keras classifier to distil. `train` may then be `data.unlabelled`.
+        validate_every: The steps that make one entry of the History; by default, one pass over the images.
+        overrides: Any field of the recipe or of its augmentation.
+
+    Example:
+        train(model, images, held_out, "deit", epochs=100, batch_size=256, run_dir="run")
+    """
+    recipe = _recipe_for(model, recipe, **overrides)
+    parts = {"train": train} if val is None else {"train": train, "val": val}
+    _check_teacher(teacher, recipe)
+    _check_data(model, parts, recipe, teacher, class_weights)
+    _check_callbacks(callbacks)
+    if run_dir is None and (checkpoint_every is not None or tensorboard):
+        raise ValueError("checkpoint_every and tensorboard write to the run folder; pass run_dir= as well.")
+    seed = whole_number("seed", seed, minimum=0)
+    steps, batch_size = recipe.total_steps(len(train)), recipe.batch_size // recipe.accumulate
+    if validate_every is None:
+        validate_every = math.ceil(len(train) / recipe.batch_size)
+    spec, replicas = data.InputSpec.of(model), cluster.current().replicas
+
+    def start() -> None:
+        if recipe.objective != "labels":
+            return
+        new_head = head_init.has_new_head(working)
+        if recipe.probe and train.labelled and new_head:
+            talk = verbose != 0 and collectives.is_chief()
+            head_init.start_from_probe(
+                working,
+                labelled_part(train),
+                class_weights=class_weights,
+                images=recipe.probe_images,
+                batch_size=batch_size,
+                verbose=talk,
+            )
+        elif not steps and (new_head or not head_init.head_layers(working)):
+            warnings.warn(
+                "The run has no steps and no probe, so the head stays as it is, untrained if it is new. Give "
+                "it epochs; the probe needs probe=True, labels, and a keras_vit head or a final Dense.",
+                stacklevel=4,
+            )
+
+    batches = functools.partial(
+        data.training_batches,
+        train,
+        spec,
+        batch_size=batch_size,
+        augmentation=recipe.augmentation,
+        seed=seed,
+        workers=workers,
+        class_weights=class_weights,
+    )
+    validation = None
+    if val is not None:
+        size = min(batch_size, math.ceil(len(val) / replicas) * replicas)
+        validation = functools.partial(data.evaluation_batches, val, spec, batch_size=size, workers=workers)
+
+    def result() -> keras.Model:
+        restore_flags()  # What the run froze must not be saved as frozen.
+        return copy_back(working, model)
+
+    with restoring_flags([model] if teacher is None else [model, teacher]) as restore_flags:
+        with _seeded(seed):
+            working = working_copy(model, recipe)
+            trainee = _compiled(working, recipe, steps, train, teacher)
+        recorded = {}
+        if run_dir is not None:
+            settings = manifest.settings(
+                recipe, working, parts, teacher, seed=seed, class_weights=class_weights
+            )
+            recorded = {"settings": settings, "files": manifest.split_file(parts)}
+        history = resumable_fit.run(
+            trainee,
+            batches,
+            steps=steps,
+            steps_per_epoch=whole_number("validate_every", validate_every),
+            batch_size=batch_size,
+            accumulate=recipe.accumulate,
+            validation=validation,
+            run_dir=run_dir,
+            checkpoint_every=checkpoint_every,
+            callbacks=callbacks,
+            result=result,
+            on_fresh_start=start,
+            tensorboard=tensorboard,
+            verbose=verbose,
+            **recorded,
+        )
+    copy_back(working, model)
+    return history
+
+
+# Inside `fine_tune`, `train` is the data.
+_train = train
+
+
+def _recipe_for(model: keras.Model, recipe: str | Recipe, **overrides: Any) -> Recipe:
+    """`get_recipe` for the model's variant."""
+    if not isinstance(model, keras.Model):
+        raise ValueError(
+            f"model must be a Keras model, such as keras_vit.ViTB16(), not {type(model).__name__}."
+        )
+    try:
+        config = metadata_of(model).config
+    except ValueError:
+        return get_recipe(recipe, **overrides)
+    recipe = get_recipe(recipe, variant_of(config), **overrides)
+    if overrides.get("image_size") and "image_size" in recipe.config_changes(config):
+        raise ValueError(
+            f"image_size={overrides['image_size']}, but the model takes {config.image_size} and is trained "
+            "in place. Resize it first: model = keras_vit.with_resolution(model, size)."
+        )
+    return recipe
+
+
+def _check_teacher(teacher: Any, recipe: Recipe) -> None:
+    if teacher is not None:
+        if not isinstance(teacher, keras.Model):
+            raise ValueError(
+                f"teacher must be a Keras model, not a {type(teacher).__name__}; "
+                "open a checkpoint with keras_vit.load_pretrained."
+            )
+    elif recipe.architecture.get("distillation_token"):
+        raise ValueError(f"The recipe {recipe.name!r} distils; give it a teacher, or use the recipe 'deit'.")
+    elif unused := [name for name in _DISTILLING if getattr(recipe, name) != getattr(Recipe, name)]:
+        raise ValueError(f"{unused[0]} says how to learn from a teacher; give one, or leave it out.")
+
+
+def _check_callbacks(callbacks: Any) -> None:
+    if not isinstance(callbacks, list | tuple):
+        raise ValueError(f"callbacks must be a list of Keras callbacks, not a {type(callbacks).__name__}.")
+    for callback in callbacks:
+        # Keras would fail only when the rate is first set, which may be hours in.
+        if isinstance(callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler):
+            raise ValueError(
+                f"callbacks has a {type(callback).__name__}, but the recipe's schedule sets the rate. "
+                "Change learning_rate and decay instead, or use model.fit with a constant rate."
+            )
+
+
+def _check_data(
+    model: keras.Model, parts: dict[str, Any], recipe: Recipe, teacher: keras.Model | None, class_weights: Any
+) -> None:
+    for name, part in parts.items():
+        if not isinstance(part, data.Dataset):
+            raise ValueError(
+                f"{name} must be one keras_vit data set, not a {type(part).__name__}. Make it with "
+                "keras_vit.data.from_folder, from_csv, from_arrays or from_tfds, or use model.fit."
+            )
+        if not len(part):
+            raise ValueError(f"{name} holds no images.")
+    if recipe.objective == "masked_patches":
+        if teacher is not None or class_weights is not None:
+            raise ValueError("Masked patch prediction uses no labels; leave out teacher and class_weights.")
+        return
+    train, val = parts["train"], parts.get("val")
+    if not train.labelled and teacher is None:
+        raise ValueError('train has no labels; pass teacher=, or use the recipe "masked_patches".')
+    if val is not None and not val.labelled:
+        raise ValueError("val has no labels to be scored on; pass labelled images or None.")
+    if (
+        val is not None
+        and train.labelled
+        and not class_checks.same_classes(train.class_names, val.class_names)
+    ):
+        raise ValueError("train and val have different classes; read val with class_names=train.class_names.")
+    if class_weights is not None:
+        train.sample_weights(class_weights)  # Fails now, and not after the probe.
+    for part in parts.values():
+        if part.class_names:
+            class_checks.check_classes(model, part)
+            if teacher is not None:
+                class_checks.check_classes(teacher, part, "teacher")
+    multi_label = train.multi_label or is_multi_label(model)
+    if val is not None and val.multi_label and not multi_label:
+        raise ValueError("val is multi-label and train is not; read train with multi_label=True too.")
+    if teacher is not None:
+        class_checks.check_teacher(model, teacher, multi_label)
+
+
+def _compiled(
+    model: keras.Model, recipe: Recipe, steps: int, train: data.Dataset, teacher: keras.Model | None
+) -> keras.Model:
+    if recipe.last_blocks is not None:
+        for layer in layerwise.early_layers(model, recipe.last_blocks):
+            if isinstance(layer, keras.layers.BatchNormalization):
+                layer.trainable = False  # Only this stops its moving statistics.
+            for variable in layer.weights:
+                variable.trainable = False
+    if recipe.remat:
+        if not blocks_of(model):
+            raise ValueError(f"remat=True needs keras_vit blocks, and {model.name!r} has none.")
+        for block in blocks_of(model):
+            block.remat = True
+    if not model.trainable_weights:
+        raise ValueError("Every weight of the model is frozen; set trainable=True on the layers to train.")
+    optimizer = recipe.make_optimizer(steps, model)
+    precision.warn_if_slower(dtype := policy_of(model).compute_dtype)
+    if dtype == "float16":
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+
+    if recipe.objective == "masked_patches":
+        trainee = MaskedPatchPredictor(model, recipe.mask_rate)
+        trainee.compile(optimizer)
+        return trainee
+    multi_label = train.multi_label or is_multi_label(model)
+    if teacher is None:
+        trainee = class_checks.logits_of(model)
+    else:
+        how = recipe.distillation, recipe.distillation_weight, recipe.temperature
+        trainee = Distiller(model, teacher, *how, multi_label=multi_label, labelled=train.labelled)
+    trainee.compile(optimizer, recipe.make_loss(multi_label), weighted_metrics=[accuracy_metric(multi_label)])
+    return trainee
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """New layers take their seeds from Python's generator; the caller's own stream is left as it was."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)
