@@ -1,4 +1,4 @@
-"""The scripts of `examples/`, on tiny weights. `train_tpu.py` is tested with the training engine."""
+"""The scripts of `examples/`, on tiny weights. `train_tpu.py` is tested with the training runs."""
 
 import runpy
 import sys

@@ -1,63 +1,158 @@
+import csv
+import json
+import tracemalloc
+
+import keras
 import numpy as np
 import pytest
+from PIL import Image
 
-from keras_vit.evaluation.ridge import few_shot, fit_ridge
-
-pytestmark = pytest.mark.one_backend
-
-
-def blobs(rows, width, seed=0):
-    centres = np.random.default_rng(9).normal(size=(4, width)) * 2 / np.sqrt(width)
-    labels = np.arange(rows) % 4
-    noise = np.random.default_rng(seed).normal(size=(rows, width))
-    return (centres[labels] + noise) * np.linspace(0.1, 5, width) + 3, labels
+import keras_vit as kv
+from keras_vit.evaluation import FewShotCallback, features, few_shot, few_shot_transfer
+from keras_vit.models.graph.fingerprint import fingerprint
+from keras_vit_cli.main import build_parser, execute
+from tests.tiny import TINY_VIT, pixels, randomized
 
 
-def design(features, support):
-    return np.c_[(features - support.mean(0)) / (support.std(0) + 1e-5), np.full(len(features), 100)]
+def images(count, seed):
+    labels = np.arange(count) % 3
+    tinted = pixels((16, 16), count, seed=seed) * 0.9 + 12 * np.eye(3)[labels][:, None, None]
+    return kv.data.from_arrays(tinted.astype("uint8"), labels, class_names=["=1+1", "$x$", "c"])
 
 
-def sklearn_ridge():
-    return pytest.importorskip("sklearn.linear_model").Ridge(alpha=1024, fit_intercept=False)
+@pytest.fixture(scope="module")
+def model():
+    return randomized(TINY_VIT)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(12, 40), (60, 10)])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_ridge_and_its_leave_one_out_scores_equal_scikit_learn(rows, width, weighted):
-    (x, labels), (test, _) = blobs(rows, width), blobs(7, width, seed=1)
-    weights = np.random.default_rng(2).uniform(0.2, 3, rows) if weighted else np.ones(rows)
-    ours, signs = fit_ridge(x, np.eye(4)[labels], weights if weighted else None), 2 * np.eye(4)[labels] - 1
-    theirs = sklearn_ridge().fit(design(x, x), signs, weights)
-    np.testing.assert_allclose(ours.scores(test), theirs.predict(design(test, x)), atol=1e-9)
-    for row in (0, 5):
-        rest = np.arange(rows) != row
-        without = sklearn_ridge().fit(design(x, x)[rest], signs[rest], weights[rest])
-        np.testing.assert_allclose(ours.left_out[row], without.predict(design(x, x)[[row]])[0], atol=1e-9)
+TRAIN, TEST = images(30, 0), images(60, 1)
 
 
-def test_few_shot_draws_the_reference_support_sets():
-    (x, labels), (test, test_labels) = blobs(80, 16), blobs(400, 16, seed=1)
-    expected = {1: [], 10: []}
-    for k, accuracies in expected.items():
-        for seed in range(2):
-            rng = np.random.default_rng(seed)
-            rows = np.concatenate([rng.permutation(np.flatnonzero(labels == c))[:k] for c in range(4)])
-            ridge = sklearn_ridge().fit(design(x[rows], x[rows]), 2 * np.eye(4)[labels[rows]] - 1)
-            accuracies.append(np.mean(ridge.predict(design(test, x[rows])).argmax(1) == test_labels))
-    assert few_shot(x, labels, test, test_labels, shots=(1, 10), seeds=2) == expected
-    names = np.array(list("abcd"))
-    assert few_shot(x, names[labels], test, names[test_labels], shots=(1, 10), seeds=2) == expected
+@pytest.mark.one_backend
+def test_it_equals_the_probe_on_all_features_and_matches_classes_by_name(model):
+    expected = few_shot(kv.embed(model, TRAIN), TRAIN.labels, kv.embed(model, TEST), TEST.labels, (1, 3))
+    assert len({*expected[1], *expected[3]}) > 2
+    assert few_shot_transfer(model, TRAIN, TEST.with_classes(["c", "$x$", "=1+1"]), (1, 3)) == expected
+    with pytest.raises(ValueError, match="train no image"):
+        few_shot_transfer(model, TRAIN.subset(TRAIN.labels < 2), TEST)
+    with pytest.raises(ValueError, match="one label for each image"):
+        few_shot_transfer(model, TRAIN, kv.data.unlabelled(TEST))
 
 
-def test_few_shot_refuses_what_it_cannot_score():
-    x, labels = blobs(12, 5)
-    with pytest.raises(ValueError, match="class 0 has 3"):
-        few_shot(x, labels, x, labels)
-    with pytest.raises(ValueError, match="class 4"):
-        few_shot(x, labels, x, labels + 1, shots=[1])
-    with pytest.raises(ValueError, match="wide"):
-        few_shot(x, labels, x[:, :3], labels, shots=[1])
-    with pytest.raises(ValueError, match="test_features holds NaN"):
-        few_shot(x, labels, x * np.nan, labels, shots=[1])
-    with pytest.raises(ValueError, match=r"\(images,\)"):
-        few_shot(x, np.eye(4)[labels], x, labels)
+@pytest.mark.one_backend
+def test_the_cache_serves_only_the_same_model_layer_and_images(model, tmp_path, monkeypatch):
+    embedded, embed = [], features.iter_embed
+
+    def counting(*args, **kwargs):
+        for output in embed(*args, **kwargs):
+            embedded.append(output.source)
+            yield output
+
+    def count(model=model, test=TEST, **options):
+        embedded.clear()
+        result = few_shot_transfer(model, TRAIN, test, [10], 1, cache_dir=tmp_path, batch_size=30, **options)
+        return len(embedded), result
+
+    monkeypatch.setattr(features, "iter_embed", counting)
+    first, result = count()
+    assert (first, count(randomized(TINY_VIT))) == (90, (0, result))
+    edited = np.stack([TEST.image(index) for index in range(60)])
+    edited[31, 0, 0, 0] ^= 1
+    assert count(test=kv.data.from_arrays(edited, TEST.labels, class_names=TEST.class_names))[0] == 60
+    assert count(layer="block_0")[0] == count(kv.with_config(model, gelu="exact"))[0] == 90
+    assert count(randomized(TINY_VIT, seed=1))[0] == 90
+    for path in tmp_path.glob("*.npy"):
+        path.write_bytes(path.read_bytes()[:-4])
+    assert count() == (90, result)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("cached", [False, True])
+def test_memory_does_not_grow_with_the_test_images(cached, tmp_path):
+    wide = keras.Sequential(
+        [
+            keras.Input((2, 2, 3)),
+            keras.layers.Flatten(),
+            keras.layers.RepeatVector(100),
+            keras.layers.Flatten(),
+        ]
+    )
+    train = kv.data.from_arrays(pixels((2, 2), 6), np.arange(6) % 2)
+
+    def peak(count):
+        test = kv.data.from_arrays(pixels((2, 2), count).astype("uint8"), np.arange(count) % 2)
+        tracemalloc.start()
+        few_shot_transfer(wide, train, test, [3], 1, batch_size=64, cache_dir=tmp_path if cached else None)
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(64)
+    # The features of the extra images would take 4,800 bytes each.
+    assert (peak(3200) - peak(640)) / 2560 < 480
+
+
+@pytest.mark.parametrize("objective", ["labels", "masked_patches"])
+def test_the_callback_scores_the_weights_of_the_moment_and_changes_nothing(objective, tmp_path):
+    def train(**options):
+        model = (
+            randomized(TINY_VIT, include_top=False)
+            if objective != "labels"
+            else kv.with_head(randomized(TINY_VIT), 3)
+        )
+        settings = dict(
+            objective=objective, epochs=2, batch_size=10, learning_rate=0.02, verbose=0, workers=0
+        )
+        return model, kv.training.train(
+            model, TRAIN, None, kv.training.Recipe(epochs=1), **settings, **options
+        ).history
+
+    model, history = train(callbacks=[FewShotCallback(TRAIN, TEST, [3], 2, batch_size=30)], run_dir=tmp_path)
+    assert history["few_shot_3"][-1] == np.mean(
+        few_shot_transfer(model, TRAIN, TEST, [3], 2, batch_size=30)[3]
+    )
+    with open(tmp_path / "log.csv") as file:
+        logged = [float(row["few_shot_3"]) for row in csv.DictReader(file)]
+    assert logged == pytest.approx(history["few_shot_3"]) and len(logged) == 2
+    if objective == "labels":
+        np.testing.assert_array_equal(model.get_weights()[0], train()[0].get_weights()[0])
+
+
+@pytest.mark.one_backend
+def test_the_command_and_names_that_look_like_formulas(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model.save("tiny.keras")
+    for index, label in enumerate(TRAIN.labels):
+        (folder := tmp_path / "=data" / TRAIN.class_names[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(TRAIN.image(index)).save(folder / f"{index};=2.png")
+    line = "fewshot =data --model tiny.keras --shots 2,8 --json"
+    assert execute(build_parser().parse_args(line.split())) == 0
+    train, val = kv.data.from_folder("=data", validation=0.2)
+    shots = json.loads(capsys.readouterr().out)["shots"]
+    assert {int(k): v["accuracies"] for k, v in shots.items()} == few_shot_transfer(model, train, val, (2, 8))
+
+    lines = kv.training.runs.manifest.split_file({"train": train})["split.csv"].splitlines()
+    assert all(line.startswith('"./=data/') for line in lines[1:])
+    assert all((tmp_path / row[0]).is_file() for row in csv.reader(lines[1:]))
+
+
+@pytest.mark.one_backend
+def test_the_command_scores_on_a_folders_own_test_images(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("keras_vit_cli.model_flags.open_model", lambda _: model)
+    for part, dataset in (("train", TRAIN), ("test", TEST)):
+        for index in range(9):
+            (folder := tmp_path / part / str(dataset.labels[index])).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(dataset.image(index)).save(folder / f"{index}.png")
+    assert execute(build_parser().parse_args(["fewshot", str(tmp_path), "--shots=2", "--json"])) == 0
+    assert json.loads(capsys.readouterr().out)["test_images"] == 9
+
+
+@pytest.mark.one_backend
+def test_a_fingerprint_tells_precision_and_constants_apart(model):
+    def scaled(divisor):
+        images = keras.Input((16, 16, 3))
+        return fingerprint(keras.Model(images, model(images / divisor)))
+
+    assert scaled(2) == scaled(2) != scaled(3)
+    assert fingerprint(kv.with_config(model, dtype="mixed_bfloat16")) != fingerprint(model)

@@ -9,8 +9,9 @@ import pytest
 
 import keras_vit as kv
 from tests.tiny import pixels, randomized, run
-from tests.training.engine import jobs, worker
-from tests.training.engine.launch import launch
+from tests.training import jobs
+from tests.training.distributed import worker
+from tests.training.launch import launch
 
 BACKEND = keras.backend.backend()
 FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}

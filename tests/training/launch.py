@@ -10,7 +10,7 @@ from pathlib import Path
 
 import keras
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "examples" / "train_tpu.py"
 
 

@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from keras_vit.training.runs import callback, lock, resumable_fit
 from keras_vit.training.runs.folder import RunFolder
-from tests.training.engine import jobs
+from tests.training import jobs
 
 pytestmark = pytest.mark.one_backend
 

@@ -1,4 +1,4 @@
-"""One process of a distributed set-up: `python -m tests.training.engine.worker LAYOUTS FLAGS...`.
+"""One process of a distributed set-up: `python -m tests.training.worker LAYOUTS FLAGS...`.
 
 Starting one is slow, so it does everything for each layout, and leaves what it saw in the current folder.
 """
@@ -18,8 +18,8 @@ from keras_vit import config, inference
 from keras_vit.training import feeding
 from keras_vit.training.distributed import cluster, collectives, seeds
 from tests.tiny import TINY_BIT, pixels, randomized
-from tests.training.engine import jobs
-from tests.training.engine.launch import SCRIPT
+from tests.training import jobs
+from tests.training.launch import SCRIPT
 
 BACKEND = keras.backend.backend()
 # With kernels far larger than the activations, torch moves the activations and leaves partial sums.

@@ -14,7 +14,7 @@ from keras_vit import data
 from keras_vit.training import feeding
 from keras_vit.training.runs import resumable_fit
 from tests.tiny import run
-from tests.training.engine import jobs
+from tests.training import jobs
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.training.engine.launch import ROOT, launch
+from tests.training.launch import ROOT, launch
 
 
 # Five starts take minutes. Stopping and continuing are tested on each backend in test_loop.py.

@@ -14,8 +14,8 @@ from absl.testing import flagsaver
 import keras_vit as kv
 from keras_vit.training.distributed import checks, cluster, sharding
 from tests.tiny import randomized
-from tests.training.engine import jobs
-from tests.training.engine.launch import SCRIPT
+from tests.training import jobs
+from tests.training.launch import SCRIPT
 
 
 @pytest.fixture(scope="module")

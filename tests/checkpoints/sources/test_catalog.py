@@ -9,7 +9,7 @@ from keras_vit.config import VARIANTS
 pytestmark = pytest.mark.one_backend
 
 RELEASES = {(release.variant, release.tag): release for release in list_pretrained()}
-MANUAL = Path(__file__).parents[2] / "docs" / "weights.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "weights.md"
 
 
 def test_short_tags_prefer_the_papers_release_at_its_lowest_resolution():
