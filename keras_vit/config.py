@@ -17,6 +17,7 @@ from keras_vit.checks import (
     height_and_width,
     whole_number,
 )
+from keras_vit.fields import added
 
 Pooling = Literal["token", "avg", "map"]
 Positions = Literal["learned", "learned_2d", "sincos2d", "none"]
@@ -32,6 +33,10 @@ class Preprocessing:
     The photo is resized to `floor(size / crop_fraction)`, by its short side if `keep_aspect` and
     squashed otherwise, then centre-cropped; timm rounds the crop's offset where others floor it.
     The model itself computes `(pixels / 255 - mean) / std`.
+
+    Attributes:
+        round_long_side: big_vision rounds the long side of a resized photo, where others floor it.
+        pixel_max: The value that is white in files of more than 8 bits, such as 4095 for 12-bit pictures.
     """
 
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
@@ -41,6 +46,8 @@ class Preprocessing:
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
     round_crop_offset: bool = False
+    round_long_side: bool = added(False)
+    pixel_max: int | None = added(None)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(map(float, self.mean)))
@@ -52,6 +59,8 @@ class Preprocessing:
         if not 0 < self.crop_fraction <= 1:
             raise ValueError(f"crop_fraction={self.crop_fraction!r} must be above 0 and at most 1.")
         check_choice("interpolation", self.interpolation, get_args(Interpolation))
+        if self.pixel_max is not None:
+            object.__setattr__(self, "pixel_max", whole_number("pixel_max", self.pixel_max))
 
     def for_channels(self, channels: int) -> Preprocessing:
         """The same rule for another channel count; new channels take the average statistics."""
@@ -67,7 +76,10 @@ class Preprocessing:
 
 @dataclass(frozen=True, kw_only=True)
 class _ClassifierConfig:
-    """Input, head and regularisation, which every family has. `classes=0` means no head."""
+    """Input, head and regularisation, which every family has. `classes=0` means no head.
+
+    With `regression`, the head gives `classes` values and no activation follows it.
+    """
 
     image_size: tuple[int, int] = (224, 224)
     channels: int = 3
@@ -76,6 +88,7 @@ class _ClassifierConfig:
     head_bias: float = 0.0
     dropout_rate: float = 0.0
     drop_path_rate: float = 0.0
+    regression: bool = added(False, "task")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image_size", height_and_width("image_size", self.image_size))

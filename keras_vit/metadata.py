@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
+from keras_vit.fields import stored_dict
 
 FORMAT_VERSION = 1
 
@@ -89,7 +89,7 @@ class Metadata:
     @property
     def activation(self) -> str | None:
         """What follows the head: `"softmax"`, `"sigmoid"`, or `None` for logits and for no head."""
-        if not self.config.classes:
+        if not self.config.classes or self.config.regression:
             return None
         if self.options.classifier_activation == "auto":
             return "sigmoid" if self.config.multi_label else "softmax"
@@ -98,7 +98,7 @@ class Metadata:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, with a format version."""
         family = "vit" if isinstance(self.config, ViTConfig) else "resnet"
-        values = {"format_version": FORMAT_VERSION, "family": family, **dataclasses.asdict(self)}
+        values = {"format_version": FORMAT_VERSION, "family": family, **stored_dict(self)}
         return json.loads(json.dumps(values))
 
     @classmethod

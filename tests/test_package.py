@@ -15,7 +15,18 @@ from tests.tiny import TINY_VIT, randomized
 pytestmark = pytest.mark.one_backend
 
 TIERS = [
-    {"backend_choice", "checks", "config", "files", "labels", "metadata", "tables"},
+    {
+        "backend_choice",
+        "checks",
+        "config",
+        "extras",
+        "fields",
+        "files",
+        "labels",
+        "metadata",
+        "tables",
+        "tensors",
+    },
     {"layers"},
     {"models"},
     {"checkpoints", "data", "surgery"},

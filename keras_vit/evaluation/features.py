@@ -14,6 +14,7 @@ import numpy as np
 from keras_vit.data import Dataset, InputSpec
 from keras_vit.data.images.decode import as_numpy
 from keras_vit.evaluation.ridge import blocks_of_rows
+from keras_vit.fields import stored_repr
 from keras_vit.files import atomic_path
 from keras_vit.inference import iter_embed
 from keras_vit.models.graph.fingerprint import fingerprint
@@ -52,7 +53,8 @@ def feature_blocks(
 
 
 def _key(model: keras.Model, dataset: Dataset, layer: str) -> str:
-    digest = hashlib.sha256(repr((_CACHE_VERSION, fingerprint(model), InputSpec.of(model), layer)).encode())
+    spec = stored_repr(InputSpec.of(model))
+    digest = hashlib.sha256(f"({_CACHE_VERSION}, {fingerprint(model)!r}, {spec}, {layer!r})".encode())
     # `Dataset.fingerprint` samples, and would miss an edited image. Reading all costs little beside a model.
     for image in map(dataset.raw, range(len(dataset))):
         if isinstance(image, str | os.PathLike):

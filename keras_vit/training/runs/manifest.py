@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from keras_vit.data import Dataset
+from keras_vit.fields import stored_fields
 from keras_vit.models import metadata_of
 from keras_vit.training.distributed.collectives import weights_fingerprint
 from keras_vit.training.recipes.recipe import Recipe
@@ -71,7 +72,7 @@ def _as_text(cell: str) -> str:
 def plain(value: Any) -> Any:
     """`value` as JSON values."""
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return plain(stored_fields(value))
     if isinstance(value, keras.layers.Layer):
         # Names and default seeds differ from one start to the next.
         config = {key: item for key, item in value.get_config().items() if key not in ("name", "seed")}
