@@ -25,6 +25,7 @@ from keras_vit.checkpoints.sources.hub import Folder, HubRepository
 from keras_vit.config import variant_of
 from keras_vit.labels import imagenet_names
 from keras_vit.models import Checkpoint
+from keras_vit.models.constructors import ModelArguments
 
 FORMATS: dict[str, ModuleType] = {"npz": google, "timm": timm, "transformers": transformers}
 
@@ -192,3 +193,8 @@ def read(source: str | os.PathLike[str]) -> Checkpoint:
     if release and revision in (None, release.revision):
         return _read_listed(dataclasses.replace(release, sha256=sha256 or release.sha256))
     return _read_remote(text, revision, sha256)
+
+
+def read_for(source: str | os.PathLike[str], arguments: ModelArguments) -> Checkpoint:
+    """`read`, for a model that will be built with these arguments."""
+    return read(source)
