@@ -25,6 +25,7 @@ TIERS = [
         "labels",
         "metadata",
         "tables",
+        "tensorflow_import",
         "tensors",
     },
     {"layers"},
