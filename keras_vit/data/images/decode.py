@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import keras
 import numpy as np
-from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 # A PIL image in mode L or RGB, or a (height, width, channels) array of uint8 or float32.
 # Each step keeps the form it was given, because a conversion costs as much as a cheap transform.
@@ -24,15 +24,6 @@ MAX_SIDE = 65_535
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # A caller's PIL image decodes on first use, and two workers may hold the same one.
 _SHARED_IMAGE_LOCK = threading.Lock()
 
@@ -61,8 +52,9 @@ def decode(source: Any, channels: int = 3, *, min_side: int | None = None, name:
         if isinstance(source, Image.Image):
             with _SHARED_IMAGE_LOCK:
                 _check_size(source.size)
-                source.load()
-            return _from_pil(source, channels)
+                image = source.copy()
+            image.format = source.format
+            return _from_pil(image, channels)
         if not is_encoded(source):
             return _from_array(as_numpy(source), channels)
         with _binary_file(source) as file:
@@ -186,7 +178,9 @@ def _cause(error: Exception) -> str:
 
 
 def _from_pil(image: Image.Image, channels: int) -> Pixels:
-    image = _upright(image)
+    # In place, so that the picture is upright even if Pillow then fails to rewrite a damaged EXIF block.
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_8_bits(image)
     if channels not in (1, 3):
@@ -198,15 +192,6 @@ def _from_pil(image: Image.Image, channels: int) -> Pixels:
         image = image.convert("RGB")
     mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    # ImageOps.exif_transpose copies every image and rewrites its EXIF block, which can fail.
-    try:
-        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # A damaged EXIF block leaves the picture usable.
-        return image
-    return image if turn is None else image.transpose(turn)
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
