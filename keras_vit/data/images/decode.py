@@ -14,6 +14,8 @@ import keras
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
+from keras_vit.extras import require
+
 # A PIL image in mode L or RGB, or a (height, width, channels) array of uint8 or float32.
 # Each step keeps the form it was given, because a conversion costs as much as a cheap transform.
 Pixels = Image.Image | np.ndarray
@@ -69,7 +71,7 @@ def decode(source: Any, channels: int = 3, *, min_side: int | None = None, name:
     except MemoryError:
         raise
     except ImportError as error:  # No fault of the file's, so it must not be skipped as one.
-        raise ImportError(f"Cannot read {name or name_of(source) or 'the image'}: {error}.") from error
+        raise ImportError(f"Cannot read {name or name_of(source) or 'the image'}. {error}") from error
     except Exception as error:  # Damaged files reach Pillow's callers as a dozen unrelated types.
         raise ImageError(f"Cannot read {name or name_of(source) or 'the image'}: {_cause(error)}.") from error
 
@@ -150,12 +152,8 @@ def _open(file: IO[bytes]) -> Image.Image:
         raise ValueError("the file is empty")
     if header[4:8] != b"ftyp" or header[8:12] not in HEIF_BRANDS:
         raise ValueError(f"it is damaged, or not an image in a known format ({', '.join(_formats())}, HEIC)")
-    try:
-        import pillow_heif
-    except ImportError:
-        raise ImportError('HEIC photos need pip install ".[heic]" in the clone of keras_vit') from None
     file.seek(0)
-    return pillow_heif.HeifImageFile(file)
+    return require("pillow_heif", "heic", "A HEIC photo").HeifImageFile(file)
 
 
 def _check_size(size: tuple[int, int]) -> None:
