@@ -57,6 +57,11 @@ class Dataset:
         kind = "unlabelled" if not self.labelled else "multi-label" if self.multi_label else "single-label"
         return f"<Dataset of {len(self):,} images in {len(self.class_names):,} classes, {kind}>"
 
+    @property
+    def store(self) -> Store:
+        """Where the images are kept."""
+        return self._store
+
     def source(self, index: int) -> str:
         """The image's path, or another name if it has none."""
         return self._store.name(self._row(index))
@@ -65,12 +70,12 @@ class Dataset:
         """The image as it is stored (a path, bytes or an array), for `prepare_image`."""
         return self._store[self._row(index)]
 
-    def image(self, index: int) -> np.ndarray:
+    def image(self, index: int, *, pixel_max: int | None = None) -> np.ndarray:
         """The upright image at full size: RGB (height, width, 3), or the stored array."""
         raw = self.raw(index)
-        return (
-            raw if isinstance(raw, np.ndarray) else np.array(to_array(decode(raw, name=self.source(index))))
-        )
+        if isinstance(raw, np.ndarray):
+            return raw
+        return np.array(to_array(decode(raw, name=self.source(index), pixel_max=pixel_max)))
 
     @property
     def labels(self) -> np.ndarray:
@@ -160,7 +165,7 @@ class Dataset:
 
         def problem(index: int) -> str | None:
             try:
-                decode(self.raw(index), channels, min_side=1, name=self.source(index))
+                decode(self.raw(index), channels, min_side=1, name=self.source(index), warn=False)
             except ImageError as error:
                 return str(error)
             return None

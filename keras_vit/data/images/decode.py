@@ -14,7 +14,10 @@ import keras
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
+from keras_vit.checks import whole_number
+from keras_vit.data.images.depth import WhiteLevel
 from keras_vit.extras import require
+from keras_vit.tables import escaped
 
 # A PIL image in mode L or RGB, or a (height, width, channels) array of uint8 or float32.
 # Each step keeps the form it was given, because a conversion costs as much as a cheap transform.
@@ -26,6 +29,7 @@ MAX_SIDE = 65_535
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_ARCHIVE_STARTS = (b"PK\3\4", b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"(\xb5/\xfd", b"7z\xbc\xaf", b"Rar!\x1a")
 # A caller's PIL image decodes on first use, and two workers may hold the same one.
 _SHARED_IMAGE_LOCK = threading.Lock()
 
@@ -34,46 +38,72 @@ class ImageError(ValueError):
     """An image that cannot be read. The message names it."""
 
 
-def load_image(source: Any) -> np.ndarray:
+def load_image(source: Any, *, pixel_max: int | None = None) -> np.ndarray:
     """Read a path, an open binary file, encoded bytes or a PIL image as upright uint8 (height, width, 3).
 
     EXIF orientation is applied, 16-bit values are scaled and transparency is composited on white.
 
+    Args:
+        pixel_max: The value that is white in a picture of more than 8 bits, such as 4095 for 12 bits.
+
     Example:
         photo = load_image("cat.jpg")
     """
-    return np.array(to_uint8(decode(source)))
+    pixel_max = None if pixel_max is None else whole_number("pixel_max", pixel_max)
+    return np.array(to_uint8(decode(source, pixel_max=pixel_max)))
 
 
-def decode(source: Any, channels: int = 3, *, min_side: int | None = None, name: str | None = None) -> Pixels:
+def decode(
+    source: Any,
+    channels: int = 3,
+    *,
+    min_side: int | None = None,
+    name: str | None = None,
+    pixel_max: int | None = None,
+    warn: bool = True,
+) -> Pixels:
     """Read any one image with `channels` channels, or raise an `ImageError` that names it.
 
     With `min_side`, a JPEG may be decoded at a smaller scale that keeps both sides at least that long.
+    `pixel_max` is the model's; a caller that does not know it passes `warn=False`.
     """
+    white = WhiteLevel(pixel_max)
     try:
-        if isinstance(source, Image.Image):
-            with _SHARED_IMAGE_LOCK:
-                _check_size(source.size)
-                image = source.copy()
-            image.format = source.format
-            return _from_pil(image, channels)
-        if not is_encoded(source):
-            return _from_array(as_numpy(source), channels)
-        with _binary_file(source) as file:
-            image = _open(file)
-            _check_size(image.size)
-            if min_side:
-                image.draft(None, (min_side, min_side))
-            if channels not in (1, 3) and image.format == "TIFF" and len(image.getbands()) == 1:
-                return _from_pages(image, channels)
-            image.load()
-            return _from_pil(image, channels)
+        pixels = _decode(source, channels, min_side, white)
     except MemoryError:
         raise
-    except ImportError as error:  # No fault of the file's, so it must not be skipped as one.
-        raise ImportError(f"Cannot read {name or name_of(source) or 'the image'}. {error}") from error
     except Exception as error:  # Damaged files reach Pillow's callers as a dozen unrelated types.
-        raise ImageError(f"Cannot read {name or name_of(source) or 'the image'}: {_cause(error)}.") from error
+        problem = f"Cannot read {name or name_of(source) or 'the image'}"
+        if isinstance(error, ImportError):  # No fault of the file's, so it must not be skipped as one.
+            raise ImportError(escaped(f"{problem}. {error}")) from error
+        raise ImageError(escaped(f"{problem}: {_cause(error)}.")) from error
+    if warn and white.doubt:
+        white.warn_once(name or name_of(source) or "an image")
+    return pixels
+
+
+def _decode(source: Any, channels: int, min_side: int | None, white: WhiteLevel) -> Pixels:
+    if isinstance(source, Image.Image):
+        with _SHARED_IMAGE_LOCK:
+            _check_size(source.size)
+            image = source.copy()
+        image.format = source.format
+        return _from_pil(image, channels, white)
+    if not is_encoded(source):
+        return _from_array(as_numpy(source), channels, white)
+    with _binary_file(source) as file:
+        image = _open(file)
+        _check_size(image.size)
+        if min_side:
+            image.draft(None, (min_side, min_side))
+        if channels not in (1, 3) and image.format == "TIFF" and len(image.getbands()) == 1:
+            return _from_pages(image, channels, white)
+        return _from_pil(white.load(image, lambda: _open(file)), channels, white)
+
+
+def is_archive(header: bytes) -> bool:
+    """Whether a file's first 262 bytes are those of a zip, tar, gzip, bzip2, xz, zstd, 7z or rar file."""
+    return header.startswith(_ARCHIVE_STARTS) or header[257:262] == b"ustar"
 
 
 def is_encoded(source: Any) -> bool:
@@ -147,9 +177,11 @@ def _open(file: IO[bytes]) -> Image.Image:
         return Image.open(file, formats=_formats())
     except UnidentifiedImageError:
         file.seek(0)
-        header = file.read(12)
+        header = file.read(262)
     if not header:
         raise ValueError("the file is empty")
+    if is_archive(header):
+        raise ValueError("it is an archive; unpack it and pass the folder")
     if header[4:8] != b"ftyp" or header[8:12] not in HEIF_BRANDS:
         raise ValueError(f"it is damaged, or not an image in a known format ({', '.join(_formats())}, HEIC)")
     file.seek(0)
@@ -175,54 +207,38 @@ def _cause(error: Exception) -> str:
     return detail if type(error) is ValueError else f"it is truncated or damaged ({detail})"
 
 
-def _from_pil(image: Image.Image, channels: int) -> Pixels:
+def _from_pil(image: Image.Image, channels: int, white: WhiteLevel) -> Pixels:
     # In place, so that the picture is upright even if Pillow then fails to rewrite a damaged EXIF block.
     with contextlib.suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":
-        image = _to_8_bits(image)
+        image = white.grey_to_8_bits(image)
     if channels not in (1, 3):
-        return _from_array(np.asarray(image), channels)
+        return _from_array(np.asarray(image), channels, white)
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode not in ("L", "RGB"):
         image = image.convert("RGB")
     mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep greyscale, which Pillow's `convert` would clip to white."""
-    values = np.asarray(image)
-    # Floats and 32-bit integers do not say what white is: take the usual level that holds them.
-    levels = {"F": (1, 255, 65535), "I": (65535,) if image.format == "PPM" else (255, 65535)}
-    low, high = values.min(), values.max()
-    slack = 0.1 if image.mode == "F" else 0.0
-    fitting = [x for x in levels.get(image.mode, (65535,)) if -slack * x <= low and high <= (1 + slack) * x]
-    if not fitting:
-        raise ValueError(f"its values run from {low} to {high}; scale them to 0..255 and pass an array")
-    scaled = to_uint8(values * np.float32(255 / fitting[0]))[..., 0]
-    if "transparency" in image.info:
-        scaled[values == image.info["transparency"]] = 255
-    return Image.fromarray(scaled)
-
-
-def _from_pages(image: Image.Image, channels: int) -> Pixels:
+def _from_pages(image: Image.Image, channels: int, white: WhiteLevel) -> Pixels:
     """A TIFF with one greyscale page per channel, as microscopes write them."""
     if (pages := getattr(image, "n_frames", 1)) != channels:
         raise ValueError(f"it has {pages} greyscale page(s) and the model takes {channels} channels")
     planes = []
     for page in ImageSequence.Iterator(image):
         _check_size(page.size)
-        planes.append(np.array(_from_pil(page, 1)))
+        page.load()
+        planes.append(np.array(_from_pil(page, 1, white)))
     return np.stack(planes, axis=-1)
 
 
-def _from_array(array: np.ndarray, channels: int) -> Pixels:
+def _from_array(array: np.ndarray, channels: int, white: WhiteLevel) -> Pixels:
     if array.ndim not in (2, 3) or not array.size:
         raise ValueError(f"its shape is {array.shape}, and one image is (height, width, channels)")
-    array = _on_byte_scale(np.atleast_3d(array))
+    array = _on_byte_scale(np.atleast_3d(array), white)
     found = array.shape[-1]
     if found == channels:
         return array
@@ -230,7 +246,7 @@ def _from_array(array: np.ndarray, channels: int) -> Pixels:
         hint = "; move the channels to the last axis" if array.shape[0] in (1, 3, channels) else ""
         raise ValueError(f"its shape is {array.shape} and the model takes {channels} channel(s){hint}")
     if array.dtype == np.uint8:
-        return _from_pil(Image.fromarray(array[..., 0] if found == 1 else array), channels)
+        return _from_pil(Image.fromarray(array[..., 0] if found == 1 else array), channels, white)
     if found in (2, 4):
         opacity = array[..., -1:] / 255
         array = array[..., :-1] * opacity + 255 * (1 - opacity)
@@ -239,13 +255,13 @@ def _from_array(array: np.ndarray, channels: int) -> Pixels:
     return np.broadcast_to(array, (*array.shape[:2], channels))
 
 
-def _on_byte_scale(array: np.ndarray) -> np.ndarray:
+def _on_byte_scale(array: np.ndarray, white: WhiteLevel) -> np.ndarray:
     if array.dtype == np.uint8:
         return array
     if array.dtype == bool:
         return array * np.uint8(255)
     if array.dtype.kind == "u" and array.itemsize == 2:
-        return array / np.float32(257)
+        return white.scale(array)
     if array.dtype.kind in "iu":
         if array.min() < 0 or array.max() > 255:
             raise ValueError(

@@ -1,4 +1,5 @@
 import io
+import shutil
 import struct
 import sys
 import zlib
@@ -67,6 +68,15 @@ def test_damaged_exif_leaves_the_picture():
     assert_is_picture(load_image(encoded(PICTURE, "PNG", exif=b"Exif\0\0nonsense")))
 
 
+def test_exif_that_cannot_be_written_back_still_turns_the_picture():
+    # The resolution is text here, where a fraction belongs.
+    entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    data = encoded(STORED[6], "PNG", exif=exif)
+    for source in (data, Image.open(io.BytesIO(data))):
+        assert_is_picture(load_image(source))
+
+
 @pytest.mark.parametrize(
     ("mode", "format", "tolerance"),
     [
@@ -132,7 +142,8 @@ def test_greyscale_of_any_depth_is_scaled_not_clipped(source):
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
 def test_a_dark_16_bit_image_stays_dark(format):
-    assert load_image(encoded(np.full((2, 2), 250, np.uint16), format)).max() == 1
+    with pytest.warns(UserWarning, match="pixel_max"):
+        assert load_image(encoded(np.full((2, 2), 250, np.uint16), format)).max() == 1
 
 
 def test_transparency_is_composited_on_white():
@@ -186,6 +197,18 @@ def test_a_file_that_is_no_image_is_named(tmp_path, content):
     (tmp_path / "page.jpg").write_bytes(content)
     with pytest.raises(ImageError, match=r"page\.jpg: .*not an image"):
         load_image(tmp_path / "page.jpg")
+
+
+@pytest.mark.parametrize("format", ["zip", "tar", "gztar", "bztar", "xztar"])
+def test_an_archive_is_called_one(tmp_path, format):
+    (tmp_path / "a.png").write_bytes(encoded(PICTURE, "PNG"))
+    with pytest.raises(ImageError, match=r"photos\..*is an archive; unpack it"):
+        load_image(shutil.make_archive(tmp_path / "photos", format, tmp_path, "a.png"))
+
+
+def test_control_characters_in_a_name_stay_text(tmp_path):
+    with pytest.raises(ImageError, match=r"a\\x1b\[2J\\n\.png: no such file"):
+        load_image(tmp_path / "a\x1b[2J\n.png")
 
 
 def test_a_missing_file_is_named(tmp_path):
