@@ -17,9 +17,10 @@ from keras_vit import layers
 from keras_vit.checks import check_choice, check_rate, height_and_width, whole_number
 from keras_vit.config import Config, ViTConfig
 from keras_vit.data import Augmentation
+from keras_vit.fields import added
 from keras_vit.models import metadata_of
 from keras_vit.surgery import with_config
-from keras_vit.training.distributed.collectives import to_numpy
+from keras_vit.tensors import to_numpy
 from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
 from keras_vit.training.optim.layerwise import layer_rate_scales
 from keras_vit.training.optim.optimizers import AdamW, Momentum
@@ -56,6 +57,8 @@ class Recipe:
         last_blocks: Train only this many blocks and what follows them.
         lora_rank: Train only the head and adapters of this rank, and merge those at the end.
         remat: Recompute each block in the backward pass.
+        tf32: Allow or forbid TF32 in float32 products. `None` leaves the backend's setting: on in JAX and
+            TensorFlow, off in torch.
         sweep_rates, held_out: The rates that `sweep` tries, and the fraction of the data it scores them on.
 
     Example:
@@ -101,6 +104,7 @@ class Recipe:
     lora_rank: int = 0
     remat: bool = False
     precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] | None = None
+    tf32: bool | None = added(None)
 
     sweep_rates: tuple[float, ...] = ()
     held_out: float = 0.1
@@ -146,6 +150,7 @@ class Recipe:
         check_choice("objective", self.objective, ("labels", "masked_patches"))
         check_choice("distillation", self.distillation, ("hard", "soft"))
         check_choice("precision", self.precision, (None, "float32", "mixed_bfloat16", "mixed_float16"))
+        check_choice("tf32", self.tf32, (None, True, False))
         if not isinstance(self.augmentation, Augmentation):
             raise ValueError(f"augmentation={self.augmentation!r} must be a keras_vit.data.Augmentation.")
         if not isinstance(self.architecture, Mapping):

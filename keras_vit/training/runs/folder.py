@@ -158,7 +158,7 @@ class RunFolder:
         try:
             with self.open(SETTINGS) as file:
                 stored = json.load(file)
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
         return stored if isinstance(stored, dict) and {"format", "run"} <= set(stored) else None
 

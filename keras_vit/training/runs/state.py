@@ -49,6 +49,11 @@ def state_of(model: keras.Model) -> list[keras.Variable]:
     return [*model.variables, *model.optimizer.variables]
 
 
+def checkpoint_names(folder: RunFolder) -> list[str]:
+    files = folder.names_in(FOLDER)
+    return [file.removesuffix(".npz") for file in files if re.fullmatch(rf"(\d+|{_FINAL})\.npz", file)]
+
+
 class Checkpoints:
     """Saves and restores one model in one folder, keeping the last two. Every process calls each method."""
 
@@ -73,8 +78,7 @@ class Checkpoints:
 
     def newest(self) -> str | None:
         """The name of the latest sound checkpoint. This one method needs no other process."""
-        files = self._folder.names_in(FOLDER)
-        names = [file.removesuffix(".npz") for file in files if re.fullmatch(rf"(\d+|{_FINAL})\.npz", file)]
+        names = checkpoint_names(self._folder)
         for name in sorted(names, key=lambda name: (name == _FINAL, len(name), name), reverse=True):
             if self._is_sound(name):
                 return name
