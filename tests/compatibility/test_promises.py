@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from tests.compatibility import stored, surface
+from tests.compatibility import stored, stored_suites, surface
 from tests.tiny import run
 
 HERE = Path(__file__).parent
@@ -89,6 +90,25 @@ def test_a_stored_run_continues(folder, expected, name):
 def test_a_stored_study_keeps_its_results(folder):
     with stored.ledger(folder / "study") as results:
         assert results.result("seed_0", lambda _: pytest.fail("The run was repeated.")) == 0.5
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("name", [*stored_suites.MODELS, "table2"])
+def test_a_stored_suite_knows_its_model_and_keeps_its_results(folder, name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)  # No run can be repeated without data.
+    if name == "table2":
+        found, key = stored_suites.table2(folder).columns["pets"], "table2"
+    else:
+        found, key = stored_suites.vtab(folder, name).tasks["dtd"], f"vtab_{name}"
+    (result,) = json.loads((folder / "suites" / key / "results.json").read_text())["results"].values()
+    assert found.accuracies == (result["pets"] if name == "table2" else result,)
+
+
+@pytest.mark.one_backend
+def test_a_stored_feature_cache_is_used(folder):
+    before = list((folder / "features").iterdir())
+    stored_suites.few_shot(folder)
+    assert list((folder / "features").iterdir()) == before
 
 
 def raise_version(path, member=None):
