@@ -1,13 +1,14 @@
 """What a model is, as frozen values, and the one table of variants.
 
-Field names are stored in `.keras` files: add fields with defaults, never rename them.
+Field names are stored in `.keras` files: never rename one, and declare a new one with `added`.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from keras_vit.checks import (
     check_choice,
@@ -17,7 +18,7 @@ from keras_vit.checks import (
     height_and_width,
     whole_number,
 )
-from keras_vit.fields import added
+from keras_vit.fields import added, names_with_role, tagged
 
 Pooling = Literal["token", "avg", "map"]
 Positions = Literal["learned", "learned_2d", "sincos2d", "none"]
@@ -81,13 +82,13 @@ class _ClassifierConfig:
     With `regression`, the head gives `classes` values and no activation follows it.
     """
 
-    image_size: tuple[int, int] = (224, 224)
-    channels: int = 3
-    classes: int = 1000
-    multi_label: bool = False
-    head_bias: float = 0.0
-    dropout_rate: float = 0.0
-    drop_path_rate: float = 0.0
+    image_size: tuple[int, int] = tagged((224, 224), "task")
+    channels: int = tagged(3, "task")
+    classes: int = tagged(1000, "task")
+    multi_label: bool = tagged(False, "task")
+    head_bias: float = tagged(0.0, "task")
+    dropout_rate: float = tagged(0.0, "training")
+    drop_path_rate: float = tagged(0.0, "training")
     regression: bool = added(False, "task")
 
     def __post_init__(self) -> None:
@@ -118,15 +119,17 @@ class ResNetConfig(_ClassifierConfig):
         pool_pads_with_zeros: BiT only. Google's root pool sees a border of zeros; big_vision's ignores it.
     """
 
-    units: tuple[int, ...] = (3, 4, 6, 3)
-    width_factor: float = 1
-    root_width: int | None = None
-    preactivation: bool = True
-    groups: int = 32
-    norm_epsilon: float = 1e-5
-    kernel_epsilon: float = 1e-10
-    kernel_epsilon_on_variance: bool = True
-    pool_pads_with_zeros: bool = True
+    family: ClassVar[str] = "resnet"
+
+    units: tuple[int, ...] = tagged((3, 4, 6, 3), "structure")
+    width_factor: float = tagged(1, "structure")
+    root_width: int | None = tagged(None, "structure")
+    preactivation: bool = tagged(True, "structure")
+    groups: int = tagged(32, "option")
+    norm_epsilon: float = tagged(1e-5, "numerics")
+    kernel_epsilon: float = tagged(1e-10, "numerics")
+    kernel_epsilon_on_variance: bool = tagged(True, "numerics")
+    pool_pads_with_zeros: bool = tagged(True, "numerics")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,6 +166,30 @@ class ResNetConfig(_ClassifierConfig):
         return 4 * 2 ** max(len(self.units) - 1, 0)
 
 
+@dataclass(frozen=True)
+class TokenLayout:
+    """The order of a ViT's tokens: the class token, the distillation token, then the patches row by row.
+
+    Attributes:
+        prefix: Tokens in front of the patches.
+        positioned: Those of them that have a row in a learned position table.
+        read: Leading tokens that the head reads; 0 if it pools the patches.
+    """
+
+    grid: tuple[int, int]
+    prefix: int
+    positioned: int
+    read: int
+
+    @property
+    def patches(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def count(self) -> int:
+        return self.prefix + self.patches
+
+
 @dataclass(frozen=True, kw_only=True)
 class ViTConfig(_ClassifierConfig):
     """A Vision Transformer. The default is B/16 with the numerics of Google's code.
@@ -181,25 +208,27 @@ class ViTConfig(_ClassifierConfig):
         patch_dropout_rate: The share of patches left out in training, unless the output is every patch.
     """
 
-    patch_size: int = 16
-    width: int = 768
-    depth: int = 12
-    heads: int = 12
-    mlp_width: int = 3072
-    stem: ResNetConfig | None = None
-    stem_output: tuple[int, int, int] | None = None
-    pooling: Pooling = "token"
-    class_token: bool | None = None
-    norm_after_pooling: bool = False
-    distillation_token: bool = False
-    pre_logits: bool = False
-    qkv_bias: bool = True
-    positions: Positions = "learned"
-    position_resize: PositionResize = "aligned_bilinear"
-    gelu: Gelu = "tanh"
-    norm_epsilon: float = 1e-6
-    attention_dropout_rate: float = 0.0
-    patch_dropout_rate: float = 0.0
+    family: ClassVar[str] = "vit"
+
+    patch_size: int = tagged(16, "structure")
+    width: int = tagged(768, "structure")
+    depth: int = tagged(12, "structure")
+    heads: int = tagged(12, "structure")
+    mlp_width: int = tagged(3072, "structure")
+    stem: ResNetConfig | None = tagged(None, "structure")
+    stem_output: tuple[int, int, int] | None = tagged(None, "option")
+    pooling: Pooling = tagged("token", "option")
+    class_token: bool | None = tagged(None, "option")
+    norm_after_pooling: bool = tagged(False, "option")
+    distillation_token: bool = tagged(False, "option")
+    pre_logits: bool = tagged(False, "task")
+    qkv_bias: bool = tagged(True, "option")
+    positions: Positions = tagged("learned", "option")
+    position_resize: PositionResize = tagged("aligned_bilinear", "numerics")
+    gelu: Gelu = tagged("tanh", "numerics")
+    norm_epsilon: float = tagged(1e-6, "numerics")
+    attention_dropout_rate: float = tagged(0.0, "training")
+    patch_dropout_rate: float = tagged(0.0, "training")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -238,9 +267,14 @@ class ViTConfig(_ClassifierConfig):
         return self.pooling == "token" if self.class_token is None else self.class_token
 
     @property
+    def tokens(self) -> TokenLayout:
+        learned = self.has_class_token + self.distillation_token
+        return TokenLayout(self.grid, learned, learned, learned if self.pooling == "token" else 0)
+
+    @property
     def prefix_tokens(self) -> int:
         """Tokens in front of the patches."""
-        return self.has_class_token + self.distillation_token
+        return self.tokens.prefix
 
     @property
     def stride(self) -> int:
@@ -258,6 +292,7 @@ class ViTConfig(_ClassifierConfig):
 
 
 Config = ViTConfig | ResNetConfig
+CONFIGS: dict[str, type[Config]] = {kind.family: kind for kind in get_args(Config)}
 
 
 def hybrid_stem(units: tuple[int, ...], **overrides: Any) -> ResNetConfig:
@@ -316,11 +351,12 @@ VARIANTS: dict[str, Config] = {
 
 
 def variant_of(config: Config) -> str | None:
-    """The name of the variant with this config's layer sizes, whatever its input, head and numerics."""
+    """The name of the variant with this config's structure, whatever its input, head and numerics."""
 
-    def sizes(c: Config | None) -> object:
-        if isinstance(c, ViTConfig):
-            return c.patch_size, c.width, c.depth, c.heads, c.mlp_width, sizes(c.stem)
-        return c and (c.units, c.width_factor, c.root_width, c.preactivation)
+    def structure(value: Any) -> object:
+        if not isinstance(value, Config):
+            return value
+        return value.family, [structure(getattr(value, name)) for name in names_with_role(value, "structure")]
 
-    return next((name for name, variant in VARIANTS.items() if sizes(variant) == sizes(config)), None)
+    wanted = structure(config)
+    return next((name for name, variant in VARIANTS.items() if structure(variant) == wanted), None)

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeVar
 
 _T = TypeVar("_T")
 
-# What a config field decides. Weights can follow a change of any but "structure" and "embedding", which
-# also name a variant; "embedding" is structure that one variant may have or lack, such as its pooling.
-Role = Literal["structure", "embedding", "task", "numerics", "training"]
+# What a config field decides. "structure" names a variant, and an "option" is structure that one variant
+# may have or lack, such as its pooling. Weights can follow a change of the other three.
+Role = Literal["structure", "option", "task", "numerics", "training"]
 
 
 def tagged(default: _T, role: Role) -> _T:

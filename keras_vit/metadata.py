@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keras_vit.checks import check_choice, whole_number
-from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
+from keras_vit.config import CONFIGS, Config, Preprocessing, ResNetConfig
 from keras_vit.fields import stored_dict
 
 FORMAT_VERSION = 1
@@ -97,8 +97,7 @@ class Metadata:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, with a format version."""
-        family = "vit" if isinstance(self.config, ViTConfig) else "resnet"
-        values = {"format_version": FORMAT_VERSION, "family": family, **stored_dict(self)}
+        values = {"format_version": FORMAT_VERSION, "family": self.config.family, **stored_dict(self)}
         return json.loads(json.dumps(values))
 
     @classmethod
@@ -112,7 +111,7 @@ class Metadata:
         if config.get("stem"):
             config["stem"] = ResNetConfig(**config["stem"])
         return cls(
-            config=ViTConfig(**config) if values["family"] == "vit" else ResNetConfig(**config),
+            config=CONFIGS[values["family"]](**config),
             preprocessing=Preprocessing(**values["preprocessing"]),
             class_names=values["class_names"],
             provenance=Provenance(**values["provenance"]),

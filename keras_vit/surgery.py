@@ -12,6 +12,7 @@ import numpy as np
 from keras_vit import layers
 from keras_vit.checks import height_and_width, whole_number
 from keras_vit.config import Config, ViTConfig
+from keras_vit.fields import names_with_role
 from keras_vit.layers.base import Composite
 from keras_vit.metadata import Options
 from keras_vit.models.adapt import adapt, backbone_config
@@ -32,12 +33,6 @@ from keras_vit.models.graph.lookup import (
     steps_of,
 )
 from keras_vit.models.weights import Checkpoint, merge_adapters, weights_as_they_are
-
-_FREE_FIELDS = (
-    *("image_size", "channels", "classes", "multi_label", "head_bias", "pre_logits"),
-    *("dropout_rate", "attention_dropout_rate", "drop_path_rate", "patch_dropout_rate"),
-    *("gelu", "position_resize", "norm_epsilon", "kernel_epsilon", "kernel_epsilon_on_variance"),
-)
 
 
 def with_resolution(model: keras.Model, size: int | tuple[int, int] | None) -> keras.Model:
@@ -186,11 +181,9 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
     old = checkpoint.config
     # Training moves every norm's scale off its initial 1.
     untrained = (checkpoint.arrays.get("encoder_norm/gamma", np.zeros(1)) == 1).all()
-    allowed = [
-        name
-        for name in (*_FREE_FIELDS, *(("pooling", "positions") if untrained else ()))
-        if hasattr(old, name)
-    ]
+    allowed = names_with_role(old, "task", "training", "numerics") + ["pooling", "positions"] * bool(
+        untrained
+    )
     for name, value in changes.items():
         if name not in allowed and (not hasattr(old, name) or getattr(old, name) != value):
             raise ValueError(

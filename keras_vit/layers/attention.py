@@ -9,10 +9,21 @@ from keras import ops
 
 from keras_vit.checks import whole_number
 from keras_vit.layers import backend_ops, initializers
-from keras_vit.layers.base import Composite
+from keras_vit.layers.base import Composite, Shapes, dense_shapes
 from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.residual import dropout
+
+
+def shapes(width: int, qkv_bias: bool = True) -> Shapes:
+    found: Shapes = {}
+    for part in ("query", "key", "value", "out"):
+        found |= dense_shapes(part, width, width, qkv_bias or part == "out")
+    return found
+
+
+def macs(width: int, queries: int, tokens: int) -> int:
+    return 2 * width * ((queries + tokens) * width + queries * tokens)
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -73,6 +84,16 @@ class Attention(Composite):
         (projected,) = split_only_along({0: x.shape[0], 1: self.heads}, projected)
         return ops.reshape(projected, (-1, tokens, self.heads, self.width // self.heads))
 
+    def _queries_and_keys(self, tokens: Any, queries: Any) -> tuple[Any, Any]:
+        """What every form of attention compares. An option that changes them must also clear `_is_plain`."""
+        return self._project(queries, self.query, self.query_lora), self._project(tokens, self.key)
+
+    def _is_plain(self, tokens: Any) -> bool:
+        """Whether keys and values are bare products of the tokens, which `_mix_for_one` need not form."""
+        return self.value_lora is None and all(
+            backend_ops.is_plain(d, tokens) for d in (self.key, self.value)
+        )
+
     def _logits(self, q: Any, k: Any, bias: Any = None) -> Any:
         q = ops.transpose(q, (0, 2, 1, 3)) * (self.width // self.heads) ** -0.5
         logits = ops.cast(ops.matmul(q, ops.transpose(k, (0, 2, 3, 1))), "float32")
@@ -80,26 +101,25 @@ class Attention(Composite):
 
     def probabilities(self, tokens: Any, queries: Any = None) -> Any:
         """The attention weights: float32 `(batch, heads, queries, tokens)`, rows summing to one."""
-        q = self._project(tokens if queries is None else queries, self.query, self.query_lora)
-        return ops.softmax(self._logits(q, self._project(tokens, self.key)))
+        return ops.softmax(
+            self._logits(*self._queries_and_keys(tokens, tokens if queries is None else queries))
+        )
 
     def call(self, tokens: Any, queries: Any = None, keep: Any = None) -> Any:
         return self.attend(tokens, tokens if queries is None else queries, keep)[0]
 
     def attend(self, tokens: Any, queries: Any, keep: Any = None, bias: Any = None) -> tuple[Any, Any]:
         """The output, and any keys that it made. `bias`, `(batch, 1, 1, tokens)`, joins the logits."""
-        q = self._project(queries, self.query, self.query_lora)
-        alone = queries.shape[1] == 1 and keep is None and self.value_lora is None
-        if alone and backend_ops.is_plain(self.key, tokens) and backend_ops.is_plain(self.value, tokens):
-            mixed, k = self._mix_for_one(q, tokens, bias), None
+        if queries.shape[1] == 1 and keep is None and self._is_plain(tokens):
+            mixed, k = self._mix_for_one(tokens, queries, bias), None
         else:
-            mixed, k = self._mix(q, tokens, keep, bias)
+            mixed, k = self._mix(tokens, queries, keep, bias)
         (mixed,) = split_only_along({0: tokens.shape[0], 1: self.heads}, ops.reshape(mixed, (-1, self.width)))
         return ops.reshape(backend_ops.project(self.out, mixed), (-1, *ops.shape(queries)[1:])), k
 
-    def _mix(self, q: Any, tokens: Any, keep: Any, bias: Any) -> tuple[Any, Any]:
+    def _mix(self, tokens: Any, queries: Any, keep: Any, bias: Any) -> tuple[Any, Any]:
         """The paper's equations 5 to 7: each query's weighted mean of the values, and the keys."""
-        k = self._project(tokens, self.key)
+        q, k = self._queries_and_keys(tokens, queries)
         v = self._project(tokens, self.value, self.value_lora)
         fused = keep is None and backend_ops.has_fused_attention(q)
         # Keras's fused path takes a process's part for the whole, which holds for samples and heads alone.
@@ -115,12 +135,12 @@ class Attention(Composite):
             mixed = ops.matmul(dropout(ops.cast(ops.softmax(logits), v.dtype), self.dropout_rate, keep), v)
         return ops.transpose(mixed, (0, 2, 1, 3)), k
 
-    def _mix_for_one(self, q: Any, tokens: Any, bias: Any) -> Any:
+    def _mix_for_one(self, tokens: Any, queries: Any, bias: Any) -> Any:
         """`_mix` for a lone query, with the products reordered so that no token is projected.
 
         `q (x K)' = (q K') x'` and `p (x V) = (p x) V`.
         """
-        depth = self.width // self.heads
+        q, depth = self._project(queries, self.query, self.query_lora), self.width // self.heads
         key, value = (
             ops.reshape(ops.cast(dense.kernel, q.dtype), (self.width, self.heads, depth))
             for dense in (self.key, self.value)

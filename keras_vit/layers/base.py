@@ -8,15 +8,26 @@ from typing import Any, Self
 
 import keras
 
+Shapes = dict[str, tuple[int, ...]]
 
-def arguments_of(cls: type) -> list[str]:
-    # The nearest constructor of this package, so that a user's subclass is free to add its own.
+
+def nested(name: str, shapes: Shapes) -> Shapes:
+    return {f"{name}/{path}": shape for path, shape in shapes.items()}
+
+
+def norm_shapes(name: str, width: int) -> Shapes:
+    return nested(name, {"gamma": (width,), "beta": (width,)})
+
+
+def dense_shapes(name: str, inputs: int, units: int, bias: bool = True) -> Shapes:
+    return nested(name, {"kernel": (inputs, units)} | ({"bias": (units,)} if bias else {}))
+
+
+def arguments_of(cls: type) -> dict[str, Any]:
+    """The arguments and defaults of the nearest constructor of ours; a user's subclass may add its own."""
     ours = next(c for c in cls.__mro__ if "__init__" in vars(c) and c.__module__.startswith("keras_vit."))
-    return [
-        name
-        for name in inspect.signature(vars(ours)["__init__"]).parameters
-        if name not in ("self", "args", "kwargs")
-    ]
+    parameters = inspect.signature(vars(ours)["__init__"]).parameters
+    return {name: each.default for name, each in parameters.items() if name not in ("self", "args", "kwargs")}
 
 
 class Composite(keras.layers.Layer):
@@ -24,7 +35,13 @@ class Composite(keras.layers.Layer):
 
     Keras rebuilds sublayers by calling the constructor, so by itself it forgets which were frozen,
     quantised or given LoRA, and then drops the optimiser's state. Sublayers made with `part` keep that.
+
+    Attributes:
+        added_arguments: Those newer than format 1. At their default they stay out of the config, so that
+            fingerprints hold and an earlier release opens the file.
     """
+
+    added_arguments: tuple[str, ...] = ()
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -43,9 +60,15 @@ class Composite(keras.layers.Layer):
             if isinstance(layer, Composite):
                 yield from ((f"{name}/{path}", inner) for path, inner in layer.parts())
 
+    def _stored_arguments(self, cls: type) -> dict[str, Any]:
+        return {
+            name: getattr(self, name)
+            for name, default in arguments_of(cls).items()
+            if name not in self.added_arguments or getattr(self, name) != default
+        }
+
     def get_config(self) -> dict[str, Any]:
-        arguments = arguments_of(type(self))
-        config = super().get_config() | {name: getattr(self, name) for name in arguments}
+        config = super().get_config() | self._stored_arguments(type(self))
         layers = {"": self, **dict(self.parts())}
         for path, layer in self.parts():
             state: dict[str, Any] = {}

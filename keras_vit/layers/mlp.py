@@ -10,8 +10,16 @@ from keras import ops
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import Gelu
 from keras_vit.layers import backend_ops, initializers
-from keras_vit.layers.base import Composite
+from keras_vit.layers.base import Composite, Shapes, dense_shapes
 from keras_vit.layers.residual import dropout
+
+
+def shapes(width: int, mlp_width: int) -> Shapes:
+    return dense_shapes("hidden", width, mlp_width) | dense_shapes("out", mlp_width, width)
+
+
+def macs(width: int, mlp_width: int, tokens: int) -> int:
+    return 2 * tokens * width * mlp_width
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")

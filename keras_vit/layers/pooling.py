@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_vit.checks import check_choice
-from keras_vit.layers import initializers
+from keras_vit.config import ViTConfig
+from keras_vit.layers import attention, initializers, mlp
 from keras_vit.layers.attention import Attention
-from keras_vit.layers.base import Composite
+from keras_vit.layers.base import Composite, Shapes, nested, norm_shapes
 from keras_vit.layers.mlp import Mlp
 
 
@@ -39,9 +41,22 @@ class TokenPooling(Composite):
         return input_shape[0], input_shape[2]
 
 
+def attention_pooling_shapes(config: ViTConfig) -> Shapes:
+    width = config.width
+    found = {"probe": (1, 1, width)} | nested("attention", attention.shapes(width))
+    return found | norm_shapes("mlp_norm", width) | nested("mlp", mlp.shapes(width, config.mlp_width))
+
+
+def attention_pooling_macs(config: ViTConfig, patches: int) -> int:
+    return attention.macs(config.width, 1, patches) + mlp.macs(config.width, config.mlp_width, 1)
+
+
 @keras.saving.register_keras_serializable(package="keras_vit")
 class AttentionPooling(Composite):
     """MAP pooling: a learned probe attends to the tokens after the prefix, and a residual MLP follows."""
+
+    # Inspection's hook: it is shown each input.
+    observer: Callable[[AttentionPooling, Any], None] | None = None
 
     def __init__(
         self,
@@ -80,6 +95,8 @@ class AttentionPooling(Composite):
         return self.attention.probabilities(tokens[:, self.prefix_tokens :], self._probes(tokens))
 
     def call(self, tokens: Any, sizes: Any = None) -> Any:
+        if self.observer:
+            self.observer(self, tokens)
         bias = (
             None
             if sizes is None

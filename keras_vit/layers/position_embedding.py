@@ -11,8 +11,15 @@ from keras import ops
 from keras_vit.checks import check_choice, height_and_width, whole_number
 from keras_vit.config import PositionResize, Positions
 from keras_vit.layers import initializers
-from keras_vit.layers.base import Composite
+from keras_vit.layers.base import Composite, Shapes
 from keras_vit.layers.interpolation import interpolation_matrix
+
+
+def shapes(kind: str, grid: tuple[int, int], prefix_tokens: int, width: int) -> Shapes:
+    rows, columns = grid
+    if kind == "learned_2d":
+        return {"rows": (rows, width // 2), "columns": (columns, width // 2)}
+    return {"table": (1, prefix_tokens + rows * columns, width)} if kind == "learned" else {}
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -57,14 +64,10 @@ class PositionEmbedding(Composite):
                 f"grid={rows, columns} and prefix_tokens={self.prefix_tokens} make {count} tokens, but the "
                 f"input has {tokens_shape[1]}; change either to fit it."
             )
-        if self.kind == "learned":
-            self.table = self._add_table("table", (1, count, self.width))
-        elif self.kind == "learned_2d":
-            self.rows = self._add_table("rows", (rows, self.width // 2))
-            self.columns = self._add_table("columns", (columns, self.width // 2))
-
-    def _add_table(self, name: str, shape: tuple[int, ...]) -> keras.Variable:
-        return self.add_weight(name=name, shape=shape, initializer=initializers.normal(0.02))
+        for name, shape in shapes(self.kind, (rows, columns), self.prefix_tokens, self.width).items():
+            setattr(
+                self, name, self.add_weight(name=name, shape=shape, initializer=initializers.normal(0.02))
+            )
 
     def call(self, tokens: Any, images: Any = None) -> Any:
         if self.kind == "none":

@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 from keras_vit.layers import initializers
-from keras_vit.layers.base import Composite
+from keras_vit.layers.base import Composite, Shapes, norm_shapes
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
 
@@ -125,6 +125,10 @@ class _ResNetParts(Composite):
         )
 
 
+def root_shapes(channels: int, width: int, preactivation: bool) -> Shapes:
+    return {"conv/kernel": (7, 7, channels, width)} | ({} if preactivation else norm_shapes("norm", width))
+
+
 @keras.saving.register_keras_serializable(package="keras_vit")
 class ResNetRoot(_ResNetParts):
     """A 7x7 convolution and a 3x3 max-pool, each of stride 2; a hybrid has a norm and ReLU between.
@@ -171,6 +175,21 @@ class ResNetRoot(_ResNetParts):
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return _strided_shape(input_shape, 4, self.width)
+
+
+def unit_shapes(given: int, width: int, project: bool, preactivation: bool) -> Shapes:
+    found: Shapes = {}
+    for index, kernel in enumerate([(1, 1, given, width), (3, 3, width, width), (1, 1, width, 4 * width)], 1):
+        found[f"conv{index}/kernel"] = kernel
+        found |= norm_shapes(f"norm{index}", kernel[2] if preactivation else kernel[3])
+    if project:
+        found["projection/kernel"] = (1, 1, given, 4 * width)
+        found |= {} if preactivation else norm_shapes("projection_norm", 4 * width)
+    return found
+
+
+def unit_macs(given: int, width: int, project: bool, pixels_in: int, pixels_out: int) -> int:
+    return width * (pixels_in * given + pixels_out * (13 * width + 4 * given * project))
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -221,19 +240,10 @@ class ResNetUnit(_ResNetParts, ResidualBlock):
         self.use_rates(drop_path_rate=drop_path_rate)
 
     def build(self, input_shape: Any) -> None:
-        given, inner, out = input_shape[-1], self.width, 4 * self.width
-        channels = {
-            "conv1": given,
-            "conv2": inner,
-            "conv3": inner,
-            "projection": given,
-            "projection_norm": out,
-        }
-        norms = (given, inner, inner) if self.preactivation else (inner, inner, out)
-        channels.update(zip(("norm1", "norm2", "norm3"), norms, strict=True))
-        for path, layer in self.parts():
-            if path in channels:
-                layer.build((None, None, None, channels[path]))
+        for path, shape in unit_shapes(input_shape[-1], self.width, self.project, self.preactivation).items():
+            if not path.endswith("beta"):
+                channels = shape[2] if path.endswith("kernel") else shape[0]
+                getattr(self, path.partition("/")[0]).build((None, None, None, channels))
 
     def mask_shapes(self, input_shape: Any) -> dict[str, tuple[float, tuple[Any, ...]]]:
         return {"path": (self.drop_path_rate, (input_shape[0], 1, 1, 1))}

@@ -9,7 +9,6 @@ import numpy as np
 from keras import ops
 
 from keras_vit.checks import whole_number
-from keras_vit.layers.base import arguments_of
 from keras_vit.layers.residual import Masks
 from keras_vit.layers.transformer_block import TransformerBlock
 
@@ -85,7 +84,7 @@ class MergingBlock(TransformerBlock):
         self.proportional = proportional
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {name: getattr(self, name) for name in arguments_of(TransformerBlock)}
+        return super().get_config() | self._stored_arguments(TransformerBlock)
 
     def _removed(self, tokens: int | None) -> int:
         if tokens is None:

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from keras_vit.config import ViTConfig
+from keras_vit.layers import attention, mlp
 from keras_vit.layers.attention import Attention
+from keras_vit.layers.base import Shapes, nested, norm_shapes
 from keras_vit.layers.mlp import Mlp
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
+
+
+def shapes(config: ViTConfig) -> Shapes:
+    width = config.width
+    found = norm_shapes("attention_norm", width) | nested(
+        "attention", attention.shapes(width, config.qkv_bias)
+    )
+    return found | norm_shapes("mlp_norm", width) | nested("mlp", mlp.shapes(width, config.mlp_width))
+
+
+def macs(config: ViTConfig, tokens: int) -> int:
+    return attention.macs(config.width, tokens, tokens) + mlp.macs(config.width, config.mlp_width, tokens)
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -24,6 +40,9 @@ class TransformerBlock(ResidualBlock):
     Example:
         TransformerBlock(width=768, heads=12, mlp_width=3072)(tokens)  # (batch, 197, 768), as it came
     """
+
+    # Inspection's hook: it is shown each input, and may give the masks to use.
+    observer: Callable[[TransformerBlock, Any], Masks | None] | None = None
 
     def __init__(
         self,
@@ -87,6 +106,8 @@ class TransformerBlock(ResidualBlock):
         }
 
     def transform(self, x: Any, masks: Masks) -> Any:
+        if self.observer:
+            masks = self.observer(self, x) or masks
         return self.feed_forward(self.attend(x, masks)[0], masks)
 
     def attend(self, x: Any, masks: Masks, bias: Any = None) -> tuple[Any, Any]:

@@ -79,7 +79,10 @@ def _resize_positions(name: str, table: np.ndarray, old: ViTConfig, new: ViTConf
     )
     if not name.endswith("table"):
         return ((rows if name.endswith("rows") else columns) @ table).astype("float32")
-    prefix, patches = table[:, : old.prefix_tokens], table[0, old.prefix_tokens :].reshape(*old.grid, -1)
+    prefix, patches = (
+        table[:, : old.tokens.positioned],
+        table[0, old.tokens.positioned :].reshape(*old.grid, -1),
+    )
     patches = np.einsum("ai,bj,ijd->abd", rows, columns, patches, optimize=True)
     return np.concatenate([prefix, patches.reshape(1, -1, old.width)], axis=1, dtype="float32")
 

@@ -1,17 +1,40 @@
-"""The graph of a BiT ResNet, whose trunk is also the stem of a hybrid."""
+"""The graph, shapes and cost of a BiT ResNet, whose trunk is also the stem of a hybrid."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_vit import layers
-from keras_vit.config import ResNetConfig
+from keras_vit.config import Config, ResNetConfig
+from keras_vit.layers import resnet
+from keras_vit.layers.base import Shapes, dense_shapes, nested, norm_shapes
 from keras_vit.layers.residual import seeded_dropout
 from keras_vit.metadata import Metadata
 from keras_vit.models import heads
-from keras_vit.models.shapes import units_of
+
+
+class Unit(NamedTuple):
+    name: str
+    channels_in: int
+    width: int
+    stride: int
+    project: bool
+
+
+def units_of(config: ResNetConfig) -> Iterator[Unit]:
+    """A ResNet's bottlenecks in order. A stage's first projects its shortcut and, after stage 0, strides."""
+    channels = config.root_channels
+    for stage, count in enumerate(config.units):
+        width = config.inner_width(stage)
+        for index in range(count):
+            yield Unit(
+                f"stage_{stage}_unit_{index}", channels, width, 2 if stage and not index else 1, not index
+            )
+            channels = 4 * width
 
 
 def feature_maps(x: Any, config: ResNetConfig, dtype: Any, **unit_options: Any) -> dict[str, Any]:
@@ -63,3 +86,31 @@ def graph(x: Any, config: ResNetConfig, metadata: Metadata, dtype: Any) -> Any:
     if config.dropout_rate and config.classes:
         x = seeded_dropout(config.dropout_rate, dtype=dtype, name="head_dropout")(x)
     return heads.classify(x, metadata)
+
+
+def trunk_shapes(config: ResNetConfig, channels: int) -> Shapes:
+    found = nested("root", resnet.root_shapes(channels, config.root_channels, config.preactivation))
+    for name, given, width, _, project in units_of(config):
+        found |= nested(name, resnet.unit_shapes(given, width, project, config.preactivation))
+    return found
+
+
+def trunk_macs(config: ResNetConfig, owner: Config) -> int:
+    def pixels(stride: int) -> int:
+        return math.prod(math.ceil(side / stride) for side in owner.image_size)
+
+    total, stride = pixels(2) * 49 * owner.channels * config.root_channels, 4
+    for _, given, width, step, project in units_of(config):
+        total += resnet.unit_macs(given, width, project, pixels(stride), pixels(stride * step))
+        stride *= step
+    return total
+
+
+def shapes(config: ResNetConfig) -> Shapes:
+    found = trunk_shapes(config, config.channels)
+    found |= norm_shapes("final_norm", config.width) if config.preactivation else {}
+    return found | (dense_shapes("head/dense", config.width, config.classes) if config.classes else {})
+
+
+def macs(config: ResNetConfig) -> int:
+    return trunk_macs(config, config) + config.width * config.classes

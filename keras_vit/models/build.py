@@ -11,8 +11,8 @@ from keras_vit.config import ViTConfig, variant_of
 from keras_vit.layers.base import Composite
 from keras_vit.layers.initializers import blank_weights
 from keras_vit.metadata import Metadata, Options
-from keras_vit.models import bit, vit
 from keras_vit.models.costs import cost
+from keras_vit.models.families import family_of
 from keras_vit.models.graph.lookup import named_weights
 from keras_vit.models.shapes import weight_shapes
 from keras_vit.models.weights import Checkpoint
@@ -36,13 +36,11 @@ def build(
         else input_tensor
     )
     x = layers.Preprocessor(metadata, name="preprocessor")(images)
-    if isinstance(config, ViTConfig):
-        outputs = vit.graph(x if stem is None else stem(x), config, metadata, dtype)
-    else:
-        outputs = bit.graph(x, config, metadata, dtype)
+    family = family_of(config)
+    outputs = family.graph(x if stem is None else stem(x), config, metadata, dtype)
     inputs = keras.utils.get_source_inputs(images) if input_tensor is not None else [images]
     # A counter keeps two models of one variant apart when they are nested in a third.
-    name = name or _unique_name(variant_of(config) or ("vit" if isinstance(config, ViTConfig) else "bit"))
+    name = name or _unique_name(variant_of(config) or family.name)
     model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, outputs, name=name)
     if dtype is not None and keras.dtype_policies.get(dtype).name == "mixed_float16":
         # `compile` reads the model's own policy to decide on loss scaling.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from keras_vit.config import Config, ResNetConfig, ViTConfig
-from keras_vit.models.shapes import units_of, weight_shapes
+from keras_vit.config import Config
+from keras_vit.models.families import family_of
 
 
 @dataclass(frozen=True)
@@ -34,36 +34,5 @@ def cost(config: Config) -> Cost:
     Example:
         cost(ViTConfig())  # Cost(parameters=86567656, macs=17563828224)
     """
-    shapes = weight_shapes(config)
-    macs = _vit(config) if isinstance(config, ViTConfig) else _resnet(config, config)
-    once = ("pre_logits/dense/kernel", "head/dense/kernel", "distillation_head/dense/kernel")
-    macs += sum(math.prod(shapes[name]) for name in once if name in shapes)
-    return Cost(sum(map(math.prod, shapes.values())), macs)
-
-
-def _vit(config: ViTConfig) -> int:
-    width, patches = config.width, math.prod(config.grid)
-    tokens = config.prefix_tokens + patches
-    macs = _resnet(config.stem, config) if config.stem else 0
-    macs += patches * math.prod(weight_shapes(config)["patch_embedding/kernel"])
-
-    def block(queries: int, keys: int) -> int:
-        return 2 * width * ((queries + keys) * width + queries * keys + queries * config.mlp_width)
-
-    return macs + config.depth * block(tokens, tokens) + (block(1, patches) if config.pooling == "map" else 0)
-
-
-def _resnet(config: ResNetConfig, owner: Config) -> int:
-    def pixels(stride: int) -> int:
-        return math.prod(math.ceil(side / stride) for side in owner.image_size)
-
-    macs, stride = pixels(2) * 49 * owner.channels * config.root_channels, 4
-    for unit in units_of(config):
-        macs += pixels(stride) * unit.channels_in * unit.width
-        stride *= unit.stride
-        macs += (
-            pixels(stride)
-            * unit.width
-            * (9 * unit.width + 4 * unit.width + 4 * unit.channels_in * unit.project)
-        )
-    return macs
+    family = family_of(config)
+    return Cost(sum(map(math.prod, family.shapes(config).values())), family.macs(config))

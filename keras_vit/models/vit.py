@@ -1,71 +1,54 @@
-"""The Vision Transformer's graph: equations 1 to 4 of the paper."""
+"""The Vision Transformer's graph, which is equations 1 to 4 of the paper, and its shapes and cost."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import keras
 
 from keras_vit import layers
 from keras_vit.config import ViTConfig
+from keras_vit.layers import pooling, position_embedding, transformer_block
+from keras_vit.layers.base import Shapes, arguments_of, dense_shapes, nested, norm_shapes
 from keras_vit.layers.residual import seeded_dropout
 from keras_vit.metadata import Metadata, Options
 from keras_vit.models import bit, heads
+from keras_vit.tensors import Tensor
+
+Tensors = dict[str, Tensor]
 
 
-def graph(x: Any, config: ViTConfig, metadata: Metadata, dtype: Any) -> Any:
+def graph(x: Tensor, config: ViTConfig, metadata: Metadata, dtype: Any) -> Any:
     """From rescaled images, or a user's stem's output, to what `metadata.options` asks for."""
     options = metadata.options
     maps = bit.feature_maps(x, config.stem, dtype) if config.stem else {}
     image = [x, *maps.values()][-1]
 
-    def as_grid(z: Any, name: str) -> Any:
-        return layers.PatchGrid(config.patch_size, config.prefix_tokens, dtype=dtype, name=name)(z, image)
+    def as_grid(z: Tensor, name: str) -> Tensor:
+        return layers.PatchGrid(config.patch_size, config.tokens.prefix, dtype=dtype, name=name)(z, image)
 
-    # Equation 1: z = [class token; patches E] + positions
-    z = _embed(image, config, options, dtype)
-
-    # Equations 2 and 3, in each block: z += MSA(LN(z)), then z += MLP(LN(z))
-    merged: dict[str, Any] = {}
-    for index in range(config.depth):
-        block = _block(index, config, options, dtype)
-        z = block(z, **merged)
-        if options.token_merging:
-            z, merged["sizes"] = z
-        if block.name in options.feature_blocks:
-            maps[block.name] = as_grid(z, f"{block.name}_grid")
+    outputs, merged = encoder(embed(image, config, options, dtype), config, options, dtype)
     if options.feature_blocks:
+        maps |= {
+            name: as_grid(z, f"{name}_grid") for name, z in outputs.items() if name in options.feature_blocks
+        }
         return [maps[name] for name in options.feature_blocks]
-
-    # Equation 4: y = LN(z)[0], or another pooling
-    norm = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, dtype=dtype, name="encoder_norm")
-    pooling = config.pooling if options.include_top else options.pooling
-    if pooling is None:
-        return as_grid(norm(z), "patch_grid")
-    if pooling == "tokens":
-        return norm(z)
-    pool = _pooling_layer(pooling, config, dtype)
-    y = norm(pool(z, **merged)) if config.norm_after_pooling else pool(z := norm(z), **merged)
-
-    if config.pre_logits:
-        y = layers.PreLogits(config.width, dtype=dtype, name="pre_logits")(y)
-    if config.distillation_token and config.classes:
-        second = layers.TokenPooling("token", 1, dtype=dtype, name="distillation_pooling")(z)
-        return heads.classify(y, metadata, second)
-    return heads.classify(y, metadata)
+    y = head(list(outputs.values())[-1], merged, config, metadata, dtype)
+    return y if options.include_top or options.pooling else as_grid(y, "patch_grid")
 
 
-def _embed(image: Any, config: ViTConfig, options: Options, dtype: Any) -> Any:
+def embed(image: Tensor, config: ViTConfig, options: Options, dtype: Any) -> Tensor:
+    """Equation 1: z = [class token; patches E] + positions."""
+    tokens = config.tokens
     z = layers.PatchEmbedding(config.width, config.patch_size, dtype=dtype, name="patch_embedding")(image)
     if config.distillation_token:
         z = layers.DistillationToken(dtype=dtype, name="distillation_token")(z)
     if config.has_class_token:
         z = layers.ClassToken(dtype=dtype, name="class_token")(z)
     positions = layers.PositionEmbedding(
-        config.grid,
-        config.prefix_tokens,
+        tokens.grid,
+        tokens.positioned,
         config.positions,
         config.position_resize,
         config.patch_size if options.dynamic_size else None,
@@ -76,55 +59,117 @@ def _embed(image: Any, config: ViTConfig, options: Options, dtype: Any) -> Any:
     if config.dropout_rate:
         z = seeded_dropout(config.dropout_rate, dtype=dtype, name="embedding_dropout")(z)
     if config.patch_dropout_rate and not options.gives_every_patch:
-        z = layers.PatchDropout(
-            config.patch_dropout_rate, config.prefix_tokens, dtype=dtype, name="patch_dropout"
-        )(z)
+        z = layers.PatchDropout(config.patch_dropout_rate, tokens.prefix, dtype=dtype, name="patch_dropout")(
+            z
+        )
     return z
+
+
+def encoder(z: Tensor, config: ViTConfig, options: Options, dtype: Any) -> tuple[Tensors, Tensors]:
+    """Equations 2 and 3, in each block: z += MSA(LN(z)), then z += MLP(LN(z)).
+
+    It gives each block's output by name and, after token merging, the last tokens' `sizes`.
+    """
+    outputs: Tensors = {}
+    merged: Tensors = {}
+    for index in range(config.depth):
+        block = _block(index, config, options, dtype)
+        z = block(z, **merged)
+        if options.token_merging:
+            z, merged["sizes"] = z
+        outputs[block.name] = z
+    return outputs, merged
+
+
+def head(z: Tensor, merged: Tensors, config: ViTConfig, metadata: Metadata, dtype: Any) -> Tensor:
+    """Equation 4: y = LN(z)[0], or another pooling, and the classifier on it."""
+    norm = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, dtype=dtype, name="encoder_norm")
+    if metadata.options.gives_every_patch:
+        return norm(z)
+    pool = _pooling_layer(metadata.options.pooling or config.pooling, config, dtype)
+    y = norm(pool(z, **merged)) if config.norm_after_pooling else pool(z := norm(z), **merged)
+    if config.pre_logits:
+        y = layers.PreLogits(config.width, dtype=dtype, name="pre_logits")(y)
+    if config.distillation_token and config.classes:
+        second = layers.TokenPooling("token", 1, dtype=dtype, name="distillation_pooling")(z)
+        return heads.classify(y, metadata, second)
+    return heads.classify(y, metadata)
 
 
 def _block(index: int, config: ViTConfig, options: Options, dtype: Any) -> layers.TransformerBlock:
     # Nothing reads the last block's patches in a class-token classifier.
-    prefix_only = options.include_top and config.pooling == "token" and index == config.depth - 1
-    return _block_class(index, config, options)(
-        config.width,
-        config.heads,
-        config.mlp_width,
-        dropout_rate=config.dropout_rate,
-        attention_dropout_rate=config.attention_dropout_rate,
-        drop_path_rate=config.drop_path_rate * index / max(config.depth - 1, 1),
-        qkv_bias=config.qkv_bias,
-        gelu=config.gelu,
-        norm_epsilon=config.norm_epsilon,
-        output_tokens=config.prefix_tokens if prefix_only else None,
-        lora_rank=options.lora_rank,
-        lora_scale=options.lora_scale,
-        dtype=dtype,
-        name=f"block_{index}",
-    )
-
-
-def _block_class(index: int, config: ViTConfig, options: Options) -> Callable[..., keras.layers.Layer]:
+    read = config.tokens.read if options.include_top and index == config.depth - 1 else 0
+    arguments = _forwarded(layers.TransformerBlock, config, options) | {
+        "drop_path_rate": config.drop_path_rate * index / max(config.depth - 1, 1),
+        "output_tokens": read or None,
+        "dtype": dtype,
+        "name": f"block_{index}",
+    }
     if not options.token_merging:
-        return layers.TransformerBlock
-    return functools.partial(
-        layers.MergingBlock,
+        return layers.TransformerBlock(**arguments)
+    return layers.MergingBlock(
         merge=options.token_merging[index],
-        prefix_tokens=config.prefix_tokens,
+        prefix_tokens=config.tokens.prefix,
         proportional=options.proportional_attention,
+        **arguments,
     )
 
 
-def _pooling_layer(pooling: str, config: ViTConfig, dtype: Any) -> keras.layers.Layer:
-    if pooling != "map":
-        index = 0 if pooling == "token" else config.prefix_tokens
-        return layers.TokenPooling(pooling, index, dtype=dtype, name="pooling")
-    return layers.AttentionPooling(
-        config.width,
-        config.heads,
-        config.mlp_width,
-        prefix_tokens=config.prefix_tokens,
-        gelu=config.gelu,
-        norm_epsilon=config.norm_epsilon,
-        dtype=dtype,
-        name="pooling",
+def _pooling_layer(mode: str, config: ViTConfig, dtype: Any) -> keras.layers.Layer:
+    if mode == "map":
+        return layers.AttentionPooling(
+            **_forwarded(layers.AttentionPooling, config), dtype=dtype, name="pooling"
+        )
+    return layers.TokenPooling(
+        mode, 0 if mode == "token" else config.tokens.prefix, dtype=dtype, name="pooling"
     )
+
+
+def _forwarded(layer: type, *sources: object) -> dict[str, Any]:
+    """A layer gets each config field or build option that it has an argument for."""
+    return {name: getattr(s, name) for name in arguments_of(layer) for s in sources if hasattr(s, name)}
+
+
+def shapes(config: ViTConfig) -> Shapes:
+    width, tokens = config.width, config.tokens
+    found = bit.trunk_shapes(config.stem, config.channels) if config.stem else {}
+    found |= {"patch_embedding/kernel": _patch_kernel(config), "patch_embedding/bias": (width,)}
+    if config.distillation_token:
+        found["distillation_token/token"] = (1, 1, width)
+    if config.has_class_token:
+        found["class_token/token"] = (1, 1, width)
+    table = position_embedding.shapes(config.positions, tokens.grid, tokens.positioned, width)
+    found |= nested("position_embedding", table)
+    for index in range(config.depth):
+        found |= nested(f"block_{index}", transformer_block.shapes(config))
+    found |= norm_shapes("encoder_norm", width)
+    if config.pooling == "map":
+        found |= nested("pooling", pooling.attention_pooling_shapes(config))
+    for name, units in _dense_layers(config).items():
+        found |= dense_shapes(f"{name}/dense", width, units)
+    return found
+
+
+def macs(config: ViTConfig) -> int:
+    tokens = config.tokens
+    total = bit.trunk_macs(config.stem, config) if config.stem else 0
+    total += tokens.patches * math.prod(_patch_kernel(config))
+    total += config.depth * transformer_block.macs(config, tokens.count)
+    if config.pooling == "map":
+        total += pooling.attention_pooling_macs(config, tokens.patches)
+    return total + config.width * sum(_dense_layers(config).values())
+
+
+def _patch_kernel(config: ViTConfig) -> tuple[int, ...]:
+    channels = config.stem.width if config.stem else (config.stem_output or (config.channels,))[-1]
+    return config.patch_size, config.patch_size, channels, config.width
+
+
+def _dense_layers(config: ViTConfig) -> dict[str, int]:
+    """The units of those that follow the pooling."""
+    units = {
+        "pre_logits": config.width * config.pre_logits,
+        "head": config.classes,
+        "distillation_head": config.classes * config.distillation_token,
+    }
+    return {name: count for name, count in units.items() if count}

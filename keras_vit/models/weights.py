@@ -11,9 +11,11 @@ import keras
 import numpy as np
 
 from keras_vit.config import Config, Preprocessing
+from keras_vit.layers import Preprocessor
 from keras_vit.metadata import Provenance
 from keras_vit.models.graph.lookup import metadata_of, named_weights
 from keras_vit.models.shapes import weight_shapes
+from keras_vit.tensors import to_numpy
 
 
 @dataclass(frozen=True)
@@ -47,19 +49,14 @@ class LazyArrays(Mapping[str, np.ndarray]):
 
 
 def _read(variable: keras.Variable) -> np.ndarray:
-    value = variable.value
-    if not getattr(value, "is_fully_addressable", True):
-        from jax.experimental import multihost_utils
-
-        value = multihost_utils.process_allgather(value, tiled=True)
     # A copy: on torch and JAX the array would share the variable's memory.
-    return np.array(keras.ops.convert_to_numpy(value), "float32")
+    return np.array(to_numpy(variable), "float32")
 
 
 def weights_as_they_are(model: keras.Model) -> Checkpoint:
     """Every weight that one of our flat models has, adapters included, read on demand."""
     metadata, weights = metadata_of(model), named_weights(model)
-    if not any(layer.name == "preprocessor" for layer in model.layers):
+    if not any(isinstance(layer, Preprocessor) for layer in model.layers):
         raise ValueError(
             f"The model {model.name!r} has a keras_vit model nested in it; pass that one, "
             "for example model.get_layer(name)."

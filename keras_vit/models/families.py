@@ -1,0 +1,39 @@
+"""What differs between the families of models: one record for each config class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from keras_vit.config import Config, ResNetConfig, ViTConfig
+from keras_vit.layers.base import Shapes
+from keras_vit.metadata import Metadata
+from keras_vit.models import bit, vit
+from keras_vit.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Family:
+    """How to build and count one family.
+
+    Attributes:
+        name: Of a model that is no named variant.
+        graph: From rescaled images, the config, the metadata and a dtype policy to the model's outputs.
+        shapes, macs: A config's weights, and its multiply-adds on one image.
+    """
+
+    name: str
+    graph: Callable[[Tensor, Any, Metadata, Any], Any]
+    shapes: Callable[[Any], Shapes]
+    macs: Callable[[Any], int]
+
+
+_FAMILIES = {
+    ViTConfig.family: Family("vit", vit.graph, vit.shapes, vit.macs),
+    ResNetConfig.family: Family("bit", bit.graph, bit.shapes, bit.macs),
+}
+
+
+def family_of(config: Config) -> Family:
+    return _FAMILIES[config.family]
