@@ -206,6 +206,7 @@ class ViTConfig(_ClassifierConfig):
         position_resize: How learned positions follow a change of size. Google aligns corners,
             transformers is `"bicubic"`, timm is `"bicubic_antialias"`.
         patch_dropout_rate: The share of patches left out in training, unless the output is every patch.
+        layer_scale: The initial value of a learned factor on each branch of a block; `None` for no factor.
     """
 
     family: ClassVar[str] = "vit"
@@ -229,6 +230,7 @@ class ViTConfig(_ClassifierConfig):
     norm_epsilon: float = tagged(1e-6, "numerics")
     attention_dropout_rate: float = tagged(0.0, "training")
     patch_dropout_rate: float = tagged(0.0, "training")
+    layer_scale: float | None = added(None, "structure")
 
     def __post_init__(self) -> None:
         super().__post_init__()

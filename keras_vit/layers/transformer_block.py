@@ -11,6 +11,7 @@ from keras_vit.config import ViTConfig
 from keras_vit.layers import attention, mlp
 from keras_vit.layers.attention import Attention
 from keras_vit.layers.base import Shapes, nested, norm_shapes
+from keras_vit.layers.layer_scale import LayerScale
 from keras_vit.layers.mlp import Mlp
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
 
@@ -20,7 +21,10 @@ def shapes(config: ViTConfig) -> Shapes:
     found = norm_shapes("attention_norm", width) | nested(
         "attention", attention.shapes(width, config.qkv_bias)
     )
-    return found | norm_shapes("mlp_norm", width) | nested("mlp", mlp.shapes(width, config.mlp_width))
+    found |= norm_shapes("mlp_norm", width) | nested("mlp", mlp.shapes(width, config.mlp_width))
+    if config.layer_scale is not None:
+        found |= {"attention_scale/gamma": (width,), "mlp_scale/gamma": (width,)}
+    return found
 
 
 def macs(config: ViTConfig, tokens: int) -> int:
@@ -36,11 +40,13 @@ class TransformerBlock(ResidualBlock):
         attention_dropout_rate: On the attention probabilities.
         drop_path_rate: Chance that a sample skips each of the two branches (stochastic depth).
         output_tokens: Compute and return only this many leading tokens; they still attend to all.
+        layer_scale: The initial value of a learned factor on each branch; `None` for no factor.
 
     Example:
         TransformerBlock(width=768, heads=12, mlp_width=3072)(tokens)  # (batch, 197, 768), as it came
     """
 
+    added_arguments = ("layer_scale",)
     # Inspection's hook: it is shown each input, and may give the masks to use.
     observer: Callable[[TransformerBlock, Any], Masks | None] | None = None
 
@@ -59,6 +65,7 @@ class TransformerBlock(ResidualBlock):
         output_tokens: int | None = None,
         lora_rank: int = 0,
         lora_scale: float = 1.0,
+        layer_scale: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -74,6 +81,7 @@ class TransformerBlock(ResidualBlock):
         self.output_tokens = output_tokens
         self.lora_rank = lora_rank
         self.lora_scale = lora_scale
+        self.layer_scale = layer_scale
         self.input_spec = keras.InputSpec(ndim=3, axes={-1: width})
         self.attention_norm = keras.layers.LayerNormalization(
             epsilon=norm_epsilon, **self.part("attention_norm")
@@ -83,6 +91,9 @@ class TransformerBlock(ResidualBlock):
         )
         self.mlp_norm = keras.layers.LayerNormalization(epsilon=norm_epsilon, **self.part("mlp_norm"))
         self.mlp = Mlp(width, mlp_width, gelu, dropout_rate, **self.part("mlp"))
+        if layer_scale is not None:
+            self.attention_scale = LayerScale(layer_scale, **self.part("attention_scale"))
+            self.mlp_scale = LayerScale(layer_scale, **self.part("mlp_scale"))
         self.use_rates(
             dropout_rate=dropout_rate,
             attention_dropout_rate=attention_dropout_rate,
@@ -90,8 +101,8 @@ class TransformerBlock(ResidualBlock):
         )
 
     def build(self, input_shape: Any) -> None:
-        for layer in (self.attention_norm, self.attention, self.mlp_norm, self.mlp):
-            layer.build(input_shape)
+        for name in self._part_names:
+            getattr(self, name).build(input_shape)
 
     def mask_shapes(self, input_shape: Any) -> dict[str, tuple[float, tuple[Any, ...]]]:
         batch, tokens, _ = input_shape
@@ -116,14 +127,16 @@ class TransformerBlock(ResidualBlock):
         if self.output_tokens:
             x, queries = x[:, : self.output_tokens], tokens[:, : self.output_tokens]
         mixed, keys = self.attention.attend(tokens, queries, masks.get("probabilities"), bias)
-        return x + self._drop(mixed, "attention", masks), keys
+        return x + self._finish(mixed, "attention", masks), keys
 
     def feed_forward(self, x: Any, masks: Masks) -> Any:
         """Equation 3."""
-        return x + self._drop(self.mlp(self.mlp_norm(x), keep=masks.get("hidden")), "mlp", masks)
+        return x + self._finish(self.mlp(self.mlp_norm(x), keep=masks.get("hidden")), "mlp", masks)
 
-    def _drop(self, branch: Any, name: str, masks: Masks) -> Any:
+    def _finish(self, branch: Any, name: str, masks: Masks) -> Any:
         branch = dropout(branch, self.dropout_rate, masks.get(name))
+        if self.layer_scale is not None:
+            branch = getattr(self, f"{name}_scale")(branch)
         return dropout(branch, self.drop_path_rate, masks.get(f"{name}_path"))
 
     def attention_probabilities(self, x: Any) -> Any:

@@ -1,0 +1,31 @@
+"""Layer scale (Touvron et al., 2021)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from keras_vit.checks import check_positive
+from keras_vit.layers.base import Composite
+from keras_vit.tensors import Tensor
+
+
+@keras.saving.register_keras_serializable(package="keras_vit")
+class LayerScale(Composite):
+    """Multiplies each channel of `(..., width)` by a learned factor that starts at `initial_value`."""
+
+    def __init__(self, initial_value: float = 1e-5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_positive("layer_scale", initial_value)
+        self.initial_value = initial_value
+
+    def build(self, input_shape: Any) -> None:
+        initializer = keras.initializers.Constant(self.initial_value)
+        self.gamma = self.add_weight(name="gamma", shape=(input_shape[-1],), initializer=initializer)
+
+    def call(self, x: Tensor) -> Tensor:
+        return keras.ops.multiply(x, self.gamma)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
