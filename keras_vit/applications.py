@@ -11,6 +11,7 @@ import keras
 
 from keras_vit import checkpoints
 from keras_vit.checkpoints import keras_file
+from keras_vit.checkpoints.reading import read_for
 from keras_vit.checks import check_choice
 from keras_vit.config import VARIANTS, variant_of
 from keras_vit.models import Checkpoint, metadata_of, snapshot
@@ -38,6 +39,8 @@ Args:
     drop_path_rate: Stochastic depth at the last block; it rises from 0 at the first.
     dtype: A dtype policy, such as `"mixed_bfloat16"`.
     name: The model's name.
+    pixel_max: The value that is white in files of more than 8 bits, such as 4095 for 12-bit pictures. The
+        model keeps it for training, prediction and export.
 
 Example:
     model = keras_vit.{variant}(weights="i21k", classes=["cat", "dog"])
@@ -50,19 +53,22 @@ class Constructor(Protocol):
     ) -> keras.Model: ...
 
 
-def load_pretrained(source: Source, **arguments: Unpack[ModelArguments]) -> keras.Model:
+def load_pretrained(source: Source | Checkpoint, **arguments: Unpack[ModelArguments]) -> keras.Model:
     """The model in a checkpoint, whose format and architecture are recognised.
 
     Args:
         source: A hub id, a folder, or a `.npz`, `.safetensors`, `.bin` or `.keras` file. A `.keras`
-            file, or a run folder's, stays as it was saved in all that the arguments do not change.
+            file, or a run folder's, stays as it was saved in all that the arguments do not change. A
+            `Checkpoint` from `keras_vit.checkpoints.read` serves too.
         **arguments: As for `keras_vit.ViTB16`, without `weights`.
 
     Example:
         load_pretrained("google/vit-base-patch16-224", input_shape=(384, 384, 3))
     """
+    if isinstance(source, Checkpoint):
+        return _from_checkpoint(source, source.provenance.source or "The checkpoint", arguments)
     if not (path := keras_file.find(source)):
-        return _from_checkpoint(checkpoints.read(source), os.fspath(source), arguments)
+        return _from_checkpoint(read_for(source, arguments), os.fspath(source), arguments)
     saved = keras_file.load(path, compile=not arguments)
     if not arguments:
         return saved
@@ -89,9 +95,9 @@ def _as_built(model: keras.Model, changed: ModelArguments) -> ModelArguments:
     return arguments
 
 
-def _read(source: Source) -> Checkpoint:
+def _read(source: Source, arguments: ModelArguments) -> Checkpoint:
     path = keras_file.find(source)
-    return snapshot(keras_file.load(path, compile=False)) if path else checkpoints.read(source)
+    return snapshot(keras_file.load(path, compile=False)) if path else read_for(source, arguments)
 
 
 def _from_checkpoint(checkpoint: Checkpoint, what: str, arguments: ModelArguments) -> keras.Model:
@@ -106,13 +112,13 @@ def _from_checkpoint(checkpoint: Checkpoint, what: str, arguments: ModelArgument
     return model
 
 
-def _weights_of(variant: str, weights: Source) -> Checkpoint:
+def _weights_of(variant: str, weights: Source, arguments: ModelArguments) -> Checkpoint:
     is_tag = isinstance(weights, str) and (
         weights in checkpoints.tags_of(variant) or not (os.path.exists(weights) or set(weights) & set("/\\."))
     )
     if is_tag:
         return checkpoints.read_release(variant, str(weights))
-    checkpoint = _read(weights)
+    checkpoint = _read(weights, arguments)
     if (found := variant_of(checkpoint.config)) != variant:
         raise ValueError(
             f"weights={os.fspath(weights)!r} holds {found or 'a model of another size'}, not {variant}; "
@@ -137,13 +143,14 @@ def _constructor(variant: str) -> Constructor:
         drop_path_rate: float | None = None,
         dtype: Any = None,
         name: str | None = None,
+        pixel_max: int | None = None,
     ) -> keras.Model:
         given = locals()
         arguments: Any = {key: given[key] for key in ModelArguments.__annotations__}
         if weights is None:
             return construct(Checkpoint(VARIANTS[variant], {}), **arguments)
         return _from_checkpoint(
-            _weights_of(variant, weights), f"{variant} with weights={weights!r}", arguments
+            _weights_of(variant, weights, arguments), f"{variant} with weights={weights!r}", arguments
         )
 
     constructor.__name__ = constructor.__qualname__ = variant

@@ -20,9 +20,9 @@ from keras_vit.checks import (
 )
 from keras_vit.fields import added, names_with_role, tagged
 
-Pooling = Literal["token", "avg", "map"]
+Pooling = Literal["token", "avg", "map", "max", "first"]
 Positions = Literal["learned", "learned_2d", "sincos2d", "none"]
-PositionResize = Literal["aligned_bilinear", "bilinear", "bicubic", "bicubic_antialias"]
+PositionResize = Literal["aligned_bilinear", "bilinear", "bicubic", "bicubic_antialias", "aligned_bicubic"]
 Gelu = Literal["tanh", "exact"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]
 
@@ -97,6 +97,10 @@ class _ClassifierConfig:
         self._make_whole("classes", minimum=0)
         check_rate("dropout_rate", self.dropout_rate)
         check_rate("drop_path_rate", self.drop_path_rate)
+        if not self.classes:
+            object.__setattr__(self, "regression", False)
+        if self.regression and self.multi_label:
+            raise ValueError("regression=True gives values and multi_label=True scores; choose one.")
 
     def _make_whole(self, *names: str, minimum: int = 1) -> None:
         # NumPy integers would not survive JSON.
@@ -117,6 +121,7 @@ class ResNetConfig(_ClassifierConfig):
         preactivation: BiT's units and symmetric padding, or the hybrids' units and SAME padding.
         kernel_epsilon: Added in weight standardisation, to the variance or else to the deviation.
         pool_pads_with_zeros: BiT only. Google's root pool sees a border of zeros; big_vision's ignores it.
+        max_pooling: The head sees each channel's maximum in place of its mean.
     """
 
     family: ClassVar[str] = "resnet"
@@ -130,6 +135,7 @@ class ResNetConfig(_ClassifierConfig):
     kernel_epsilon: float = tagged(1e-10, "numerics")
     kernel_epsilon_on_variance: bool = tagged(True, "numerics")
     pool_pads_with_zeros: bool = tagged(True, "numerics")
+    max_pooling: bool = added(False, "option")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -198,15 +204,17 @@ class ViTConfig(_ClassifierConfig):
         patch_size: Side of a patch, in pixels or, in a hybrid, in cells of the stem's output.
         stem: The ResNet in front of a hybrid.
         stem_output: Rows, columns and channels that a user's own stem gives; `VisionTransformer` fills it in.
-        pooling: What the head sees: the class token, the mean patch, or attention pooling.
+        pooling: What the head sees: the class `"token"`, the `"avg"` or `"max"` of the patches, attention
+            pooling (`"map"`), or the `"first"` patch.
         class_token: `None` has one exactly when `pooling="token"`; timm keeps one under other poolings.
-        norm_after_pooling: Put the final norm after average pooling, as timm does.
+        norm_after_pooling: Put the final norm after average or max pooling, as timm does.
         distillation_token: DeiT's second token and head.
         pre_logits: A dense layer and tanh before the head, used in pre-training.
         position_resize: How learned positions follow a change of size. Google aligns corners,
-            transformers is `"bicubic"`, timm is `"bicubic_antialias"`.
+            transformers is `"bicubic"`, timm is `"bicubic_antialias"`, torchvision `"aligned_bicubic"`.
         patch_dropout_rate: The share of patches left out in training, unless the output is every patch.
         layer_scale: The initial value of a learned factor on each branch of a block; `None` for no factor.
+        drop_edge: Accept any size, and ignore the pixels to the right of and below the last whole patches.
     """
 
     family: ClassVar[str] = "vit"
@@ -231,6 +239,7 @@ class ViTConfig(_ClassifierConfig):
     attention_dropout_rate: float = tagged(0.0, "training")
     patch_dropout_rate: float = tagged(0.0, "training")
     layer_scale: float | None = added(None, "structure")
+    drop_edge: bool = added(False, "numerics")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -251,8 +260,14 @@ class ViTConfig(_ClassifierConfig):
             raise ValueError('pooling="token" needs a class token; drop class_token=False or pool by "avg".')
         if self.distillation_token and (self.pooling != "token" or self.pre_logits):
             raise ValueError('distillation_token=True needs pooling="token" and pre_logits=False.')
-        if self.norm_after_pooling and self.pooling != "avg":
-            raise ValueError('norm_after_pooling=True needs pooling="avg".')
+        if self.norm_after_pooling and self.pooling not in ("avg", "max"):
+            raise ValueError('norm_after_pooling=True needs pooling="avg" or "max".')
+        if self.pooling == "first" and self.has_class_token:
+            raise ValueError('pooling="first" reads the first patch; with a class token use "token".')
+        if self.drop_edge and (self.stem or self.stem_output):
+            raise ValueError(
+                "drop_edge=True is for plain ViTs; give a hybrid a size that its stride divides."
+            )
         if self.stem is not None and self.stem.preactivation:
             raise ValueError("stem must have preactivation=False; build it with hybrid_stem(units).")
         if self.positions == "sincos2d" and (self.width % 4 or self.width < 8):
@@ -262,7 +277,12 @@ class ViTConfig(_ClassifierConfig):
         if self.stem_output is not None:
             object.__setattr__(self, "stem_output", tuple(self.stem_output))
             check_divisible(self.stem_output[:2], self.patch_size, "stem's output")
-        check_divisible(self.image_size, self.stride)
+        self.check_size(self.image_size)
+
+    def check_size(self, size: tuple[int, int]) -> None:
+        """Refuse images that the patches do not cover, unless their edge is to be dropped."""
+        if not self.drop_edge or min(size) < self.stride:
+            check_divisible(size, self.stride)
 
     @property
     def has_class_token(self) -> bool:
@@ -271,7 +291,8 @@ class ViTConfig(_ClassifierConfig):
     @property
     def tokens(self) -> TokenLayout:
         learned = self.has_class_token + self.distillation_token
-        return TokenLayout(self.grid, learned, learned, learned if self.pooling == "token" else 0)
+        read = {"token": learned, "first": 1}.get(self.pooling, 0)
+        return TokenLayout(self.grid, learned, learned, read)
 
     @property
     def prefix_tokens(self) -> int:

@@ -22,6 +22,7 @@ from keras_vit.models.constructors import (
     activation_name,
     choose_head,
     with_classifier_pooling,
+    with_pixel_max,
     with_stem,
 )
 from keras_vit.models.graph.lookup import (
@@ -32,6 +33,7 @@ from keras_vit.models.graph.lookup import (
     policy_of,
     steps_of,
 )
+from keras_vit.models.shapes import weight_shapes
 from keras_vit.models.weights import Checkpoint, merge_adapters, weights_as_they_are
 
 
@@ -171,13 +173,15 @@ def with_token_merging(
 def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> keras.Model:
     """The model under another dtype policy, or with config changes that its weights can follow.
 
-    Those are its input, head, dropout rates and numerics. Adding or dropping `pre_logits` zeroes the head.
-    A model that is still untrained may also give up its class token or its learned positions.
+    Those are its input (`pixel_max` too), head, dropout rates and numerics. Adding or dropping `pre_logits`
+    zeroes the head. A model that is still untrained may also change its `pooling` and `positions`.
 
     Example:
         with_config(model, drop_path_rate=0.1, dtype="mixed_bfloat16")
     """
     checkpoint, options = _take_apart(model)
+    if "pixel_max" in changes:
+        checkpoint = with_pixel_max(checkpoint, changes.pop("pixel_max"))
     old = checkpoint.config
     # Training moves every norm's scale off its initial 1.
     untrained = (checkpoint.arrays.get("encoder_norm/gamma", np.zeros(1)) == 1).all()
@@ -192,11 +196,12 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
     config = _changed(model, **changes)
     if config.multi_label != old.multi_label and options.classifier_activation is not None:
         options = dataclasses.replace(options, classifier_activation="auto")
-    new = adapt(
-        checkpoint, config, new_head=getattr(config, "pre_logits", None) != getattr(old, "pre_logits", None)
-    )
+    new_head = getattr(config, "pre_logits", None) != getattr(old, "pre_logits", None)
+    new_weights = set(weight_shapes(config)) - set(weight_shapes(old))
+    partly = any(name.startswith(("class_token/", "position_embedding/", "pooling/")) for name in new_weights)
     names = checkpoint.class_names if config.classes == old.classes else None
-    return _rebuild(model, dataclasses.replace(new, class_names=names), options, dtype)
+    new = dataclasses.replace(adapt(checkpoint, config, new_head, partly), class_names=names)
+    return _rebuild(model, new, options, dtype, partly=partly)
 
 
 def is_as_built(model: keras.Model) -> bool:
@@ -247,14 +252,19 @@ def _copy_stem(model: keras.Model, shape: tuple[int | None, ...]) -> keras.Model
 
 
 def _rebuild(
-    model: keras.Model, checkpoint: Checkpoint, options: Options, dtype: Any = None, keep_frozen: bool = True
+    model: keras.Model,
+    checkpoint: Checkpoint,
+    options: Options,
+    dtype: Any = None,
+    keep_frozen: bool = True,
+    partly: bool = False,
 ) -> keras.Model:
     config = checkpoint.config
     size = (None, None) if options.dynamic_size else config.image_size
     stem = _copy_stem(model, (*size, config.channels)) if options.stem_name else None
     if stem is not None and not keep_frozen:
         stem.trainable = True
-    new = assemble(checkpoint, options, dtype or policy_of(model), stem=stem)
+    new = assemble(checkpoint, options, dtype or policy_of(model), partly=partly, stem=stem)
     if keep_frozen:
         was = _layers_by_path(model)
         for path, layer in _layers_by_path(new).items():

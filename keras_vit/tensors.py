@@ -24,4 +24,7 @@ def to_numpy(value: Tensor, dtype: str | None = None) -> np.ndarray:
         from jax.experimental import multihost_utils
 
         value = multihost_utils.process_allgather(value, tiled=True)
+    if hasattr(value, "detach") and keras.backend.backend() != "torch":  # torch's, under another backend
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
     return np.asarray(keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else value, dtype)

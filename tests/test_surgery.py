@@ -170,3 +170,49 @@ def test_only_a_model_that_was_neither_cut_nor_extended_is_built_again(config):
         cut = keras.Model(model.input, model.layers[-2].output)
         extended = keras.Model(model.input, keras.layers.Identity()(model.outputs[-1]))
         assert [kv.surgery.is_as_built(each) for each in (model, cut, extended)] == [True, False, False]
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("start", "changes"),
+    [
+        ({}, {"pooling": "avg"}),
+        ({}, {"pooling": "map", "positions": "learned_2d"}),
+        ({"pooling": "avg"}, {"pooling": "token"}),
+        ({"pooling": "map", "positions": "sincos2d"}, {"pooling": "max", "positions": "learned"}),
+    ],
+)
+def test_an_untrained_model_takes_any_pooling_and_positions(start, changes):
+    model = kv.VisionTransformer(dataclasses.replace(TINY_VIT, **start))
+    new = kv.with_config(model, **changes)
+    assert kv.metadata_of(new).config == dataclasses.replace(TINY_VIT, **start | changes)
+    before, after = (kv.models.snapshot(each).arrays for each in (model, new))
+    assert {name: after[name].shape for name in after} == kv.models.weight_shapes(kv.metadata_of(new).config)
+    for name in after:
+        if name.endswith(("kernel", "table", "rows", "probe")) and not name.startswith("head"):
+            assert after[name].any(), name
+        if name in before:
+            np.testing.assert_allclose(
+                after[name][..., -16:, :] if "table" in name else after[name],
+                before[name][..., -16:, :] if "table" in name else before[name],
+                atol=1e-7,
+            )
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("pooling", ["avg", "max"])
+@pytest.mark.parametrize(
+    "config", [TINY_VIT, dataclasses.replace(TINY_VIT, pooling="avg", norm_after_pooling=True), TINY_BIT]
+)
+def test_a_new_head_sees_what_the_pooled_backbone_gave(config, pooling, tmp_path):
+    backbone, x = randomized(config, include_top=False, pooling=pooling), pixels(config.image_size)
+    kv.with_head(backbone, 3).save(tmp_path / "model.keras")
+    model = kv.with_config(kv.load_pretrained(tmp_path / "model.keras"), drop_path_rate=0.1)
+    np.testing.assert_allclose(run(kv.models.head_input_model(model), x), run(backbone, x), atol=1e-5)
+
+
+@pytest.mark.one_backend
+def test_the_pixel_range_stays_with_the_model():
+    model = kv.with_head(randomized(TINY_VIT, pixel_max=4095), 2)
+    assert kv.data.InputSpec.of(model).preprocessing.pixel_max == 4095
+    assert kv.metadata_of(kv.with_config(model, pixel_max=None)).preprocessing == kv.Preprocessing()

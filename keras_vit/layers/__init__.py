@@ -3,6 +3,7 @@
 from keras_vit.layers.attention import Attention
 from keras_vit.layers.class_token import ClassToken, DistillationToken
 from keras_vit.layers.heads import ClassifierHead, DistillationHead, Predictions, PreLogits
+from keras_vit.layers.layer_scale import LayerScale
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.mlp import Mlp
 from keras_vit.layers.patch_dropout import PatchDropout
@@ -22,6 +23,7 @@ __all__ = [
     "ClassifierHead",
     "DistillationHead",
     "DistillationToken",
+    "LayerScale",
     "LowRank",
     "MergingBlock",
     "Mlp",

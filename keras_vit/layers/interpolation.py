@@ -28,7 +28,7 @@ def interpolation_matrix(old: int, new: Any, method: str) -> Any:
     xp: Any = np if isinstance(new, int) else ops
     outputs = xp.arange(new, dtype="float64" if xp is np else "float32")[:, None]
     count = float(new) if xp is np else ops.cast(new, "float32")
-    if method == "aligned_bilinear":
+    if method.startswith("aligned"):
         centres = outputs * (old - 1) / xp.maximum(count - 1, 1.0)
     else:
         centres = (outputs + 0.5) * old / count - 0.5
@@ -40,6 +40,6 @@ def interpolation_matrix(old: int, new: Any, method: str) -> Any:
 
     taps = np.arange(-2, old + 2)
     distances = xp.abs(xp.subtract(taps.astype("float32"), centres))
-    weights = _cubic(distances, -0.75, xp) if method == "bicubic" else _triangle(distances, xp)
+    weights = _cubic(distances, -0.75, xp) if method.endswith("bicubic") else _triangle(distances, xp)
     # Taps beyond an edge read the edge.
     return xp.matmul(weights, np.eye(old, dtype="float32")[np.clip(taps, 0, old - 1)])

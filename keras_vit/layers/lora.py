@@ -34,6 +34,9 @@ class LowRank(Composite):
     def call(self, x: Any) -> Any:
         return ops.matmul(ops.matmul(x, self.down) * self.scale, self.up)
 
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (*input_shape[:-1], self.units)
+
     def delta(self) -> Any:
         """What the adapter adds to a kernel: `(inputs, units)`."""
         return ops.matmul(ops.cast(self.down, "float32"), ops.cast(self.up, "float32")) * self.scale

@@ -16,16 +16,20 @@ from keras_vit.layers.base import Composite
 class PatchEmbedding(Composite):
     """Projects each square patch: `(batch, height, width, channels)` to `(batch, patches, width)`.
 
-    Patches come row by row. The kernel has a convolution's shape, as in every checkpoint.
+    Patches come row by row. The kernel has a convolution's shape, as in every checkpoint. With `drop_edge`
+    any size is accepted, and the pixels beyond the last whole patches are ignored.
 
     Example:
         PatchEmbedding(width=768, patch_size=16)(images)  # (batch, 196, 768) from 224x224
     """
 
-    def __init__(self, width: int, patch_size: int, **kwargs: Any) -> None:
+    added_arguments = ("drop_edge",)
+
+    def __init__(self, width: int, patch_size: int, drop_edge: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.width = whole_number("width", width)
         self.patch_size = whole_number("patch_size", patch_size)
+        self.drop_edge = drop_edge
         self.input_spec = keras.InputSpec(ndim=4)
 
     def build(self, input_shape: Any) -> None:
@@ -38,6 +42,8 @@ class PatchEmbedding(Composite):
         _, height, width, channels = ops.shape(images)
         side = self.patch_size
         rows, columns = height // side, width // side
+        if self.drop_edge:
+            images = images[:, : rows * side, : columns * side]
         patches = ops.reshape(ops.cast(images, self.compute_dtype), (-1, rows, side, columns, side, channels))
         patches = ops.reshape(ops.transpose(patches, (0, 1, 3, 2, 4, 5)), (-1, side * side * channels))
         tokens = ops.add(ops.matmul(patches, ops.reshape(self.kernel, (-1, self.width))), self.bias)
@@ -47,8 +53,9 @@ class PatchEmbedding(Composite):
         batch, height, width, _ = input_shape
         if height is None or width is None:
             return batch, None, self.width
-        check_divisible((height, width), self.patch_size)
-        return batch, height * width // self.patch_size**2, self.width
+        if not self.drop_edge:
+            check_divisible((height, width), self.patch_size)
+        return batch, (height // self.patch_size) * (width // self.patch_size), self.width
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.checks import check_divisible
 from keras_vit.config import ViTConfig
 from keras_vit.metadata import Metadata
 
@@ -29,7 +28,7 @@ class Preprocessor(keras.layers.Layer):
         config, rule = self.metadata.config, self.metadata.preprocessing
         size = tuple(images.shape[1:3])
         if isinstance(config, ViTConfig) and None not in size:
-            check_divisible(size, config.stride)
+            config.check_size(size)
         images = ops.cast(images, self.compute_dtype)
         if not self.metadata.options.include_preprocessing:
             return images

@@ -18,14 +18,16 @@ from keras_vit.models.weights import Checkpoint, LazyArrays
 _HEADS = ("head/", "distillation_head/")
 
 
-def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False) -> Checkpoint:
+def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly: bool = False) -> Checkpoint:
     """Carry a checkpoint's weights over to `config`.
 
     Positions are resized and the first filters fitted to the channels. The head starts at zero if
-    `new_head` or its size changed; a `pre_logits` layer that is new is drawn at random.
+    `new_head` or its size changed; a `pre_logits` layer that is new is drawn at random. With `partly`,
+    weights that only `config` has are left out instead of refused.
     """
     old, arrays = checkpoint.config, checkpoint.arrays
     before, after = weight_shapes(old), weight_shapes(config)
+    absent = {name for name in after if partly and name not in before and not name.startswith(_HEADS)}
     new_head = new_head or config.classes != old.classes
 
     def maker(name: str, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
@@ -45,7 +47,7 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False) -> Che
             )
         return functools.partial(arrays.__getitem__, name)
 
-    makers = {name: maker(name, shape) for name, shape in after.items()}
+    makers = {name: maker(name, shape) for name, shape in after.items() if name not in absent}
     # A model that was cut short lacks its later weights, and one with LoRA has more.
     makers = {
         name: make
@@ -66,13 +68,13 @@ def backbone_config(config: Config) -> Config:
     changes: dict[str, Any] = {"classes": 0, "multi_label": False}
     if isinstance(config, ViTConfig):
         changes["pre_logits"] = False
-        if config.pooling == "map":
+        if config.pooling in ("map", "first"):
             changes |= {"pooling": "avg", "class_token": config.has_class_token}
     return dataclasses.replace(config, **changes)
 
 
 def _resize_positions(name: str, table: np.ndarray, old: ViTConfig, new: ViTConfig) -> np.ndarray:
-    if old.grid == new.grid:
+    if old.grid == new.grid and old.tokens.positioned == new.tokens.positioned:
         return table
     rows, columns = (
         interpolation_matrix(a, b, new.position_resize) for a, b in zip(old.grid, new.grid, strict=True)
@@ -83,6 +85,7 @@ def _resize_positions(name: str, table: np.ndarray, old: ViTConfig, new: ViTConf
         table[:, : old.tokens.positioned],
         table[0, old.tokens.positioned :].reshape(*old.grid, -1),
     )
+    prefix = np.pad(prefix, ((0, 0), (0, new.tokens.positioned), (0, 0)))[:, : new.tokens.positioned]
     patches = np.einsum("ai,bj,ijd->abd", rows, columns, patches, optimize=True)
     return np.concatenate([prefix, patches.reshape(1, -1, old.width)], axis=1, dtype="float32")
 

@@ -78,7 +78,7 @@ def graph(x: Any, config: ResNetConfig, metadata: Metadata, dtype: Any) -> Any:
             config.groups, epsilon=config.norm_epsilon, dtype=dtype, name="final_norm"
         )(x)
         x = keras.layers.ReLU(dtype=dtype, name="final_relu")(x)
-    pooling = "avg" if options.include_top else options.pooling
+    pooling = ("max" if config.max_pooling else "avg") if options.include_top else options.pooling
     if pooling is None:
         return x
     pool = keras.layers.GlobalAveragePooling2D if pooling == "avg" else keras.layers.GlobalMaxPooling2D

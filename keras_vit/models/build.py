@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import keras
@@ -53,9 +54,17 @@ def build(
 
 
 def assemble(
-    checkpoint: Checkpoint, options: Options | None = None, dtype: Any = None, **build_options: Any
+    checkpoint: Checkpoint,
+    options: Options | None = None,
+    dtype: Any = None,
+    *,
+    partly: bool = False,
+    **build_options: Any,
 ) -> keras.Model:
-    """The model with a checkpoint's weights, read one at a time; none is first drawn at random."""
+    """The model with a checkpoint's weights, read one at a time; none is first drawn at random.
+
+    With `partly`, the weights that the checkpoint lacks get their initial values.
+    """
     metadata = Metadata(
         checkpoint.config,
         checkpoint.preprocessing,
@@ -63,14 +72,14 @@ def assemble(
         checkpoint.provenance,
         options or Options(),
     )
-    with blank_weights():
+    with contextlib.nullcontext() if partly else blank_weights():
         model = build(metadata, dtype, **build_options)
     required = weight_shapes(checkpoint.config)
     for name, variable in named_weights(model).items():
         # New adapters, and a user's layers in front of `input_tensor`, keep the values they have.
         if name in checkpoint.arrays:
             variable.assign(checkpoint.arrays[name])
-        elif name in required:
+        elif name in required and not partly:
             raise ValueError(f"The weights lack {name}; use a whole model or checkpoint.")
     return model
 

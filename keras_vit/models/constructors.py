@@ -34,6 +34,7 @@ class ModelArguments(TypedDict, total=False):
     drop_path_rate: float | None
     dtype: Any
     name: str | None
+    pixel_max: int | None
 
 
 def VisionTransformer(
@@ -96,15 +97,17 @@ def construct(
     drop_path_rate: float | None = None,
     dtype: Any = None,
     name: str | None = None,
+    pixel_max: int | None = None,
 ) -> keras.Model:
     """The model that the arguments make of `start`; randomly initialised if that has no arrays."""
     pretrained = len(start.arrays) > 0
+    start = with_pixel_max(start, pixel_max) if pixel_max is not None else start
     changes, dynamic_size = _input_changes(input_shape, input_tensor)
     rates = {"dropout_rate": dropout_rate, "drop_path_rate": drop_path_rate}
     changes |= {key: rate for key, rate in rates.items() if rate is not None}
     options = Options(
         include_top=bool(include_top),
-        pooling=pooling,
+        pooling=None if include_top else pooling,
         classifier_activation=activation_name(classifier_activation),
         include_preprocessing=bool(include_preprocessing),
         dynamic_size=dynamic_size,
@@ -117,7 +120,6 @@ def construct(
     if include_top:
         config, names, new_head = choose_head(config, classes, options.classifier_activation, pretrained)
         config = with_classifier_pooling(config, pooling, pretrained, new_head)
-        options = dataclasses.replace(options, pooling=None)
         names = names if new_head else start.class_names
     else:
         config = backbone_config(config)
@@ -130,6 +132,11 @@ def construct(
     )
 
 
+def with_pixel_max(checkpoint: Checkpoint, pixel_max: int | None) -> Checkpoint:
+    rule = dataclasses.replace(checkpoint.preprocessing, pixel_max=pixel_max)
+    return dataclasses.replace(checkpoint, preprocessing=rule)
+
+
 def choose_head(
     config: Config, classes: Classes, activation: str | None, pretrained: bool = True
 ) -> tuple[Config, tuple[str, ...] | None, bool]:
@@ -140,12 +147,18 @@ def choose_head(
     changes: dict[str, Any] = {"classes": count}
     if new_head and pretrained:
         # Fine-tuning replaces the whole pre-training head (section 3.2 of the paper).
-        changes |= {"multi_label": False, "head_bias": 0.0}
+        changes |= {"multi_label": False, "head_bias": 0.0, "regression": False}
         if isinstance(config, ViTConfig):
             changes["pre_logits"] = False
-    if activation in ("softmax", "sigmoid"):
+    if changes.get("regression", config.regression):
+        if activation not in ("auto", None):
+            raise ValueError(
+                f"classifier_activation={activation!r} does not go with a regression head's values;"
+                " leave it out, or pass a list of names as classes= for a new head."
+            )
+    elif activation in ("softmax", "sigmoid"):
         changes["multi_label"] = activation == "sigmoid"
-    if count == 1:
+    if count == 1 and not changes.get("regression", config.regression):
         if activation == "softmax":
             raise ValueError('A softmax over one class is always 1; use two classes, or "sigmoid".')
         changes["multi_label"] = True
@@ -188,7 +201,9 @@ def _names(names: Any, argument: str = "class_names") -> tuple[str, ...] | None:
             f"{argument}={names!r} must be a list of names in class order, such as ['cat', 'dog']."
         )
     names = tuple(map(str, names))
-    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+    repeated = [name for name, count in collections.Counter(names).items() if count > 1]
+    # ImageNet's checkpoints repeat a few names, such as "crane". A label for each image repeats more.
+    if repeated and (len(names) < 1000 or len(set(names)) < 0.8 * len(names)):
         raise ValueError(
             f"{argument} has {repeated[0]!r} more than once; list each class once, in class order."
         )
@@ -221,13 +236,21 @@ def _input_changes(input_shape: Any, input_tensor: Any) -> tuple[dict[str, Any],
 
 
 def with_classifier_pooling(config: Config, pooling: Any, pretrained: bool, new_head: bool) -> Config:
-    own = config.pooling if isinstance(config, ViTConfig) else "avg"
+    """`config` with a head that pools as asked."""
+    is_vit = isinstance(config, ViTConfig)
+    own = config.pooling if isinstance(config, ViTConfig) else "max" if config.max_pooling else "avg"
     if pooling in (None, own):
         return config
-    if not isinstance(config, ViTConfig) or pooling not in ("token", "avg") or (pretrained and not new_head):
+    if pooling not in ("avg", "max", *["token"] * is_vit) or (pretrained and not new_head):
         raise ValueError(
             f"pooling={pooling!r} does not go with this head, which pools by {own!r}; pass include_top=False "
-            'for pooled features, or give a ViT a new head with classes= and pooling "token" or "avg".'
+            'for pooled features, or add a head with classes= and pooling "avg", "max" or a ViT\'s "token".'
         )
-    class_token = config.has_class_token if pretrained else None
-    return dataclasses.replace(config, pooling=pooling, class_token=class_token, norm_after_pooling=False)
+    if not isinstance(config, ViTConfig):
+        return dataclasses.replace(config, max_pooling=pooling == "max")
+    return dataclasses.replace(
+        config,
+        pooling=pooling,
+        class_token=config.has_class_token if pretrained else None,
+        norm_after_pooling=config.norm_after_pooling and pooling != "token",
+    )

@@ -41,7 +41,9 @@ def graph(x: Tensor, config: ViTConfig, metadata: Metadata, dtype: Any) -> Any:
 def embed(image: Tensor, config: ViTConfig, options: Options, dtype: Any) -> Tensor:
     """Equation 1: z = [class token; patches E] + positions."""
     tokens = config.tokens
-    z = layers.PatchEmbedding(config.width, config.patch_size, dtype=dtype, name="patch_embedding")(image)
+    z = layers.PatchEmbedding(
+        **_forwarded(layers.PatchEmbedding, config), dtype=dtype, name="patch_embedding"
+    )(image)
     if config.distillation_token:
         z = layers.DistillationToken(dtype=dtype, name="distillation_token")(z)
     if config.has_class_token:
@@ -120,6 +122,7 @@ def _pooling_layer(mode: str, config: ViTConfig, dtype: Any) -> keras.layers.Lay
         return layers.AttentionPooling(
             **_forwarded(layers.AttentionPooling, config), dtype=dtype, name="pooling"
         )
+    mode = "token" if mode == "first" else mode
     return layers.TokenPooling(
         mode, 0 if mode == "token" else config.tokens.prefix, dtype=dtype, name="pooling"
     )

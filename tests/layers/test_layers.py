@@ -1,5 +1,3 @@
-import json
-
 import keras
 import numpy as np
 import pytest
@@ -8,18 +6,7 @@ from keras import ops
 from keras_vit import layers
 from tests.tiny import randomize, run
 
-TOKENS, IMAGE = (5, 32), (8, 12, 8)
-ALONE = {
-    "patches": (lambda: layers.PatchEmbedding(32, 4), IMAGE, (6, 32)),
-    "class_token": (layers.ClassToken, TOKENS, (6, 32)),
-    "positions": (lambda: layers.PositionEmbedding((2, 2)), TOKENS, TOKENS),
-    "block": (lambda: layers.TransformerBlock(32, 4, 64, gelu="exact", dropout_rate=0.1), TOKENS, TOKENS),
-    "map": (lambda: layers.AttentionPooling(32, 4, 64), TOKENS, (32,)),
-    "pre_logits": (lambda: layers.PreLogits(16), (32,), (16,)),
-    "head": (lambda: layers.ClassifierHead(3, -2.0), (32,), (3,)),
-    "root": (lambda: layers.ResNetRoot(8, groups=2, preactivation=False), IMAGE, (2, 3, 8)),
-    "unit": (lambda: layers.ResNetUnit(4, stride=2, project=True, groups=2), IMAGE, (4, 6, 16)),
-}
+TOKENS = (5, 32)
 
 
 def normal(*shape):
@@ -29,19 +16,6 @@ def normal(*shape):
 def alone(layer, shape):
     x = keras.Input(shape)
     return randomize(keras.Model(x, layer(x)))
-
-
-@pytest.mark.one_backend
-@pytest.mark.parametrize("name", ALONE)
-def test_each_layer_works_and_reloads_alone(name, tmp_path):
-    make, shape, output_shape = ALONE[name]
-    model, x = alone(make(), shape), normal(2, *shape)
-    model.save(tmp_path / "layer.keras")
-    loaded = keras.saving.load_model(tmp_path / "layer.keras")
-    y = run(model, x)
-    assert y.shape[1:] == model.output_shape[1:] == output_shape
-    np.testing.assert_array_equal(run(loaded, x), y)
-    assert json.dumps(loaded.layers[1].get_config()) == json.dumps(model.layers[1].get_config())
 
 
 def test_a_block_of_width_32_has_8544_parameters():

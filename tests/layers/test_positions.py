@@ -32,6 +32,17 @@ def test_aligned_corners_equal_scipy():
 
 
 @pytest.mark.one_backend
+def test_aligned_bicubic_equals_torch():
+    torch = pytest.importorskip("torch")
+    for old, new in SIZES:
+        table = RNG.normal(size=old)
+        expected = torch.nn.functional.interpolate(
+            torch.tensor(table)[None, None], new, mode="bicubic", align_corners=True
+        )
+        np.testing.assert_allclose(resized(table, new, "aligned_bicubic"), expected[0, 0], atol=1e-6)
+
+
+@pytest.mark.one_backend
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_half_pixel_resizing_equals_torch(method):
     torch = pytest.importorskip("torch")

@@ -208,3 +208,30 @@ def test_float16_gets_loss_scaling_from_a_plain_compile():
     model.compile("sgd", "sparse_categorical_crossentropy")
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
     assert model.predict_on_batch(X).dtype == "float32"
+
+
+@pytest.mark.parametrize("shape", [(19, 17, 3), (None, None, 3)])
+def test_a_dropped_edge_is_ignored(shape):
+    x, config = pixels((19, 17)), dataclasses.replace(TINY_VIT, image_size=(19, 17), drop_edge=True)
+    expected = run(randomized(TINY_VIT), x[:, :16, :16])
+    np.testing.assert_allclose(run(randomized(config, input_shape=shape), x), expected, atol=1e-6)
+
+
+@pytest.mark.one_backend
+def test_a_checkpoints_own_names_are_classes_although_two_are_equal():
+    names = ["crane", "crane", *map(str, range(998))]
+    assert kv.metadata_of(randomized(TINY_VIT, classes=names)).class_names == tuple(names)
+    with pytest.raises(ValueError, match="more than once"):
+        randomized(TINY_VIT, classes=["cat", "dog"] * 500)
+
+
+@pytest.mark.one_backend
+def test_a_regression_head_gives_values_until_it_is_replaced():
+    config = dataclasses.replace(TINY_VIT, classes=1, regression=True)
+    logits = randomized(dataclasses.replace(TINY_VIT, classes=1), classifier_activation=None)
+    np.testing.assert_array_equal(
+        run(model := randomized(config), pixels((16, 16))), run(logits, pixels((16, 16)))
+    )
+    assert kv.metadata_of(kv.with_head(model, 1)).activation == "sigmoid"
+    with pytest.raises(ValueError, match="regression head"):
+        randomized(config, classifier_activation="sigmoid")
