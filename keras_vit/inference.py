@@ -20,8 +20,7 @@ from tqdm import tqdm
 
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
-from keras_vit.models import has_own_head, metadata_of
-from keras_vit.models.graph.lookup import gives_logits, is_headless, is_multi_label
+from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.views import embedding_model
 from keras_vit.runtimes import Exported
 
@@ -107,8 +106,9 @@ def iter_classify(
     top = None if top is None else whole_number("top", top)
     if threshold is not None and not (isinstance(threshold, numbers.Real) and 0 <= threshold <= 1):
         raise ValueError(f"threshold={threshold!r} must be a probability, from 0 to 1.")
-    names = class_names_of(model)
-    for output in iter_scores(model, images, batch_size, on_error, progress):
+    described = describe(model)
+    names = described.class_names
+    for output in iter_scores(model, described, images, batch_size, on_error, progress):
         if (scores := output.values) is None:
             yield Classification(output.source, error=output.error)
             continue
@@ -152,45 +152,35 @@ def iter_embed(
 
 
 def iter_scores(
-    model: keras.Model, images: Any, batch_size: int = 32, on_error: str = "raise", progress: bool = False
+    model: keras.Model,
+    described: ModelDescription,
+    images: Any,
+    batch_size: int = 32,
+    on_error: str = "raise",
+    progress: bool = False,
 ) -> Iterator[Output]:
     """Each image's score for every class. Logits become probabilities; a lone logit is a sigmoid's."""
-    if (kind := output_kind(model)) == "features":
-        raise ValueError(
-            f"The model {model.name!r} has no head, so it gives features, not classes. Use embed, take "
-            'weights="imagenet", or add a head with classes= and fine-tune it.'
-        )
-    from_logits, multi_label = kind == "logits", scores_classes_apart(model)
-    for output in _iter_outputs(model, InputSpec.of(model), images, batch_size, on_error, progress):
-        if from_logits and (logits := output.values) is not None:
-            log_total = (
-                np.logaddexp(logits, 0) if multi_label or len(logits) == 1 else np.logaddexp.reduce(logits)
+    described.check_classifier()
+    apart = described.multi_label or described.classes == 1
+    for output in _iter_outputs(model, described.input, images, batch_size, on_error, progress):
+        if (values := output.values) is not None and described.output == "logits":
+            log_total = np.logaddexp(values, 0) if apart else np.logaddexp.reduce(values)
+            output = Output(output.source, np.exp(values - log_total))
+        elif values is not None and described.output == "scores" and abs(values - 0.5).max() > 0.501:
+            raise ValueError(
+                f"The last step of {described.name!r} cannot be seen. Its outputs looked like probabilities, "
+                f"but for image {output.source} they lie outside 0 to 1; end it in a keras.layers.Softmax."
             )
-            output = Output(output.source, np.exp(logits - log_total))
         yield output
 
 
 def class_names_of(model: keras.Model) -> tuple[str, ...] | None:
-    """The names of the model's outputs. A backbone's say nothing of a head that a user put on it."""
-    if isinstance(model, Exported):
-        return model.description.class_names
-    return metadata_of(model).class_names if has_own_head(model) else None
-
-
-def output_kind(model: keras.Model) -> str:
-    """`"features"`, `"logits"`, or else `"scores"`, which are taken as they come."""
-    if isinstance(model, Exported):
-        return model.description.output
-    return "features" if is_headless(model) else "logits" if gives_logits(model) else "scores"
-
-
-def scores_classes_apart(model: keras.Model) -> bool:
-    return model.description.multi_label if isinstance(model, Exported) else is_multi_label(model)
+    return describe(model).class_names
 
 
 def _embedding_view(model: keras.Model, layer: str) -> keras.Model:
     if isinstance(model, Exported):
-        if layer != "pre_logits" or output_kind(model) != "features":
+        if layer != "pre_logits" or model.description.output != "features":
             raise ValueError(
                 f"{model.name} has only its output; to embed with a file, export a pooled backbone."
             )

@@ -81,7 +81,7 @@ class FewShotCallback(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs is None or (epoch + 1) % self._every:
             return
-        model = self.model
+        model = getattr(self.model, "trainee", self.model)
         if not isinstance(model, keras.Function | keras.Sequential):
             model = getattr(model, "student", None) or getattr(model, "backbone", model)
         for k, accuracies in few_shot_transfer(model, *self._data, **self._options).items():

@@ -8,8 +8,9 @@ import keras
 import numpy as np
 
 from keras_vit.data import Dataset
-from keras_vit.evaluation.scoring import match_classes
-from keras_vit.inference import class_names_of, iter_scores
+from keras_vit.inference import iter_scores
+from keras_vit.models import ModelDescription, describe
+from keras_vit.models.graph.classes import match_classes
 
 
 def real_accuracy(
@@ -20,9 +21,9 @@ def real_accuracy(
     Example:
         real_accuracy(kv.ViTB16(), kv.data.imagenet_real("imagenet/val", "real.json"))
     """
-    dataset = labelled_images(dataset)
-    scores = (output.values for output in iter_scores(model, dataset, batch_size, progress=progress))
-    return share_among_labels(model, dataset, scores)
+    dataset, described = labelled_images(dataset), describe(model)
+    outputs = iter_scores(model, described, dataset, batch_size, progress=progress)
+    return share_among_labels(described, dataset, (output.values for output in outputs))
 
 
 def labelled_images(dataset: Dataset) -> Dataset:
@@ -32,12 +33,13 @@ def labelled_images(dataset: Dataset) -> Dataset:
     return dataset.subset(dataset.label_counts() > 0)
 
 
-def share_among_labels(model: keras.Model, dataset: Dataset, scores: Iterable[np.ndarray | None]) -> float:
+def share_among_labels(
+    model: ModelDescription, dataset: Dataset, scores: Iterable[np.ndarray | None]
+) -> float:
     """ReaL's rule on the model's `scores` for each image of `dataset`."""
-    right = 0
+    model.check_classifier()
+    right, columns = 0, match_classes(dataset.class_names, model.class_names, model.classes)
     for index, row in enumerate(scores):
         assert row is not None
-        if not index:
-            _, columns = match_classes(dataset.class_names, class_names_of(model) or (), len(row))
         right += row.argmax() in columns[np.flatnonzero(dataset.targets([index])[0])]
     return right / len(dataset)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +10,10 @@ import keras
 import numpy as np
 
 from keras_vit.data import Dataset
-from keras_vit.inference import class_names_of, iter_scores, scores_classes_apart
-from keras_vit.labels import imagenet_names, imagenet_wnids
+from keras_vit.data.labels import preview
+from keras_vit.inference import iter_scores
+from keras_vit.models import describe
+from keras_vit.models.graph.classes import match_classes
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,28 +120,34 @@ def report(
         raise ValueError(f"report needs one labelled data set from keras_vit.data, not {dataset!r:.80}.")
     if not 0 < threshold < 1:
         raise ValueError(f"threshold={threshold!r} must be above 0 and below 1.")
-    if dataset.multi_label and not scores_classes_apart(model):
-        raise ValueError(
-            'The data is multi-label and the model is not; build it with classifier_activation="sigmoid".'
-        )
-    scores = iter_scores(model, dataset, batch_size, progress=progress)
-    names = class_names_of(model) or ()
+    described = describe(model)
+    described.check_classifier()
+    if dataset.multi_label:
+        if described.multi_label is False:
+            raise ValueError(
+                'The data is multi-label and the model is not; build it with classifier_activation="sigmoid".'
+            )
+        described = dataclasses.replace(described, multi_label=True)
+    names, classes = described.class_names or (), described.classes
+    if lone := classes == 1 and not dataset.multi_label:
+        others = [name for name in dataset.class_names if name not in names]
+        if names and len(others) != 1:
+            raise ValueError(
+                f"The model's one output scores {names[0]!r}, so the data needs that class and one other, "
+                f"not {preview(dataset.class_names)}."
+            )
+        names, classes = (*others, *names) if names else (), 2
+    columns = match_classes(dataset.class_names, names, classes)
+    if not names:
+        names = dataset.class_names if len(columns) == classes else tuple(map(str, range(classes)))
 
     right = in_top5 = 0
     pairs = []
-    for index, output in enumerate(scores):
-        row = output.values
-        assert row is not None
-        if len(row) == 1 and not dataset.multi_label:
-            # One sigmoid decides between two classes; the threshold moves the border between them.
-            row = np.array([threshold, row[0]])
-            if not index:
-                names = (
-                    (*(name for name in dataset.class_names if name not in names), *names) if names else ()
-                )
-        if not index:
-            names, columns = match_classes(dataset.class_names, names, len(row))
-            support, predicted, correct = np.zeros((3, len(names)), np.int64)
+    support, predicted, correct = np.zeros((3, classes), np.int64)
+    for index, output in enumerate(iter_scores(model, described, dataset, batch_size, progress=progress)):
+        assert output.values is not None
+        # One sigmoid decides between two classes; the threshold moves the border between them.
+        row = np.array([threshold, output.values[0]]) if lone else output.values
         truth = columns[np.flatnonzero(dataset.targets([index])[0])]
         guess = np.flatnonzero(row >= threshold) if dataset.multi_label else np.array([row.argmax()])
         hits = np.intersect1d(truth, guess)
@@ -157,44 +164,3 @@ def report(
     return Report(
         names, dataset.multi_label, count, right / count, top5, support, predicted, correct, np.array(pairs)
     )
-
-
-def match_classes(
-    data_names: tuple[str, ...], model_names: tuple[str, ...], classes: int
-) -> tuple[tuple[str, ...], np.ndarray]:
-    """The names of the model's outputs, and the output for each of the data's classes."""
-    indices = tuple(map(str, range(classes)))
-    if len(data_names) == classes and model_names in ((), data_names):
-        return data_names, np.arange(classes)
-    # ImageNet's folders, and TFDS, name its classes by WordNet id.
-    is_imagenet = _first_lemmas(model_names) == _first_lemmas(imagenet_names())
-    # Numbers are positions, unless the model's own names are numbers.
-    by_number = not set(model_names) & set(indices)
-    for spelling in (model_names, imagenet_wnids() if is_imagenet else (), indices if by_number else ()):
-        column = {name: index for index, name in enumerate(spelling)}
-        if len(spelling) == classes and all(name in column for name in data_names):
-            # Labels 0 to 9 are far more likely another task's than ImageNet's first ten classes.
-            counted = set(data_names) == set(indices[: len(data_names)])
-            if spelling is indices and counted and len(data_names) <= classes // 2:
-                warnings.warn(
-                    f"The data's classes are only numbered, 0 to {len(data_names) - 1}, and are taken for "
-                    f"the first of the model's {classes}. If they are other classes, the score means "
-                    "nothing; name them, or fine-tune on them.",
-                    stacklevel=3,
-                )
-            return model_names or indices, np.array([column[name] for name in data_names])
-    if len(model_names) != classes:
-        raise ValueError(
-            f"The data has {len(data_names)} classes and the model {classes}, with no names to match; give "
-            "the data the model's classes, in its order or by number."
-        )
-    unknown = [name for name in data_names if name not in model_names]
-    raise ValueError(
-        f"The model does not know the class {unknown[0]!r} ({len(unknown)} of the data's {len(data_names)} "
-        f"are unknown); its own begin {', '.join(map(repr, model_names[:3]))}. "
-        "Rename the classes, or fine-tune on them."
-    )
-
-
-def _first_lemmas(names: Sequence[str]) -> list[str]:
-    return [name.split(",")[0].strip() for name in names]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -11,14 +12,14 @@ from typing import Any
 
 import keras
 
-from keras_vit import inference, surgery
+from keras_vit import surgery
 from keras_vit.checks import check_choice
-from keras_vit.data import InputSpec
 from keras_vit.data.labels import check_class_names
 from keras_vit.export import checking, onnx_writer, tensorflow_writer
 from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.layers.base import Composite
-from keras_vit.models.graph.lookup import find_layers, metadata_of, policy_of
+from keras_vit.models import describe
+from keras_vit.models.graph.lookup import find_layers, is_as_built, metadata_of, policy_of
 from keras_vit.runtimes import SUFFIXES, Exported
 from keras_vit.runtimes.description import FILE, Description
 
@@ -66,14 +67,11 @@ def export_model(
     path = Path(path).expanduser()
     format = check_target(path, format, quantize)
     model = _for_inference(model)
-    spec = InputSpec.of(model)
-    batch = checking.trial_batch(spec, images)
-    names = (
-        inference.class_names_of(model) if class_names is None else _checked_names(model, batch, class_names)
-    )
-    description = Description(
-        spec, inference.output_kind(model), inference.scores_classes_apart(model), names, quantize
-    )
+    described = describe(model)
+    batch = checking.trial_batch(described.input, images)
+    if class_names is not None:
+        described = dataclasses.replace(described, class_names=_checked_names(class_names, described.classes))
+    description = Description.of(described, quantize)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".partial", dir=path.parent) as folder:
@@ -130,7 +128,7 @@ def _for_inference(model: keras.Model) -> keras.Model:
     for layer in find_layers(model, Composite):
         if any(getattr(part, "quantization_mode", None) for _, part in layer.parts()):
             raise ValueError('The model was quantised by Keras; export the float model with quantize="int8".')
-    if not surgery.is_as_built(model):
+    if not is_as_built(model):
         return model
     if metadata_of(model).options.lora_rank:
         model = surgery.merge_lora(model)
@@ -139,9 +137,8 @@ def _for_inference(model: keras.Model) -> keras.Model:
     return model if policy_of(model).name == "float32" else surgery.with_config(model, dtype="float32")
 
 
-def _checked_names(model: keras.Model, batch: Any, class_names: Any) -> tuple[str, ...]:
-    names, shape = check_class_names(class_names), getattr(model.predict_on_batch(batch), "shape", ())
-    if shape[1:] != (len(names),):
+def _checked_names(class_names: Any, classes: int) -> tuple[str, ...]:
+    if len(names := check_class_names(class_names)) != classes:
         raise ValueError(
             f"class_names has {len(names)} names, which the model's output does not; give one for each class."
         )

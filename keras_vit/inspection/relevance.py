@@ -24,8 +24,8 @@ from keras_vit.inspection.encoder import (
     to_numpy,
     watch_attention,
 )
+from keras_vit.models.graph.logits import logits_model
 from keras_vit.models.graph.lookup import find_layers, last_step, output_activation, steps_of
-from keras_vit.models.graph.views import logits_model
 
 Score = Callable[[], Any]
 

@@ -3,6 +3,8 @@
 from keras_vit.models.build import assemble
 from keras_vit.models.constructors import BiT, VisionTransformer
 from keras_vit.models.costs import Cost, cost
+from keras_vit.models.graph.description import ModelDescription, describe
+from keras_vit.models.graph.logits import logits_model
 from keras_vit.models.graph.lookup import (
     blocks_of,
     has_own_head,
@@ -10,7 +12,7 @@ from keras_vit.models.graph.lookup import (
     named_weights,
     output_activation,
 )
-from keras_vit.models.graph.views import head_input_model, logits_model
+from keras_vit.models.graph.views import head_input_model
 from keras_vit.models.shapes import weight_shapes
 from keras_vit.models.weights import Checkpoint, snapshot
 
@@ -18,10 +20,12 @@ __all__ = [
     "BiT",
     "Checkpoint",
     "Cost",
+    "ModelDescription",
     "VisionTransformer",
     "assemble",
     "blocks_of",
     "cost",
+    "describe",
     "has_own_head",
     "head_input_model",
     "logits_model",

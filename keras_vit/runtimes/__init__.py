@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from keras_vit.models.graph.description import ModelDescription, try_out
 from keras_vit.runtimes.description import Description
 from keras_vit.runtimes.sessions import RUNTIMES
 
@@ -39,6 +41,26 @@ class Exported:
         """The output for a batch from `prepare`; a list if there are several."""
         outputs = self._run(np.ascontiguousarray(images, "float32"))
         return outputs[0] if len(outputs) == 1 else outputs
+
+    @functools.cached_property
+    def model_description(self) -> ModelDescription:
+        """What `describe` gives. The file stores neither its class count nor which activation it ends in."""
+        stored = self.description
+        output: Any = stored.output
+        if output != "features":
+            found, width = try_out(self.predict_on_batch, stored.input)
+            if output == "scores":
+                output = "sigmoid" if stored.multi_label and found != "logits" else found
+            if width:
+                # Only a keras_vit head, which most often has names, says that its logits choose one class.
+                says = (
+                    stored.multi_label or output == "softmax" or (output == "logits" and stored.class_names)
+                )
+                multi_label = stored.multi_label if says else None
+                return ModelDescription(
+                    self.name, stored.input, output, width, stored.class_names, multi_label
+                )
+        return ModelDescription(self.name, stored.input, "features")
 
     @property
     def output_shape(self) -> tuple[int | None, ...]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from dataclasses import dataclass
 
 from keras_vit.checks import check_choice
 from keras_vit.config import Preprocessing
 from keras_vit.data import InputSpec
+from keras_vit.fields import stored_dict
+from keras_vit.models import ModelDescription
 
 FORMAT_VERSION = 1
 KEY, FILE = "keras_vit", "keras_vit.json"
@@ -19,7 +20,7 @@ class Description:
     """All that a program needs to use the file without Keras.
 
     Attributes:
-        output: `"scores"`, such as probabilities, `"logits"` or `"features"`.
+        output: `"scores"`, such as probabilities, `"logits"`, `"features"`, or a regression's `"values"`.
     """
 
     input: InputSpec
@@ -28,8 +29,13 @@ class Description:
     class_names: tuple[str, ...] | None = None
     quantize: str | None = None
 
+    @classmethod
+    def of(cls, model: ModelDescription, quantize: str | None = None) -> Description:
+        output = "scores" if model.output in ("softmax", "sigmoid") else model.output
+        return cls(model.input, output, bool(model.multi_label), model.class_names, quantize)
+
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
+        return json.dumps({"format_version": FORMAT_VERSION, **stored_dict(self)})
 
     @classmethod
     def from_json(cls, text: str | bytes | None, path: object) -> Description:
@@ -41,7 +47,7 @@ class Description:
             values = json.loads(text)
             if (version := values.pop("format_version")) <= FORMAT_VERSION:
                 spec, names = values.pop("input"), values.pop("class_names")
-                check_choice("output", values["output"], ("scores", "logits", "features"))
+                check_choice("output", values["output"], ("scores", "logits", "features", "values"))
                 spec = InputSpec(**spec | {"preprocessing": Preprocessing(**spec["preprocessing"])})
                 return cls(spec, class_names=None if names is None else tuple(map(str, names)), **values)
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -1,6 +1,6 @@
 """Fine-tuning and pre-training through `model.fit`: whole recipes, and their pieces for your own code."""
 
-from keras_vit.training.class_checks import logits_of
+from keras_vit.models.graph.logits import logits_of
 from keras_vit.training.distributed.cluster import distribute
 from keras_vit.training.experiments.sweeps import repeat, sweep
 from keras_vit.training.experiments.table2 import table2

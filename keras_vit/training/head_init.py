@@ -14,8 +14,8 @@ from keras_vit import layers
 from keras_vit.checks import whole_number
 from keras_vit.data import Dataset, evaluation_batches
 from keras_vit.evaluation.ridge import fit_ridge
-from keras_vit.models import has_own_head, head_input_model
-from keras_vit.models.graph.lookup import find_layers, is_multi_label, last_step, steps_of
+from keras_vit.models import describe, has_own_head, head_input_model
+from keras_vit.models.graph.lookup import activation_name, is_activation_step, last_model, last_step, steps_of
 from keras_vit.training import class_checks, feeding
 from keras_vit.training.distributed import collectives
 
@@ -29,16 +29,15 @@ _EVEN_CLASSES = 1.5
 def head_layers(model: keras.Model) -> list[keras.layers.Dense]:
     """The dense layers that give the logits: ours, or a user's last. Empty if the model ends otherwise."""
     if has_own_head(model):
-        while isinstance(last := last_step(model, nested=False), keras.Model):
-            model = last
-        return [head.dense for head in find_layers(model, layers.ClassifierHead)]
+        return [each.dense for each in last_model(model).layers if isinstance(each, layers.ClassifierHead)]
     last = last_step(model, nested=False)
     allowed: tuple[str, ...] = ("linear", "softmax", "sigmoid")
-    if class_checks.is_activation_step(last) or (
-        isinstance(last, keras.layers.Activation) and _activation(last) == "linear"
+    if is_activation_step(last) or (
+        isinstance(last, keras.layers.Activation) and activation_name(last) == "linear"
     ):
         last, allowed = [None, *steps_of(model)][-2], ("linear",)
-    usable = isinstance(last, keras.layers.Dense) and last.use_bias and _activation(last) in allowed
+    last = last.dense if isinstance(last, layers.ClassifierHead) else last
+    usable = isinstance(last, keras.layers.Dense) and last.use_bias and activation_name(last) in allowed
     return [last] if usable else []
 
 
@@ -67,7 +66,8 @@ def start_from_probe(
         model = kv.ViTB16(weights="i21k", classes=train.class_names)
         start_from_probe(model, train)
     """
-    class_checks.check_classes(model, data)
+    described = describe(model)
+    class_checks.check_classes(described, data)
     if not (heads := head_layers(model)):
         raise ValueError(
             "The probe needs a model that ends in a keras_vit head or a Dense layer with a bias."
@@ -80,7 +80,11 @@ def start_from_probe(
     if len(data) > (1.5 * limit if images is None else limit):
         with warnings.catch_warnings(action="ignore"):  # about a validation set, which this is not
             data = data.split(limit / len(data))[1]
-    body = head_input_model(model) if has_own_head(model) else keras.Model(model.inputs[0], heads[0].input)
+    if has_own_head(model):
+        body = head_input_model(model)
+    else:
+        head = next(each for each in model.layers if heads[0] in (each, getattr(each, "dense", None)))
+        body = keras.Model(model.inputs[0], head.input)
     batch_size, features = min(batch_size, len(data)), []
     with tqdm(
         desc="Probe", total=len(data), unit="image", leave=False, disable=None if verbose else True
@@ -92,7 +96,7 @@ def start_from_probe(
         np.concatenate(features),
         data.targets(range(len(data))),
         None if class_weights is None else data.sample_weights(class_weights),
-        multi_label=data.multi_label or is_multi_label(model),
+        multi_label=bool(data.multi_label or described.multi_label),
     )
     for head in heads:
         head.kernel.assign(kernel.astype("float32"))
@@ -166,7 +170,3 @@ def _sigmoid(logits: np.ndarray) -> np.ndarray:
 def _softmax(logits: np.ndarray) -> np.ndarray:
     powers = np.exp(logits - logits.max(axis=1, keepdims=True))
     return powers / powers.sum(axis=1, keepdims=True)
-
-
-def _activation(layer: keras.layers.Layer) -> str | None:
-    return getattr(layer.activation, "__name__", None)

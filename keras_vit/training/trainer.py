@@ -16,8 +16,10 @@ import keras
 from keras_vit import data
 from keras_vit.checks import whole_number
 from keras_vit.config import variant_of
-from keras_vit.models import blocks_of, metadata_of
-from keras_vit.models.graph.lookup import is_multi_label, policy_of
+from keras_vit.models import ModelDescription, blocks_of, describe, metadata_of
+from keras_vit.models.graph.classes import same_classes
+from keras_vit.models.graph.logits import logits_of
+from keras_vit.models.graph.lookup import policy_of
 from keras_vit.training import class_checks, head_init
 from keras_vit.training.distributed import cluster, collectives, precision
 from keras_vit.training.objectives.distillation import Distiller
@@ -29,6 +31,7 @@ from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.recipes.working_copy import copy_back, restoring_flags, working_copy
 from keras_vit.training.runs import manifest, resumable_fit
+from keras_vit.training.user_callbacks import seeing_the_classifier
 
 _DISTILLING = ("distillation", "distillation_weight", "temperature")
 
@@ -88,6 +91,7 @@ def train(
         seed: Of the order of the images, their augmentation, and whatever the recipe adds to the model.
         class_weights: `"balanced"`, a dict by class name, or one weight for each class.
         teacher: A Keras classifier to distil. `train` may then be `data.unlabelled`.
+        callbacks: Keras callbacks. Their `self.model` is `model`, with the weights of the moment.
         validate_every: The steps that make one entry of the History; by default, one pass over the images.
         overrides: Any field of the recipe or of its augmentation.
 
@@ -97,7 +101,8 @@ def train(
     recipe = _recipe_for(model, recipe, **overrides)
     parts = {"train": train} if val is None else {"train": train, "val": val}
     _check_teacher(teacher, recipe)
-    _check_data(model, parts, recipe, teacher, class_weights)
+    described = describe(model)
+    _check_data(described, parts, recipe, teacher, class_weights)
     _check_callbacks(callbacks)
     if run_dir is None and (checkpoint_every is not None or tensorboard):
         raise ValueError("checkpoint_every and tensorboard write to the run folder; pass run_dir= as well.")
@@ -105,7 +110,7 @@ def train(
     steps, batch_size = recipe.total_steps(len(train)), recipe.batch_size // recipe.accumulate
     if validate_every is None:
         validate_every = math.ceil(len(train) / recipe.batch_size)
-    spec, replicas = data.InputSpec.of(model), cluster.current().replicas
+    spec, replicas = described.input, cluster.current().replicas
 
     def start() -> None:
         if recipe.objective != "labels":
@@ -150,7 +155,7 @@ def train(
     with restoring_flags([model] if teacher is None else [model, teacher]) as restore_flags:
         with _seeded(seed):
             working = working_copy(model, recipe)
-            trainee = _compiled(working, recipe, steps, train, teacher)
+            trainee = _compiled(working, described, recipe, steps, parts, teacher)
         recorded = {}
         if run_dir is not None:
             settings = manifest.settings(
@@ -167,7 +172,7 @@ def train(
             validation=validation,
             run_dir=run_dir,
             checkpoint_every=checkpoint_every,
-            callbacks=callbacks,
+            callbacks=seeing_the_classifier(callbacks, model, working, restore_flags),
             result=result,
             on_fresh_start=start,
             tensorboard=tensorboard,
@@ -227,7 +232,11 @@ def _check_callbacks(callbacks: Any) -> None:
 
 
 def _check_data(
-    model: keras.Model, parts: dict[str, Any], recipe: Recipe, teacher: keras.Model | None, class_weights: Any
+    model: ModelDescription,
+    parts: dict[str, Any],
+    recipe: Recipe,
+    teacher: keras.Model | None,
+    class_weights: Any,
 ) -> None:
     for name, part in parts.items():
         if not isinstance(part, data.Dataset):
@@ -246,28 +255,30 @@ def _check_data(
         raise ValueError('train has no labels; pass teacher=, or use the recipe "masked_patches".')
     if val is not None and not val.labelled:
         raise ValueError("val has no labels to be scored on; pass labelled images or None.")
-    if (
-        val is not None
-        and train.labelled
-        and not class_checks.same_classes(train.class_names, val.class_names)
-    ):
+    if val is not None and train.labelled and not same_classes(val.class_names, train.class_names):
         raise ValueError("train and val have different classes; read val with class_names=train.class_names.")
     if class_weights is not None:
         train.sample_weights(class_weights)  # Fails now, and not after the probe.
+    taught_by = None if teacher is None else describe(teacher)
     for part in parts.values():
         if part.class_names:
             class_checks.check_classes(model, part)
-            if teacher is not None:
-                class_checks.check_classes(teacher, part, "teacher")
-    multi_label = train.multi_label or is_multi_label(model)
+            if taught_by:
+                class_checks.check_classes(taught_by, part, "teacher")
+    multi_label = bool(train.multi_label or model.multi_label)
     if val is not None and val.multi_label and not multi_label:
         raise ValueError("val is multi-label and train is not; read train with multi_label=True too.")
-    if teacher is not None:
-        class_checks.check_teacher(model, teacher, multi_label)
+    if taught_by:
+        class_checks.check_teacher(model, taught_by, multi_label)
 
 
 def _compiled(
-    model: keras.Model, recipe: Recipe, steps: int, train: data.Dataset, teacher: keras.Model | None
+    model: keras.Model,
+    described: ModelDescription,
+    recipe: Recipe,
+    steps: int,
+    parts: dict[str, data.Dataset],
+    teacher: keras.Model | None,
 ) -> keras.Model:
     if recipe.last_blocks is not None:
         for layer in layerwise.early_layers(model, recipe.last_blocks):
@@ -291,13 +302,15 @@ def _compiled(
         trainee = MaskedPatchPredictor(model, recipe.mask_rate)
         trainee.compile(optimizer)
         return trainee
-    multi_label = train.multi_label or is_multi_label(model)
+    train, scored = parts["train"], parts.get("val", parts["train"])
+    multi_label = bool(train.multi_label or described.multi_label)
     if teacher is None:
-        trainee = class_checks.logits_of(model)
+        trainee = logits_of(model)
     else:
         how = recipe.distillation, recipe.distillation_weight, recipe.temperature
         trainee = Distiller(model, teacher, *how, multi_label=multi_label, labelled=train.labelled)
-    trainee.compile(optimizer, recipe.make_loss(multi_label), weighted_metrics=[accuracy_metric(multi_label)])
+    accuracy = accuracy_metric(multi_label, scored.labelled and not scored.multi_label)
+    trainee.compile(optimizer, recipe.make_loss(multi_label), weighted_metrics=[accuracy])
     return trainee
 
 

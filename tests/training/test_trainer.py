@@ -208,3 +208,15 @@ def test_imagenet_ids_and_bare_indices_match_a_models_names():
         check_classes(
             model, kv.data.from_arrays(images, [0, 1], class_names=kv.labels.imagenet_wnids()[::-1])
         )
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_sigmoid_head_has_the_accuracy_of_its_report(multi_label):
+    model = classifier(new_head=False, classifier_activation="sigmoid")
+    best = run(model, IMAGES).argmax(1)
+    labels = np.where(np.arange(12) < 8, best, (best + 1) % 3)
+    val = kv.data.from_arrays(IMAGES, labels, class_names=NAMES)
+    train = kv.data.from_arrays(IMAGES, np.ones((12, 3), int), class_names=NAMES) if multi_label else val
+    (accuracy,) = fine_tune(model, train, val, epochs=0, verbose=0).history["val_accuracy"]
+    assert accuracy == pytest.approx(8 / 12) == kv.evaluation.report(model, val).accuracy

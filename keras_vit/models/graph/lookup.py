@@ -8,8 +8,21 @@ from typing import Any
 import keras
 
 from keras_vit import layers
+from keras_vit.config import ViTConfig
 from keras_vit.layers.residual import ResidualBlock
 from keras_vit.metadata import Metadata
+
+_FEATURES = (
+    *(ResidualBlock, layers.ResNetRoot, layers.PatchGrid),
+    *(layers.TokenPooling, layers.AttentionPooling, layers.PreLogits),
+)
+# After these, features are still features.
+_NO_HEAD = (
+    *(keras.layers.LayerNormalization, keras.layers.GroupNormalization, keras.layers.UnitNormalization),
+    *(keras.layers.GlobalAveragePooling1D, keras.layers.GlobalAveragePooling2D),
+    *(keras.layers.GlobalMaxPooling1D, keras.layers.GlobalMaxPooling2D),
+    *(keras.layers.ReLU, keras.layers.Dropout, keras.layers.Flatten),
+)
 
 
 def find_layers(model: keras.Model, kind: type | tuple[type, ...]) -> Iterator[Any]:
@@ -65,6 +78,20 @@ def last_step(model: keras.Model, nested: bool = True) -> Any:
     return last_step(steps[-1]) if nested and isinstance(steps[-1], keras.Model) else steps[-1]
 
 
+def last_model(model: keras.Model) -> keras.Model:
+    """The innermost model that `model` ends in, or itself."""
+    last = last_step(model, nested=False)
+    return last_model(last) if isinstance(last, keras.Model) else model
+
+
+def _steps_backwards(model: keras.Model) -> Iterator[Any]:
+    if last_step(model, nested=False) is None:
+        yield model
+        return
+    for step in reversed(steps_of(model)):
+        yield from _steps_backwards(step) if isinstance(step, keras.Model) else [step]
+
+
 def expects_standardized_input(model: keras.Model) -> bool:
     """Whether nothing in the model rescales pixels: not our first layer, and no step of the user's."""
     if metadata_of(model).options.include_preprocessing:
@@ -76,42 +103,81 @@ def expects_standardized_input(model: keras.Model) -> bool:
     return isinstance(first, keras.layers.Layer) and not isinstance(first, keras.layers.Lambda)
 
 
+def head_metadata(model: keras.Model) -> Metadata | None:
+    """The metadata of the keras_vit classifier whose head gives the model's output, if one does."""
+    if isinstance(last := last_step(model), layers.Predictions):
+        for layer in last_model(model).layers:
+            if isinstance(layer, layers.Preprocessor):
+                return layer.metadata if layer.metadata.config.classes == last.output.shape[-1] else None
+    return None
+
+
 def has_own_head(model: keras.Model) -> bool:
     """Whether the model's output is that of a keras_vit head, so that the metadata describes it."""
-    return isinstance(last_step(model), layers.Predictions)
+    return head_metadata(model) is not None
 
 
 def is_headless(model: keras.Model) -> bool:
     """Whether the model ends in a keras_vit backbone's features, with no head of ours or of a user's."""
-    last = last_step(model)
-    ends = (layers.PreLogits, layers.TokenPooling, layers.AttentionPooling, layers.PatchGrid)
-    names = ("encoder_norm", "final_relu", "pooling")
-    return isinstance(last, ends) or (
-        last is not None and last.name in names and bool(list(find_layers(model, layers.Preprocessor)))
-    )
+    steps = (step for step in _steps_backwards(model) if not isinstance(step, _NO_HEAD))
+    return isinstance(next(steps, None), _FEATURES)
+
+
+def is_as_built(model: keras.Model) -> bool:
+    """Whether the model is one of ours, neither cut nor extended, so that its metadata can build it again."""
+    steps = steps_of(model)
+    if not steps or not isinstance(steps[0], layers.Preprocessor):
+        return False
+    config, options = steps[0].metadata.config, steps[0].metadata.options
+    if options.feature_blocks:
+        return isinstance(steps[-1], _FEATURES) and len(model.outputs) == len(options.feature_blocks)
+    if options.include_top and config.classes:
+        return has_own_head(model) and last_model(model) is model
+    is_vit = isinstance(config, ViTConfig)
+    kind = layers.TransformerBlock if is_vit else (layers.ResNetRoot, layers.ResNetUnit)
+    blocks = [index for index, step in enumerate(steps) if isinstance(step, kind)]
+    if len(blocks) != (config.depth if is_vit else 1 + sum(config.units)) or last_step(model) is None:
+        return False
+    return [type(step) for step in steps[blocks[-1] + 1 :]] == _backbone_ending(steps[0].metadata)
+
+
+def _backbone_ending(metadata: Metadata) -> list[type]:
+    """The classes of the layers that follow the last block of a model without a head."""
+    config, options, plain = metadata.config, metadata.options, keras.layers
+    pooling = getattr(config, "pooling", "avg") if options.include_top else options.pooling
+    if not isinstance(config, ViTConfig):
+        norm = [plain.GroupNormalization, plain.ReLU] if config.preactivation else []
+        pool = plain.GlobalAveragePooling2D if pooling == "avg" else plain.GlobalMaxPooling2D
+        return [*norm, pool] if pooling else norm
+    if pooling in (None, "tokens"):
+        return [plain.LayerNormalization] if pooling else [plain.LayerNormalization, layers.PatchGrid]
+    ending = [plain.LayerNormalization, layers.AttentionPooling if pooling == "map" else layers.TokenPooling]
+    return ending[:: -1 if config.norm_after_pooling else 1] + [layers.PreLogits] * config.pre_logits
 
 
 def output_activation(model: keras.Model) -> str | None:
     """`"softmax"` or `"sigmoid"` if that is the last thing any Keras model computes, or else `None`."""
+    return name if (name := activation_name(last_step(model))) in ("softmax", "sigmoid") else None
+
+
+def activation_name(step: Any) -> str:
+    """The name of a layer's activation or, if it has none, of the step's own class, such as `"softmax"`."""
+    return getattr(getattr(step, "activation", None), "__name__", type(step).__name__.lower())
+
+
+def is_activation_step(step: Any) -> bool:
+    """Whether a layer or a `keras.ops` call is a softmax or a sigmoid, and nothing more."""
+    bare = isinstance(step, keras.layers.Activation) or not hasattr(step, "activation")
+    return bare and activation_name(step) in ("softmax", "sigmoid")
+
+
+def declared_output(model: keras.Model) -> str | None:
+    """`"features"`, `"logits"`, `"softmax"` or `"sigmoid"`, if the graph shows which. See `describe`."""
     last = last_step(model)
-    name = getattr(getattr(last, "activation", None), "__name__", type(last).__name__.lower())
-    return name if name in ("softmax", "sigmoid") else None
-
-
-def gives_logits(model: keras.Model) -> bool:
-    """Whether the model ends in a head or a `Dense` layer with no activation after it."""
-    last = last_step(model)
-    linear = getattr(last, "activation", None) is keras.activations.linear
-    return isinstance(last, layers.ClassifierHead) or (
-        linear and isinstance(last, keras.layers.Dense | layers.Predictions)
-    )
-
-
-def is_multi_label(model: keras.Model) -> bool:
-    """Whether the model is known to score each class on its own."""
-    return output_activation(model) == "sigmoid" or (
-        has_own_head(model) and metadata_of(model).config.multi_label
-    )
+    linear = isinstance(last, keras.layers.Dense | layers.Predictions) and activation_name(last) == "linear"
+    if linear or isinstance(last, layers.ClassifierHead):
+        return "logits"
+    return output_activation(model) or ("features" if is_headless(model) else None)
 
 
 def named_weights(model: keras.Model) -> dict[str, keras.Variable]:

@@ -13,12 +13,11 @@ from keras_vit.models.graph.lookup import (
     is_headless,
     last_step,
     metadata_of,
-    output_activation,
     steps_of,
 )
 
 
-def _view(model: keras.Model, output: Any, suffix: str) -> keras.Model:
+def view_of(model: keras.Model, output: Any, suffix: str) -> keras.Model:
     return keras.Model(model.inputs[0], output, name=f"{model.name}_{suffix}")
 
 
@@ -28,7 +27,7 @@ def _input_shape(model: keras.Sequential) -> tuple[int | None, ...]:
     return (*config.image_size, config.channels) if config else model.input_shape[1:]
 
 
-def _through_last_model(model: keras.Model, inner: keras.Model, suffix: str) -> keras.Model:
+def through_last_model(model: keras.Model, inner: keras.Model, suffix: str) -> keras.Model:
     """`model` with the nested model that it ends in replaced by `inner`."""
     last = last_step(model, nested=False)
     if isinstance(model, keras.Sequential):
@@ -42,21 +41,6 @@ def _through_last_model(model: keras.Model, inner: keras.Model, suffix: str) -> 
     return view
 
 
-def logits_model(model: keras.Model) -> keras.Model:
-    """`model` without its final softmax or sigmoid, for losses that need logits; itself if it has none."""
-    if output_activation(model) is None:
-        return model
-    last = last_step(model, nested=False)
-    if isinstance(last, keras.Model):
-        return _through_last_model(model, logits_model(last), "logits")
-    if hasattr(last, "activation") and not isinstance(last, keras.layers.Activation):
-        raise ValueError(
-            f"The layer {last.name!r} has its activation built in, so its logits cannot be reached; "
-            "give it none, and add a keras.layers.Activation after it if you need one."
-        )
-    return _view(model, last.input, "logits")
-
-
 def head_input_model(model: keras.Model) -> keras.Model:
     """`model` up to what its head sees, `(batch, width)`; itself if it has no keras_vit head.
 
@@ -65,9 +49,9 @@ def head_input_model(model: keras.Model) -> keras.Model:
     if not has_own_head(model):
         return model
     if isinstance(last := last_step(model, nested=False), keras.Model):
-        return _through_last_model(model, head_input_model(last), "features")
+        return through_last_model(model, head_input_model(last), "features")
     features = [layer.input for layer in model.layers if isinstance(layer, layers.ClassifierHead)]
-    return _view(model, keras.layers.Average()(features) if len(features) > 1 else features[0], "features")
+    return view_of(model, keras.layers.Average()(features) if len(features) > 1 else features[0], "features")
 
 
 def embedding_model(model: keras.Model, layer: str) -> keras.Model:
@@ -76,7 +60,7 @@ def embedding_model(model: keras.Model, layer: str) -> keras.Model:
     if layer == "pre_logits" and has_own_head(model):
         return head_input_model(model)
     if isinstance(last, keras.Model) and (layer == "pre_logits" or layer not in names):
-        return _through_last_model(model, embedding_model(last, layer), "features")
+        return through_last_model(model, embedding_model(last, layer), "features")
     if not isinstance(model, keras.Function | keras.Sequential) or not model.built:
         raise ValueError(
             f"The layers of {model.name!r} cannot be tapped; pass its backbone, or build it on a keras.Input."
@@ -98,8 +82,9 @@ def embedding_model(model: keras.Model, layer: str) -> keras.Model:
     if len(model.outputs) != 1:
         raise ValueError(f"The model {model.name!r} has several outputs; name one layer with layer=.")
     # What a new head would see is the class token, which the grid has lost.
-    is_grid = isinstance(last, layers.PatchGrid) and "encoder_norm" in names
-    return _pooled(model, model.get_layer("encoder_norm").output if is_grid else model.outputs[0])
+    before = steps_of(model)[-2] if isinstance(last, layers.PatchGrid) else None
+    is_grid = isinstance(before, keras.layers.LayerNormalization)
+    return _pooled(model, last.input[0] if is_grid else model.outputs[0])
 
 
 def _pooled(model: keras.Model, output: Any) -> keras.Model:
@@ -123,4 +108,4 @@ def _pooled(model: keras.Model, output: Any) -> keras.Model:
             if prefix and config.pooling == "token"
             else keras.ops.mean(output[:, prefix:], axis=1)
         )
-    return model if output is model.outputs[0] else _view(model, output, "features")
+    return model if output is model.outputs[0] else view_of(model, output, "features")

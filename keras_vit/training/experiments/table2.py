@@ -16,7 +16,7 @@ from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import variant_of
 from keras_vit.evaluation import real
 from keras_vit.inference import iter_prepared
-from keras_vit.models import metadata_of
+from keras_vit.models import describe, metadata_of
 from keras_vit.models.graph.lookup import find_layers
 from keras_vit.tables import as_table
 from keras_vit.training import feeding
@@ -133,7 +133,7 @@ def table2(
         )
         scores = {name: figures["val_accuracy"]}
         if name == "imagenet":
-            scores["real"] = real.share_among_labels(tuned, reassessed, _scores(tuned, reassessed))
+            scores["real"] = real.share_among_labels(describe(tuned), reassessed, _scores(tuned, reassessed))
         return scores
 
     rates: dict[str, float] = {}

@@ -11,7 +11,7 @@ from keras import ops
 from keras_vit import layers
 from keras_vit.checks import check_choice
 from keras_vit.data import InputSpec
-from keras_vit.training.class_checks import logits_of
+from keras_vit.models.graph.logits import logits_of
 from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
 
 

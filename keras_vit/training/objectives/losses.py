@@ -60,11 +60,22 @@ class SigmoidCrossEntropy(_CrossEntropy):
 @keras.saving.register_keras_serializable(package="keras_vit")
 def all_labels_right(targets: Any, logits: Any) -> Any:
     """1 for each image whose every label is on the right side of a probability of one half."""
-    return ops.cast(ops.all(ops.equal(logits > 0, targets > 0.5), axis=-1), "float32")
+    return ops.cast(ops.all(ops.equal(logits >= 0, targets > 0.5), axis=-1), "float32")
 
 
-def accuracy_metric(multi_label: bool) -> keras.metrics.Metric:
-    """The metric called `accuracy`, on logits, for `compile(weighted_metrics=[...])`."""
+@keras.saving.register_keras_serializable(package="keras_vit")
+def best_class_right(targets: Any, logits: Any) -> Any:
+    """1 for each image whose best class is among its labels."""
+    chosen = ops.take_along_axis(targets, ops.argmax(logits, axis=-1)[:, None], axis=-1)[:, 0]
+    return ops.cast(chosen > 0.5, "float32")
+
+
+def accuracy_metric(multi_label: bool, scored_on_one_label: bool = False) -> keras.metrics.Metric:
+    """The metric called `accuracy`, on logits, for `compile(weighted_metrics=[...])`.
+
+    Multi-label training that is scored on images of one label counts their best class, as `report` does.
+    """
     if multi_label:
-        return keras.metrics.MeanMetricWrapper(all_labels_right, name="accuracy")
+        rule = best_class_right if scored_on_one_label else all_labels_right
+        return keras.metrics.MeanMetricWrapper(rule, name="accuracy")
     return keras.metrics.CategoricalAccuracy(name="accuracy")

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_vit import layers
 from keras_vit.checks import check_divisible
 from keras_vit.config import ViTConfig
 from keras_vit.layers.patch_masking import PatchMasking
@@ -28,7 +29,7 @@ def patch_colours(images: Any, side: int) -> Any:
 def is_grid_backbone(model: keras.Model) -> bool:
     """Whether this is one of our models as `include_top=False` gives it."""
     options = metadata_of(model).options
-    flat = any(layer.name == "preprocessor" for layer in model.layers)
+    flat = any(isinstance(layer, layers.Preprocessor) for layer in model.layers)
     return flat and not (options.include_top or options.pooling or options.feature_blocks)
 
 
@@ -119,7 +120,7 @@ def _masking_network(backbone: keras.Model, rate: float) -> keras.Model:
 
     def call(layer: keras.layers.Layer, *args: Any, **kwargs: Any) -> Any:
         x = layer(*args, **kwargs)
-        if layer.name != ("preprocessor" if on_pixels else "patch_embedding"):
+        if not isinstance(layer, layers.Preprocessor if on_pixels else layers.PatchEmbedding):
             return x
         patches, flags = masking(_to_patches(x, config.stride) if on_pixels else x)
         selected.append(flags)

@@ -10,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_vit import data
+from keras_vit.models.graph.logits import logits_of
 from keras_vit.training import class_checks, feeding
 from keras_vit.training.distributed import collectives
 
@@ -81,7 +82,7 @@ def with_pseudo_labels(
     if not train.labelled:
         raise ValueError("train has no labels; to learn from a teacher alone, pass teacher= to train().")
     class_checks.check_classes(teacher, train, "teacher")
-    pool, logits = data.unlabelled(images, train.class_names), class_checks.logits_of(teacher)
+    pool, logits = data.unlabelled(images, train.class_names), logits_of(teacher)
     activation = keras.ops.sigmoid if train.multi_label else keras.ops.softmax
     scores = []
     with tqdm(

@@ -80,6 +80,19 @@ def copy_back(trained: keras.Model, model: keras.Model) -> keras.Model:
     return model
 
 
+def copy_in(model: keras.Model, working: keras.Model) -> None:
+    """Make the working copy compute what `model` does; adapters that only the copy has start again."""
+    if working is not model:
+        given = named_weights(model)
+        for name, variable in named_weights(working).items():
+            if name in given:
+                variable.assign(keras.ops.copy(given[name].value))
+            elif name.endswith("lora/up"):
+                variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
+        if stem := metadata_of(working).options.stem_name:
+            working.get_layer(stem).set_weights(model.get_layer(stem).get_weights())
+
+
 @contextlib.contextmanager
 def restoring_flags(models: Sequence[keras.Model]) -> Iterator[Callable[[], None]]:
     """Put back what is trainable and what rematerialises: after the block, or when the result is called."""

@@ -1,0 +1,118 @@
+"""What a model takes and gives, as one value."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import keras
+import numpy as np
+
+from keras_vit.models.graph.input_spec import InputSpec
+from keras_vit.models.graph.lookup import declared_output, head_metadata
+from keras_vit.tensors import to_numpy
+
+OutputKind = Literal["features", "logits", "softmax", "sigmoid", "values", "scores"]
+
+_TRIED: weakref.WeakKeyDictionary[keras.Model, tuple[int, OutputKind, int | None]] = (
+    weakref.WeakKeyDictionary()
+)
+_TRYING = threading.Lock()  # A model's first call builds it.
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """The input and output of a Keras model or an exported file.
+
+    Attributes:
+        output: `"values"` are a regression head's. `"scores"` lie from 0 to 1 and come from a step that
+            cannot be seen. Anything but one output of `(batch, n)` counts as `"features"`.
+        classes: How many classes or values there are; 0 for features.
+        class_names: Those of a keras_vit head. A backbone's say nothing of a head that a user put on it.
+        multi_label: Whether each class is scored on its own; `None` if the model does not say.
+    """
+
+    name: str
+    input: InputSpec
+    output: OutputKind
+    classes: int = 0
+    class_names: tuple[str, ...] | None = None
+    multi_label: bool | None = None
+
+    def check_classifier(self, role: str = "model") -> None:
+        """Refuse a model whose outputs are not classes."""
+        if self.output == "features":
+            raise ValueError(
+                f"The {role} {self.name!r} has no head, so it gives features, not classes: with no "
+                "classification head it lacks the one output, of shape (batch, classes). Use embed, take "
+                'weights="imagenet", or add a head with classes= or keras_vit.with_head and fine-tune it.'
+            )
+        if self.output == "values":
+            raise ValueError(
+                f"The {role} {self.name!r} has a regression head, so it gives values, not classes. Read them "
+                "with keras_vit.predict(model, images), or give it classes with keras_vit.with_head."
+            )
+
+
+def describe(model: Any) -> ModelDescription:
+    """Describe one of our models, any Keras model of images, or an exported file.
+
+    A model whose graph does not show what it gives is run once, on two images of noise.
+
+    Example:
+        describe(model).output  # "softmax"
+    """
+    if isinstance(known := getattr(model, "model_description", model), ModelDescription):
+        return known
+    spec, head = InputSpec.of(model), head_metadata(model)
+    output: Any = "values" if head and head.config.regression else declared_output(model)
+    shape = model.output_shape if model.built and hasattr(model, "output_shape") else None
+    width = head.config.classes if head else _width(shape)
+    if not head and output != "features" and (shape is None or (width and not output)):
+        with _TRYING:
+            if _TRIED.get(model, (-1,))[0] != len(model.layers):  # A Sequential can grow.
+                found = try_out(functools.partial(_call, model), spec)
+                _TRIED[model] = len(model.layers), output or _traced(model, spec) or found[0], found[1]
+            _, output, width = _TRIED[model]
+    if output == "features" or not width:
+        return ModelDescription(model.name, spec, "features")
+    multi_label = {"softmax": False, "sigmoid": True}.get(output)
+    if head:
+        multi_label = bool(multi_label or head.config.multi_label)
+    return ModelDescription(model.name, spec, output, width, head.class_names if head else None, multi_label)
+
+
+def try_out(run: Callable[[np.ndarray], Any], spec: InputSpec) -> tuple[OutputKind, int | None]:
+    """The kind and the width of an output, as far as its values show them."""
+    images = np.random.default_rng(0).uniform(0, 255, (2, *spec.size, spec.channels)).astype("float32")
+    outputs = run(images)
+    if not (width := _width(tuple(getattr(outputs, "shape", ())))):
+        return "features", None
+    values = to_numpy(outputs, "float32")
+    if not (values.any() and values.min() >= 0 and values.max() <= 1):
+        return "logits", width
+    # Sigmoids have no sum to be known by, and logits may lie in this range too.
+    return "softmax" if width > 1 and np.allclose(values.sum(axis=1), 1, atol=0.01) else "scores", width
+
+
+def _call(model: keras.Model, images: np.ndarray) -> Any:
+    return model(keras.ops.convert_to_tensor(images), training=False)
+
+
+def _width(shape: Any) -> int | None:
+    return shape[1] if isinstance(shape, tuple) and len(shape) == 2 and isinstance(shape[1], int) else None
+
+
+def _traced(model: keras.Model, spec: InputSpec) -> Any:
+    """What a subclassed model's `call` ends in, if it is made of Keras layers and operations."""
+    if isinstance(model, keras.Function | keras.Sequential):
+        return None
+    images = keras.Input((*spec.size, spec.channels))
+    try:
+        return declared_output(keras.Model(images, model.call(images)))
+    except Exception:  # A backend's own functions refuse symbolic tensors, each in its way.
+        return None
