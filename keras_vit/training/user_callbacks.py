@@ -34,6 +34,8 @@ def seeing_the_classifier(
 class _Link(keras.callbacks.Callback):
     """Keeps the user's model in step with the working copy, copying only when a callback looks at it."""
 
+    async_safe = True  # It reads nothing of a step, so the loop need not wait for one.
+
     def __init__(
         self,
         callbacks: Sequence[keras.callbacks.Callback],
