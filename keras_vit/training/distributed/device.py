@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 from dataclasses import dataclass
 
@@ -35,6 +36,12 @@ _PEAKS: dict[str, tuple[float, float, float]] = {
     "TPU7x": (1155,) * 3,
 }
 _FIRST_CAPABILITY = {"float16": 7, "bfloat16": 8, "tf32": 8}
+# What JAX, TensorFlow, torch, their GPU libraries and onnxruntime say when an allocation fails.
+_NO_MEMORY = re.compile(
+    "out of memory|OOM when|RESOURCE_EXHAUSTED|ResourceExhausted|(can't|cannot|failed to) allocate"
+    "|not enough memory|bad.alloc|ALLOC_FAILED|can't start new thread",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,16 @@ def current() -> Device:
     return {"jax": _on_jax, "torch": _on_torch, "tensorflow": _on_tensorflow}[keras.backend.backend()](
         platform
     )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, on the host or on a device, under any backend."""
+    # These two kinds hold file names, which may say anything.
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, ValueError):
+        return str(error).startswith("RESOURCE_EXHAUSTED")
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(f"{type(error).__name__} {error}"))
 
 
 def _on_jax(platform: str) -> Device:

@@ -1,0 +1,116 @@
+"""The device memory that training needs, counted from a config, and the batch that fits it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from keras_vit.config import Config, ResNetConfig, ViTConfig
+from keras_vit.models import cost
+from keras_vit.training.recipes.recipe import Recipe
+
+# The rest is for the libraries' scratch space and for gaps between arrays.
+_USABLE = 0.85
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that a training step needs on one device: `fixed + images * per_image`."""
+
+    fixed: int
+    per_image: int
+
+    def images_in(self, memory: int) -> int:
+        """How many images at a time fit a device of that many bytes; 0 if none does."""
+        return max(int(_USABLE * memory - self.fixed) // self.per_image, 0)
+
+
+def footprint(
+    config: Config,
+    recipe: Recipe,
+    *,
+    weight_shards: int = 1,
+    fused_attention: bool = False,
+    teacher: Config | None = None,
+) -> Footprint:
+    """An estimate that errs upwards, since compilers differ in what they keep.
+
+    Args:
+        config: The model, at the size and with the dropout that it is trained with.
+        recipe: Its precision, optimiser, `remat` and what it freezes count; its batch does not.
+        weight_shards: The devices over which the layout splits the weights and the optimiser's state.
+        fused_attention: Whether attention is sure to keep no array of tokens by tokens.
+
+    Example:
+        footprint(VARIANTS["ViTB16"], get_recipe("deit", precision="mixed_bfloat16")).images_in(16 * 2**30)
+    """
+    size = 2 if (recipe.precision or "").startswith("mixed") else 4
+    blocks = _blocks(config, size, fused_attention)
+    trained = blocks if recipe.last_blocks is None else blocks[max(len(blocks) - recipe.last_blocks, 0) :]
+    kept = sum(block.between if recipe.remat else block.inside + block.between for block in trained)
+    # One block is being computed, and as much again holds its gradients.
+    per_image = kept + 2 * max(block.inside for block in blocks) + _input_and_output(config)
+
+    # Gradients, their sum over an update's batches, the update itself, the moments and any average.
+    copies = 3 + (2 if recipe.optimizer == "adamw" else 1) + (2 if recipe.polyak else 0)
+    parameters = cost(config).parameters
+    share = len(trained) / len(blocks) if not recipe.lora_rank else 0.25
+    # The weights are there twice, in the caller's model and in the copy that has the recipe's precision.
+    fixed = 4 * parameters * (2 + copies * share) / weight_shards
+    if size == 2 or weight_shards > 1:  # A rounded or gathered copy may last until the backward pass.
+        fixed += size * parameters
+    if teacher is not None:
+        fixed += 4 * cost(teacher).parameters
+        per_image += max(block.inside for block in _blocks(teacher, 4, fused_attention))
+    return Footprint(math.ceil(fixed), per_image)
+
+
+def fewest_batches(batch_size: int, replicas: int, images: int) -> int:
+    """The least `accumulate` that cuts a step evenly and gives a device no more than that many images."""
+    share = max(batch_size // replicas, 1)
+    return next(n for n in range(1, share + 1) if share % n == 0 and share // n <= max(images, 1))
+
+
+@dataclass(frozen=True)
+class _Block:
+    """One image's bytes that a block keeps for the backward pass, and those that `remat` still keeps."""
+
+    inside: int
+    between: int
+
+
+def _input_and_output(config: Config) -> int:
+    # The batch in use, those sent ahead, and its scaled and cut copies; logits, targets and their gradients.
+    return 4 * 6 * (math.prod(config.image_size) * config.channels + config.classes)
+
+
+def _blocks(config: Config, size: int, fused_attention: bool) -> list[_Block]:
+    if not isinstance(config, ViTConfig):
+        return _resnet_blocks(config, config.image_size, size)
+    tokens = config.tokens.count
+    pairs = config.heads * tokens
+    # Norms and the softmax work in float32 under any precision.
+    inside = config.width * (7 * size + 16) + 4 * size * config.mlp_width
+    if config.attention_dropout_rate or not fused_attention:
+        inside += pairs * (4 + size)
+    masks = (2 * config.width + config.mlp_width if config.dropout_rate else 0) + (
+        pairs if config.attention_dropout_rate else 0
+    )
+    block = _Block(tokens * (inside + masks * size), tokens * (config.width * size + masks))
+    stem = _resnet_blocks(config.stem, config.image_size, size) if config.stem else []
+    return stem + [block] * config.depth
+
+
+def _resnet_blocks(config: ResNetConfig, image_size: tuple[int, int], size: int) -> list[_Block]:
+    def pixels(stride: int) -> int:
+        return math.prod(math.ceil(side / stride) for side in image_size)
+
+    # Each convolution's output is kept as it is, normalised in float32, and activated.
+    each = 2 * size + 8
+    root = pixels(2) * config.root_channels * each
+    blocks = [_Block(root, root)]
+    for stage, units in enumerate(config.units):
+        inner = pixels(4 * 2**stage) * config.inner_width(stage)
+        # A stage's first unit has a projection, and starts at the size of the stage before.
+        blocks += [_Block((6 if unit else 13) * inner * each, 8 * inner * size) for unit in range(units)]
+    return blocks
