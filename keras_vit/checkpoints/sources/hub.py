@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -60,13 +59,13 @@ class HubRepository(Folder):
         self._verify(path)
         return path
 
-    def _download(self, name: str, optional: bool) -> str | None:
+    def _download(self, name: str, optional: bool = False, again: bool = False) -> str | None:
         import huggingface_hub
         from huggingface_hub import errors
 
         try:
             return huggingface_hub.hf_hub_download(
-                self.name, name, revision=self.revision, library_name="keras_vit"
+                self.name, name, revision=self.revision, library_name="keras_vit", force_download=again
             )
         except errors.RemoteEntryNotFoundError:
             return None
@@ -89,17 +88,17 @@ class HubRepository(Folder):
         except Exception as error:
             # The hub reports a busy or refusing server as a missing entry, with the answer as its cause.
             answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+            cause = " ".join(str([*answers, error.__cause__ or error][0]).split())[:300].rstrip(".")
             if answers or getattr(error, "errno", None):
-                cause = " ".join(str([*answers, error][0]).split())[:300].rstrip(".")
                 raise OSError(
                     f"{name} of {self.name} cannot be fetched ({cause}). Put that right, or try again later."
                 ) from error
             if optional and isinstance(error, errors.LocalEntryNotFoundError):
                 return None
-            cause = " ".join(str(error.__cause__ or error).split())[:300].rstrip(".")
             raise OSError(
-                f"{self.name} is not a path here, its {name} is not in the cache, and it cannot be "
-                f"downloaded ({cause}). Go online for one run, or pass a folder that holds the checkpoint."
+                f"{self.name} is not a path here, its {name} is {'damaged' if again else 'not'} in the "
+                f"cache, and it cannot be downloaded ({cause}). Go online for one run, or pass a folder that "
+                "holds the checkpoint."
             ) from error
 
     def _verify(self, path: Path) -> None:
@@ -108,12 +107,12 @@ class HubRepository(Folder):
         sha256 = self.hashes.get(path.name) or (
             blob.name if re.fullmatch(r"[0-9a-f]{64}", blob.name) else None
         )
-        if sha256 and not has_hash(path, sha256):
-            # The blob may itself be a link, into a store that the hub's repositories share.
-            for each in (path.resolve(), blob, path):
-                with contextlib.suppress(OSError):
-                    each.unlink()
+        if not sha256 or has_hash(path, sha256):
+            return
+        # Other libraries share the cache, so only the hub's own client changes it.
+        self._download(path.name, again=True)
+        if not has_hash(path, sha256):
             raise CheckpointError(
-                f"{path.name} of {self.name} does not have the SHA-256 hash {sha256}: it is truncated or "
-                f"damaged. It was dropped from the cache ({path.parent}); try again."
+                f"{path.name} of {self.name} does not have the SHA-256 hash {sha256}, even after a new "
+                "download: it is damaged on the way, or was replaced at its source. Try again later."
             )

@@ -72,16 +72,28 @@ def test_a_named_branch_is_looked_up_again(publish, monkeypatch):
     assert (read(f"{NAME}@main").config.classes, read(f"{NAME}@{FIRST}").config.classes) == (7, 5)
 
 
-def test_a_damaged_download_is_dropped_from_the_cache(server, publish, tmp_path):
+def test_a_damaged_download_is_fetched_again(server, publish):
+    publish(FIRST)
+    path = f"/{NAME}/resolve/{FIRST}/model.safetensors"
+    server.faults[path] = lambda stream, body: stream.write(body[:-4] + b"oops")
+    assert_same_arrays(read(NAME).arrays, random_checkpoint(VIT).arrays)
+    assert server.requests.count(("GET", path)) == 2
+
+
+def test_nothing_is_deleted_from_the_shared_cache(server, publish, tmp_path, monkeypatch):
     sha256 = publish(FIRST)
-    server.faults[f"/{NAME}/resolve/{FIRST}/model.safetensors"] = lambda stream, body: stream.write(
-        body[:-4] + b"oops"
-    )
+    path = f"/{NAME}/resolve/{FIRST}/model.safetensors"
+    whole, server.files[path] = server.files[path], server.files[path][:-4] + b"oops"
     with pytest.raises(CheckpointError, match=f"does not have the SHA-256 hash {sha256}"):
         read(NAME)
-    assert not [
-        path for path in (tmp_path / "hub").glob("models*/**/*") if path.name in (sha256, "model.safetensors")
-    ]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(OSError, match="is damaged in the cache"):
+        read(NAME)
+    (cached,) = (tmp_path / "hub").glob("models*/snapshots/*/model.safetensors")
+    assert cached.read_bytes() == server.files[path]
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    server.files[path] = whole
     assert_same_arrays(read(NAME).arrays, random_checkpoint(VIT).arrays)
 
 
