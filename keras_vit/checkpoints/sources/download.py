@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import http.client
 import re
-import shutil
-import urllib.error
 import urllib.parse
-import urllib.request
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -18,8 +15,6 @@ from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.errors import CheckpointError, blaming
 from keras_vit.files import atomic_path, cache_folder
-
-_TIMEOUT_SECONDS = 60
 
 
 def _stamp(path: Path, sha256: str) -> Path:
@@ -47,26 +42,8 @@ def has_hash(path: Path, sha256: str) -> bool:
     return matches
 
 
-def _transfer(url: str, target: Path, name: str) -> str:
-    """Copy `url` to `target`, and return its SHA-256."""
-    # The hub's bar, so that one switch silences both kinds of download.
-    from huggingface_hub.utils import tqdm
-
-    digest, received = hashlib.sha256(), 0
-    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, target.open("wb") as file:
-        size = response.length
-        limits.at_most("bytes", size or 0, limits.DOWNLOAD_BYTES)
-        if size and size > (free := shutil.disk_usage(target.parent).free):
-            raise OSError(f"it takes {size:,} bytes and {target.parent} has {free:,} free")
-        with tqdm(desc=name, total=size, unit="B", unit_scale=True) as progress:
-            while chunk := response.read(limits.MIB):
-                received += file.write(chunk)
-                limits.at_most("bytes", received, limits.DOWNLOAD_BYTES)
-                digest.update(chunk)
-                progress.update(len(chunk))
-    if size is not None and received != size:
-        raise OSError(f"the transfer was truncated after {received:,} of {size:,} bytes")
-    return digest.hexdigest()
+def _check_length(response: Any, **_: Any) -> None:
+    limits.at_most("bytes", int(response.headers.get("Content-Length", 0)), limits.DOWNLOAD_BYTES)
 
 
 def _check_content(path: Path, url: str) -> None:
@@ -79,17 +56,24 @@ def _check_content(path: Path, url: str) -> None:
 
 
 def _fetch(url: str, path: Path, sha256: str | None) -> None:
-    with atomic_path(path) as partial:
+    import pooch
+
+    # The hub's bar, so that one switch silences both kinds of download.
+    from huggingface_hub.utils import tqdm
+
+    # `pooch.retrieve` would cache a sign-in page, and leave a file that only its owner can read.
+    with atomic_path(path) as partial, tqdm(desc=path.name, total=1, unit="B", unit_scale=True) as bar:
+        transfer = pooch.HTTPDownloader(bar, limits.MIB, timeout=60, hooks={"response": _check_length})
         try:
             with blaming(url):
-                digest = _transfer(url, partial, path.name)
-        except (OSError, http.client.HTTPException) as error:
-            if isinstance(error, urllib.error.HTTPError):
-                error.close()
+                transfer(url, partial, None)
+        except OSError as error:
+            cause = "the transfer was truncated" if "IncompleteRead" in str(error) else error
             raise OSError(
-                f"Cannot download {url}: {error}. Nothing was cached. Check the address and the connection "
+                f"Cannot download {url}: {cause}. Nothing was cached. Check the address and the connection "
                 "and try again, or download the file yourself and pass its path."
             ) from error
+        digest = pooch.file_hash(str(partial))
         if sha256 and digest != sha256:
             raise CheckpointError(
                 f"{url} has the SHA-256 hash {digest} instead of {sha256}: it was damaged on the way, or "

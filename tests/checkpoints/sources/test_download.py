@@ -51,7 +51,7 @@ def test_one_download_then_offline_use(server, url, tmp_path, monkeypatch, capsy
 @pytest.mark.parametrize(
     ("send", "cause"),
     [
-        (lambda stream, body: stream.write(body[:5000]), "truncated after 5,000 of"),
+        (lambda stream, body: stream.write(body[:5000]), "transfer was truncated"),
         (lambda stream, body: stream.write(b"<html>Sign in".ljust(len(body))), "HTML"),
         (lambda stream, body: stream.write(body[:1500] + b"\0" * 8 + body[1508:]), "checksum|CRC"),
     ],
@@ -70,7 +70,7 @@ def test_wrong_hashes_missing_files_and_absurd_lengths(server, url, tmp_path):
         read(f"{url}#sha256={'0' * 64}")
     with pytest.raises(ValueError, match="64 hexadecimal digits"):
         read(f"{url}#md5=00")
-    with pytest.raises(OSError, match=r"Cannot download .*other\.npz: HTTP Error 404"):
+    with pytest.raises(OSError, match=r"Cannot download .*other\.npz: 404 Client Error"):
         read(f"{server.address}/other.npz")
     server.headers[PATH]["Content-Length"] = 10**15
     with pytest.raises(CheckpointError, match="claims 1,000,000,000,000,000 bytes"):
@@ -82,6 +82,13 @@ def test_a_cached_file_that_no_longer_has_its_hash_is_fetched_again(server, url)
     sha256 = hashlib.sha256(server.files[PATH]).hexdigest()
     download(url, sha256).write_bytes(b"spoiled")
     assert download(url, sha256).read_bytes() == server.files[PATH]
+
+
+def test_a_cache_of_the_first_release_is_still_used(server, url, tmp_path):
+    folder = tmp_path / "cache/downloads" / hashlib.sha256(url.encode()).hexdigest()[:16]
+    folder.mkdir(parents=True)
+    (folder / "R50+ViT.npz").write_bytes(server.files[PATH])
+    assert read(url).config == VIT and server.requests == []
 
 
 def stall_until(event):
