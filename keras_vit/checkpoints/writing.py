@@ -30,43 +30,46 @@ from keras_vit.checkpoints.formats.content import (
 )
 from keras_vit.checkpoints.reading import FORMATS, note_of
 from keras_vit.checks import check_choice
-from keras_vit.config import Config, ResNetConfig
+from keras_vit.config import Config, ResNetConfig, ViTConfig
+from keras_vit.fields import names_with_role
 from keras_vit.files import atomic_path
 from keras_vit.models import Checkpoint, snapshot
 
-# A format that loses one of these still holds the weights. Losing any other field would be another model.
-_NUMERICS = {
-    *("gelu", "norm_epsilon", "position_resize", "multi_label"),
-    *("kernel_epsilon", "kernel_epsilon_on_variance", "pool_pads_with_zeros"),
-}
-_TRAINING_ONLY = {
-    "head_bias",
-    "dropout_rate",
-    "drop_path_rate",
-    "attention_dropout_rate",
-    "patch_dropout_rate",
-}
+# A format that loses one of these, or a field of the role "numerics", still holds the weights.
+_MEANING_OF_OUTPUTS = {"multi_label", "regression"}
+# Stands for a field that has no effect beside the others.
+_MOOT = object()
 _NOT_A_STEMS = {"image_size", "channels", "classes", "multi_label", "pool_pads_with_zeros"}
 
 
 def _fields(config: Config) -> dict[str, Any]:
-    """The fields that decide what the model predicts, a hybrid's stem included."""
+    """Every field but those known not to decide what the model predicts, a hybrid's stem included."""
     fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-    ignored = _TRAINING_ONLY | (set() if config.classes else {"multi_label"})
+    ignored = {
+        "head_bias",
+        *names_with_role(config, "training"),
+        *(() if config.classes else ["multi_label"]),
+    }
     if isinstance(config, ResNetConfig):
         fields |= {
             "width_factor": config.units and config.inner_width(0) / 64,
             "root_width": config.root_channels,
         }
-    else:
+    if isinstance(config, ViTConfig):
         fields["class_token"] = config.has_class_token
         if not config.positions.startswith("learned"):
-            ignored.add("position_resize")
+            fields["position_resize"] = _MOOT
         if stem := fields.pop("stem"):
             fields |= {
                 f"stem.{name}": value for name, value in _fields(stem).items() if name not in _NOT_A_STEMS
             }
     return {name: value for name, value in fields.items() if name not in ignored}
+
+
+def _dispensable(config: Config) -> set[str]:
+    stem = getattr(config, "stem", None)
+    of_stem = (f"stem.{name}" for name in (_dispensable(stem) if stem else ()))
+    return {*names_with_role(config, "numerics"), *_MEANING_OF_OUTPUTS, *of_stem}
 
 
 def _preprocessing(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -78,24 +81,29 @@ def _preprocessing(checkpoint: Checkpoint) -> dict[str, Any]:
         math.floor(side / fraction) for side in checkpoint.config.image_size
     )
     if not rule.keep_aspect and fields["size before the crop"] == checkpoint.config.image_size:
-        del fields["round_crop_offset"]
+        fields["round_crop_offset"] = _MOOT
+    if not rule.keep_aspect:
+        fields["round_long_side"] = _MOOT
     return fields
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
     return {
-        name: f"{name}={value!r} becomes {after[name]!r}"
+        name: f"{name}={value!r} becomes {after.get(name)!r}"
         for name, value in before.items()
-        if after.get(name, value) != value
+        if value is not _MOOT and after.get(name) not in (value, _MOOT)
     }
 
 
 def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, list[str]]:
-    """The content to write, and what it loses, found by reading it back."""
+    """The content to write, and what it loses.
+
+    That is found by reading it back, so a field that a writer does not know cannot vanish unnoticed.
+    """
     content = FORMATS[format].write(checkpoint)
     reread = FORMATS[format].read(content)
     changes = _changes(_fields(checkpoint.config), _fields(reread.config))
-    if structural := [text for name, text in changes.items() if name.removeprefix("stem.") not in _NUMERICS]:
+    if structural := [text for name, text in changes.items() if name not in _dispensable(checkpoint.config)]:
         raise ValueError(f"in that format, {'; '.join(structural)}.")
     lost = [*changes.values(), *_changes(_preprocessing(checkpoint), _preprocessing(reread)).values()]
     if checkpoint.class_names and tuple(checkpoint.class_names) != reread.class_names:

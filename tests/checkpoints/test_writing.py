@@ -12,6 +12,7 @@ from keras_vit.checkpoints import CheckpointError, read, save
 from keras_vit.checkpoints.formats.conventions import GOOGLE, TORCH_RESNET, crop_fraction, timm_vit
 from keras_vit.checkpoints.formats.name_table import _transposed
 from keras_vit.config import Preprocessing, hybrid_stem
+from keras_vit.fields import added
 from keras_vit.models import snapshot
 from keras_vit.models.weights import LazyArrays
 from tests.checkpoints.samples import BIT, HYBRID, VIT, assert_same_arrays, random_checkpoint, save_quietly
@@ -111,6 +112,9 @@ def test_dropped_numerics_are_warned_about(tmp_path, format, config, fields, los
         ("timm", vit(stem=hybrid_stem((), width_factor=0.5)), "wrong shape"),
         ("timm", dataclasses.replace(BIT, groups=4), "groups=4"),
         ("npz", dataclasses.replace(BIT, groups=4), "groups=4"),
+        ("npz", dataclasses.replace(BIT, max_pooling=True), "max_pooling=True becomes False"),
+        ("transformers", dataclasses.replace(BIT, max_pooling=True), "max_pooling=True becomes False"),
+        ("timm", vit(pooling="first"), "global_pool='first'"),
         ("npz", vit(distillation_token=True), "no place for distillation_token"),
         ("npz", vit(positions="learned_2d"), "no place for position_embedding/rows"),
         ("npz", vit(positions="none"), "positions='none' becomes 'sincos2d'"),
@@ -122,6 +126,18 @@ def test_impossible_structures_are_refused_and_nothing_is_written(tmp_path, form
     with pytest.raises(CheckpointError, match=f"Cannot write this model as {format}: .*{cause}"):
         save(random_checkpoint(config), tmp_path / "new" / "model", format)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("role", ["structure", "option", "task", "numerics"])
+def test_a_field_that_no_writer_knows_is_never_dropped_silently(tmp_path, format, role):
+    later = dataclasses.make_dataclass(
+        "Later", [("novelty", int, added(0, role))], bases=(kv.ViTConfig,), frozen=True, kw_only=True
+    )
+    checkpoint = random_checkpoint(later(**dataclasses.asdict(VIT), novelty=3))
+    noticed = pytest.warns if role == "numerics" else pytest.raises
+    with noticed(UserWarning if role == "numerics" else CheckpointError, match="novelty=3 becomes"):
+        save(checkpoint, tmp_path / "model", format)
 
 
 def contents(folder):

@@ -21,7 +21,6 @@ from keras_vit.checkpoints.formats.infer_config import (
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import Table
-from keras_vit.config import ViTConfig
 from keras_vit.models import Checkpoint
 
 _FLAX_SUFFIXES = {"kernel": "/kernel", "bias": "/bias", "gamma": "/scale", "beta": "/bias"}
@@ -183,7 +182,7 @@ def write(checkpoint: Checkpoint) -> Content:
     """The original names, which vit_jax, big_vision and timm all read."""
     config = checkpoint.config
     require_32_groups(config)
-    table = ORIGINAL if isinstance(config, ViTConfig) else BIT
+    table = {"vit": ORIGINAL, "resnet": BIT}[config.family]
     # The arrays alone cannot tell a grid of 2x8 from one of 4x4.
     note = Settings("its zip comment", {MARK: MARK_VERSION, "image_size": list(config.image_size)})
     return Content(table.write(config, checkpoint.arrays), note=note)

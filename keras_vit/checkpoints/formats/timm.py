@@ -1,96 +1,77 @@
-"""timm: ViT, DeiT, the hybrids and BiT."""
+"""timm's files. Its `config.json` names an architecture, with `model_args` on top."""
 
 from __future__ import annotations
 
 import dataclasses
 import warnings
+from types import ModuleType
 from typing import Any
 
+from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Tensors
-from keras_vit.checkpoints.formats import conventions
-from keras_vit.checkpoints.formats import timm_config as architectures
+from keras_vit.checkpoints.errors import brief
+from keras_vit.checkpoints.formats import conventions, timm_bit, timm_vit
 from keras_vit.checkpoints.formats.content import CONFIG, Content
-from keras_vit.checkpoints.formats.infer_config import (
-    I21K_CLASSES,
-    Shapes,
-    infer_bit,
-    infer_vit,
-    require_32_groups,
-    with_zero_rows,
-    without_erased_head,
-)
+from keras_vit.checkpoints.formats.infer_config import I21K_CLASSES, require_32_groups, without_erased_head
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
-from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
+from keras_vit.config import Config, Preprocessing
 from keras_vit.metadata import Provenance
 from keras_vit.models import Checkpoint
 
-describe = architectures.describe
+# One module for each family of configs, with the names that `timm_vit` has.
+_FAMILIES: dict[str, ModuleType] = {"vit": timm_vit, "resnet": timm_bit}
+ARCHITECTURES = {name: family for family in _FAMILIES.values() for name in family.ARCHITECTURES}
 
-_BACKBONE = "patch_embed.backbone."
+_ANY_VALUE = {"img_size", "num_classes", "dynamic_img_size", "weight_init", "fix_init"}
 _INTERPOLATIONS = {name: name for name in ("nearest", "bilinear", "bicubic", "lanczos")} | {"box": "area"}
 
 
-def _units(prefix: str) -> dict[str, str]:
-    unit = prefix + "stages.{s}.blocks.{u}"
-    return {
-        **{f"stage_{{s}}_unit_{{u}}/conv{n}": f"{unit}.conv{n}" for n in (1, 2, 3)},
-        **{f"stage_{{s}}_unit_{{u}}/norm{n}": f"{unit}.norm{n}" for n in (1, 2, 3)},
-        "stage_{s}_unit_{u}/projection": f"{unit}.downsample.conv",
-        "stage_{s}_unit_{u}/projection_norm": f"{unit}.downsample.norm",
-    }
-
-
-def _vit_table(root_alone: bool, fc_norm: bool) -> Table:
-    root = _BACKBONE if root_alone else f"{_BACKBONE}stem."
-    names = {
-        "root/conv": f"{root}conv",
-        "root/norm": f"{root}norm",
-        **_units(_BACKBONE),
-        "patch_embedding": "patch_embed.proj",
-        "class_token/token": "cls_token",
-        "distillation_token/token": "dist_token",
-        "position_embedding/table": "pos_embed",
-        "block_{i}/attention_norm": "blocks.{i}.norm1",
-        "block_{i}/attention/query": "blocks.{i}.attn.qkv",
-        "block_{i}/attention/key": "blocks.{i}.attn.qkv",
-        "block_{i}/attention/value": "blocks.{i}.attn.qkv",
-        "block_{i}/attention/out": "blocks.{i}.attn.proj",
-        "block_{i}/mlp_norm": "blocks.{i}.norm2",
-        "block_{i}/mlp/hidden": "blocks.{i}.mlp.fc1",
-        "block_{i}/mlp/out": "blocks.{i}.mlp.fc2",
-        "encoder_norm": "fc_norm" if fc_norm else "norm",
-        "pooling/probe": "attn_pool.latent",
-        "pooling/attention/query": "attn_pool.q",
-        "pooling/attention/key": "attn_pool.kv",
-        "pooling/attention/value": "attn_pool.kv",
-        "pooling/attention/out": "attn_pool.proj",
-        "pooling/mlp_norm": "attn_pool.norm",
-        "pooling/mlp/hidden": "attn_pool.mlp.fc1",
-        "pooling/mlp/out": "attn_pool.mlp.fc2",
-        "pre_logits/dense": "pre_logits.fc",
-        "head/dense": "head",
-        "distillation_head/dense": "head_dist",
-    }
-    return Table(names, TORCH_SUFFIXES, outputs_first=True)
-
-
-BIT = Table(
-    {"root/conv": "stem.conv", **_units(""), "final_norm": "norm", "head/dense": "head.fc"},
-    TORCH_SUFFIXES,
-    outputs_first=True,
-    reshapes={"head/dense/kernel": lambda shape, heads: (*shape, 1, 1)},
-)
-
-
-def _table(config: Config, fc_norm: bool) -> Table:
-    if isinstance(config, ResNetConfig):
-        return BIT
-    return _vit_table(config.stem is not None and not config.stem.units, fc_norm)
-
-
 def recognises(tensors: Tensors) -> bool:
-    return "patch_embed.proj.weight" in tensors or "stages.0.blocks.0.conv3.weight" in tensors
+    return any(family.SIGNATURE in tensors for family in _FAMILIES.values())
+
+
+def _pretrained_cfg(settings: Settings) -> Settings:
+    """Old files have these fields at the top level."""
+    return settings.section("pretrained_cfg") if "pretrained_cfg" in settings else settings
+
+
+def _arguments(settings: Settings) -> Settings:
+    """The arguments timm builds the model with."""
+    name = settings.get("architecture", str)
+    if name not in ARCHITECTURES:
+        raise ValueError(
+            f"it is timm's {brief(name)}, and only its plain ViT, DeiT, hybrid and BiT architectures, such "
+            "as vit_base_patch16_224 and resnetv2_50x1_bit, are supported. Choose a checkpoint of one of "
+            "those."
+        )
+    family, given = ARCHITECTURES[name], settings.section("model_args")
+    defaults = family.ARCHITECTURES[name]
+    given.require(**family.FIXED)
+    for key in given.values.keys() - defaults.keys() - family.FIXED.keys() - _ANY_VALUE:
+        if key in given and not key.endswith("_rate"):
+            raise given.refuse(key, "absent to be supported")
+
+    # `model_args` is recent. Before it, the input and the pooling were recorded only here.
+    recorded = {key: settings.values[key] for key in ("global_pool",) if key in settings}
+    if size := _pretrained_cfg(settings).several("input_size", int):
+        recorded |= {"in_chans": size[0], "img_size": size[1:]}
+    stated = {key: value for key, value in given.values.items() if value is not None}
+    return Settings(settings.name, defaults | recorded | stated)
+
+
+def describe(settings: Settings) -> Config:
+    """The model of a `config.json`, apart from what only the tensors show."""
+    given, name = _arguments(settings), settings.get("architecture", str)
+    classes = given.count("num_classes", _pretrained_cfg(settings).count("num_classes", 1000, 0), 0)
+    config = ARCHITECTURES[name].describe(
+        name,
+        given,
+        image_size=given.pair("img_size", (224, 224)),
+        channels=given.count("in_chans", 0),
+        classes=settings.count("num_classes", classes, 0),
+    )
+    limits.check_config(config)
+    return config
 
 
 def _preprocessing(cfg: Settings, channels: int) -> Preprocessing:
@@ -107,7 +88,7 @@ def _preprocessing(cfg: Settings, channels: int) -> Preprocessing:
 
 def _class_names(settings: Settings, classes: int) -> tuple[str, ...] | None:
     """`label_names` is a list, or a dict with gaps; `label_descriptions` turns ids into words."""
-    for holder in (settings, architectures.pretrained_cfg(settings)):
+    for holder in (settings, _pretrained_cfg(settings)):
         key = "label_names" if "label_names" in holder else "labels"
         if not classes or not holder.values.get(key):
             continue
@@ -121,31 +102,20 @@ def _class_names(settings: Settings, classes: int) -> tuple[str, ...] | None:
 
 
 def _read_described(settings: Settings, tensors: Tensors) -> Checkpoint:
-    config, given = describe(settings), architectures.arguments(settings)
+    config, given = describe(settings), _arguments(settings)
     config = dataclasses.replace(config, multi_label=config.classes == I21K_CLASSES)
-    if isinstance(config, ViTConfig):
-        config = dataclasses.replace(config, pre_logits="pre_logits.fc.weight" in tensors)
-        if given.get("no_embed_class", bool) and "pos_embed" in tensors:
-            tensors = tensors | {"pos_embed": with_zero_rows(tensors["pos_embed"], config.prefix_tokens)}
-    arrays = _table(config, architectures.has_fc_norm(given)).read(config, tensors)
-    cfg = architectures.pretrained_cfg(settings)
+    family = _FAMILIES[config.family]
+    config, tensors = family.complete(config, given, tensors)
+    arrays = family.table_of(config, given).read(config, tensors)
+    cfg = _pretrained_cfg(settings)
     provenance = Provenance(license=cfg.get("license", str))
     names = _class_names(settings, config.classes)
     return Checkpoint(config, arrays, _preprocessing(cfg, config.channels), names, provenance)
 
 
 def _read_bare(tensors: Tensors) -> Checkpoint:
-    config: Config
-    if "patch_embed.proj.weight" in tensors:
-        fc_norm = "fc_norm.weight" in tensors
-        table = _vit_table(f"{_BACKBONE}conv.weight" in tensors, fc_norm)
-        numerics = architectures.NUMERICS | {"norm_after_pooling": fc_norm}
-        config = infer_vit(Shapes(table, tensors), None, conventions.TORCH_RESNET, **numerics)
-        config = dataclasses.replace(config, positions="learned")
-        preprocessing = conventions.timm_vit(config.image_size[0], deit=config.distillation_token)
-    else:
-        table, config = BIT, infer_bit(Shapes(BIT, tensors), **conventions.TORCH_RESNET)
-        preprocessing = conventions.timm_bit(config.image_size[0])
+    family = next(family for family in _FAMILIES.values() if family.SIGNATURE in tensors)
+    config, table, tensors, preprocessing = family.infer(tensors)
     arrays = table.read(config, tensors)
     warnings.warn(
         f"The checkpoint has no {CONFIG} beside it. Assuming timm's usual numerics and number of heads, "
@@ -165,19 +135,19 @@ def read(content: Content) -> Checkpoint:
 
 
 def write(checkpoint: Checkpoint) -> Content:
-    config = checkpoint.config
-    if getattr(config, "pre_logits", False):
-        raise ValueError("timm's models have no place for pre_logits.")
+    config, family = checkpoint.config, _FAMILIES[checkpoint.config.family]
     require_32_groups(config)
-    name, model_args = architectures.closest(config)
-    table = _table(config, getattr(config, "norm_after_pooling", False))
+    candidates = family.candidates(config)
+    changes = {
+        name: {key: value for key, value in wanted.items() if value != family.ARCHITECTURES[name][key]}
+        for name, wanted in candidates.items()
+    }
+    name, model_args = min(changes.items(), key=lambda item: len(item[1]))
+    table = family.table_of(config, Settings(CONFIG, candidates[name]))
     preprocessing = checkpoint.preprocessing.for_channels(config.channels)
-    is_vit = isinstance(config, ViTConfig)
-    heads = [table.names[head] for head in ("head/dense", "distillation_head/dense") if head in table.names]
     cfg = {
         "custom_load": False,
         "input_size": [config.channels, *config.image_size],
-        "fixed_input_size": is_vit,
         "interpolation": {ours: theirs for theirs, ours in _INTERPOLATIONS.items()}[
             preprocessing.interpolation
         ],
@@ -186,10 +156,7 @@ def write(checkpoint: Checkpoint) -> Content:
         "mean": list(preprocessing.mean),
         "std": list(preprocessing.std),
         "num_classes": config.classes,
-        "first_conv": table.names[
-            "patch_embedding" if is_vit and not getattr(config, "stem", None) else "root/conv"
-        ],
-        "classifier": heads if "distilled" in name else heads[0],
+        **family.layer_roles(config, table),
     }
     if checkpoint.provenance.license:
         cfg["license"] = checkpoint.provenance.license

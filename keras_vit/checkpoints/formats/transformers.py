@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -148,6 +150,13 @@ def _bit_config(settings: Settings) -> ResNetConfig:
     )
 
 
+_DESCRIBERS: dict[str, Callable[[Settings], Config]] = {
+    "vit": functools.partial(_vit_config, distilled=False),
+    "deit": functools.partial(_vit_config, distilled=True),
+    "bit": _bit_config,
+}
+
+
 def describe(settings: Settings) -> Config:
     """The model of a `config.json`, whose head is yet to be decided by the tensors."""
     model_type = settings.get("model_type", str)
@@ -156,7 +165,7 @@ def describe(settings: Settings) -> Config:
             f"it is a {model_type[:80]!r} model, and of transformers' architectures only 'vit', 'deit' and "
             "'bit' are supported. Choose a checkpoint of one of those."
         )
-    config = _bit_config(settings) if model_type == "bit" else _vit_config(settings, model_type == "deit")
+    config = _DESCRIBERS[model_type](settings)
     limits.check_config(config)
     return config
 
@@ -240,8 +249,15 @@ def read(content: Content) -> Checkpoint:
 
 
 def _vit_settings(config: ViTConfig) -> dict[str, Any]:
+    if config.stem:
+        raise ValueError("transformers has no hybrid model.")
+    if config.pre_logits and config.classes:
+        raise ValueError("a transformers classifier has no place for pre_logits.")
+    if config.pooling != "token" or config.positions != "learned":
+        raise ValueError('transformers has only pooling="token" and positions="learned".')
     height, width = config.image_size
     return {
+        "model_type": "deit" if config.distillation_token else "vit",
         "image_size": height if height == width else [height, width],
         "patch_size": config.patch_size,
         "hidden_size": config.width,
@@ -258,6 +274,7 @@ def _vit_settings(config: ViTConfig) -> dict[str, Any]:
 
 def _bit_settings(config: ResNetConfig) -> dict[str, Any]:
     return {
+        "model_type": "bit",
         "layer_type": "preactivation",
         "embedding_size": config.root_channels,
         "hidden_sizes": [4 * config.inner_width(stage) for stage in range(len(config.units))],
@@ -267,21 +284,15 @@ def _bit_settings(config: ResNetConfig) -> dict[str, Any]:
     }
 
 
+_SETTINGS: dict[str, Callable[[Any], dict[str, Any]]] = {"vit": _vit_settings, "resnet": _bit_settings}
+
+
 def write(checkpoint: Checkpoint) -> Content:
     config = checkpoint.config
-    if isinstance(config, ViTConfig):
-        if config.stem:
-            raise ValueError("transformers has no hybrid model.")
-        if config.pre_logits and config.classes:
-            raise ValueError("a transformers classifier has no place for pre_logits.")
-        if config.pooling != "token" or config.positions != "learned":
-            raise ValueError('transformers has only pooling="token" and positions="learned".')
-        model_type, values = "deit" if config.distillation_token else "vit", _vit_settings(config)
-    else:
-        model_type, values = "bit", _bit_settings(config)
+    values = _SETTINGS[config.family](config)
+    model_type = values["model_type"]
     values = {
         "architectures": [_CLASSES[model_type][config.classes > 0]],
-        "model_type": model_type,
         "num_channels": config.channels,
         **values,
     }

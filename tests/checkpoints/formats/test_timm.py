@@ -12,7 +12,6 @@ from keras_vit.checkpoints import CheckpointError, list_pretrained, read, save
 from keras_vit.checkpoints.formats import timm as timm_format
 from keras_vit.checkpoints.formats.content import Content
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.timm_config import ARCHITECTURES
 from keras_vit.config import VARIANTS, variant_of
 from keras_vit.models import Checkpoint
 from tests.checkpoints.peers import TOLERANCE, assert_agree, randomize, run_torch, timm, torch
@@ -68,6 +67,12 @@ def test_logits_match_in_both_directions_at_two_sizes(tmp_path, name):
     assert_both_directions(tmp_path, peer, (*other_size, 3))
 
 
+@pytest.mark.one_backend
+def test_a_bit_with_max_pooling(tmp_path):
+    arguments = FAMILIES["resnetv2_50x1_bit"][0] | {"global_pool": "max"}
+    assert_both_directions(tmp_path, written(tmp_path / "theirs", "resnetv2_50x1_bit", arguments))
+
+
 def test_a_hybrid_with_stages(tmp_path):
     """timm's smallest has 14 million weights, so it runs at one size."""
     peer = written(tmp_path / "theirs", "vit_small_r26_s32_224", dict(ENCODER, img_size=(32, 64), depth=1))
@@ -83,6 +88,7 @@ def test_a_hybrid_with_stages(tmp_path):
         dict(global_pool="map", class_token=False, act_layer="gelu_tanh"),
         dict(global_pool="map", num_classes=0),
         dict(no_embed_class=True, fc_norm=True),
+        dict(global_pool="max"),
     ],
     ids=lambda changes: "-".join(changes),
 )
@@ -181,7 +187,7 @@ def test_class_names_and_old_configs(tmp_path):
         {"init_values": 1e-5},
         {"reg_tokens": 4},
         {"norm_layer": "rmsnorm"},
-        {"global_pool": "max"},
+        {"global_pool": "avgmax"},
         {"pool_include_prefix": True},
     ],
     ids=lambda arguments: next(iter(arguments)),
@@ -206,7 +212,7 @@ def test_every_architecture_has_timms_sizes(monkeypatch):
             f"timm.models.{module}.build_model_with_cfg", lambda cls, *_, **given: calls.append((cls, given))
         )
     monkeypatch.setattr("timm.models.vision_transformer_hybrid._resnetv2", lambda layers, **_: tuple(layers))
-    for name in ARCHITECTURES:
+    for name in timm_format.ARCHITECTURES:
         timm.models.model_entrypoint(name)()
         cls, given = calls.pop()
         config = timm_format.describe(Settings("config.json", {"architecture": name}))

@@ -1,0 +1,95 @@
+"""timm's BiT: its architectures, arguments and tensor names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keras_vit.checkpoints.containers.tensor import Tensors
+from keras_vit.checkpoints.formats import conventions
+from keras_vit.checkpoints.formats.infer_config import Shapes, bit_widths, infer_bit, rounded_width
+from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
+from keras_vit.config import Preprocessing, ResNetConfig
+
+SIGNATURE = "stages.0.blocks.0.conv3.weight"
+
+_BITS = {
+    "resnetv2_50x1_bit": ((3, 4, 6, 3), 1),
+    "resnetv2_50x3_bit": ((3, 4, 6, 3), 3),
+    "resnetv2_101x1_bit": ((3, 4, 23, 3), 1),
+    "resnetv2_101x3_bit": ((3, 4, 23, 3), 3),
+    "resnetv2_152x2_bit": ((3, 8, 36, 3), 2),
+    "resnetv2_152x4_bit": ((3, 8, 36, 3), 4),
+}
+
+# Arguments that are reproduced here, and those that may appear only with timm's default value.
+_DEFAULTS: dict[str, Any] = dict(in_chans=3, channels=[256, 512, 1024, 2048], stem_chs=64, global_pool="avg")
+FIXED: dict[str, Any] = dict(output_stride=32, avg_down=False, preact=True, basic=False, bottle_ratio=0.25)
+
+ARCHITECTURES = dict.fromkeys(_BITS, _DEFAULTS)
+
+
+def unit_names(prefix: str) -> dict[str, str]:
+    unit = prefix + "stages.{s}.blocks.{u}"
+    return {
+        **{f"stage_{{s}}_unit_{{u}}/conv{n}": f"{unit}.conv{n}" for n in (1, 2, 3)},
+        **{f"stage_{{s}}_unit_{{u}}/norm{n}": f"{unit}.norm{n}" for n in (1, 2, 3)},
+        "stage_{s}_unit_{u}/projection": f"{unit}.downsample.conv",
+        "stage_{s}_unit_{u}/projection_norm": f"{unit}.downsample.norm",
+    }
+
+
+_TABLE = Table(
+    {"root/conv": "stem.conv", **unit_names(""), "final_norm": "norm", "head/dense": "head.fc"},
+    TORCH_SUFFIXES,
+    outputs_first=True,
+    reshapes={"head/dense/kernel": lambda shape, heads: (*shape, 1, 1)},
+)
+
+
+def table_of(config: ResNetConfig, given: Settings) -> Table:
+    return _TABLE
+
+
+def describe(name: str, given: Settings, **common: Any) -> ResNetConfig:
+    units, factor = _BITS[name]
+    widths = [rounded_width(width * factor) for width in given.several("channels", int)[: len(units)]]
+    return ResNetConfig(
+        units=units[: len(widths)],
+        max_pooling=given.choice("global_pool", {"avg": False, "": False, "max": True}, None),
+        **bit_widths(widths, rounded_width(given.count("stem_chs", 0) * factor)),
+        **conventions.TORCH_RESNET,
+        **common,
+    )
+
+
+def complete(config: ResNetConfig, given: Settings, tensors: Tensors) -> tuple[ResNetConfig, Tensors]:
+    return config, tensors
+
+
+def infer(tensors: Tensors) -> tuple[ResNetConfig, Table, Tensors, Preprocessing]:
+    config = infer_bit(Shapes(_TABLE, tensors), **conventions.TORCH_RESNET)
+    return config, _TABLE, tensors, conventions.timm_bit(config.image_size[0])
+
+
+def candidates(config: ResNetConfig) -> dict[str, dict[str, Any]]:
+    widths = [4 * config.inner_width(stage) for stage in range(len(config.units))]
+    found = {
+        name: dict(
+            in_chans=config.channels,
+            channels=[width // factor for width in widths],
+            stem_chs=config.root_channels // factor,
+            global_pool="max" if config.max_pooling else "avg",
+        )
+        for name, (units, factor) in _BITS.items()
+        if widths
+        and units[: len(widths)] == config.units
+        and not any(width % factor for width in (*widths, config.root_channels))
+    }
+    if not found:
+        raise ValueError(f"timm has no architecture whose ResNet has the units {config.units} at this width.")
+    return found
+
+
+def layer_roles(config: ResNetConfig, table: Table) -> dict[str, Any]:
+    return {"fixed_input_size": False, "first_conv": "stem.conv", "classifier": "head.fc"}
