@@ -44,7 +44,7 @@ def test_arrays_survive_a_chain_of_formats_bit_for_bit(tmp_path, config):
         ("npz", vit(pooling="map", positions="sincos2d"), dict(preprocessing=GOOGLE)),
         (
             "timm",
-            vit(position_resize="bicubic_antialias"),
+            vit(position_resize="bicubic_antialias", layer_scale=1e-4),
             dict(preprocessing=timm_vit(16), class_names=NAMES),
         ),
         (
@@ -115,6 +115,8 @@ def test_dropped_numerics_are_warned_about(tmp_path, format, config, fields, los
         ("npz", dataclasses.replace(BIT, max_pooling=True), "max_pooling=True becomes False"),
         ("transformers", dataclasses.replace(BIT, max_pooling=True), "max_pooling=True becomes False"),
         ("timm", vit(pooling="first"), "global_pool='first'"),
+        ("npz", vit(layer_scale=0.1), "no place for block_0/attention_scale/gamma"),
+        ("transformers", vit(layer_scale=0.1), "no place for block_0/attention_scale/gamma"),
         ("npz", vit(distillation_token=True), "no place for distillation_token"),
         ("npz", vit(positions="learned_2d"), "no place for position_embedding/rows"),
         ("npz", vit(positions="none"), "positions='none' becomes 'sincos2d'"),

@@ -1,4 +1,4 @@
-"""timm's ViT, DeiT and hybrids: their architectures, arguments and tensor names."""
+"""timm's ViT, DeiT, DeiT III and hybrids: their architectures, arguments and tensor names."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _OVER_PATCHES = ("avg", "max")
 _SIZES: dict[str, dict[str, Any]] = {
     "tiny": dict(embed_dim=192, depth=12, num_heads=3),
     "small": dict(embed_dim=384, depth=12, num_heads=6),
+    "medium": dict(embed_dim=512, depth=12, num_heads=8),
     "base": dict(embed_dim=768, depth=12, num_heads=12),
     "large": dict(embed_dim=1024, depth=24, num_heads=16),
     "huge": dict(embed_dim=1280, depth=32, num_heads=16),
@@ -54,6 +55,11 @@ _VITS: dict[str, tuple[int, tuple[int, ...], tuple[int, ...] | None]] = {
     "deit_tiny_distilled_patch16": (16, _ONLY_224, None),
     "deit_small_distilled_patch16": (16, _ONLY_224, None),
     "deit_base_distilled_patch16": (16, _BOTH, None),
+    "deit3_small_patch16": (16, _BOTH, None),
+    "deit3_medium_patch16": (16, _ONLY_224, None),
+    "deit3_base_patch16": (16, _BOTH, None),
+    "deit3_large_patch16": (16, _BOTH, None),
+    "deit3_huge_patch14": (14, _ONLY_224, None),
     "vit_tiny_r_s16_p8": (8, _BOTH, ()),
     "vit_small_r26_s32": (1, _BOTH, (2, 2, 2, 2)),
     "vit_base_r26_s32": (1, _ONLY_224, (2, 2, 2, 2)),
@@ -72,7 +78,9 @@ _DEFAULTS: dict[str, Any] = dict(
     pos_embed="learn",
     no_embed_class=False,
     act_layer="gelu",
+    init_values=None,
 )
+_DEIT3: dict[str, Any] = dict(init_values=1e-6, no_embed_class=True)
 FIXED: dict[str, Any] = dict(
     qk_norm=False,
     scale_attn_norm=False,
@@ -86,7 +94,10 @@ FIXED: dict[str, Any] = dict(
 )
 
 ARCHITECTURES = {
-    f"{name}_{side}": _DEFAULTS | _SIZES[name.split("_")[1]] | {"patch_size": patch, "img_size": side}
+    f"{name}_{side}": _DEFAULTS
+    | _SIZES[name.split("_")[1]]
+    | {"patch_size": patch, "img_size": side}
+    | (_DEIT3 if name.startswith("deit3") else {})
     for name, (patch, sides, _) in _VITS.items()
     for side in sides
 }
@@ -111,9 +122,11 @@ def _table(root_alone: bool, fc_norm: bool) -> Table:
         "block_{i}/attention/key": "blocks.{i}.attn.qkv",
         "block_{i}/attention/value": "blocks.{i}.attn.qkv",
         "block_{i}/attention/out": "blocks.{i}.attn.proj",
+        "block_{i}/attention_scale/gamma": "blocks.{i}.ls1.gamma",
         "block_{i}/mlp_norm": "blocks.{i}.norm2",
         "block_{i}/mlp/hidden": "blocks.{i}.mlp.fc1",
         "block_{i}/mlp/out": "blocks.{i}.mlp.fc2",
+        "block_{i}/mlp_scale/gamma": "blocks.{i}.ls2.gamma",
         "encoder_norm": "fc_norm" if fc_norm else "norm",
         "pooling/probe": "attn_pool.latent",
         "pooling/attention/query": "attn_pool.q",
@@ -162,6 +175,7 @@ def describe(name: str, given: Settings, **common: Any) -> ViTConfig:
         distillation_token="distilled" in name,
         qkv_bias=given.get("qkv_bias", bool),
         positions=given.choice("pos_embed", {"learn": "learned", "none": "none", "": "none"}, None),
+        layer_scale=given.get("init_values", float) or None,
         **_NUMERICS | {"gelu": given.choice("act_layer", _GELU, None)},
         **common,
     )
@@ -179,8 +193,15 @@ def infer(tensors: Tensors) -> tuple[ViTConfig, Table, Tensors, Preprocessing]:
     fc_norm = "fc_norm.weight" in tensors
     table = _table(f"{_BACKBONE}conv.weight" in tensors, fc_norm)
     stated = _NUMERICS | {"norm_after_pooling": fc_norm}
+    if scaled := "blocks.0.ls1.gamma" in tensors:
+        stated["layer_scale"] = _DEIT3["init_values"]
+    # Rows that fill a square leave none for the class token, as in DeiT III.
+    if "cls_token" in tensors and "pos_embed" in tensors:
+        rows = math.prod(tensors["pos_embed"].shape[:-1])
+        if math.isqrt(rows) ** 2 == rows:
+            tensors = tensors | {"pos_embed": with_zero_rows(tensors["pos_embed"], 1)}
     config = infer_vit(Shapes(table, tensors), None, conventions.TORCH_RESNET, **stated)
-    preprocessing = conventions.timm_vit(config.image_size[0], deit=config.distillation_token)
+    preprocessing = conventions.timm_vit(config.image_size[0], deit=config.distillation_token or scaled)
     return dataclasses.replace(config, positions="learned"), table, tensors, preprocessing
 
 
@@ -205,6 +226,7 @@ def candidates(config: ViTConfig) -> dict[str, dict[str, Any]]:
         fc_norm=config.norm_after_pooling if config.pooling in _OVER_PATCHES else None,
         pos_embed="learn" if config.positions == "learned" else "none",
         no_embed_class=False,
+        init_values=config.layer_scale,
         act_layer="gelu" if config.gelu == "exact" else "gelu_tanh",
     )
     units, distilled = config.stem.units if config.stem else None, config.distillation_token

@@ -23,6 +23,7 @@ PLAIN = dict(ENCODER, img_size=16, patch_size=4)
 FAMILIES = {
     "vit_tiny_patch16_224": (PLAIN, (12, 28)),
     "deit_tiny_distilled_patch16_224": (PLAIN, (8, 32)),
+    "deit3_small_patch16_224": (PLAIN, (20, 12)),
     "vit_tiny_r_s16_p8_224": (dict(ENCODER, img_size=32, patch_size=2), (24, 56)),
     "resnetv2_50x1_bit": (dict(channels=[128, 256], stem_chs=32, num_classes=5), (27, 50)),
 }
@@ -89,6 +90,7 @@ def test_a_hybrid_with_stages(tmp_path):
         dict(global_pool="map", num_classes=0),
         dict(no_embed_class=True, fc_norm=True),
         dict(global_pool="max"),
+        dict(init_values=0.1, global_pool="map"),
     ],
     ids=lambda changes: "-".join(changes),
 )
@@ -118,6 +120,7 @@ def test_every_way_of_storing_gives_the_same_arrays(tmp_path, name, dtype):
     ("name", "changes"),
     [
         ("deit_tiny_distilled_patch16_224", {}),
+        ("deit3_small_patch16_224", {}),
         ("vit_tiny_patch16_224", {"global_pool": "avg"}),
         ("vit_tiny_r_s16_p8_224", {}),
         ("resnetv2_50x1_bit", {}),
@@ -184,7 +187,7 @@ def test_class_names_and_old_configs(tmp_path):
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"init_values": 1e-5},
+        {"qk_norm": True},
         {"reg_tokens": 4},
         {"norm_layer": "rmsnorm"},
         {"global_pool": "avgmax"},
@@ -227,6 +230,7 @@ def test_every_architecture_has_timms_sizes(monkeypatch):
         assert (config.stem and config.stem.units) == (
             given["embed_layer"].keywords["backbone"] if "embed_layer" in given else None
         )
+        assert config.layer_scale == given.get("init_values")
         assert config.distillation_token == cls.__name__.endswith("Distilled")
         assert config.image_size == timm.models.get_pretrained_cfg(name).input_size[1:]
 
