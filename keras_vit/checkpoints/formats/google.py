@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import re
+from typing import Any
 
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed, under
@@ -21,6 +22,8 @@ from keras_vit.checkpoints.formats.infer_config import (
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import Table
+from keras_vit.config import ViTConfig
+from keras_vit.fields import added, stored_dict
 from keras_vit.models import Checkpoint
 
 _FLAX_SUFFIXES = {"kernel": "/kernel", "bias": "/bias", "gamma": "/scale", "beta": "/bias"}
@@ -109,6 +112,15 @@ _PREFIXES = ("params/img/", "params/", "opt/target/")
 _SCANNED = "Transformer/encoderblock/"
 
 
+@dataclasses.dataclass(frozen=True)
+class _Note:
+    """The config fields that the arrays cannot show, such as whether a grid is 2x8 or 4x4."""
+
+    image_size: tuple[int, int]
+    regression: bool = added(False)
+    reads_first_patch: bool = added(False)
+
+
 def _parameters(tensors: Tensors) -> Tensors:
     return next((found for prefix in _PREFIXES if (found := under(prefix, tensors))), tensors)
 
@@ -173,9 +185,15 @@ def read(content: Content) -> Checkpoint:
     if note and note.count(MARK, MARK_VERSION) > MARK_VERSION:
         raise ValueError("it was written by a later release of keras_vit. Upgrade keras_vit.")
     reader = _read_vit if any(name.startswith("Transformer/") for name in tensors) else _read_bit
-    if note:
-        return reader(tensors, note.pair("image_size", ()))
-    return without_erased_head(reader(tensors, None))
+    if not note:
+        return without_erased_head(reader(tensors, None))
+    checkpoint = reader(tensors, note.pair("image_size", ()))
+    changes: dict[str, Any] = {}
+    if note.get("regression", bool):
+        changes |= dict(regression=True, multi_label=False)
+    if note.get("reads_first_patch", bool) and isinstance(checkpoint.config, ViTConfig):
+        changes["pooling"] = "first"
+    return dataclasses.replace(checkpoint, config=dataclasses.replace(checkpoint.config, **changes))
 
 
 def write(checkpoint: Checkpoint) -> Content:
@@ -183,6 +201,6 @@ def write(checkpoint: Checkpoint) -> Content:
     config = checkpoint.config
     require_32_groups(config)
     table = {"vit": ORIGINAL, "resnet": BIT}[config.family]
-    # The arrays alone cannot tell a grid of 2x8 from one of 4x4.
-    note = Settings("its zip comment", {MARK: MARK_VERSION, "image_size": list(config.image_size)})
+    noted = _Note(config.image_size, config.regression, getattr(config, "pooling", None) == "first")
+    note = Settings("its zip comment", {MARK: MARK_VERSION, **stored_dict(noted)})
     return Content(table.write(config, checkpoint.arrays), note=note)

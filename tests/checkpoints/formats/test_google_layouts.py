@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -181,3 +182,10 @@ def test_our_own_files_remember_a_grid_that_is_not_square(tmp_path, respelled):
     assert read(save_quietly(random_checkpoint(config), tmp_path / "wide.npz", "npz")).config == config
     with pytest.raises(CheckpointError, match="13 rows, which is not a square"):
         respelled(dataclasses.replace(VIT, image_size=(12, 16)))
+
+
+def test_our_note_holds_later_fields_only_when_they_are_used(tmp_path):
+    with zipfile.ZipFile(save_quietly(random_checkpoint(VIT), tmp_path / "plain.npz", "npz")) as archive:
+        assert archive.comment == b'{"keras_vit": 1, "image_size": [16, 16]}'
+    config = dataclasses.replace(VIT, regression=True, pooling="first")
+    assert read(save_quietly(random_checkpoint(config), tmp_path / "later.npz", "npz")).config == config
