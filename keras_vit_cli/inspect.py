@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
         )
     write(plots.filters(inspection.filter_components(model, vit=args.vit)), "filters")
     if is_vit:
-        if inspection.encoder.encoder_of(model, args.vit).config.positions != "none":
+        if inspection.encoder.encoder_of(model, args.vit).positions is not None:
             write(plots.positions(inspection.position_similarity(model, vit=args.vit)), "positions")
         stream = tqdm(photos, unit="photo", disable=args.quiet, leave=False)
         distances = inspection.attention_distance(model, stream, renormalize=args.renormalize, vit=args.vit)
