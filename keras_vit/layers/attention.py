@@ -121,7 +121,7 @@ class Attention(Composite):
         """The paper's equations 5 to 7: each query's weighted mean of the values, and the keys."""
         q, k = self._queries_and_keys(tokens, queries)
         v = self._project(tokens, self.value, self.value_lora)
-        fused = keep is None and backend_ops.has_fused_attention(q)
+        fused = keep is None and backend_ops.has_fused_attention(q, bias)
         # Keras's fused path takes a process's part for the whole, which holds for samples and heads alone.
         # The plain products fold the heads into the batch, which torch cannot do to split heads.
         batch = tokens.shape[0]

@@ -60,21 +60,50 @@ def gelu(x: Any, approximate: bool) -> Any:
     return ops.gelu(x, approximate=approximate)
 
 
-def has_fused_attention(q: Any) -> bool:
-    """torch has it on every device; JAX through cuDNN, in half precision on one GPU."""
+def has_fused_attention(q: Any, bias: Any = None) -> bool:
+    """torch has it on every device. JAX has cuDNN's: on one GPU from Ampere on, in half precision."""
     if _BACKEND != "jax":
         return _BACKEND == "torch"
+    half, depth = keras.backend.standardize_dtype(q.dtype) in ("float16", "bfloat16"), q.shape[-1]
+    # cuDNN does not take every shape of bias.
+    fits = half and bias is None and depth % 8 == 0 and depth <= 128
+    return fits and not _textbook and keras.distribution.distribution() is None and _has_cudnn_attention()
+
+
+def _has_cudnn_attention() -> bool:
     import jax
 
-    half = keras.backend.standardize_dtype(q.dtype) in ("float16", "bfloat16")
-    return half and jax.default_backend() == "gpu" and keras.distribution.distribution() is None
+    if jax.default_backend() != "gpu":
+        return False
+    # AMD's GPUs give a name here, such as gfx90a.
+    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+    return major.isdigit() and int(major) >= 8
+
+
+def _cudnn_attention(q: Any, k: Any, v: Any) -> Any:
+    import jax
+
+    queries, tokens = q.shape[1], k.shape[1]
+    if not (queries % 2 or tokens % 2):
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    # cuDNN trains only on even lengths, and a class token makes most odd.
+    q, k, v = (ops.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in (q, k, v))
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        query_seq_lengths=ops.full(q.shape[:1], queries, "int32"),
+        key_value_seq_lengths=ops.full(q.shape[:1], tokens, "int32"),
+        implementation="cudnn",
+    )[:, :queries]
 
 
 def fused_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:
     """Attention in one kernel, on `(batch, tokens, heads, depth)`."""
+    if _BACKEND == "jax":
+        return _cudnn_attention(q, k, v)
     bias = None if bias is None else ops.cast(bias, q.dtype)
-    if _BACKEND != "torch" or hasattr(q, "placements"):
-        # cuDNN does not take every shape of bias.
+    if hasattr(q, "placements"):
         return ops.dot_product_attention(q, k, v, bias=bias, flash_attention=None if bias is None else False)
     from torch.nn.functional import scaled_dot_product_attention
 

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_vit.checks import check_rate, whole_number
 from keras_vit.layers.base import Composite
+from keras_vit.layers.seeds import Seeds
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -23,7 +24,7 @@ class PatchDropout(Composite):
         check_rate("rate", rate)
         self.rate = rate
         self.prefix_tokens = whole_number("prefix_tokens", prefix_tokens, minimum=0)
-        self.seed_generator = keras.random.SeedGenerator()
+        self.seed_generator = Seeds()
 
     def call(self, tokens: Any, training: bool = False) -> Any:
         if not training or not self.rate:

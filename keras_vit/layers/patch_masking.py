@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_vit.layers import initializers
 from keras_vit.layers.base import Composite
+from keras_vit.layers.seeds import Seeds
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -27,7 +28,7 @@ class PatchMasking(Composite):
         if not 0 < rate < 1:
             raise ValueError(f"The mask rate {rate!r} must be above 0 and below 1.")
         self.rate = rate
-        self.seed_generator = keras.random.SeedGenerator()
+        self.seed_generator = Seeds()
 
     def build(self, input_shape: Any) -> None:
         _, patches, width = input_shape

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from typing import Any
 
 import keras
@@ -10,6 +9,7 @@ from keras import ops
 
 from keras_vit.checks import check_rate
 from keras_vit.layers.base import Composite
+from keras_vit.layers.seeds import Seeds
 
 Masks = dict[str, Any]
 
@@ -17,11 +17,6 @@ Masks = dict[str, Any]
 def dropout(x: Any, rate: float, keep: Any) -> Any:
     """Zero `x` outside the boolean mask `keep` and rescale the rest. Without a mask, do nothing."""
     return x if keep is None else x * ops.cast(keep, x.dtype) / (1 - rate)
-
-
-def seeded_dropout(rate: float, **kwargs: Any) -> keras.layers.Dropout:
-    """A `Dropout` layer with a seed: without one, torch draws from a generator that no checkpoint holds."""
-    return keras.layers.Dropout(rate, seed=random.randrange(2**30), **kwargs)
 
 
 class ResidualBlock(Composite):
@@ -41,7 +36,7 @@ class ResidualBlock(Composite):
         for name, rate in rates.items():
             check_rate(name, rate)
         if any(rates.values()):
-            self.seed_generator = keras.random.SeedGenerator()
+            self.seed_generator = Seeds()
 
     def mask_shapes(self, input_shape: Any) -> dict[str, tuple[float, tuple[Any, ...]]]:
         """The rate and shape of each mask that `transform` takes, by name."""

@@ -11,7 +11,7 @@ from keras_vit import layers
 from keras_vit.config import ViTConfig
 from keras_vit.layers import pooling, position_embedding, transformer_block
 from keras_vit.layers.base import Shapes, arguments_of, dense_shapes, nested, norm_shapes
-from keras_vit.layers.residual import seeded_dropout
+from keras_vit.layers.seeds import seeded_dropout
 from keras_vit.metadata import Metadata, Options
 from keras_vit.models import bit, heads
 from keras_vit.tensors import Tensor

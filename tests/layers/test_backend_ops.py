@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import types
 
 import keras
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.layers import backend_ops
+from keras_vit.layers.seeds import Seeds
 from tests.tiny import TINY_VIT, pixels, randomized, run
 
 X = pixels((16, 16))
@@ -41,11 +43,60 @@ def test_outputs_and_gradients_equal_the_textbooks(changes, merge):
 
 
 @pytest.mark.backends("jax")
-def test_the_form_for_gpus_gives_the_same(monkeypatch):
-    config = dataclasses.replace(TINY_VIT, depth=3)
-    expected = run(kv.with_token_merging(randomized(config), 3), X)
-    monkeypatch.setattr(backend_ops, "has_fused_attention", lambda _: True)
-    np.testing.assert_allclose(run(kv.with_token_merging(randomized(config), 3), X), expected, atol=1e-5)
+def test_the_padded_form_for_gpus_gives_the_same_outputs_and_gradients(monkeypatch):
+    import jax
+
+    expected, attention, lengths = (
+        outputs_and_update(randomized(TINY_VIT)),
+        jax.nn.dot_product_attention,
+        set(),
+    )
+
+    def on_the_cpu(q, k, v, implementation, **options):
+        lengths.update([q.shape[1], k.shape[1]])
+        return attention(q, k, v, **options)
+
+    monkeypatch.setattr(backend_ops, "has_fused_attention", lambda *_: True)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", on_the_cpu)
+    for found, wanted in zip(outputs_and_update(randomized(TINY_VIT)), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=2e-5)
+    assert lengths == {18}
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.parametrize(
+    ("capability", "remat", "fused"), [("9.0", False, True), ("8.0", True, True), ("7.5", True, False)]
+)
+def test_cudnn_attention_trains_with_a_class_token_from_ampere_on(capability, remat, fused, monkeypatch):
+    import jax
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    model = randomized(TINY_VIT, dtype="mixed_bfloat16")
+    model.get_layer("block_0").remat = remat
+    weights = [variable.value for variable in model.trainable_variables]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability=capability)])
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
+    gradient = jax.grad(lambda weights: model.stateless_call(weights, [], X, training=True)[0].max())
+    text = jax.jit(gradient).trace(weights).lower(lowering_platforms=("cuda",)).as_text()
+    assert ("__cudnn$fmhaSoftmaxBackward" in text) == ("__cudnn$" in text) == fused
+    assert "algorithm" not in text  # Older GPUs lack the products that JAX's own attention asks for.
+
+
+@pytest.mark.backends("torch")
+def test_dropout_draws_what_keras_would_without_reading_its_seed_from_the_device(monkeypatch):
+    import torch
+
+    ours, theirs = Seeds(7), keras.random.SeedGenerator(7)
+    reads, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda self: reads.append(1) or tolist(self))
+    for state in ([7, 0], [3, 40]):
+        for generator in (ours, theirs):
+            generator.state.assign(np.array(state, "int32"))
+        for _ in range(3):
+            assert torch.equal(keras.random.uniform((4,), seed=ours), keras.random.uniform((4,), seed=theirs))
+        assert torch.equal(ours.state.value, theirs.state.value)
+    assert len(reads) == 2
 
 
 def test_a_model_quantised_by_keras_saves_and_reloads(tmp_path):

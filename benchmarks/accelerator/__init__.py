@@ -1,0 +1,1 @@
+"""Checks and timings on whatever device is present."""
