@@ -28,10 +28,9 @@ from keras_vit.models.constructors import (
 from keras_vit.models.graph.lookup import (
     blocks_of,
     find_layers,
-    has_own_head,
+    is_as_built,
     metadata_of,
     policy_of,
-    steps_of,
 )
 from keras_vit.models.shapes import weight_shapes
 from keras_vit.models.weights import Checkpoint, merge_adapters, weights_as_they_are
@@ -88,7 +87,7 @@ def with_features(model: keras.Model, blocks: Sequence[int | str]) -> keras.Mode
     """
     checkpoint, options = _take_apart(model)
     names = [block.name for block in blocks_of(model)]
-    counted = [name for name in names if name.startswith("block_")] or names
+    counted = [block.name for block in find_layers(model, layers.TransformerBlock)] or names
     if isinstance(blocks, int | str) or not len(blocks):
         raise ValueError(f"blocks={blocks!r} must be a list of block numbers or names, such as [-1].")
     for block in blocks:
@@ -202,25 +201,6 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
     names = checkpoint.class_names if config.classes == old.classes else None
     new = dataclasses.replace(adapt(checkpoint, config, new_head, partly), class_names=names)
     return _rebuild(model, new, options, dtype, partly=partly)
-
-
-def is_as_built(model: keras.Model) -> bool:
-    """Whether the model is one of ours, neither cut nor extended, so that its metadata can build it again."""
-    steps = steps_of(model)
-    if not steps or not isinstance(steps[0], layers.Preprocessor):
-        return False
-    config, options, last = steps[0].metadata.config, steps[0].metadata.options, steps[-1]
-    if options.feature_blocks:
-        ours = type(last).__module__.startswith("keras_vit.")
-        return ours and len(model.outputs) == len(options.feature_blocks)
-    if options.include_top and config.classes:
-        return has_own_head(model) and not isinstance(last, keras.Model)
-    if not options.include_top and options.pooling in (None, "tokens"):
-        grid = "patch_grid" if isinstance(config, ViTConfig) else "final_relu"
-        return last.name == ("encoder_norm" if options.pooling else grid)
-    if getattr(config, "pre_logits", False):
-        return isinstance(last, layers.PreLogits)
-    return last.name == ("encoder_norm" if getattr(config, "norm_after_pooling", False) else "pooling")
 
 
 def _take_apart(model: keras.Model) -> tuple[Checkpoint, Options]:

@@ -71,9 +71,11 @@ def attention_distance(
         plots.distances(attention_distance(model, "photos/"))
     """
     encoder = encoder_of(model, vit)
-    stride = encoder.size[0] / encoder.grid[0], encoder.size[1] / encoder.grid[1]
-    reduce = functools.partial(mean_distance, grid=encoder.grid, stride=stride, renormalize=renormalize)
-    total, count = np.zeros((len(encoder.blocks), encoder.config.heads)), 0
+    stride = encoder.size[0] / encoder.tokens.grid[0], encoder.size[1] / encoder.tokens.grid[1]
+    reduce = functools.partial(
+        mean_distance, grid=encoder.tokens.grid, stride=stride, renormalize=renormalize
+    )
+    total, count = np.zeros((len(encoder.blocks), encoder.blocks[0].heads)), 0
     for batch in batches_of(model, images, batch_size):
         total += np.sum(watch_attention(model, encoder, batch, reduce)[0], axis=1)
         count += len(batch)

@@ -7,8 +7,9 @@ import numpy as np
 
 from keras_vit import layers
 from keras_vit.checks import whole_number
-from keras_vit.inspection.encoder import encoder_of, to_numpy, vit_in
+from keras_vit.inspection.encoder import encoder_of, vit_in
 from keras_vit.models.graph.lookup import find_layers
+from keras_vit.tensors import to_numpy
 
 
 def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.ndarray:
@@ -18,14 +19,12 @@ def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.nda
         position_similarity(model)[0, 0]  # the top left corner against the whole grid
     """
     encoder = encoder_of(model, vit)
-    if encoder.config.positions == "none":
-        raise ValueError(
-            f'The model {model.name!r} was built with positions="none"; there is nothing to compare.'
-        )
-    layer = next(find_layers(vit_in(model, vit), layers.PositionEmbedding))
-    table = to_numpy(layer.positions(*encoder.grid))[encoder.config.prefix_tokens :].astype("float64")
+    if (layer := encoder.positions) is None:
+        raise ValueError(f'The model {model.name!r} has positions="none"; there is nothing to compare.')
+    tokens = encoder.tokens
+    table = to_numpy(layer.positions(*tokens.grid), "float64")[-tokens.patches :]
     table /= np.linalg.norm(table, axis=1, keepdims=True).clip(1e-30)
-    return (table @ table.T).reshape(*encoder.grid, *encoder.grid).astype("float32")
+    return (table @ table.T).reshape(*tokens.grid, *tokens.grid).astype("float32")
 
 
 def filter_components(model: keras.Model, count: int = 28, *, vit: str | None = None) -> np.ndarray:

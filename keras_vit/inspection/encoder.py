@@ -6,8 +6,10 @@ Watching needs no second graph, so it works however the ViT is nested and whatev
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,39 +17,34 @@ import keras
 import numpy as np
 
 from keras_vit import layers
-from keras_vit.config import ViTConfig
+from keras_vit.config import TokenLayout, ViTConfig
 from keras_vit.data import InputSpec
+from keras_vit.metadata import Metadata
 from keras_vit.models.graph.lookup import find_layers, is_headless, metadata_of
+from keras_vit.tensors import Tensor, to_numpy
+
+_OBSERVING = threading.Lock()  # A layer has one observer.
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """The parts of one ViT, at the size that `prepare` gives its model.
+    """The parts of one ViT, at the size that `prepare` gives its model."""
 
-    Attributes:
-        read_tokens: The leading tokens that the output is made from; 0 if it is made from the patches.
-    """
-
-    config: ViTConfig
+    tokens: TokenLayout
     blocks: list[layers.TransformerBlock]
     attention_pooling: layers.AttentionPooling | None
-    read_tokens: int
+    positions: layers.PositionEmbedding | None
     size: tuple[int, int]
-    grid: tuple[int, int]
-
-    @property
-    def tokens(self) -> int:
-        return self.config.prefix_tokens + math.prod(self.grid)
 
     def output_weights(self) -> np.ndarray:
         """How much each of the last block's tokens counts in the output, `(tokens,)`, without MAP pooling."""
-        places = np.arange(self.tokens)
-        used = places < self.read_tokens if self.read_tokens else places >= self.config.prefix_tokens
+        places = np.arange(self.tokens.count)
+        used = places < self.tokens.read if self.tokens.read else places >= self.tokens.prefix
         return (used / used.sum()).astype("float32")
 
     def as_grids(self, per_token: np.ndarray) -> np.ndarray:
         """`(images, tokens)` to `(images, rows, columns)`, each with a largest value of 1."""
-        return scaled_to_one(per_token[:, self.config.prefix_tokens :].reshape(-1, *self.grid))
+        return scaled_to_one(per_token[:, self.tokens.prefix :].reshape(-1, *self.tokens.grid))
 
 
 def scaled_to_one(maps: np.ndarray) -> np.ndarray:
@@ -78,25 +75,58 @@ def vit_in(model: keras.Model, name: str | None) -> keras.Model:
 
 def encoder_of(model: keras.Model, name: str | None) -> Encoder:
     vit = vit_in(model, name)
-    metadata = metadata_of(vit)
+    blocks = [layer for layer in vit.layers if isinstance(layer, layers.TransformerBlock)]
+    if any(isinstance(block, layers.MergingBlock) for block in blocks):
+        raise ValueError("Merged tokens have no place on the grid; inspect with_token_merging(model, 0).")
+    ours = any(isinstance(layer, layers.Preprocessor) for layer in vit.layers)
+    tokens, size = _declared_layout(model, metadata_of(vit)) if ours else _layout_by_hand(model, vit)
+    positions = (layer for layer in find_layers(vit, layers.PositionEmbedding) if layer.kind != "none")
+    return Encoder(
+        tokens, blocks, next(find_layers(vit, layers.AttentionPooling), None), next(positions, None), size
+    )
+
+
+def _declared_layout(model: keras.Model, metadata: Metadata) -> tuple[TokenLayout, tuple[int, int]]:
     config, options = metadata.config, metadata.options
     assert isinstance(config, ViTConfig)
-    if options.token_merging:
-        raise ValueError("Merged tokens have no place on the grid; inspect with_token_merging(model, 0).")
-    size, grid = config.image_size, config.grid
+    size, grid, read = config.image_size, config.grid, config.tokens.read
     if options.dynamic_size and (size := InputSpec.of(model).size) != config.image_size:
         grid = grid[0] * size[0] // config.image_size[0], grid[1] * size[1] // config.image_size[1]
-    attention_pooling = next(find_layers(vit, layers.AttentionPooling), None)
-    blocks = [layer for layer in vit.layers if isinstance(layer, layers.TransformerBlock)]
-    if options.include_top:
-        read_tokens = config.prefix_tokens if config.pooling == "token" else 0
-        # Only the second head reads DeiT's distillation token.
-        read_tokens = read_tokens if config.classes else min(read_tokens, 1)
-    elif options.pooling == "tokens" or (options.pooling is None and gives_features(model)):
-        read_tokens = int(config.pooling == "token")
-    else:  # A user's head on the patch grid never sees the class token.
-        read_tokens = int(options.pooling == "token")
-    return Encoder(config, blocks, attention_pooling, read_tokens, size, grid)
+    if not config.classes:  # Only the second head reads DeiT's distillation token.
+        read = min(read, 1)
+    # A user's head on the patch grid never sees the class token.
+    if not (
+        options.include_top or options.pooling == "tokens" or (not options.pooling and gives_features(model))
+    ):
+        read = int(options.pooling == "token")
+    return dataclasses.replace(config.tokens, grid=grid, read=read), size
+
+
+def _layout_by_hand(model: keras.Model, vit: keras.Model) -> tuple[TokenLayout, tuple[int, int]]:
+    """The layout of a ViT that a user put together from our layers."""
+
+    def first(*kinds: type) -> Any:
+        return next(itertools.chain(find_layers(vit, kinds), find_layers(model, kinds)), None)
+
+    size, positions, patches = (
+        InputSpec.of(model).size,
+        first(layers.PositionEmbedding),
+        first(layers.PatchEmbedding),
+    )
+    if positions is not None and not positions.patch_size:
+        grid, prefix = tuple(positions.grid), positions.prefix_tokens
+    elif patches is not None:
+        grid = size[0] // patches.patch_size, size[1] // patches.patch_size
+        prefix = len(list(find_layers(model, layers.ClassToken)))
+    else:
+        raise ValueError(
+            f"Cannot tell where the tokens of {model.name!r} lie in the image; build it with "
+            "keras_vit.layers.PatchEmbedding or PositionEmbedding."
+        )
+    pools = (keras.layers.GlobalAveragePooling1D, keras.layers.GlobalMaxPooling1D, layers.PatchGrid)
+    pooling = first(layers.TokenPooling, layers.AttentionPooling, *pools)
+    reads_first = bool(prefix) if pooling is None else getattr(pooling, "mode", None) == "token"
+    return TokenLayout(grid, prefix, prefix, int(reads_first)), size
 
 
 def gives_features(model: keras.Model) -> bool:
@@ -106,22 +136,17 @@ def gives_features(model: keras.Model) -> bool:
 
 
 @contextlib.contextmanager
-def intercepting(watched: list[Any], method: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Within the block, that method of each layer is `replacement(index, original, *arguments)`."""
-
-    def replace(index: int, original: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: replacement(index, original, *args, **kwargs)
-
-    own = [vars(layer).get(method) for layer in watched]
-    try:
-        for index, layer in enumerate(watched):
-            vars(layer)[method] = replace(index, getattr(layer, method))
-        yield
-    finally:
-        for layer, original in zip(watched, own, strict=True):
-            vars(layer).pop(method, None)
-            if original is not None:
-                vars(layer)[method] = original
+def observing(watched: Sequence[Any], observer: Callable[[Any, Tensor], Any]) -> Iterator[None]:
+    """Within the block, each of those layers shows `observer` its input, in this thread's calls alone."""
+    thread = threading.get_ident()
+    with _OBSERVING:
+        try:
+            for layer in watched:
+                layer.observer = lambda *seen: observer(*seen) if threading.get_ident() == thread else None
+            yield
+        finally:
+            for layer in watched:
+                layer.observer = None
 
 
 def run_eagerly(model: keras.Model, batch: np.ndarray) -> Any:
@@ -135,10 +160,6 @@ def run_eagerly(model: keras.Model, batch: np.ndarray) -> Any:
         return model(keras.ops.convert_to_tensor(batch), training=False)
 
 
-def to_numpy(tensor: Any) -> np.ndarray:
-    return np.asarray(keras.ops.convert_to_numpy(keras.ops.cast(tensor, "float32")))
-
-
 def watch_attention(
     model: keras.Model, encoder: Encoder, batch: np.ndarray, reduce: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[list[np.ndarray], np.ndarray]:
@@ -146,22 +167,21 @@ def watch_attention(
     reduced: list[np.ndarray] = []
     weights = np.tile(encoder.output_weights(), (len(batch), 1))
 
-    def block(index: int, transform: Callable[..., Any], x: Any, masks: Any) -> Any:
-        if tuple(x.shape[:2]) != (len(batch), encoder.tokens) or len(reduced) != index:
+    def observe(layer: Any, x: Tensor) -> None:
+        if layer is encoder.attention_pooling:
+            probabilities = to_numpy(layer.attention_probabilities(x), "float32").mean(axis=(1, 2))
+            weights[:, -probabilities.shape[1] :] = probabilities
+        elif tuple(x.shape[:2]) == weights.shape and encoder.blocks.index(layer) == len(reduced):
+            reduced.append(reduce(to_numpy(layer.attention_probabilities(x), "float32")))
+        else:
             raise ValueError(
                 f"The model {model.name!r} does not call its ViT once on each image at "
                 f"{encoder.size[0]}x{encoder.size[1]}; inspect the ViT alone."
             )
-        reduced.append(reduce(to_numpy(encoder.blocks[index].attention_probabilities(x))))
-        return transform(x, masks)
 
-    def pooling(_: int, call: Callable[..., Any], tokens: Any) -> Any:
-        probabilities = to_numpy(poolers[0].attention_probabilities(tokens))
-        weights[:, encoder.config.prefix_tokens :] = probabilities.mean(axis=(1, 2))
-        return call(tokens)
-
-    poolers = [encoder.attention_pooling] if encoder.attention_pooling else []
-    with intercepting(encoder.blocks, "transform", block), intercepting(poolers, "call", pooling):
+    with observing(
+        [*encoder.blocks, *[encoder.attention_pooling] * (encoder.attention_pooling is not None)], observe
+    ):
         run_eagerly(model, batch)
     if not reduced:
         raise ValueError(

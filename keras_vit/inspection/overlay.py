@@ -22,7 +22,7 @@ def on_photo(model: keras.Model, photo: Any, grid: np.ndarray) -> np.ndarray:
     if grid.ndim != 2 or not grid.size:
         raise ValueError(f"grid has the shape {grid.shape}; pass one image's map, (rows, columns).")
     spec = InputSpec.of(model)
-    size = size_of(decode(photo, spec.channels))
+    size = size_of(decode(photo, spec.channels, pixel_max=spec.preprocessing.pixel_max))
     top, left, height, width = seen_part(size, spec)
     return (
         _spread(size[0], top, height, grid.shape[0]) @ grid @ _spread(size[1], left, width, grid.shape[1]).T

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import numbers
 from collections.abc import Callable, Iterator
@@ -12,20 +13,20 @@ import numpy as np
 from keras import ops
 
 from keras_vit import layers
-from keras_vit.inference import class_names_of
 from keras_vit.inspection.attention import batches_of
 from keras_vit.inspection.encoder import (
     Encoder,
     encoder_of,
     gives_features,
-    intercepting,
+    observing,
     run_eagerly,
     scaled_to_one,
-    to_numpy,
     watch_attention,
 )
+from keras_vit.models import describe
 from keras_vit.models.graph.logits import logits_model
-from keras_vit.models.graph.lookup import find_layers, last_step, output_activation, steps_of
+from keras_vit.models.graph.lookup import find_layers, steps_of
+from keras_vit.tensors import to_numpy
 
 Score = Callable[[], Any]
 
@@ -52,7 +53,7 @@ def class_map(
     if gives_features(model):
         raise ValueError(f"The model {model.name!r} has no head, and so no classes; use attention_rollout.")
     is_vit = vit is not None or any(True for _ in find_layers(model, layers.TransformerBlock))
-    encoder, logits = encoder_of(model, vit) if is_vit else None, _logits_of(model)
+    encoder, logits = encoder_of(model, vit) if is_vit else None, logits_model(model)
     single = classes is None or isinstance(classes, str | numbers.Number)
     wanted, grids = itertools.repeat(classes) if single else iter(classes), []
     for batch in batches_of(model, images, batch_size):
@@ -62,7 +63,7 @@ def class_map(
             )
 
         def score(batch: np.ndarray = batch, chosen: list[Any] = chosen) -> Any:
-            values = ops.cast(logits(ops.convert_to_tensor(batch)), "float32")
+            values = ops.cast(logits(ops.convert_to_tensor(batch), training=False), "float32")
             if len(values.shape) != 2:
                 raise ValueError(f"The model {model.name!r} must have one output, of shape (batch, classes).")
             rows = [
@@ -79,24 +80,10 @@ def class_map(
     return np.concatenate(grids)
 
 
-def _logits_of(model: keras.Model) -> Callable[[Any], Any]:
-    last = last_step(model)
-    if output_activation(model) is None or "activation" not in getattr(last, "__dict__", ()):
-        view = logits_model(model)
-        return lambda x: view(x, training=False)
-
-    # The logarithm of the output would not do: a confident model's has no gradient.
-    def without_activation(x: Any) -> Any:
-        with intercepting([last], "activation", lambda _, __, logits: logits):
-            return model(x, training=False)
-
-    return without_activation
-
-
 def _index(model: keras.Model, wanted: Any, classes: int) -> int:
     if isinstance(wanted, numbers.Integral) and 0 <= int(wanted) < classes:
         return int(wanted)
-    names = class_names_of(model) or ()
+    names = describe(model).class_names or ()
     # ImageNet's names are lists of synonyms.
     found = [i for i, name in enumerate(names) if wanted == name] or [
         i for i, name in enumerate(names) if wanted in name.split(", ")
@@ -114,13 +101,15 @@ def _through_attention(model: keras.Model, encoder: Encoder, batch: np.ndarray, 
 
     # The gradient of a factor of 1 on the attention is the attention times its own gradient.
     def gated(gates: list[Any]) -> Any:
-        def block(index: int, transform: Callable[..., Any], x: Any, _: Any) -> Any:
-            return transform(x, {"probabilities": gates[index] * (1 - encoder.config.attention_dropout_rate)})
-
-        with intercepting(encoder.blocks, "transform", block):
+        # A block takes them for its dropout mask, which it scales up.
+        masks = {
+            b.name: gate * (1 - b.attention_dropout_rate)
+            for b, gate in zip(encoder.blocks, gates, strict=True)
+        }
+        with observing(encoder.blocks, lambda block, _: {"probabilities": masks[block.name]}):
             return score()
 
-    tokens = encoder.tokens
+    tokens = encoder.tokens.count
     shapes = [(len(batch), block.heads, block.output_tokens or tokens, tokens) for block in encoder.blocks]
     flow = start.astype("float64")
     for gradient in reversed(_gradients(gated, [np.ones(shape, "float32") for shape in shapes])):
@@ -140,24 +129,43 @@ def _grad_cam(model: keras.Model, batch: np.ndarray, score: Score) -> np.ndarray
             seen[:] = [(index, output)]
         return output
 
-    with intercepting(candidates, "call", record):
+    with _intercepting(candidates, record):
         run_eagerly(model, batch)
     if not seen:
         raise ValueError(
             f"The model {model.name!r} has no attention and no feature map to make a class map from."
         )
-    index, features = seen[0][0], to_numpy(seen[0][1])
+    index, features = seen[0][0], to_numpy(seen[0][1], "float32")
 
     def shifted(shifts: list[Any]) -> Any:
         def add(_: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             output = call(*args, **kwargs)
             return output + ops.cast(shifts[0], output.dtype)
 
-        with intercepting([candidates[index]], "call", add):
+        with _intercepting([candidates[index]], add):
             return score()
 
     (gradient,) = _gradients(shifted, [np.zeros_like(features)])
     return scaled_to_one(np.einsum("bhwc,bc->bhw", features, gradient.mean(axis=(1, 2))).clip(0))
+
+
+@contextlib.contextmanager
+def _intercepting(watched: list[Any], replacement: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, each layer's `call` is `replacement(index, call, *arguments)`: Keras has no hook."""
+
+    def replace(index: int, original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: replacement(index, original, *args, **kwargs)
+
+    own = [vars(layer).get("call") for layer in watched]
+    try:
+        for index, layer in enumerate(watched):
+            vars(layer)["call"] = replace(index, layer.call)
+        yield
+    finally:
+        for layer, original in zip(watched, own, strict=True):
+            vars(layer).pop("call", None)
+            if original is not None:
+                vars(layer)["call"] = original
 
 
 def _leaves(model: keras.Model) -> Iterator[keras.layers.Layer]:
@@ -188,4 +196,4 @@ def _gradients(function: Callable[[list[Any]], Any], arrays: list[np.ndarray]) -
         with torch.enable_grad():
             tensors = [tensor.requires_grad_() for tensor in tensors]
             gradients = torch.autograd.grad(function(tensors), tensors, materialize_grads=True)
-    return [to_numpy(gradient) for gradient in gradients]
+    return [to_numpy(gradient, "float32") for gradient in gradients]

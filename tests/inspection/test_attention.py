@@ -150,7 +150,7 @@ def test_the_default_class_is_the_best_and_wrong_ones_are_refused(model):
     for classes, message in (("z", "not one of"), (5, "0 to 4"), ([0], "fewer"), ([0, 0, 0], "more")):
         with pytest.raises(ValueError, match=message):
             inspection.class_map(model, IMAGES, classes)
-    assert "transform" not in vars(model.get_layer("block_0"))
+    assert model.get_layer("block_0").observer is None
     with pytest.raises(ValueError, match="no head"):
         inspection.class_map(randomized(WIDE, include_top=False), IMAGES)
     with pytest.raises(ValueError, match="empty"):
@@ -188,3 +188,23 @@ def test_rollout_starts_from_what_a_users_head_reads(model, maps):
         assert_proportional(inspection.attention_rollout(bare, IMAGES), rolled_out(maps)[:, 0, 1:])
     with pytest.raises(ValueError, match="no head"):
         inspection.class_map(features, IMAGES)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("positions", [True, False])
+def test_a_vit_built_by_hand_is_inspected_as_ours_is(positions):
+    ours = randomized(dataclasses.replace(WIDE, positions="learned" if positions else "none"))
+    steps = [keras.layers.Rescaling(1 / 127.5, -1), kv.layers.PatchEmbedding(32, 4), kv.layers.ClassToken()]
+    steps += [kv.layers.PositionEmbedding((2, 4))] * positions
+    steps += [kv.layers.TransformerBlock(32, 4, 64) for _ in range(2)]
+    images = keras.Input((8, 16, 3))
+    tokens = keras.Sequential([*steps, keras.layers.LayerNormalization(epsilon=1e-6)])(images)
+    own = keras.Model(images, keras.layers.Dense(5, "softmax")(tokens[:, 0]))
+    own.set_weights(ours.get_weights())
+    for name in ("attention_rollout", "class_map", "attention_distance"):
+        inspect = getattr(inspection, name)
+        np.testing.assert_allclose(inspect(own, IMAGES), inspect(ours, IMAGES), atol=1e-4)
+    if positions:
+        np.testing.assert_array_equal(
+            inspection.position_similarity(own), inspection.position_similarity(ours)
+        )

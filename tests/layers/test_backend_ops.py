@@ -80,7 +80,7 @@ def test_cudnn_attention_trains_with_a_class_token_from_ampere_on(capability, re
     gradient = jax.grad(lambda weights: model.stateless_call(weights, [], X, training=True)[0].max())
     text = jax.jit(gradient).trace(weights).lower(lowering_platforms=("cuda",)).as_text()
     assert ("__cudnn$fmhaSoftmaxBackward" in text) == ("__cudnn$" in text) == fused
-    assert "algorithm" not in text  # Older GPUs lack the products that JAX's own attention asks for.
+    assert "accumulation_type" not in text  # Older GPUs lack the products that JAX's own attention asks for.
 
 
 @pytest.mark.backends("torch")
