@@ -1,5 +1,6 @@
 """Small training jobs for the tests of the loop."""
 
+import contextlib
 import csv
 import dataclasses
 import functools
@@ -12,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from keras_vit import data
-from keras_vit.training.distributed import collectives
+from keras_vit.tensors import to_numpy
 from keras_vit.training.optim.optimizers import AdamW
 from keras_vit.training.optim.schedules import WarmupDecay
 from keras_vit.training.runs import resumable_fit
@@ -95,7 +96,7 @@ def terminate():
 
 
 def weights(model):
-    return np.concatenate([collectives.to_numpy(variable).ravel() for variable in model.weights])
+    return np.concatenate([to_numpy(variable).ravel() for variable in model.weights])
 
 
 def log_of(folder):
@@ -110,3 +111,19 @@ def write_photos(folder):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(path)
     return folder
+
+
+@contextlib.contextmanager
+def torch_operations():
+    """The names of the operations that torch dispatches in this thread."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.overloadpacket.__name__)
+            return func(*args, **kwargs or {})
+
+    with Recorder():
+        yield seen

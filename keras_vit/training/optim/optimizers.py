@@ -61,6 +61,7 @@ class _Optimizer(keras.optimizers.Optimizer):
         self.clip_norm = clip_norm
         self.accumulate = whole_number("accumulate", accumulate)
         self.polyak = polyak
+        self._stateless = False
         self.rate_scales = {layer: float(scale) for layer, scale in (rate_scales or {}).items()}
 
     @property
@@ -100,12 +101,36 @@ class _Optimizer(keras.optimizers.Optimizer):
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         if trainable_variables is not None and not self.built:
             self.build(list(trainable_variables))
+        if self._apply_fused(grads, trainable_variables) is not None:
+            return
         if self.built and (self.clip_norm or self.accumulate > 1):
             indices = [self._get_variable_index(v) for v in trainable_variables or ()] or range(len(grads))
             present = {index: g for index, g in zip(indices, grads, strict=True) if g is not None}
             combined = iter(self._combine(list(present.values()), list(present)))
             grads = [None if g is None else next(combined) for g in grads]
         super().apply(grads, trainable_variables)
+
+    def stateless_apply(self, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+        self._stateless = True  # The fused kernels work in place.
+        try:
+            return super().stateless_apply(optimizer_variables, grads, trainable_variables)
+        finally:
+            self._stateless = False
+
+    def _apply_fused(
+        self, grads: Sequence[Any], variables: Sequence[Any] | None, loss_scale: Any = None
+    ) -> Any:
+        """`fused.update` on torch, where each operation is a launch; `None` if it cannot be used."""
+        if keras.backend.backend() != "torch" or self._stateless or not self.built:
+            return None
+        from keras_vit.training.optim import fused
+
+        variables = self._trainable_variables if variables is None else list(variables)
+        if not len(grads) or len(grads) != len(variables) or not fused.can_update(variables):
+            return None
+        self._check_variables_are_known(variables)
+        grads, variables = self._filter_empty_gradients(grads, variables)
+        return fused.update(self, super().iterations, grads, variables, loss_scale)
 
     def _combine(self, grads: list[Any], indices: list[int]) -> list[Any]:
         """The clipped mean gradient if an update is due, and otherwise the running sum to keep."""
@@ -131,9 +156,7 @@ class _Optimizer(keras.optimizers.Optimizer):
             direction = direction + self._decays[index] * value
         value = value - ops.cast(learning_rate, variable.dtype) * self._scales[index] * direction
         if self.polyak:
-            # This weight debiases the average, so that a short run is not pulled towards its start.
-            weight = ops.cast((1 - self.polyak) / self._bias_correction(self.polyak), variable.dtype)
-            average = self._averages[index]
+            weight, average = ops.cast(self._average_weight(), variable.dtype), self._averages[index]
             self._set(average, ops.add(average, weight * ops.subtract(value, average)))
         self._set(variable, value)
         if self.accumulate > 1:
@@ -154,12 +177,20 @@ class _Optimizer(keras.optimizers.Optimizer):
             value = ops.where(self._update_is_due(), value, ops.convert_to_tensor(variable))
         self.assign(variable, value)
 
+    def _average_weight(self) -> Any:
+        """This weight debiases the average, so that a short run is not pulled towards its start."""
+        decay = self.polyak or 0.0
+        return (1 - decay) / self._bias_correction(decay)
+
     def _bias_correction(self, decay: float) -> Any:
         """1 - decay ** updates, without the digits that float32 loses near 1."""
         updates = ops.cast(self.iterations, "float32") + 1
         return -ops.expm1(updates * math.log(decay)) if decay else 1.0
 
     def _build_moments(self, variables: Sequence[Any]) -> None:
+        raise NotImplementedError
+
+    def _moments(self) -> list[list[Any]]:
         raise NotImplementedError
 
     def _direction(self, gradient: Any, index: int) -> Any:
@@ -225,6 +256,9 @@ class AdamW(_Optimizer):
     def _build_moments(self, variables: Sequence[Any]) -> None:
         self._means, self._squares = self.add_optimizer_variables(variables, ["momentum", "velocity"])
 
+    def _moments(self) -> list[list[Any]]:
+        return [self._means, self._squares]
+
     def _direction(self, gradient: Any, index: int) -> Any:
         mean = ops.multiply(self._means[index], self.beta_1) + (1 - self.beta_1) * gradient
         square = ops.multiply(self._squares[index], self.beta_2) + (1 - self.beta_2) * ops.square(gradient)
@@ -257,6 +291,9 @@ class Momentum(_Optimizer):
     def _build_moments(self, variables: Sequence[Any]) -> None:
         self._traces = self.add_optimizer_variables(variables, "momentum")
 
+    def _moments(self) -> list[list[Any]]:
+        return [self._traces]
+
     def _direction(self, gradient: Any, index: int) -> Any:
         trace = ops.multiply(self._traces[index], self.momentum) + gradient
         self._set(self._traces[index], trace)
@@ -264,3 +301,19 @@ class Momentum(_Optimizer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"momentum": self.momentum}
+
+
+@keras.saving.register_keras_serializable(package="keras_vit")
+class LossScaling(keras.optimizers.LossScaleOptimizer):
+    """Keras's wrapper for float16, with the same variables. On torch it does not wait for the device."""
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        inner, finite = self.inner_optimizer, None
+        if self.built and isinstance(inner, _Optimizer):
+            finite = inner._apply_fused(grads, trainable_variables, self.dynamic_scale)
+        if finite is None:
+            super().apply(grads, trainable_variables)
+            return
+        grows = finite & ops.equal(self.step_counter, self.dynamic_growth_steps - 1)
+        self.dynamic_scale.assign(self.dynamic_scale * ops.where(finite, ops.where(grows, 2.0, 1.0), 0.5))
+        self.step_counter.assign(ops.where(finite & ~grows, self.step_counter + 1, 0))
