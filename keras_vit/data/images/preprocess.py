@@ -21,7 +21,7 @@ def prepare_image(image: Any, spec: InputSpec) -> np.ndarray:
 
     `image` is a path, a file, a PIL image or an array. Values are 0..255 unless `spec.rescale`.
     """
-    fitted = fit(decode(image, spec.channels), spec)
+    fitted = fit(decode(image, spec.channels, pixel_max=spec.preprocessing.pixel_max), spec)
     return rescale_in_place(to_array(fitted).astype(np.float32, order="C"), spec)
 
 
@@ -45,7 +45,7 @@ def _plan(size: tuple[int, int], spec: InputSpec) -> tuple[Box, tuple[int, int],
     scaled = (math.floor(spec.size[0] / rule.crop_fraction), math.floor(spec.size[1] / rule.crop_fraction))
     if rule.keep_aspect:
         kept = min(size[0], size[1] * _MAX_ASPECT), min(size[1], size[0] * _MAX_ASPECT)
-        scaled = _covering_size(kept, scaled)
+        scaled = _covering_size(kept, scaled, rule.round_long_side)
     return _centre(size, kept, rule), scaled, _centre(scaled, spec.size, rule)
 
 
@@ -60,9 +60,13 @@ def rescale_in_place(images: np.ndarray, spec: InputSpec) -> np.ndarray:
     return images
 
 
-def _covering_size(size: tuple[int, int], target: tuple[int, int]) -> tuple[int, int]:
-    """The smallest size of the same aspect that covers `target`, rounded as timm and transformers do."""
+def _covering_size(size: tuple[int, int], target: tuple[int, int], round_long_side: bool) -> tuple[int, int]:
+    """The smallest size of the same aspect that covers `target`, rounded as the checkpoint's library does."""
     height, width = size
+    if round_long_side:
+        # In float32, as big_vision does, which decides the sides that end in a half.
+        factor = max(np.float32(new) / np.float32(old) for new, old in zip(target, size, strict=True))
+        return round(np.float32(height) * factor), round(np.float32(width) * factor)
     if target[0] == target[1]:
         side = target[0]
         return (side, int(side * width / height)) if height <= width else (int(side * height / width), side)

@@ -159,3 +159,15 @@ def test_spec_of_other_models():
     assert InputSpec.of(model((12, 20, 1))) == InputSpec((12, 20), 1, Preprocessing())
     with pytest.raises(ValueError, match="InputSpec"):
         InputSpec.of(model((None, None, 3)))
+
+
+@pytest.mark.parametrize("size", [(332, 500), (500, 333), (512, 685), (96, 183), (256, 256)])
+def test_a_rounded_long_side_gives_big_visions_resize_and_crop(size):
+    tf = pytest.importorskip("tensorflow")
+    photo = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    factor = tf.constant(256.0) / tf.constant(float(min(size)))
+    height, width = (int(tf.round(tf.constant(float(side)) * factor)) for side in size)
+    top, left = (height - 224) // 2, (width - 224) // 2
+    theirs = tf.image.resize(photo, (height, width), "area")[top : top + 224, left : left + 224]
+    rule = Preprocessing(keep_aspect=True, crop_fraction=0.875, interpolation="area", round_long_side=True)
+    np.testing.assert_allclose(prepare_image(photo, InputSpec(224, 3, rule)), theirs, atol=0.05)
