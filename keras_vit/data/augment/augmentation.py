@@ -17,7 +17,8 @@ from keras_vit.config import Interpolation
 from keras_vit.data.augment.randaugment import RandAugment, randaugment
 from keras_vit.data.images.decode import Pixels, size_of, to_array, to_pil
 from keras_vit.data.images.preprocess import fit
-from keras_vit.data.images.resize import Box, crop, resize
+from keras_vit.data.images.resize import Box, crop, gives_floats, resize
+from keras_vit.fields import added
 from keras_vit.models.graph.input_spec import InputSpec
 
 _CROP_ASPECT = 4 / 3
@@ -26,13 +27,14 @@ _ERASED_AREA, _ERASED_ASPECT = (0.02, 1 / 3), 1 / 0.3
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """What happens to training images, in the order of the fields. The default is the paper's.
+    """What happens to training images, in the order of the fields. The default is a crop and a flip.
 
     Attributes:
         crop: `True` or `"inception"` takes `min_crop_area` to 100% of the area at an aspect of 3:4 to 4:3.
             `"resize"` (BiT) squashes to the input size plus `crop_margin`, then crops. `"pad"` (CIFAR)
             adds half the margin of black on each side, then crops. `False` prepares as for evaluation.
-        crop_margin: How far those two crops can move, in pixels. `None` is 32 for `"resize"` and a
+        crop_sampler: Whose rule draws the Inception crop. TensorFlow's, the paper's, takes smaller parts.
+        crop_margin: How far the other two crops can move, in pixels. `None` is 32 for `"resize"` and a
             quarter of the side for `"pad"`.
         interpolation: An antialiased filter in place of the model's own.
         flip: Mirror half of the images left to right.
@@ -47,6 +49,7 @@ class Augmentation:
 
     crop: bool | Literal["inception", "resize", "pad"] = True
     min_crop_area: float = 0.05
+    crop_sampler: Literal["torchvision", "tensorflow"] = added("torchvision")
     crop_margin: int | None = None
     interpolation: Interpolation | None = None
     flip: bool = True
@@ -59,6 +62,7 @@ class Augmentation:
 
     def __post_init__(self) -> None:
         check_choice("crop", self.crop, (True, False, "inception", "resize", "pad"))
+        check_choice("crop_sampler", self.crop_sampler, ("torchvision", "tensorflow"))
         check_choice("flip", self.flip, (True, False))
         check_choice("interpolation", self.interpolation, (None, *get_args(Interpolation)))
         for name, limit in (("min_crop_area", 1), ("erasing", 1), ("mixup", 100), ("cutmix", 100)):
@@ -87,6 +91,14 @@ def training_spec(spec: InputSpec, augmentation: Augmentation) -> InputSpec:
         return spec
     rule = dataclasses.replace(spec.preprocessing, interpolation=augmentation.interpolation, antialias=True)
     return dataclasses.replace(spec, preprocessing=rule)
+
+
+def keeps_8_bits(spec: InputSpec, augmentation: Augmentation) -> bool:
+    """Whether uint8 images reach the model as whole numbers from 0 to 255."""
+    if spec.rescale or augmentation.erasing or augmentation.mixup or augmentation.layers:
+        return False
+    rule = spec.preprocessing
+    return bool(augmentation.randaugment) or not gives_floats(rule.interpolation, rule.antialias)
 
 
 def side_needed(spec: InputSpec, augmentation: Augmentation) -> int | None:
@@ -122,6 +134,26 @@ def inception_box(size: tuple[int, int], min_area: float, rng: Random) -> Box:
     return Box((size[0] - height) // 2, (size[1] - width) // 2, height, width)
 
 
+def tensorflow_inception_box(size: tuple[int, int], min_area: float, rng: Random) -> Box:
+    """A random box with the distribution of `tf.image.sample_distorted_bounding_box`, as vit_jax calls it.
+
+    The aspect is uniform, and then the height, where torchvision's rule has a uniform area and log aspect.
+    """
+    least = max(min_area * size[0] * size[1], 1)
+    for _ in range(100):
+        aspect = rng.uniform(0.75, 1.33)
+        tallest = min(size[0], int((size[1] + 0.5) / aspect))
+        shortest = min(round(math.sqrt(least / aspect)), tallest)
+        height = shortest + int(rng.random() * (tallest - shortest + 1))
+        # Rounding may have left the smallest box a little too small.
+        height += height * round(height * aspect) < least
+        width = round(height * aspect)
+        if height * width >= least and height <= size[0] and width <= size[1]:
+            # TensorFlow never picks the last row or column of places.
+            return _placed((height, width), (max(size[0] - 1, height), max(size[1] - 1, width)), rng)
+    return Box(0, 0, *size)
+
+
 def _random_box(
     size: tuple[int, int], areas: tuple[float, float], max_aspect: float, rng: Random
 ) -> Box | None:
@@ -153,7 +185,8 @@ def _random_crop(pixels: Pixels, spec: InputSpec, augmentation: Augmentation, rn
         padded = np.zeros((height + margin, width + margin, spec.channels), array.dtype)
         padded[margin // 2 : margin // 2 + height, margin // 2 : margin // 2 + width] = array
         return crop(padded, _placed(spec.size, size_of(padded), rng))
-    box = inception_box(size_of(pixels), augmentation.min_crop_area, rng)
+    sample = tensorflow_inception_box if augmentation.crop_sampler == "tensorflow" else inception_box
+    box = sample(size_of(pixels), augmentation.min_crop_area, rng)
     return resize(crop(pixels, box), spec.size, rule.interpolation, rule.antialias)
 
 

@@ -41,13 +41,18 @@ def resize(pixels: Pixels, size: tuple[int, int], interpolation: str, antialias:
     """
     if size_of(pixels) == size:
         return pixels
-    if interpolation == "area" or (not antialias and interpolation != "nearest"):
+    if gives_floats(interpolation, antialias):
         return _within_range(_resize_by_taps(to_array(pixels), size, interpolation), pixels, interpolation)
     method = _PILLOW_FILTERS[interpolation]
     if isinstance(pixels, Image.Image) or (pixels.dtype == np.uint8 and pixels.shape[-1] in (1, 3)):
         return to_pil(pixels).resize(size[::-1], method)
     planes = [Image.fromarray(plane).resize(size[::-1], method) for plane in np.moveaxis(pixels, -1, 0)]
     return _within_range(np.stack([np.asarray(plane) for plane in planes], axis=-1), pixels, interpolation)
+
+
+def gives_floats(interpolation: str, antialias: bool) -> bool:
+    """Whether `resize` turns uint8 into float32."""
+    return interpolation == "area" or (not antialias and interpolation != "nearest")
 
 
 def _within_range(resized: np.ndarray, source: Pixels, interpolation: str) -> np.ndarray:

@@ -6,7 +6,7 @@ from PIL import Image
 
 from keras_vit.config import Preprocessing
 from keras_vit.data import Augmentation, InputSpec, RandAugment, from_arrays, prepare_image, training_batches
-from keras_vit.data.augment.augmentation import inception_box
+from keras_vit.data.augment.augmentation import inception_box, tensorflow_inception_box
 from keras_vit.data.augment.randaugment import OPERATIONS, apply_operation, randaugment
 
 pytestmark = pytest.mark.one_backend
@@ -64,6 +64,50 @@ def test_inception_boxes_are_distributed_as_timms(size):
     theirs = np.array([draw(photo, (0.05, 1), (3 / 4, 4 / 3)) for _ in range(2000)])
     ours = np.array([inception_box(size, 0.05, rng) for _ in range(2000)])
     assert stats.ks_2samp(ours, theirs, method="asymp").statistic.max() < 0.06
+
+
+@pytest.mark.parametrize(
+    ("size", "min_area"),
+    [
+        ((375, 500), 0.05),
+        ((32, 32), 0.05),
+        ((400, 90), 0.08),
+        ((10, 900), 0.05),
+        ((60, 90), 0.8),
+        ((1, 2), 0.05),
+    ],
+)
+def test_tensorflows_boxes_are_distributed_as_its_samplers(size, min_area):
+    tf, stats = pytest.importorskip("tensorflow"), pytest.importorskip("scipy.stats")
+
+    def draw(seed):
+        begin, extent, _ = tf.image.stateless_sample_distorted_bounding_box(
+            (*size, 3),
+            tf.zeros([0, 0, 4]),
+            tf.stack([seed, 0]),
+            area_range=(min_area, 1.0),
+            min_object_covered=0,
+            use_image_if_no_bounding_boxes=True,
+        )
+        return tf.concat([begin[:2], extent[:2]], 0)
+
+    def with_area_and_aspect(boxes):
+        return np.column_stack([boxes, boxes[:, 2] * boxes[:, 3], boxes[:, 3] / boxes[:, 2]])
+
+    rng = random.Random(1)
+    theirs = tf.function(lambda: tf.map_fn(draw, tf.range(10_000)), autograph=False)().numpy()
+    ours = np.array([tensorflow_inception_box(size, min_area, rng) for _ in range(10_000)])
+    distance = stats.ks_2samp(with_area_and_aspect(ours), with_area_and_aspect(theirs), method="asymp")
+    assert distance.statistic.max() < 0.025
+
+
+@pytest.mark.parametrize(("sampler", "mean_area"), [("torchvision", 0.42), ("tensorflow", 0.34)])
+def test_the_sampler_decides_how_much_of_a_photo_is_seen(sampler, mean_area):
+    y, x = np.mgrid[:150, :200]
+    photo = np.stack([y, x, x], -1).astype(np.uint8)
+    images = augmented(photo, InputSpec(48), 800, crop=True, crop_sampler=sampler)
+    areas = np.ptp(images[..., 0], axis=(1, 2)) * np.ptp(images[..., 1], axis=(1, 2)) / (150 * 200)
+    assert areas.mean() * (48 / 47) ** 2 == pytest.approx(mean_area, abs=0.025)
 
 
 def test_min_crop_area_bounds_what_is_seen():
