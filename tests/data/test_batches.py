@@ -1,11 +1,14 @@
 import itertools
 import subprocess
 import sys
+import threading
 
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 
+from keras_vit.config import Preprocessing
 from keras_vit.data import (
     Augmentation,
     InputSpec,
@@ -14,6 +17,7 @@ from keras_vit.data import (
     from_arrays,
     training_batches,
 )
+from keras_vit.data import batches as batches_module
 
 one_backend = pytest.mark.one_backend
 
@@ -191,3 +195,61 @@ def test_a_script_without_a_main_guard_runs_once_and_ends(tmp_path):
         [sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=300
     )
     assert (done.returncode, done.stdout) == (0, "(2, 80, 80, 3)\n"), done.stderr
+
+
+def with_filter(**rule):
+    return InputSpec(8, 3, Preprocessing(**rule))
+
+
+FLOATS_LAST = from_arrays([NOISE.raw(0), NOISE.raw(1) / 2], [0, 1])
+
+
+@one_backend
+@pytest.mark.parametrize(
+    ("data", "spec", "augmentation", "dtype"),
+    [
+        (NOISE, SPEC, {}, "uint8"),
+        (NOISE, SPEC, dict(crop="pad", randaugment=RandAugment(), cutmix=1), "uint8"),
+        (NOISE, with_filter(antialias=False), dict(randaugment=RandAugment()), "uint8"),
+        (NOISE, with_filter(antialias=False), dict(interpolation="bicubic"), "uint8"),
+        (from_arrays([Image.fromarray(NOISE.raw(0))], [0]), InputSpec(8, 1), {}, "uint8"),
+        (NOISE, with_filter(antialias=False), {}, "float32"),
+        (NOISE, with_filter(interpolation="area"), {}, "float32"),
+        (NOISE, InputSpec(8, rescale=True), {}, "float32"),
+        (NOISE, SPEC, dict(mixup=1), "float32"),
+        (NOISE, SPEC, dict(erasing=1), "float32"),
+        (NOISE, SPEC, dict(layers=[lambda images: images / 2]), "float32"),
+        (FLOATS_LAST, SPEC, {}, "float32"),
+    ],
+)
+def test_uint8_is_given_only_where_it_changes_no_value(data, spec, augmentation, dtype):
+    options = dict(batch_size=4, augmentation=Augmentation(**augmentation))
+    small, usual = (
+        joined(itertools.islice(training_batches(data, spec, uint8=uint8, **options), 4))
+        for uint8 in (True, False)
+    )
+    assert (small[0].dtype, usual[0].dtype) == (dtype, "float32")
+    assert_same([[small[0].astype("float32"), *small[1:]]], [usual])
+    small, usual = (joined(evaluation_batches(data, spec, batch_size=4, uint8=x))[0] for x in (True, False))
+    assert (small == usual).all() and (augmentation or small.dtype == dtype)
+
+
+@one_backend
+def test_pieces_are_joined_off_the_callers_thread(monkeypatch):
+    threads, join = set(), batches_module._join
+    monkeypatch.setattr(batches_module, "_PIECE_BYTES", 1700)
+    monkeypatch.setattr(
+        batches_module, "_join", lambda *x: threads.add(threading.current_thread()) or join(*x)
+    )
+    take(3)
+    assert threads and threading.current_thread() not in threads
+
+
+@one_backend
+def test_layers_get_the_whole_batch_before_it_is_rescaled(monkeypatch):
+    monkeypatch.setattr(batches_module, "_PIECE_BYTES", 1700)
+    flipped, plain = (
+        next(iter(training_batches(NOISE, InputSpec(8, rescale=True), batch_size=6, augmentation=each)))[0]
+        for each in (Augmentation(layers=[lambda images: 255 - images[::-1]]), Augmentation())
+    )
+    np.testing.assert_allclose(flipped, -plain[::-1], atol=1e-6)

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from keras_vit.data.images.decode import as_numpy
+from keras_vit.tensorflow_import import import_tensorflow
 
 # Layers keep their random state in variables, which workers would race for.
 _LOCK = threading.RLock()
@@ -56,8 +57,7 @@ def _apply(layer: Any, images: np.ndarray, targets: np.ndarray, rng: Random) -> 
 
 def _seed_keras_cv(layer: keras.layers.Layer, rng: Random) -> None:
     """keras-cv draws from TensorFlow on every backend, through generators and through the global seed."""
-    import tensorflow as tf
-
+    tf = import_tensorflow("keras-cv", "keras-cv")
     # Setting the global seed empties TensorFlow's kernel cache, which must not happen to its own training.
     if keras.backend.backend() != "tensorflow":
         tf.random.set_seed(rng.getrandbits(31))

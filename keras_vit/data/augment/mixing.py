@@ -37,7 +37,7 @@ def draw_mix(augmentation: Augmentation, size: tuple[int, int], rng: Random) -> 
 
 
 def mix_images(mix: Mix, image: np.ndarray, partner: np.ndarray, out: np.ndarray) -> None:
-    """Write the blend of two (height, width, channels) images to the float32 `out`."""
+    """Write the blend of two (height, width, channels) images to `out`, which mixup needs in float32."""
     out[...] = image
     if mix.region:
         out[mix.region] = partner[mix.region]

@@ -49,6 +49,7 @@ class RecordStore:
     ) -> None:
         self._title, self._parts, self._format = title, list(parts), file_format
         self._image_key, self._label_key, self._derive = image_key, label_key, derive
+        self.remote = "://" in self._parts[0].filename
         self._starts = [0, *itertools.accumulate(part.take for part in parts)]
         with ThreadPoolExecutor(8) as pool:
             indexed = pool.map(self._index, parts)
