@@ -16,8 +16,8 @@ import keras
 from fsspec.implementations.local import LocalFileSystem
 
 from keras_vit.files import atomic_path
+from keras_vit.locks import Lease, LocalLock
 from keras_vit.training.distributed import collectives
-from keras_vit.training.runs.lock import Lease, LocalLock
 
 FORMAT = 1
 MODEL, SETTINGS = "model.keras", "settings.json"

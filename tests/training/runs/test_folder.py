@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from keras_vit.training.runs import callback, lock, resumable_fit
+from keras_vit import locks
+from keras_vit.training.runs import callback, resumable_fit
 from keras_vit.training.runs.folder import RunFolder
 from tests.training import jobs
 
@@ -294,7 +295,7 @@ class Bucket(MemoryFileSystem):
 def bucket(monkeypatch, tmp_path):
     fsspec.register_implementation("bucket", Bucket, clobber=True)
     monkeypatch.setattr(Bucket, "store", {})
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.2)
     monkeypatch.chdir(tmp_path)
     return Bucket()
 
