@@ -23,6 +23,7 @@ TIERS = [
         "fields",
         "files",
         "labels",
+        "locks",
         "metadata",
         "tables",
         "tensorflow_import",
