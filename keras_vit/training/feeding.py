@@ -6,29 +6,34 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 
 from keras_vit.training.distributed import cluster, collectives
+from keras_vit.training.prefetch import Batches, Prefetcher, opened
 
 
 @contextlib.contextmanager
-def feed(open_batches: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    """Yield something for `fit` or `evaluate` that delivers each batch of `open_batches()` once, in order.
+def feed(prefetcher: Prefetcher) -> Iterator[Any]:
+    """Yield something for `fit` or `evaluate` that delivers each of the batches once, in order.
 
     Given a grain data set, Keras would start its workers three times to look at the first batches.
     """
-    if keras.backend.backend() != "tensorflow":
-        generator = (batch for batch in open_batches())
-        with contextlib.closing(generator):
-            yield generator
-        return
+    with contextlib.closing(prefetcher):
+        if keras.backend.backend() == "tensorflow":
+            with _as_tf_dataset(prefetcher) as dataset:
+                yield dataset
+        else:
+            yield iter(prefetcher)
 
+
+@contextlib.contextmanager
+def _as_tf_dataset(source: Iterable[Any]) -> Iterator[Any]:
     import tensorflow as tf
 
-    batches = open_batches()
+    batches = iter(source)
     first = next(batches)
     unused = [itertools.chain([first], batches)]
     del batches
@@ -37,8 +42,8 @@ def feed(open_batches: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     def generate() -> Iterator[Any]:
         try:
             # Under a strategy Keras reads ahead and then starts again.
-            yield from unused.pop() if unused else open_batches()
-        except Exception as error:
+            yield from unused.pop() if unused else source
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
             errors.append(error)
             raise
 
@@ -49,6 +54,48 @@ def feed(open_batches: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         if errors:  # TensorFlow buries an unreadable image's message in an error of its own.
             raise errors[0] from None
         raise
+
+
+class KeepWeights(keras.callbacks.Callback):
+    """A context, and a callback for the call inside it, that leaves a JAX model its weights after an error.
+
+    Keras takes the weights out of the variables before it fetches a batch or compiles a step, and does not
+    put them back if either fails.
+    """
+
+    def __enter__(self) -> Self:
+        self._restore = contextlib.ExitStack()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._restore.close()
+        _ = self.model  # Reading this brings the weights back from the last step.
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._guard("train_function", self.model.optimizer.variables)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._guard("test_function", [])
+
+    def _guard(self, name: str, optimizer_variables: list[keras.Variable]) -> None:
+        if keras.backend.backend() != "jax":
+            return
+        model = self.model
+        step = getattr(model, name)
+        variables = [*model.trainable_variables, *model.non_trainable_variables, *optimizer_variables]
+        variables += model.metrics_variables
+
+        def guarded(state: Any, batches: Any) -> Any:
+            try:
+                return step(state, batches)
+            except BaseException:
+                for variable, value in zip(variables, itertools.chain(*state), strict=True):
+                    if not value.is_deleted():
+                        variable.assign(value)
+                raise
+
+        setattr(model, name, guarded)
+        self._restore.callback(setattr, model, name, step)
 
 
 def evaluate(
@@ -65,21 +112,20 @@ def evaluate(
     # By position, because TensorFlow may read the first batches twice.
     counts: dict[int, tuple[int, int]] = {}
 
-    def counted() -> Iterator[Any]:
-        for position, batch in enumerate(batches):
-            weights = batch[2] if len(batch) == 3 else np.ones(1)
-            counts[position] = len(weights), int(np.count_nonzero(weights))
-            yield batch
+    def counted() -> Batches:
+        with opened(batches) as iterator:
+            for position, batch in enumerate(iterator):
+                weights = batch[2] if len(batch) == 3 else np.ones(1)
+                counts[position] = len(weights), int(np.count_nonzero(weights))
+                yield batch
         if not counts:
             raise ValueError("The validation data holds no batch; give it images or leave it out.")
 
-    with feed(counted) as data:
-        logs = model.evaluate(data, verbose=0, return_dict=True, callbacks=list(callbacks))
+    with feed(Prefetcher(counted)) as data, KeepWeights() as guard:
+        logs = model.evaluate(data, verbose=0, return_dict=True, callbacks=[guard, *callbacks])
     rows, real = collectives.gather(np.sum(list(counts.values()), axis=0)).sum(axis=0)
-    if getattr(model.loss, "reduction", "mean") in (
-        "mean",
-        "sum_over_batch_size",
-    ):  # They divide by all rows.
+    # These two divide by all rows.
+    if getattr(model.loss, "reduction", "mean") in ("mean", "sum_over_batch_size"):
         logs["loss"] *= float(rows / max(real, 1))
     return logs
 

@@ -1,4 +1,8 @@
-"""The callback that watches over `fit`: it logs, validates, saves, and stops on NaN or SIGTERM."""
+"""The callback that watches over `fit`: it logs, validates, saves, and stops on NaN or a signal.
+
+It reads nothing from the device, and asks the other processes nothing, in a step that is neither logged nor
+saved. Only a user's callback that acts on every batch makes it do so.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,6 @@ import contextlib
 import dataclasses
 import math
 import numbers
-import signal
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,12 +18,17 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_vit.tensors import to_numpy
 from keras_vit.training import feeding
 from keras_vit.training.distributed import cluster, collectives, seeds
+from keras_vit.training.prefetch import Batches, Prefetcher
 from keras_vit.training.runs import logs, state
+from keras_vit.training.runs.interrupts import Interrupts, terminated
 
 LOG_EVERY = 50
 CHECKPOINT_SECONDS = 300.0
+# Several processes learn of a signal at a logged step, so slow steps are logged about this often.
+AGREE_SECONDS = 10.0
 
 
 class Diverged(ValueError):
@@ -55,31 +61,57 @@ class Supervisor(keras.callbacks.Callback):
     checkpoint_every: int | None
     files: logs.LogFiles | None
     console: logs.Console
+    peak_images_per_second: float | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
         self._cluster = cluster.current()
-        self._batch = self.progress.step * self.plan.accumulate
-        self._signalled = self._terminating = self._save_due = self._cut_short = False
-        self._saved_at = self._row_began = time.monotonic()
+        self._batch = self._first_batch = self.progress.step * self.plan.accumulate
+        self._interrupts = Interrupts(saving=self.checkpoints is not None)
+        self._stop: BaseException | None = None
+        self._save_due = self._worth_saving = self._cut_short = self._saved_early = False
+        self._saved_at = self._row_began = self._agreed_at = time.monotonic()
+        self._save_seconds = self._waited = 0.0
+        self._agreed_step, self._next_agreement = self.progress.step, 0
         self._rate: float | None = None
+        self._losses: list[Any] = []
+        # On a CPU a read costs nothing, and the bar would otherwise show no loss for minutes.
+        watched = any(map(_acts_on_batches, self.callbacks))
+        watched |= self.console.has_bar and self._cluster.platform == "cpu"
+        self._watched = bool(collectives.gather(watched).any())
 
-    def fit(self, data: Any) -> None:
+    def fit(self, open_batches: Callable[[], Batches]) -> None:
         plan = self.plan
+        self._input = Prefetcher(open_batches, self._interrupts.raise_if_urgent)
         first = keras.callbacks.LambdaCallback(on_epoch_end=self._close_epoch)
+        epochs, length = math.ceil(plan.steps / plan.steps_per_epoch), plan.steps_per_epoch * plan.accumulate
         self.console.begin(self.progress.step)
         try:
-            self.trainee.fit(
-                data,
-                steps_per_epoch=plan.steps_per_epoch * plan.accumulate,
-                initial_epoch=self.progress.step // plan.steps_per_epoch,
-                epochs=math.ceil(plan.steps / plan.steps_per_epoch),
-                # The user's callbacks see the validation figures, and a checkpoint sees what they changed.
-                callbacks=[first, *self.callbacks, self],
-                shuffle=False,
-                verbose=0,
-            )
+            with feeding.feed(self._input) as data, feeding.KeepWeights() as guard:
+                # The user's callbacks see the validation metrics, and a checkpoint sees what they changed.
+                hooks = keras.callbacks.CallbackList(
+                    [guard, first, *self.callbacks, self],
+                    add_history=True,
+                    model=self.trainee,
+                    verbose=0,
+                    epochs=epochs,
+                    steps=length,
+                )
+                hooks.on_train_batch_end = self._end_batch  # The list would read every metric first.
+                self.trainee.fit(
+                    data,
+                    steps_per_epoch=length,
+                    initial_epoch=self.progress.step // plan.steps_per_epoch,
+                    epochs=epochs,
+                    callbacks=hooks,
+                    shuffle=False,
+                    verbose=0,
+                )
+        except (KeyboardInterrupt, SystemExit):
+            _detach_from_averages(self.trainee)
+            raise
         finally:
+            vars(self.trainee).pop("get_metrics_result", None)
             self.console.close()
         _detach_from_averages(self.trainee)
 
@@ -87,42 +119,82 @@ class Supervisor(keras.callbacks.Callback):
         seeds.spread_over_replicas(self.trainee, self._cluster)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._row_began = time.monotonic()
+        self._begin_row()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._interrupts.raise_if_urgent()
         seeds.seed_batch(self.progress.seed, self._batch, self._cluster)
         step, within = divmod(self._batch, self.plan.accumulate)
-        if not within and (self._is_logged(step + 1) or self._is_saved(step + 1)):
+        if not within and self._is_planned(step + 1):
             self._rate = self._current_rate()
+        read = self._watched or (within + 1 == self.plan.accumulate and self._is_planned(step + 1))
+        if self._cluster.backend == "torch" and self._cluster.processes > 1 and not read:
+            # Keras's step would sum the metrics over the processes.
+            vars(self.trainee)["get_metrics_result"] = dict
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        step, within = divmod(self._batch + 1, self.plan.accumulate)
+    def _end_batch(self, batch: int, outputs: dict[str, Any]) -> None:
+        vars(self.trainee).pop("get_metrics_result", None)
         self._batch += 1
-        if not math.isfinite(logs["loss"]):
-            raise self._diverged(f"The loss became {logs['loss']}", step + bool(within))
+        step, within = divmod(self._batch, self.plan.accumulate)
+        self._losses.append(outputs.get("loss"))
+        self._input.dispatched(outputs)
+        alone = self._cluster.processes == 1
+        failure = self._input.wait_for(
+            self._batch - self._first_batch, give_up=lambda: alone and bool(self._interrupts.pending)
+        )
+        self._interrupts.raise_if_urgent()
+        figures = self._read(outputs) if self._watched else None
+        if figures is not None:
+            self._call_users(batch, figures)
         if within:
             return
         self.progress.step = step
-        self.console.advance(logs)
-        self._agree()
-        self._save_due |= self._is_saved(step)
+        self.console.advance(figures)
+        logged = self._is_logged(step)
+        if alone or self._watched or self._is_planned(step):
+            self._agree()
+        # The error comes with the next batch, when Keras can no longer give the state to save.
+        self._save_due |= self._is_saved(step) or (alone and failure is not None)
+        if not (logged or self._save_due or self._stop or self.trainee.stop_training):
+            return
+        figures = figures or self._read(outputs)
         if self.trainee.stop_training:
             return
         if self.plan.ends_epoch(step):
             # fit's epochs have one length, but the first after a resume and the last may be shorter.
             # Stopping ends the epoch, and _close_epoch takes the request back.
             self._cut_short = self.trainee.stop_training = True
-        elif self._save_due or self._terminating or self._is_logged(step):
-            self._add_row(logs)
+        else:
+            self._add_row(figures)
             self.model.reset_metrics()
             self._publish()
             self._save_if_due()
-            self._row_began = time.monotonic()
+            self._begin_row()
+
+    def _read(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """The metrics as numbers. The loss is a running mean, so it still shows a NaN of an unread step."""
+        figures = {name: _number(value) for name, value in sorted(outputs.items())}
+        losses, self._losses = self._losses, []
+        if not math.isfinite(figures["loss"]):
+            sound = sum(loss is None or math.isfinite(_number(loss)) for loss in losses)
+            step = (self._batch - len(losses) + sound) // self.plan.accumulate + 1
+            raise self._diverged(f"The loss became {figures['loss']}", step)
+        return figures
+
+    def _call_users(self, batch: int, figures: dict[str, Any]) -> None:
+        periods = [getattr(callback, "save_freq", None) for callback in self.callbacks]
+        if any(isinstance(n, int) and (self._batch - self._first_batch) % n == 0 for n in periods):
+            self._check_weights(math.ceil(self._batch / self.plan.accumulate))
+        for callback in self.callbacks:
+            callback.on_train_batch_end(batch, logs=figures)
+        self._interrupts.raise_if_urgent()
 
     def _close_epoch(self, epoch: int, figures: dict[str, float]) -> None:
         if self._cut_short:
             self._cut_short = self.trainee.stop_training = False
         self._add_row(figures)
+        if self.callbacks:  # They may save the model.
+            self._check_weights(self.progress.step)
         self.validate()
         figures.update(logs.epoch_summaries(self.progress.rows)[-1] if self.progress.rows else {})
 
@@ -133,25 +205,52 @@ class Supervisor(keras.callbacks.Callback):
                 k: float(v) for k, v in (logs or {}).items() if k not in row and isinstance(v, numbers.Real)
             }
         self._publish()
+        self._save_due |= self._saved_early and bool(self.callbacks)
         if self.progress.step < self.plan.steps and not self.trainee.stop_training:
             self._save_if_due()  # Otherwise the final checkpoint is about to be written.
 
     def _is_logged(self, step: int) -> bool:
-        return step % LOG_EVERY == 0 or self.plan.ends_epoch(step)
+        return step % LOG_EVERY == 0 or step == self._next_agreement or self.plan.ends_epoch(step)
 
     def _is_saved(self, step: int) -> bool:
         return self.checkpoint_every is not None and step % self.checkpoint_every == 0
 
+    def _is_planned(self, step: int) -> bool:
+        return self._is_logged(step) or self._is_saved(step)
+
     def _agree(self) -> None:
         """A signal and a clock are each process's own, but all must save at the same step."""
-        if self.checkpoints:
-            late = self.checkpoint_every is None and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
-            votes = collectives.gather([self._signalled, late])
-            self._terminating = bool(votes[:, 0].any())
-            self._save_due |= bool(votes[:, 1].any())
+        self._interrupts.raise_if_urgent()
+        if not self.checkpoints:
+            return
+        now, step, pending = time.monotonic(), self.progress.step, self._interrupts.pending
+        unsaved, steps = now - self._saved_at, step - self._agreed_step
+        votes = np.array(
+            [
+                isinstance(pending, SystemExit),
+                pending is not None,
+                self.checkpoint_every is None and unsaved > CHECKPOINT_SECONDS,
+                self._save_seconds < max(unsaved / 10, 0.5),  # Short epochs must not be spent saving.
+                (now - self._agreed_at) / max(steps, 1),
+            ]
+        )
+        if self._cluster.processes > 1:
+            votes = collectives.gather(votes).max(axis=0)
+        terminating, stopping, late, worth_saving, step_seconds = votes.tolist()
+        if stopping:
+            self._stop = pending or (terminated() if terminating else KeyboardInterrupt())
+        self._save_due |= bool(late)
+        self._worth_saving = bool(worth_saving)
+        if steps and self._cluster.processes > 1 and not self._watched:
+            ahead = math.ceil(AGREE_SECONDS / max(step_seconds, 1e-6))
+            self._next_agreement = step + ahead if ahead < LOG_EVERY else 0
+        self._agreed_at, self._agreed_step = now, step
+
+    def _begin_row(self) -> None:
+        self._row_began, self._waited = time.monotonic(), self._input.waited
 
     def _current_rate(self) -> float:
-        return float(ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        return float(to_numpy(self.model.optimizer.learning_rate))
 
     def _add_row(self, figures: dict[str, Any]) -> None:
         rows, plan, step = self.progress.rows, self.plan, self.progress.step
@@ -159,13 +258,17 @@ class Supervisor(keras.callbacks.Callback):
         rate, self._rate = self._rate, None
         if steps:
             seconds = max(time.monotonic() - self._row_began, 1e-9)
+            speed = steps * plan.accumulate * plan.batch_size / seconds
+            peak = self.peak_images_per_second
             rows.append(
                 {
                     "step": step,
                     "epoch": math.ceil(step / plan.steps_per_epoch),
                     **{name: float(value) for name, value in figures.items() if np.ndim(value) == 0},
                     "learning_rate": self._current_rate() if rate is None else rate,
-                    "images_per_second": steps * plan.accumulate * plan.batch_size / seconds,
+                    "images_per_second": speed,
+                    "input_wait": (self._input.waited - self._waited) / seconds,
+                    **({"flops_utilization": speed / peak} if peak else {}),
                 }
             )
 
@@ -180,13 +283,14 @@ class Supervisor(keras.callbacks.Callback):
                 self.files.write(self.progress.rows, now=now)
 
     def catch_up(self) -> None:
-        """Do the validation that SIGTERM broke off, or that a run of no steps never comes to."""
+        """Do the validation that was broken off, or that a run of no steps never comes to."""
         rows, step = self.progress.rows, self.progress.step
         if self.validation is None or (step == 0 and self.plan.steps) or not self.plan.ends_epoch(step):
             return
         if not rows:
             rows.append({"step": 0, "epoch": 0})
         if not logs.is_validated(rows[-1]):
+            self._agree()
             self.validate()
             self._publish()
 
@@ -194,49 +298,69 @@ class Supervisor(keras.callbacks.Callback):
         """Add the validation figures to the last row. They describe the model that would be saved now."""
         if self.validation is None or not self.progress.rows:
             return
+        self._saved_early = self._save_due = self._save_due or self._worth_saving
+        self._save_if_due()
+        try:
+            figures = self._evaluate(self.validation)
+        except Exception:
+            if self._cluster.processes == 1 and not self._saved_early:
+                self.save()
+            raise
+        self._interrupts.raise_if_urgent()
+        if self._stop:
+            self._save_if_due()
+        self.progress.rows[-1].update({f"val_{k}": float(v) for k, v in figures.items() if np.ndim(v) == 0})
+
+    def _evaluate(self, validation: Callable[..., Iterable[Any]]) -> dict[str, float]:
         model = self.trainee
 
         def stop_if_signalled(batch: int, logs: Any = None) -> None:
             self._agree()
-            if self._terminating:
+            if self._stop:
                 model.stop_evaluating = True
 
-        if not self._terminating:
-            watch = keras.callbacks.LambdaCallback()
-            watch.on_test_batch_end = stop_if_signalled
-            averaged = _has_averages(model) and self.progress.step > 0
-            changed = [*seeds.seed_states(model), *(model.trainable_weights if averaged else ())]
-            kept = [ops.copy(variable.value) for variable in changed]
+        watch = keras.callbacks.LambdaCallback()
+        watch.on_test_batch_end = stop_if_signalled
+        averaged = _has_averages(model) and self.progress.step > 0
+        changed = [*seeds.seed_states(model), *(model.trainable_weights if averaged else ())]
+        kept = [ops.copy(variable.value) for variable in changed]
+        try:
             if averaged:
                 take_averages(model)
-            figures = feeding.evaluate(model, self.validation(shard=self._cluster.shard), [watch])
+            figures = feeding.evaluate(model, validation(shard=self._cluster.shard), [watch])
+        finally:
             for variable, value in zip(changed, kept, strict=True):
                 variable.assign(value)
-            seeds.spread_over_replicas(model, self._cluster)
-        if self._terminating:
-            self._save_if_due()
-        self.progress.rows[-1].update({f"val_{k}": float(v) for k, v in figures.items() if np.ndim(v) == 0})
+        seeds.spread_over_replicas(model, self._cluster)
+        return figures
 
     def _save_if_due(self) -> None:
-        if self._save_due or self._terminating:
-            self.save()
-        if self._terminating:
+        if self._save_due or self._stop:
+            self.save(again=self._save_due and bool(self.callbacks))
+        if self._stop:
+            cause = "Interrupted" if isinstance(self._stop, KeyboardInterrupt) else "SIGTERM"
             self.console.close()
-            self.console.say(f"SIGTERM: saved step {self.progress.step}. The same command continues from it.")
-            sys.exit(128 + signal.SIGTERM)
+            self.console.say(f"{cause}: saved step {self.progress.step}. The same command continues from it.")
+            raise self._stop
 
-    def save(self) -> None:
-        """Write a checkpoint and the log, unless an update has spoilt the state since the last good loss."""
-        if not self.checkpoints and not self.progress.finished:
-            return
-        self.set_model(self.trainee)
-        floats = [v for v in state.state_of(self.model) if "float" in v.dtype]
-        if not all(np.isfinite(ops.convert_to_numpy(ops.sum(v.value))) for v in floats):
-            raise self._diverged("The weights stopped being finite", self.progress.step)
+    def save(self, again: bool = False) -> None:
+        """Write a checkpoint and the log. `again` replaces the step's own, which callbacks may outdate."""
+        began = time.monotonic()
+        if self.checkpoints or self.progress.finished:
+            self._check_weights(self.progress.step)
         if self.checkpoints:
-            self.checkpoints.save(self.progress)
+            if self.checkpoints.save(self.progress, again):
+                self._saved_at = time.monotonic()
+                self._save_seconds = self._saved_at - began
             self.write_log()
-        self._save_due, self._saved_at = False, time.monotonic()
+        self._save_due = False
+
+    def _check_weights(self, step: int) -> None:
+        """A loss is computed before its update, so it says nothing of the last one."""
+        self.set_model(self.trainee)
+        sums = [ops.sum(v.value) for v in state.state_of(self.model) if "float" in v.dtype]
+        if not all(np.isfinite(to_numpy(total)) for total in sums):
+            raise self._diverged("The weights stopped being finite", step)
 
     def _diverged(self, what: str, step: int) -> Diverged:
         saved = self.checkpoints and self.checkpoints.has_saved
@@ -247,19 +371,30 @@ class Supervisor(keras.callbacks.Callback):
         )
 
     @contextlib.contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
-        """Within the block SIGTERM ends the step in hand, saves, and exits."""
-        if not self.checkpoints or threading.current_thread() is not threading.main_thread():
+    def holding_signals(self) -> Iterator[None]:
+        """Within the block, SIGTERM and Ctrl-C wait for the step in hand and its checkpoint."""
+        with self._interrupts.held():
             yield
-            return
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
         self._agree()
-        if self._terminating:  # It came during the last save; the program must still end.
-            sys.exit(128 + signal.SIGTERM)
+        if self._stop:  # It came during the last save; the program must still end.
+            raise self._stop
+
+
+def _acts_on_batches(callback: keras.callbacks.Callback) -> bool:
+    """Whether it may read the metrics, or save the model, in the middle of an epoch."""
+    hooks, base = ["on_batch_end", "on_train_batch_end"], keras.callbacks.Callback
+    if not getattr(callback, "async_safe", False):
+        hooks += ["on_batch_begin", "on_train_batch_begin"]
+    if isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_freq == "epoch":
+        base = keras.callbacks.ModelCheckpoint
+    return any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(base, hook) for hook in hooks
+    )
+
+
+def _number(value: Any) -> Any:
+    array = to_numpy(value)
+    return float(array) if array.ndim == 0 else array
 
 
 def _has_averages(model: keras.Model) -> bool:

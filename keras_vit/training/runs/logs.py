@@ -23,6 +23,7 @@ from keras_vit.training.runs.folder import RunFolder
 Row = dict[str, float]
 LOG, TENSORBOARD = "log.csv", "tensorboard"
 _POSITION = ("step", "epoch")
+_SHARES_OF_TIME = ("input_wait", "flops_utilization")
 
 
 def is_validated(row: Row) -> bool:
@@ -41,8 +42,12 @@ def epoch_summaries(rows: list[Row]) -> list[Row]:
                 pairs = [(n, row[name]) for n, row in zip(lengths, members, strict=True)]
                 if name == "images_per_second":
                     summary[name] = sum(lengths) / sum(n / speed for n, speed in pairs)
-                else:
-                    summary[name] = sum(n * value for n, value in pairs) / sum(lengths)
+                    continue
+                if name in _SHARES_OF_TIME:
+                    pairs = [
+                        (n / r["images_per_second"], r[name]) for n, r in zip(lengths, members, strict=True)
+                    ]
+                summary[name] = sum(n * value for n, value in pairs) / sum(n for n, _ in pairs)
         summaries.append(summary)
         start = members[-1]["step"]
     return summaries
@@ -132,24 +137,31 @@ class Console:
         self._steps = steps
         self._bar: tqdm | None = None
 
+    @property
+    def has_bar(self) -> bool:
+        return self._verbose == 1
+
     def say(self, text: str) -> None:
         if self._verbose:
             tqdm.write(text, file=sys.stderr)
 
     def begin(self, step: int) -> None:
-        if self._verbose == 1:
+        if self.has_bar:
             self._bar = tqdm(
                 total=self._steps, initial=step, unit="step", file=sys.stderr, dynamic_ncols=True
             )
 
-    def advance(self, figures: Mapping[str, float]) -> None:
+    def advance(self, figures: Mapping[str, float] | None) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str(_figures(figures), refresh=False)
+            if figures:
+                self._bar.set_postfix_str(_figures(figures), refresh=False)
             self._bar.update()
 
     def show(self, row: Row) -> None:
         if self._bar is None or is_validated(row):
             self.say(f"step {row['step']}/{self._steps}, epoch {row['epoch']}: {_figures(row)}")
+        else:
+            self._bar.set_postfix_str(_figures(row), refresh=False)
 
     def close(self) -> None:
         if self._bar is not None:

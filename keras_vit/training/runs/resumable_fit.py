@@ -9,14 +9,14 @@ import os
 import random
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from keras_vit.checks import check_choice, whole_number
-from keras_vit.training import feeding
 from keras_vit.training.distributed import checks, cluster, collectives
+from keras_vit.training.prefetch import Batches, opened
 from keras_vit.training.runs import logs, state
 from keras_vit.training.runs.callback import Diverged, Plan, Supervisor, take_averages
 from keras_vit.training.runs.folder import MODEL, SETTINGS, RunFolder
@@ -42,6 +42,7 @@ def run(
     on_fresh_start: Callable[[], object] | None = None,
     tensorboard: bool = False,
     verbose: int | str = "auto",
+    peak_images_per_second: float | None = None,
 ) -> keras.callbacks.History:
     """Train a compiled model, and return a History with one entry per epoch, earlier starts included.
 
@@ -56,10 +57,11 @@ def run(
         checkpoint_every: Steps between checkpoints; `None` saves every five minutes.
         result: Gives the model to store in place of `model`. Called on every process.
         on_fresh_start: Called before the first step, on every process, unless the run is being continued.
+        peak_images_per_second: The speed at the devices' peak FLOP/s, for the log's `flops_utilization`.
 
     Raises:
         Diverged: The loss or the weights stopped being finite.
-        SystemExit: After the checkpoint that SIGTERM asks for.
+        SystemExit, KeyboardInterrupt: After the checkpoint that SIGTERM or Ctrl-C asks for.
 
     Example:
         batches = functools.partial(kv.data.training_batches, train, model, batch_size=64)
@@ -108,9 +110,18 @@ def run(
             on_fresh_start()
 
         supervisor = Supervisor(
-            model, plan, progress, validation, callbacks, checkpoints, checkpoint_every, log_files, console
+            model,
+            plan,
+            progress,
+            validation,
+            callbacks,
+            checkpoints,
+            checkpoint_every,
+            log_files,
+            console,
+            peak_images_per_second,
         )
-        with supervisor.catching_sigterm():
+        with supervisor.holding_signals():
             if not progress.finished:
                 _train(supervisor, batches)
             supervisor.save()
@@ -175,18 +186,18 @@ def _train(supervisor: Supervisor, batches: Callable[..., Iterable[Any]]) -> Non
     start, end = progress.step * plan.accumulate, plan.steps * plan.accumulate
     shard = cluster.current().shard
 
-    def remaining() -> Iterator[Any]:
+    def remaining() -> Batches:
         position = start
-        for batch in itertools.islice(batches(start_step=start, shard=shard), end - start):
-            position += 1
-            yield batch
+        with opened(batches(start_step=start, shard=shard)) as iterator:
+            for batch in itertools.islice(iterator, end - start):
+                position += 1
+                yield batch
         if position < end:
             raise ValueError(f"The training data ended after {position} of {end} batches; it must repeat.")
 
     supervisor.catch_up()
     if start < end:
-        with feeding.feed(remaining) as data:
-            supervisor.fit(data)
+        supervisor.fit(remaining)
     elif plan.steps:
         take_averages(supervisor.trainee)  # As fit does when it returns.
     progress.finished = True

@@ -60,6 +60,8 @@ class Checkpoints:
     def __init__(self, folder: RunFolder, model: keras.Model) -> None:
         self._folder, self._model = folder, model
         self._last: str | None = None
+        self._before_last: str | None = None
+        self._written = False
         self._sharded = any(map(collectives.spans_hosts, model.weights))
         if self._sharded:  # Found out now, not at the first save.
             import jax
@@ -128,10 +130,12 @@ class Checkpoints:
         self._last = name
         return Progress(**header["progress"])
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, again: bool = False) -> bool:
+        """Write a checkpoint, unless the step has one and `again` is off. The result says which."""
         name = _FINAL if progress.finished else f"{progress.step:08d}"
-        if name == self._last:
-            return
+        if name == self._last and not (again and self._written):
+            return False
+        before = self._before_last if name == self._last else self._last
         variables = state_of(self._model)
         header = {
             "format": FORMAT,
@@ -152,8 +156,9 @@ class Checkpoints:
                     for _ in arrays:  # Reading a sharded torch tensor takes every process.
                         pass
             if collectives.is_chief():
-                self._keep_only({name} if progress.finished else {name, self._last})
-        self._last = name
+                self._keep_only({name} if progress.finished else {name, before})
+        self._before_last, self._last, self._written = before, name, True
+        return True
 
     def _write(self, name: str, header: dict[str, Any], arrays: Iterable[np.ndarray]) -> None:
         with self._folder.writing(f"{FOLDER}/{name}.npz") as path, zipfile.ZipFile(path, "w") as archive:
@@ -174,7 +179,8 @@ class Checkpoints:
         # What a killed save left. Orbax's own `force` needs rights on the whole bucket.
         with collectives.together():
             if collectives.is_chief():
-                self._folder.remove(f"{FOLDER}/{name}.orbax")
+                for suffix in ("npz", "orbax"):
+                    self._folder.remove(f"{FOLDER}/{name}.{suffix}")
         with _orbax().StandardCheckpointer() as checkpointer:
             checkpointer.save(self._address(name, "orbax"), tree, force=True)
 

@@ -253,7 +253,7 @@ def test_tensorboard_reads_the_figures_of_the_log(tmp_path):
     jobs.train_linear(run_dir=tmp_path, **options)
     log, read = jobs.log_of(tmp_path), scalars(tmp_path / "tensorboard")
     assert [row["step"] for row in log] == [2, 3, 4, 6]
-    assert set(read) == {"loss", "learning_rate", "images_per_second", "val_loss"}
+    assert set(read) == {"loss", "learning_rate", "images_per_second", "input_wait", "val_loss"}
     for tag, values in read.items():
         assert values == pytest.approx({row["step"]: row[tag] for row in log if tag in row})
 
