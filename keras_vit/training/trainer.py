@@ -9,13 +9,14 @@ import os
 import random
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
 from keras_vit import data
-from keras_vit.checks import whole_number
+from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import variant_of
+from keras_vit.data.batches import check_readable
 from keras_vit.models import ModelDescription, blocks_of, describe, metadata_of
 from keras_vit.models.graph.classes import same_classes
 from keras_vit.models.graph.logits import logits_of
@@ -27,10 +28,12 @@ from keras_vit.training.objectives.losses import accuracy_metric
 from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
 from keras_vit.training.objectives.pseudo_labels import labelled_part
 from keras_vit.training.optim import layerwise
+from keras_vit.training.optim.optimizers import LossScaling
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.recipes.working_copy import copy_back, restoring_flags, working_copy
 from keras_vit.training.runs import manifest, resumable_fit
+from keras_vit.training.runs.continuing import kept_settings
 from keras_vit.training.user_callbacks import seeing_the_classifier
 
 _DISTILLING = ("distillation", "distillation_weight", "temperature")
@@ -78,6 +81,8 @@ def train(
     tensorboard: bool = False,
     callbacks: Sequence[keras.callbacks.Callback] = (),
     workers: int | None = None,
+    processes: int = 0,
+    on_error: Literal["raise", "skip"] = "raise",
     verbose: int | str = "auto",
     **overrides: Any,
 ) -> keras.callbacks.History:
@@ -93,17 +98,21 @@ def train(
         teacher: A Keras classifier to distil. `train` may then be `data.unlabelled`.
         callbacks: Keras callbacks. Their `self.model` is `model`, with the weights of the moment.
         validate_every: The steps that make one entry of the History; by default, one pass over the images.
+        workers, processes: The threads that decode images, and the worker processes; see `training_batches`.
+        on_error: `"skip"` gives an unreadable image a weight of 0. A run that one stopped continues with it.
         overrides: Any field of the recipe or of its augmentation.
 
     Example:
         train(model, images, held_out, "deit", epochs=100, batch_size=256, run_dir="run")
     """
-    recipe = _recipe_for(model, recipe, **overrides)
+    recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
     parts = {"train": train} if val is None else {"train": train, "val": val}
     _check_teacher(teacher, recipe)
     described = describe(model)
     _check_data(described, parts, recipe, teacher, class_weights)
     _check_callbacks(callbacks)
+    check_choice("on_error", on_error, ("raise", "skip"))
+    whole_number("processes", processes, minimum=0)
     if run_dir is None and (checkpoint_every is not None or tensorboard):
         raise ValueError("checkpoint_every and tensorboard write to the run folder; pass run_dir= as well.")
     seed = whole_number("seed", seed, minimum=0)
@@ -113,6 +122,8 @@ def train(
     spec, replicas = described.input, cluster.current().replicas
 
     def start() -> None:
+        if val is not None and on_error == "raise":
+            check_readable(val, spec)
         if recipe.objective != "labels":
             return
         new_head = head_init.has_new_head(working)
@@ -133,6 +144,10 @@ def train(
                 stacklevel=4,
             )
 
+    # A Functional model casts its input on the device; another may not.
+    reading = dict(
+        workers=workers, processes=processes, on_error=on_error, uint8=isinstance(model, keras.Function)
+    )
     batches = functools.partial(
         data.training_batches,
         train,
@@ -140,19 +155,22 @@ def train(
         batch_size=batch_size,
         augmentation=recipe.augmentation,
         seed=seed,
-        workers=workers,
         class_weights=class_weights,
+        **reading,
     )
     validation = None
     if val is not None:
         size = min(batch_size, math.ceil(len(val) / replicas) * replicas)
-        validation = functools.partial(data.evaluation_batches, val, spec, batch_size=size, workers=workers)
+        validation = functools.partial(data.evaluation_batches, val, spec, batch_size=size, **reading)
 
     def result() -> keras.Model:
         restore_flags()  # What the run froze must not be saved as frozen.
         return copy_back(working, model)
 
-    with restoring_flags([model] if teacher is None else [model, teacher]) as restore_flags:
+    with (
+        precision.using_tf32(recipe.tf32),
+        restoring_flags([model] if teacher is None else [model, teacher]) as restore_flags,
+    ):
         with _seeded(seed):
             working = working_copy(model, recipe)
             trainee = _compiled(working, described, recipe, steps, parts, teacher)
@@ -296,7 +314,7 @@ def _compiled(
     optimizer = recipe.make_optimizer(steps, model)
     precision.warn_if_slower(dtype := policy_of(model).compute_dtype)
     if dtype == "float16":
-        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        optimizer = LossScaling(optimizer)
 
     if recipe.objective == "masked_patches":
         trainee = MaskedPatchPredictor(model, recipe.mask_rate)

@@ -65,10 +65,9 @@ def kept_settings(
     # A preset under a name of the user's own has the preset's crop, which the user did not choose.
     preset = RECIPES.get(base.name, Recipe(epochs=1) if base.name == Recipe.name else base)
     sampler = stored["augmentation"].get("crop_sampler", "torchvision")
-    if _sampler(preset) == _sampler(given.get("augmentation", base.augmentation)) != sampler:
+    if (
+        "augmentation" not in given
+        and preset.augmentation.crop_sampler == base.augmentation.crop_sampler != sampler
+    ):
         kept["crop_sampler"] = sampler
     return {name: value for name, value in kept.items() if name not in given}
-
-
-def _sampler(holder: Any) -> str:
-    return getattr(getattr(holder, "augmentation", holder), "crop_sampler", "torchvision")

@@ -67,6 +67,11 @@ def test_only_logged_and_saved_steps_read_from_the_device(tmp_path, monkeypatch)
     assert [row["step"] for row in jobs.log_of(tmp_path / "run")] == [5, 8, 10, 12]
 
 
+class InfiniteAtStepFour(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return keras.ops.where(step < 3, 0.1, np.inf)
+
+
 def poisoned(step):
     x, y, w = jobs.rows_at(step)
     return (x * np.float32("nan") if step == 2 else x), y, w
@@ -77,7 +82,7 @@ def test_no_callback_saves_a_nan_of_an_unread_step(tmp_path, save_freq):
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", save_freq=save_freq)
     with pytest.raises(resumable_fit.Diverged, match="loss became nan at step 3,"):
         jobs.train_linear(batch=poisoned, checkpoint_every=None, callbacks=[saver])
-    spoiling = keras.optimizers.SGD(keras.optimizers.schedules.PiecewiseConstantDecay([2], [0.1, np.inf]))
+    spoiling = keras.optimizers.SGD(InfiniteAtStepFour())
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", save_freq=save_freq)
     with pytest.raises(resumable_fit.Diverged, match="weights stopped being finite at step 4"):
         jobs.train_linear(jobs.linear(spoiling), checkpoint_every=None, callbacks=[saver])
