@@ -1,15 +1,17 @@
-"""Images in; batches, classes or features out."""
+"""Images in; batches, classes, values or features out."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
 import numbers
 import os
+import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,13 +23,25 @@ from tqdm import tqdm
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
 from keras_vit.models import ModelDescription, describe
+from keras_vit.models.graph.forward import forward
 from keras_vit.models.graph.views import embedding_model
 from keras_vit.runtimes import Exported
 
-__all__ = ["Classification", "Output", "classify", "embed", "iter_classify", "iter_embed", "prepare"]
+__all__ = [
+    "Classification",
+    "Output",
+    "classify",
+    "embed",
+    "iter_classify",
+    "iter_embed",
+    "iter_predict",
+    "predict",
+    "prepare",
+]
 
 # Each view compiles once, so it is kept for as long as its model lives.
 _VIEWS: weakref.WeakKeyDictionary[keras.Model, dict[str, keras.Model]] = weakref.WeakKeyDictionary()
+_VIEWING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -122,6 +136,23 @@ def iter_classify(
         )
 
 
+def predict(model: keras.Model, images: Any, batch_size: int = 32, progress: bool = False) -> np.ndarray:
+    """The model's output as it is, float32 `(images, outputs)`: for a regression head, its values.
+
+    Example:
+        predict(keras_vit.load_pretrained("age_model/"), "photos/")[:, 0]
+    """
+    rows = [output.values for output in iter_predict(model, images, batch_size, progress=progress)]
+    return np.array(rows) if rows else np.zeros((0, describe(model).classes), "float32")
+
+
+def iter_predict(
+    model: keras.Model, images: Any, batch_size: int = 32, on_error: str = "raise", progress: bool = False
+) -> Iterator[Output]:
+    """`predict`, yielding each image's output as it comes and keeping none."""
+    return iter_outputs(model, InputSpec.of(model), images, batch_size, on_error, progress)
+
+
 def embed(
     model: keras.Model, images: Any, layer: str = "pre_logits", batch_size: int = 32, progress: bool = False
 ) -> np.ndarray:
@@ -134,7 +165,9 @@ def embed(
         embed(keras_vit.ViTB16(), "photos/")  # (images, 768)
     """
     rows = [output.values for output in iter_embed(model, images, layer, batch_size, progress=progress)]
-    return np.array(rows, "float32").reshape(-1, _embedding_view(model, layer).output_shape[-1])
+    return (
+        np.array(rows) if rows else np.zeros((0, _embedding_view(model, layer).output_shape[-1]), "float32")
+    )
 
 
 def iter_embed(
@@ -146,7 +179,7 @@ def iter_embed(
     progress: bool = False,
 ) -> Iterator[Output]:
     """`embed`, yielding each image's vector as it comes and keeping none."""
-    return _iter_outputs(
+    return iter_outputs(
         _embedding_view(model, layer), InputSpec.of(model), images, batch_size, on_error, progress
     )
 
@@ -161,17 +194,24 @@ def iter_scores(
 ) -> Iterator[Output]:
     """Each image's score for every class. Logits become probabilities; a lone logit is a sigmoid's."""
     described.check_classifier()
-    apart = described.multi_label or described.classes == 1
-    for output in _iter_outputs(model, described.input, images, batch_size, on_error, progress):
+    apart = bool(described.multi_label) or described.classes == 1
+    for output in iter_outputs(model, described.input, images, batch_size, on_error, progress):
         if (values := output.values) is not None and described.output == "logits":
-            log_total = np.logaddexp(values, 0) if apart else np.logaddexp.reduce(values)
-            output = Output(output.source, np.exp(values - log_total))
+            output = Output(output.source, probabilities(values, apart))
         elif values is not None and described.output == "scores" and abs(values - 0.5).max() > 0.501:
             raise ValueError(
                 f"The last step of {described.name!r} cannot be seen. Its outputs looked like probabilities, "
                 f"but for image {output.source} they lie outside 0 to 1; end it in a keras.layers.Softmax."
             )
         yield output
+
+
+def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
+    """The sigmoid of each logit, or else their softmax along the last axis."""
+    if multi_label:
+        return 1 / (1 + np.exp(np.minimum(-logits, 80)))
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
 
 
 def class_names_of(model: keras.Model) -> tuple[str, ...] | None:
@@ -185,13 +225,16 @@ def _embedding_view(model: keras.Model, layer: str) -> keras.Model:
                 f"{model.name} has only its output; to embed with a file, export a pooled backbone."
             )
         return model
-    view = _VIEWS.get(model, {}).get(layer) or embedding_model(model, layer)
-    if view is not model:
-        _VIEWS.setdefault(model, {})[layer] = view
+    with _VIEWING:
+        view = _VIEWS.get(model, {}).get(layer) or embedding_model(model, layer)
+        if view is not model:
+            _VIEWS.setdefault(model, {})[layer] = view
     return view
 
 
-def _decode_ahead(images: Any, spec: InputSpec, ahead: int) -> Iterator[tuple[str | int, Future[np.ndarray]]]:
+def _decode_ahead(
+    images: Any, spec: InputSpec, ahead: int
+) -> Generator[tuple[str | int, Future[np.ndarray]]]:
     """Each image in order, while threads prepare the next `ahead`."""
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
     waiting: collections.deque[tuple[str | int, Future[np.ndarray]]] = collections.deque()
@@ -203,20 +246,34 @@ def _decode_ahead(images: Any, spec: InputSpec, ahead: int) -> Iterator[tuple[st
         yield from waiting
         pool.shutdown()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _iter_outputs(
-    model: keras.Model, spec: InputSpec, images: Any, batch_size: int, on_error: str, progress: bool
+def iter_outputs(
+    model: keras.Model,
+    spec: InputSpec,
+    images: Any,
+    batch_size: int,
+    on_error: str = "raise",
+    progress: bool | str = False,
+    run: Callable[[keras.Model, np.ndarray, int], Any] | None = None,
 ) -> Iterator[Output]:
+    """The one loop from images to a model's outputs.
+
+    Args:
+        progress: A text titles the bar, which then shows in a terminal only.
+        run: Takes the place of `forward`, as `training.feeding.predict` does to span processes.
+    """
     check_choice("on_error", on_error, ("raise", "skip"))
-    batch_size = whole_number("batch_size", batch_size)
+    batch_size = limit = whole_number("batch_size", batch_size)
     if total := count_images(images, spec.channels):
         # Every batch is padded to one shape, which compiles once; equal shares keep the padding small.
         batch_size = math.ceil(total / math.ceil(total / batch_size))
+        # A shape of its own repays compiling only over several batches.
+        limit = batch_size if run or total > 2 * limit else limit
     decoded = _decode_ahead(images, spec, ahead=batch_size)
     skipped, seen = 0, 0
-    with tqdm(total=total, unit="image", disable=not progress, leave=False) as bar:
+    with contextlib.closing(decoded), _bar(total, progress) as bar:
         while chunk := list(itertools.islice(decoded, batch_size)):
             # A stream of unknown length may end within its first batch.
             batch = np.zeros((batch_size if seen else len(chunk), *spec.size, spec.channels), "float32")
@@ -224,8 +281,14 @@ def _iter_outputs(
                 _fill(row, image, source, on_error)
                 for row, (source, image) in zip(batch, chunk, strict=False)
             ]
-            values = _predict(model, batch)
-            bar.update(len(chunk))
+            values = (run or _in_one_process)(model, batch, limit)
+            if getattr(values, "ndim", None) != 2:
+                raise ValueError(
+                    f"The model {model.name!r} must have one output, of shape (batch, classes); pool it."
+                )
+            values = np.asarray(values, "float32")
+            if bar is not None:
+                bar.update(len(chunk))
             seen, skipped = seen + len(chunk), skipped + sum(map(bool, errors))
             for (source, _), row, error in zip(chunk, values, errors, strict=False):
                 if not error and not np.isfinite(row).all():
@@ -235,6 +298,13 @@ def _iter_outputs(
                 yield Output(source, None if error else row, error)
     if skipped:
         warnings.warn(f"Skipped {skipped:,} of {seen:,} images that could not be read.", stacklevel=2)
+
+
+def _bar(total: int | None, progress: bool | str) -> contextlib.AbstractContextManager[Any]:
+    if not progress:  # Even a disabled bar takes a lock that all threads share.
+        return contextlib.nullcontext()
+    title = progress if isinstance(progress, str) else None
+    return tqdm(desc=title, total=total, unit="image", leave=False, disable=None if title else False)
 
 
 def _fill(row: np.ndarray, image: Future[np.ndarray], source: str | int, on_error: str) -> str | None:
@@ -252,19 +322,10 @@ def _fill(row: np.ndarray, image: Future[np.ndarray], source: str | int, on_erro
     return None
 
 
-def _predict(model: keras.Model, batch: np.ndarray) -> np.ndarray:
-    if distribution := keras.distribution.distribution():
-        if distribution.num_processes > 1:
-            raise ValueError(
-                "Images cannot be streamed through a model that spans several processes; load the run's "
-                "model.keras in one process, or use keras_vit.training.feeding.predict."
-            )
-        # Each device needs an equal share. The caller reads only the rows it asked for.
-        extra = -len(batch) % distribution.device_mesh.shape[0]
-        batch = np.pad(batch, ((0, extra), (0, 0), (0, 0), (0, 0)))
-    values = model.predict_on_batch(batch)
-    if getattr(values, "ndim", None) != 2:
+def _in_one_process(model: keras.Model, batch: np.ndarray, batch_size: int) -> Any:
+    if (distribution := keras.distribution.distribution()) and distribution.num_processes > 1:
         raise ValueError(
-            f"The model {model.name!r} must have one output, of shape (batch, classes); pool its features."
+            "Images cannot be streamed through a model that spans several processes; load the run's "
+            "model.keras in one process, or use keras_vit.training.feeding.predict."
         )
-    return np.asarray(values, "float32")
+    return forward(model, batch, batch_size)

@@ -6,10 +6,10 @@ import functools
 from importlib import resources
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_vit.checks import whole_number
+from keras_vit.tensors import to_numpy
 
 
 @functools.cache
@@ -35,9 +35,7 @@ def decode_predictions(scores: Any, top: int = 5) -> list[list[tuple[str, str, f
         wnid, name, score = decode_predictions(model.predict(batch))[0][0]  # "n02124075", "Egyptian_cat", ...
     """
     top = whole_number("top", top)
-    if keras.ops.is_tensor(scores):
-        scores = keras.ops.convert_to_numpy(keras.ops.cast(scores, "float32"))
-    scores = np.asarray(scores, "float64")
+    scores = to_numpy(scores, "float64")
     if scores.ndim != 2 or scores.shape[1] != len(imagenet_wnids()):
         raise ValueError(
             f"scores has shape {scores.shape}, but decode_predictions takes a batch of ImageNet-1k scores, "

@@ -220,3 +220,15 @@ def test_pixels_are_rescaled_exactly_once():
         kv.VisionTransformer(TINY_VIT, stem=stem, include_preprocessing=False),
     ):
         np.testing.assert_array_equal(kv.prepare(model, X), X)
+
+
+@pytest.mark.one_backend
+def test_a_regression_head_gives_values_and_no_classes():
+    model = randomized(dataclasses.replace(TINY_VIT, depth=1, classes=2, regression=True))
+    kernel, bias = model.get_layer("head").get_weights()
+    np.testing.assert_allclose(kv.inference.predict(model, X), kv.embed(model, X) @ kernel + bias, atol=1e-5)
+    assert kv.inference.predict(model, []).shape == (0, 2)
+    data = kv.data.from_arrays(X[:2], [0, 1])
+    for refuses in (kv.classify, kv.evaluation.report, kv.training.fine_tune):
+        with pytest.raises(ValueError, match="regression head"):
+            refuses(model, data)

@@ -12,12 +12,12 @@ import keras
 import numpy as np
 
 from keras_vit.data import Dataset, InputSpec
-from keras_vit.data.images.decode import as_numpy
 from keras_vit.evaluation.ridge import blocks_of_rows
 from keras_vit.fields import stored_repr
 from keras_vit.files import atomic_path
 from keras_vit.inference import iter_embed
 from keras_vit.models.graph.fingerprint import fingerprint
+from keras_vit.tensors import to_numpy
 
 # Part of each file's name, so that another version's files are never read.
 _CACHE_VERSION = 1
@@ -60,7 +60,7 @@ def _key(model: keras.Model, dataset: Dataset, layer: str) -> str:
         if isinstance(image, str | os.PathLike):
             image = Path(image).expanduser().read_bytes()
         elif not isinstance(image, bytes | bytearray):
-            array = as_numpy(image)
+            array = to_numpy(image)
             image = repr((array.shape, array.dtype)).encode() + array.tobytes()
         digest.update(hashlib.sha256(image).digest())
     return digest.hexdigest()

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_vit.data import Dataset
-from keras_vit.inference import iter_scores
+from keras_vit.inference import Output, iter_scores
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import match_classes
 
@@ -23,7 +23,7 @@ def real_accuracy(
     """
     dataset, described = labelled_images(dataset), describe(model)
     outputs = iter_scores(model, described, dataset, batch_size, progress=progress)
-    return share_among_labels(described, dataset, (output.values for output in outputs))
+    return share_among_labels(described, dataset, outputs)
 
 
 def labelled_images(dataset: Dataset) -> Dataset:
@@ -33,13 +33,11 @@ def labelled_images(dataset: Dataset) -> Dataset:
     return dataset.subset(dataset.label_counts() > 0)
 
 
-def share_among_labels(
-    model: ModelDescription, dataset: Dataset, scores: Iterable[np.ndarray | None]
-) -> float:
+def share_among_labels(model: ModelDescription, dataset: Dataset, scores: Iterable[Output]) -> float:
     """ReaL's rule on the model's `scores` for each image of `dataset`."""
     model.check_classifier()
     right, columns = 0, match_classes(dataset.class_names, model.class_names, model.classes)
-    for index, row in enumerate(scores):
-        assert row is not None
-        right += row.argmax() in columns[np.flatnonzero(dataset.targets([index])[0])]
+    for index, output in enumerate(scores):
+        assert output.values is not None
+        right += output.values.argmax() in columns[np.flatnonzero(dataset.targets([index])[0])]
     return right / len(dataset)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checks import whole_number
+from keras_vit.data.labels import SparseLabels
 
 # The reference's values. The constant feature is large so that the penalty hardly touches the bias.
 _PENALTY = 1024.0
@@ -22,7 +22,7 @@ class Ridge:
     """A linear map whose scores are `features @ kernel + bias`.
 
     Attributes:
-        left_out: Each training row's scores from the fit to all other rows, (rows, classes).
+        left_out: The chosen rows' scores, each from the fit to all other rows, (rows, classes).
     """
 
     kernel: np.ndarray
@@ -33,30 +33,90 @@ class Ridge:
         return features @ self.kernel + self.bias
 
 
+@dataclass(frozen=True)
+class Targets:
+    """One- or multi-hot targets, (rows, classes), of which only the ones are stored."""
+
+    labels: SparseLabels
+    classes: int
+
+    @classmethod
+    def of(cls, targets: np.ndarray | Targets) -> Targets:
+        return targets if isinstance(targets, Targets) else cls.of_blocks([np.asarray(targets)])
+
+    @classmethod
+    def of_blocks(cls, blocks: Iterable[np.ndarray]) -> Targets:
+        found = [(np.count_nonzero(block, axis=1), block.nonzero()[1], block.shape[1]) for block in blocks]
+        sizes, values, widths = zip(*found, strict=True)
+        return cls(SparseLabels.of_sizes(np.concatenate(sizes), np.concatenate(values)), widths[0])
+
+    @classmethod
+    def one_hot(cls, labels: np.ndarray, classes: int) -> Targets:
+        return cls(SparseLabels(np.arange(len(labels) + 1), labels), classes)
+
+    def dense(self, rows: np.ndarray) -> np.ndarray:
+        chosen, targets = self.labels.take(rows), np.zeros((len(rows), self.classes))
+        targets[chosen.owners(), chosen.values] = 1
+        return targets
+
+
 def fit_ridge(
-    features: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None, min_deviation: float = 0.0
+    features: np.ndarray,
+    targets: np.ndarray | Targets,
+    weights: np.ndarray | None = None,
+    min_deviation: float = 0.0,
+    leave_out: np.ndarray | None = None,
 ) -> Ridge:
     """Fit features (rows, width) to one- or multi-hot targets (rows, classes), with a weight for each row.
 
     Features are standardised by a deviation of at least `min_deviation`, and that is folded into the result.
+    Nothing of rows by classes is formed, but `left_out` for the rows `leave_out`, which are all by default.
     """
-    features = np.asarray(features, np.float64)
-    mean, deviation = features.mean(axis=0), np.maximum(features.std(axis=0), min_deviation) + 1e-5
-    x = np.pad((features - mean) / deviation, ((0, 0), (0, 1)), constant_values=_CONSTANT_FEATURE)
-    y = 2 * np.asarray(targets, np.float64) - 1
-    root = np.ones((len(x), 1)) if weights is None else np.sqrt(weights)[:, None]
-    weighted = x * root
-    rows, columns = x.shape
-    # One matrix by either formula; invert the smaller.
-    if rows >= columns:
-        solver = np.linalg.solve(weighted.T @ weighted + _PENALTY * np.eye(columns), weighted.T)
+    targets, everything = Targets.of(targets), np.arange(len(features))
+    mean, deviation = mean_and_deviation(features)
+    deviation = np.maximum(deviation, min_deviation) + 1e-5
+    root = np.ones((len(features), 1)) if weights is None else np.sqrt(weights)[:, None]
+
+    def design(rows: np.ndarray) -> np.ndarray:
+        return np.pad(
+            (features[rows] - mean) / deviation, ((0, 0), (0, 1)), constant_values=_CONSTANT_FEATURE
+        )
+
+    def weighted(rows: np.ndarray) -> np.ndarray:
+        return design(rows) * root[rows]
+
+    # What each row's target adds to the solution: one matrix by either formula. Invert the smaller.
+    if len(features) >= (columns := len(mean) + 1):
+        gram = sum(x.T @ x for x in map(weighted, blocks_of_rows(everything)))
+        inverse = np.linalg.inv(gram + _PENALTY * np.eye(columns))
     else:
-        solver = np.linalg.solve(weighted @ weighted.T + _PENALTY * np.eye(rows), weighted).T
-    solution = solver @ (y * root)
-    leverage = np.einsum("rc,cr->r", weighted, solver)[:, None]
-    kernel = solution[:-1] / deviation[:, None]
-    bias = _CONSTANT_FEATURE * solution[-1] - mean @ kernel
-    return Ridge(kernel, bias, left_out=(x @ solution - leverage * y) / (1 - leverage))
+        x, inverse = weighted(everything), None
+        solved = np.linalg.solve(x @ x.T + _PENALTY * np.eye(len(x)), x)
+
+    def influence(rows: np.ndarray) -> np.ndarray:
+        return (solved[rows] if inverse is None else weighted(rows) @ inverse) * root[rows]
+
+    # The targets are -1, but for the few that are 2 more.
+    solution, total = np.zeros((targets.classes, columns)), np.zeros(columns)
+    for rows in blocks_of_rows(everything):
+        shares, labels = influence(rows), targets.labels.take(rows)
+        np.add.at(solution, labels.values, 2 * shares[labels.owners()])
+        total += shares.sum(axis=0)
+    solution -= total
+    kernel = (solution[:, :-1] / deviation).T
+    bias = _CONSTANT_FEATURE * solution[:, -1] - mean @ kernel
+
+    rows = everything if leave_out is None else leave_out
+    x = design(rows)
+    leverage = np.einsum("rc,rc->r", x, influence(rows))[:, None]
+    return Ridge(kernel, bias, (x @ solution.T - leverage * (2 * targets.dense(rows) - 1)) / (1 - leverage))
+
+
+def mean_and_deviation(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each column, in float64, without a float64 copy of all rows."""
+    mean = features.mean(axis=0, dtype=np.float64)
+    squares = sum(np.square(block - mean).sum(axis=0) for block in blocks_of_rows(features))
+    return mean, np.sqrt(squares / len(features))
 
 
 def few_shot(
@@ -102,7 +162,7 @@ def support_sets(labels: np.ndarray, shots: Sequence[int], seeds: int) -> dict[i
             f"shots={max(supports)} needs that many images of every class, but class "
             f"{classes[counts.argmin()].item()!r} has {counts.min()}; ask for fewer shots."
         )
-    members = [np.flatnonzero(labels == label) for label in classes]
+    members = np.split(np.argsort(labels, kind="stable"), np.cumsum(counts)[:-1])
     for seed in range(whole_number("seeds", seeds)):
         rng = np.random.default_rng(seed)
         shuffled = [rng.permutation(rows) for rows in members]
@@ -122,10 +182,8 @@ def score_probes(
     classes = np.unique(labels)
 
     def fitted(rows: np.ndarray) -> Ridge:
-        # At 25 shots of ImageNet, each probe's left-out scores would hold on to 200 MB.
-        return dataclasses.replace(
-            fit_ridge(features[rows], labels[rows, None] == classes), left_out=np.zeros(0)
-        )
+        targets = Targets.one_hot(np.searchsorted(classes, labels[rows]), len(classes))
+        return fit_ridge(features[rows], targets, leave_out=rows[:0])
 
     ridges = {k: [fitted(rows) for rows in sets] for k, sets in supports.items()}
     right, seen = {k: np.zeros(len(sets), np.int64) for k, sets in supports.items()}, 0

@@ -14,6 +14,10 @@ from keras_vit.data.labels import preview
 from keras_vit.inference import iter_scores
 from keras_vit.models import describe
 from keras_vit.models.graph.classes import match_classes
+from keras_vit.tables import escaped
+
+# The matrix of 21,843 classes would take 3.8 GB, and several times that as JSON.
+_MOST_CLASSES_IN_A_MATRIX = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +69,14 @@ class Report:
         np.add.at(counts, tuple(self._pairs.T), 1)
         return counts
 
+    @property
+    def confusion_counts(self) -> np.ndarray:
+        """The cells of a single-label `confusion` that are not 0, as rows of true, predicted and count."""
+        return np.column_stack(np.unique(self._pairs.reshape(-1, 2), axis=0, return_counts=True))
+
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values."""
+        """Plain JSON values. Above 2,000 single-label classes, `confusion_counts` replaces the matrix."""
+        dense = self.multi_label or len(self.class_names) <= _MOST_CLASSES_IN_A_MATRIX
         totals = ("images", "multi_label", "accuracy", "top5_accuracy", "balanced_accuracy")
         columns = (
             self.class_names,
@@ -80,17 +90,19 @@ class Report:
         return {
             **{name: getattr(self, name) for name in totals},
             "classes": classes,
-            "confusion": self.confusion.tolist(),
+            "confusion": self.confusion.tolist() if dense else None,
+            **({} if dense else {"confusion_counts": self.confusion_counts.tolist()}),
         }
 
     def __str__(self) -> str:
         shown = np.flatnonzero(self.support + self._predicted)
-        width = max(len(name) for name in ("class", *(self.class_names[i] for i in shown)))
+        names = {i: escaped(self.class_names[i]) for i in shown}
+        width = max(map(len, ("class", *names.values())))
         lines = [f"{'class':{width}}  precision  recall     f1  images"]
         precision, recall, f1 = self.precision, self.recall, self.f1
         for i in shown:
             figures = f"{precision[i]:9.3f}  {recall[i]:6.3f}  {f1[i]:5.3f}  {self.support[i]:6}"
-            lines.append(f"{self.class_names[i]:{width}}  {figures}")
+            lines.append(f"{names[i]:{width}}  {figures}")
         top5 = (
             f", top-5 {self.top5_accuracy:.1%}"
             if self.top5_accuracy is not None and len(self.support) > 5
@@ -157,10 +169,18 @@ def report(
         right += len(hits) == len(truth) == len(guess)
         if not dataset.multi_label:
             pairs.append((truth[0], guess[0]))
-            in_top5 += truth[0] in np.argsort(-row, kind="stable")[:5]
+            in_top5 += int((row > row[truth]).sum() + (row[: truth[0]] == row[truth]).sum()) < 5
 
     count = len(dataset)
     top5 = None if dataset.multi_label else in_top5 / count
     return Report(
-        names, dataset.multi_label, count, right / count, top5, support, predicted, correct, np.array(pairs)
+        names,
+        dataset.multi_label,
+        count,
+        right / count,
+        top5,
+        support,
+        predicted,
+        correct,
+        np.array(pairs, np.int64),
     )

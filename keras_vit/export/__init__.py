@@ -16,7 +16,6 @@ from keras_vit import surgery
 from keras_vit.checks import check_choice
 from keras_vit.data.labels import check_class_names
 from keras_vit.export import checking, onnx_writer, tensorflow_writer
-from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.layers.base import Composite
 from keras_vit.models import describe
 from keras_vit.models.graph.lookup import find_layers, is_as_built, metadata_of, policy_of
@@ -77,8 +76,7 @@ def export_model(
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".partial", dir=path.parent) as folder:
         (staged := Path(folder, "new", path.name)).parent.mkdir()
         try:
-            with textbook_forms():
-                _WRITERS[format](model, description, staged)
+            _WRITERS[format](model, description, staged)
         except (ImportError, OSError):
             raise
         except Exception as error:  # Each converter has errors of its own, and some print the whole graph.

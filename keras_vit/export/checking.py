@@ -12,6 +12,7 @@ from PIL import Image
 from keras_vit import layers
 from keras_vit.data import InputSpec, iter_images
 from keras_vit.inference import prepare
+from keras_vit.models.graph.forward import forward
 from keras_vit.models.graph.lookup import find_layers, output_activation
 from keras_vit.runtimes import Exported
 
@@ -36,7 +37,7 @@ def trial_batch(spec: InputSpec, images: Any) -> np.ndarray:
 
 def compare(model: keras.Model, exported: Exported, batch: np.ndarray) -> float:
     """The relative error of the export, run at batch 1 and 3. Raises if it is more than its kind explains."""
-    expected = [np.asarray(each, "float64") for each in keras.tree.flatten(model.predict_on_batch(batch))]
+    expected = [np.asarray(each, "float64") for each in keras.tree.flatten(forward(model, batch))]
     try:
         parts = [keras.tree.flatten(exported.predict_on_batch(part)) for part in (batch[:1], batch[1:])]
     except Exception as error:  # Each runtime has errors of its own.

@@ -10,18 +10,20 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit.extras import require
+from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.runtimes.description import KEY, Description
-from keras_vit.runtimes.sessions import require
 
 # One ONNX file holds less than 2 GiB.
 _MAX_BYTES = 2**31 - 2**25
 _CONVERTERS = {"jax": "jax2onnx", "tensorflow": "tf2onnx", "torch": "onnxscript"}
 
 
+@textbook_forms()
 def write_onnx(model: keras.Model, description: Description, path: Path) -> None:
     backend = keras.backend.backend()
     onnx, *_ = (
-        require(name, f"ONNX from {backend}", f'".[export-{backend}]"')
+        require(name, f"export-{backend}", f"ONNX from {backend}")
         for name in ("onnx", "onnxruntime", _CONVERTERS[backend])
     )
     if 4 * model.count_params() > _MAX_BYTES:
@@ -89,7 +91,7 @@ def _quantize(path: Path) -> None:
 
 
 def write_openvino(model: keras.Model, description: Description, path: Path) -> None:
-    openvino = require("openvino", "OpenVINO", "openvino")
+    openvino = require("openvino", "openvino", "OpenVINO")
     write_onnx(model, description, source := path.with_suffix(".onnx"))
     converted = openvino.Core().read_model(str(source))
     converted.set_rt_info(description.to_json(), [KEY])

@@ -6,7 +6,6 @@ JAX or a SavedModel from torch, and one made from JAX runs only where XLA does.
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -16,11 +15,13 @@ from pathlib import Path
 
 import keras
 
+from keras_vit.extras import require
 from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.runtimes.description import FILE, Description
-from keras_vit.runtimes.sessions import require
+from keras_vit.tensorflow_import import import_tensorflow
 
 
+@textbook_forms()
 def write_saved_model(model: keras.Model, description: Description, path: Path) -> None:
     if keras.backend.backend() != "tensorflow":
         return _on_tensorflow("saved_model", model, description, path)
@@ -32,7 +33,7 @@ def write_saved_model(model: keras.Model, description: Description, path: Path) 
 
 
 def write_litert(model: keras.Model, description: Description, path: Path) -> None:
-    require("ai_edge_litert", "Checking a LiteRT file", "ai-edge-litert")
+    require("ai_edge_litert", "litert", "Checking a LiteRT file")
     if keras.backend.backend() != "tensorflow":
         return _on_tensorflow("litert", model, description, path)
     import tensorflow as tf
@@ -51,17 +52,14 @@ def write_litert(model: keras.Model, description: Description, path: Path) -> No
 
 
 def _on_tensorflow(format: str, model: keras.Model, description: Description, path: Path) -> None:
-    if not importlib.util.find_spec("tensorflow"):
-        raise ImportError(
-            f"The format {format} needs TensorFlow on any backend; "
-            'run pip install ".[tensorflow]" in the clone of keras_vit.'
-        )
+    import_tensorflow(f"The format {format}, on any backend,")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         model.save(Path(folder, "model.keras"))
         Path(folder, FILE).write_text(description.to_json(), "utf-8")
         code = f"import sys; from {__name__} import _main; _main(*sys.argv[1:])"
         environment = {
             "KERAS_BACKEND": "tensorflow",
+            "CUDA_VISIBLE_DEVICES": "-1",  # The GPUs are this process's.
             "PYTHONPATH": os.pathsep.join(
                 filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
             ),
@@ -83,5 +81,4 @@ def _on_tensorflow(format: str, model: keras.Model, description: Description, pa
 def _main(format: str, folder: str, path: str) -> None:
     model = keras.saving.load_model(Path(folder, "model.keras"), compile=False)
     description = Description.from_json(Path(folder, FILE).read_bytes(), path)
-    with textbook_forms():
-        (write_litert if format == "litert" else write_saved_model)(model, description, Path(path))
+    (write_litert if format == "litert" else write_saved_model)(model, description, Path(path))

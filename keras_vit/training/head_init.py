@@ -8,22 +8,24 @@ from typing import Any
 
 import keras
 import numpy as np
-from tqdm import tqdm
 
 from keras_vit import layers
 from keras_vit.checks import whole_number
-from keras_vit.data import Dataset, evaluation_batches
-from keras_vit.evaluation.ridge import fit_ridge
+from keras_vit.data import Dataset
+from keras_vit.evaluation.ridge import Targets, blocks_of_rows, fit_ridge, mean_and_deviation
+from keras_vit.inference import iter_outputs, probabilities
 from keras_vit.models import describe, has_own_head, head_input_model
 from keras_vit.models.graph.lookup import activation_name, is_activation_step, last_model, last_step, steps_of
+from keras_vit.tensors import to_numpy
 from keras_vit.training import class_checks, feeding
-from keras_vit.training.distributed import collectives
 
 # Beyond this many images, or ten a class, a better start is not worth their forward pass.
 _MAX_IMAGES = 4096
 _MIN_SCALE, _MAX_SCALE = 0.1, 1000.0
 # Classes count as even while the largest is at most this many times the smallest.
 _EVEN_CLASSES = 1.5
+# Above this many images times classes, a sample of the images sets the scale.
+_MAX_SCORES = 2**24
 
 
 def head_layers(model: keras.Model) -> list[keras.layers.Dense]:
@@ -45,8 +47,8 @@ def has_new_head(model: keras.Model) -> bool:
     """Whether the head has never been trained: ours starts at zero, and Keras's with a zero bias."""
     heads = head_layers(model)
     if heads and has_own_head(model):
-        return not collectives.to_numpy(heads[0].kernel).any()
-    return bool(heads) and not collectives.to_numpy(heads[0].bias).any()
+        return not to_numpy(heads[0].kernel).any()
+    return bool(heads) and not to_numpy(heads[0].bias).any()
 
 
 def start_from_probe(
@@ -61,6 +63,7 @@ def start_from_probe(
     """Set the model's head, in place, to a ridge regression on the features of `data`'s images.
 
     It uses a stratified sample of about `images`: by default 4,096, or ten a class if that is more.
+    Every class keeps at least one image.
 
     Example:
         model = kv.ViTB16(weights="i21k", classes=train.class_names)
@@ -85,16 +88,22 @@ def start_from_probe(
     else:
         head = next(each for each in model.layers if heads[0] in (each, getattr(each, "dense", None)))
         body = keras.Model(model.inputs[0], head.input)
-    batch_size, features = min(batch_size, len(data)), []
-    with tqdm(
-        desc="Probe", total=len(data), unit="image", leave=False, disable=None if verbose else True
-    ) as bar:
-        for batch, _, real in evaluation_batches(data, model, batch_size=batch_size):
-            features.append(feeding.predict(body, batch, batch_size)[real > 0].astype("float32"))
-            bar.update(len(features[-1]))
+    features, read = np.empty((len(data), heads[0].kernel.shape[0]), "float32"), []
+    how = batch_size, "skip", verbose and "Probe", feeding.predict
+    for index, output in enumerate(iter_outputs(body, described.input, data, *how)):
+        if not output.error:
+            features[len(read)] = output.values
+            read.append(index)
+        elif len(read) == index:  # The loop counts any further ones.
+            warnings.warn(f"The probe goes on without an image. {output.error}", stacklevel=2)
+    data = data.subset(read)
+    if data.multi_label:
+        targets = Targets.of_blocks(map(data.targets, blocks_of_rows(np.arange(len(data)))))
+    else:
+        targets = Targets.one_hot(data.labels, described.classes)
     kernel, bias = calibrated_head(
-        np.concatenate(features),
-        data.targets(range(len(data))),
+        features[: len(read)],
+        targets,
         None if class_weights is None else data.sample_weights(class_weights),
         multi_label=bool(data.multi_label or described.multi_label),
     )
@@ -104,53 +113,72 @@ def start_from_probe(
 
 
 def calibrated_head(
-    features: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None, multi_label: bool = False
+    features: np.ndarray,
+    targets: np.ndarray | Targets,
+    weights: np.ndarray | None = None,
+    multi_label: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The kernel (width, classes) and bias (classes,) of a ridge regression whose scores serve as logits.
 
     Ridge scores lie between -1 and 1, which as logits are far too timid; training would spend its first steps
     on that. One scale, and a shift for each class, minimise the cross-entropy of the leave-one-out scores.
     """
-    if not np.isfinite(features).all():
+    if not all(np.isfinite(block).all() for block in blocks_of_rows(features)):
         raise ValueError("The model's features hold NaN or infinity; check its weights and the images.")
-    weights = np.ones(len(targets)) if weights is None else np.asarray(weights, np.float64)
+    targets, count = Targets.of(targets), len(features)
+    weights = np.ones(count) if weights is None else np.asarray(weights, np.float64)
     if np.count_nonzero(weights) < 2:
         raise ValueError("The probe needs at least two images with a weight above 0; or pass probe=False.")
     weights = weights / weights.mean()
+    labels, classes, rows = targets.labels, targets.classes, np.arange(count)
+    if sampled := count * classes > _MAX_SCORES:
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))[
+            : max(_MAX_SCORES // 4 // classes, 256)
+        ]
     # A nearly constant feature would get a huge weight, and throw the logits as soon as training moved it.
-    ridge = fit_ridge(features, targets, weights, min_deviation=0.1 * float(features.std(axis=0).mean()))
+    ridge = fit_ridge(features, targets, weights, 0.1 * float(mean_and_deviation(features)[1].mean()), rows)
 
     # Only what the features add to a class's base rate is scaled.
-    signs, column = 2.0 * targets - 1, weights[:, None]
-    base = weights @ signs / len(signs)
-    evidence = ridge.left_out - (len(signs) * base - column * signs) / (len(signs) - column)
-    # Leaving out the only image of a class leaves no class.
-    alone = targets[:, targets.sum(axis=0) == 1].any(axis=1)
-    evidence[alone] = ridge.scores(features[alone]) - base
-
-    # Platt's prior: no mistake in n images is not certainty, and would ask for an infinite scale.
-    doubt, classes = 1 / (len(targets) + 2), targets.shape[1]
-    smooth = targets + doubt * (
-        -signs / classes if multi_label else (1 - classes * targets) / max(classes - 1, 1)
+    positive = np.bincount(labels.values, weights[labels.owners()], classes)
+    base, truth, weights = 2 * positive / count - 1, targets.dense(rows), weights[rows]
+    evidence = ridge.left_out - (count * base - weights[:, None] * (2 * truth - 1)) / (
+        count - weights[:, None]
     )
-    mass, present = weights @ smooth, (weights @ targets)[weights @ targets > 0]
+    # Leaving out the only image of a class leaves no class.
+    alone = truth[:, np.bincount(labels.values, minlength=classes) == 1].any(axis=1)
+    evidence[alone] = ridge.scores(features[rows[alone]]) - base
+
+    def smoothed(share: np.ndarray) -> np.ndarray:
+        """Platt's prior: no mistake in n images is not certainty, and would ask for an infinite scale."""
+        towards = (1 - 2 * share) / classes if multi_label else (1 - classes * share) / max(classes - 1, 1)
+        return share + towards / (count + 2)
+
+    smooth, rate, present = smoothed(truth), smoothed(positive / count), positive[positive > 0]
+    mass = rate * weights.sum()
 
     def shifts(logits: np.ndarray) -> np.ndarray:
+        # A sample lacks most classes, so there each keeps the shift of its base rate.
         if multi_label:
-            reach = np.abs(logits).max() + 30
-            return _root(lambda shift: weights @ _sigmoid(logits + shift) - mass, -reach, reach, halvings=20)
+            shift, pooled = (np.log(rate / (1 - rate)), np.sum) if sampled else (0, np.asarray)
+            logits = logits + shift
+            reach, wanted = np.abs(logits).max() + 30, pooled(weights @ smooth)
+            return shift + _root(
+                lambda more: pooled(weights @ probabilities(logits + more, True)) - wanted, -reach, reach, 20
+            )
         shift = np.log(mass)
         # Ridge favours common classes. Among even ones fitted shifts add only noise to the paper's probe.
-        for _ in range(30 if present.max() > _EVEN_CLASSES * present.min() else 0):
-            shift += np.log(mass / np.maximum(weights @ _softmax(logits + shift), 1e-30))
+        for _ in range(30 if not sampled and present.max() > _EVEN_CLASSES * present.min() else 0):
+            shift += np.log(mass / np.maximum(weights @ probabilities(logits + shift, False), 1e-30))
         return shift - shift.mean()
 
     def slope(log_scale: np.ndarray) -> np.ndarray:
         logits = np.exp(log_scale) * evidence
-        errors = (_sigmoid if multi_label else _softmax)(logits + shifts(logits)) - smooth
+        errors = probabilities(logits + shifts(logits), multi_label) - smooth
         return np.sum(weights @ (errors * evidence))
 
-    scale = np.exp(_root(slope, np.log(_MIN_SCALE), np.log(_MAX_SCALE), halvings=12))
+    # Ridge scores shrink with each class's share of the images.
+    largest = _MAX_SCALE if classes <= 1000 else 10.0 * classes
+    scale = np.exp(_root(slope, np.log(_MIN_SCALE), np.log(largest), halvings=12))
     return scale * ridge.kernel, scale * (ridge.bias - base) + shifts(scale * evidence)
 
 
@@ -161,12 +189,3 @@ def _root(rising: Callable[[np.ndarray], np.ndarray], low: Any, high: Any, halvi
         above = rising(middle) > 0
         low, high = np.where(above, low, middle), np.where(above, middle, high)
     return (low + high) / 2
-
-
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(logits / 2)) / 2
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return powers / powers.sum(axis=1, keepdims=True)

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import keras
 import numpy as np
 import pytest
 
@@ -97,3 +98,24 @@ def test_one_sigmoid_decides_between_two_classes(classes, labels):
 def test_a_smaller_tasks_numbered_classes_are_flagged(model):
     with pytest.warns(UserWarning, match="0 to 2, and are taken for the first of the model's 7"):
         kv.evaluation.report(model, kv.data.from_arrays(X[:3], [0, 1, 2]))
+
+
+def test_a_report_of_21843_classes_lists_only_the_confusions_that_occur():
+    names = [f"c{index}" for index in range(21843)]
+    model = randomized(dataclasses.replace(CONFIG, depth=1, classes=21843), class_names=names)
+    first, second = run(model, X[:2]).argmax(1).tolist()
+    data = kv.data.from_arrays(X[[0, 1, 1]], [names[first], "c5", "c5"])
+    values = json.loads(json.dumps(kv.evaluation.report(model, data).to_dict()))
+    assert values["confusion"] is None
+    assert values["confusion_counts"] == sorted([[first, first, 1], [5, second, 2]])
+
+
+def test_a_users_logits_are_sigmoids_on_multi_label_data_as_in_training():
+    ours = randomized(CONFIG, classifier_activation=None)
+    truth = (run(ours, X) >= 0).astype(int)
+    own = keras.Model(ours.input, ours.get_layer("head").output)
+    names = ["\x1b[2J", *NAMES[1:]]
+    report = kv.evaluation.report(
+        own, kv.data.from_arrays(X, truth | np.eye(30, 7, dtype=int), class_names=names)
+    )
+    assert report.precision[truth.any(0)].min() == 1 and "\x1b" not in str(report)

@@ -145,3 +145,18 @@ def test_what_cannot_be_exported_is_refused_at_once(model, tmp_path):
         with pytest.raises(ValueError, match=message):
             kv.export_model(model, **arguments)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.one_backend
+def test_a_regression_on_12_bit_pictures_is_exported_as_that(onnx, tmp_path):
+    config = dataclasses.replace(TINY_VIT, depth=1, classes=1, regression=True)
+    model, picture = randomized(config, pixel_max=4095), tmp_path / "scan.png"
+    grey = pixels((16, 16), 1)[0, ..., 0].astype("uint16")
+    Image.fromarray(np.round(grey * (4095 / 255)).astype("uint16")).save(picture)
+    file = kv.load_exported(kv.export_model(model, tmp_path / "a.onnx").path)
+    assert (file.description.output, kv.models.describe(file).classes) == ("values", 1)
+    expected = run(model, np.float32(grey)[None, ..., None].repeat(3, axis=-1))
+    for each in (model, file):
+        np.testing.assert_allclose(kv.inference.predict(each, picture), expected, atol=1e-3)
+    with pytest.raises(ValueError, match="regression head"):
+        kv.classify(file, picture)

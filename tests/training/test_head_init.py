@@ -1,9 +1,14 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from keras_vit.evaluation.ridge import fit_ridge
+import keras_vit as kv
+from keras_vit.evaluation.ridge import Targets, fit_ridge
+from keras_vit.training import head_init
 from keras_vit.training.head_init import calibrated_head
+from tests.training.toys import NAMES, classifier, colour_images
 
 pytestmark = pytest.mark.one_backend
 CENTRES = np.random.default_rng(0).normal(size=(5, 64))
@@ -75,3 +80,38 @@ def test_a_nearly_constant_feature_gets_no_large_weight():
     features[:, 0] *= 1e-4
     kernel, _ = calibrated_head(features, one_hot(50))
     assert np.abs(kernel[0]).max() < np.abs(kernel[1:]).max()
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_sample_of_the_images_gives_the_scale_of_all(multi_label, monkeypatch):
+    targets = one_hot(2000)
+    features = features_of(targets, 0.25, 1)
+    exact = calibrated_head(features, targets, multi_label=multi_label)
+    monkeypatch.setattr(head_init, "_MAX_SCORES", 0)
+    sampled = calibrated_head(features, targets, multi_label=multi_label)
+    assert 0 < np.abs(sampled[0] / exact[0] - 1).max() < 0.3  # The noise of 256 images.
+    first, second = (features @ kernel + bias for kernel, bias in (exact, sampled))
+    assert np.mean(first.argmax(1) == second.argmax(1)) > 0.98
+    assert expit(second).mean() == pytest.approx(expit(first).mean(), abs=0.02)
+
+
+def test_the_probes_of_21843_classes_need_nothing_of_images_by_classes():
+    rng, labels = np.random.default_rng(0), np.arange(2 * 21843) % 21843
+    centres = rng.normal(size=(21843, 48)).astype("float32")
+    features = centres[labels] + rng.normal(0, 0.1, (len(labels), 48)).astype("float32")
+    tracemalloc.start()
+    kernel, bias = calibrated_head(features, Targets.one_hot(labels, 21843))
+    (accuracy,) = kv.evaluation.few_shot(features, labels, centres[:100], labels[:100], [1], 1)[1]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**29  # The targets alone would take 7 GiB.
+    probabilities = softmax(centres[:100] @ kernel + bias, axis=1)
+    assert accuracy > 0.9 and probabilities[range(100), range(100)].mean() > 0.8
+
+
+def test_the_probe_names_a_damaged_image_and_goes_on():
+    model, (images, labels) = classifier(), colour_images(12)
+    data = kv.data.from_arrays([b"not a picture", *images[1:]], labels, class_names=NAMES)
+    with pytest.warns(UserWarning, match="without an image|Skipped 1 of 12"):
+        kv.training.start_from_probe(model, data, verbose=False)
+    assert [result.top[0][0] for result in kv.classify(model, images)] == list(labels)

@@ -11,15 +11,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit import tensors
 from keras_vit.models.graph.lookup import steps_of
 
 # These differ between two builds of one model, and do not change its predictions.
 _INCIDENTAL = ("name", "seed", "trainable", "shared_object_id", "source", "keras_history")
 
 
-def fingerprint(
-    model: keras.Model, to_numpy: Callable[[keras.Variable], Any] = keras.ops.convert_to_numpy
-) -> str:
+def fingerprint(model: keras.Model, to_numpy: Callable[[keras.Variable], Any] = tensors.to_numpy) -> str:
     """A hash of every weight, and of the kinds, settings and precision of the layers."""
     digest = hashlib.sha256(json.dumps(list(_settings(model)), default=lambda x: type(x).__name__).encode())
     for variable in model.weights:

@@ -144,11 +144,12 @@ def is_as_built(model: keras.Model) -> bool:
 def _backbone_ending(metadata: Metadata) -> list[type]:
     """The classes of the layers that follow the last block of a model without a head."""
     config, options, plain = metadata.config, metadata.options, keras.layers
-    pooling = getattr(config, "pooling", "avg") if options.include_top else options.pooling
     if not isinstance(config, ViTConfig):
+        pooling = ("max" if config.max_pooling else "avg") if options.include_top else options.pooling
         norm = [plain.GroupNormalization, plain.ReLU] if config.preactivation else []
         pool = plain.GlobalAveragePooling2D if pooling == "avg" else plain.GlobalMaxPooling2D
         return [*norm, pool] if pooling else norm
+    pooling = config.pooling if options.include_top else options.pooling
     if pooling in (None, "tokens"):
         return [plain.LayerNormalization] if pooling else [plain.LayerNormalization, layers.PatchGrid]
     ending = [plain.LayerNormalization, layers.AttentionPooling if pooling == "map" else layers.TokenPooling]

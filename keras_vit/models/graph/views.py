@@ -98,14 +98,12 @@ def _pooled(model: keras.Model, output: Any) -> keras.Model:
         patches = any(
             isinstance(each, layers.PatchEmbedding) and each.output is output for each in model.layers
         )
-        prefix = 0 if patches else config.prefix_tokens
-        if metadata_of(model).options.token_merging and config.pooling != "token":
+        prefix = 0 if patches else config.tokens.prefix
+        if metadata_of(model).options.token_merging and not config.tokens.read:
             raise ValueError(
                 'Merged tokens have no plain mean; embed layer="pre_logits", or the unmerged model.'
             )
         output = (
-            output[:, 0]
-            if prefix and config.pooling == "token"
-            else keras.ops.mean(output[:, prefix:], axis=1)
+            output[:, 0] if config.tokens.read and not patches else keras.ops.mean(output[:, prefix:], axis=1)
         )
     return model if output is model.outputs[0] else view_of(model, output, "features")

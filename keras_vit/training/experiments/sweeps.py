@@ -22,6 +22,7 @@ from keras_vit.training import trainer
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.runs import resumable_fit
+from keras_vit.training.runs.continuing import kept_settings
 
 _TRAINED: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
@@ -76,6 +77,7 @@ def sweep(
         make_model = lambda: kv.ViTB16(weights="i21k", classes=train.class_names)
         rate = sweep(make_model, train, "finetune_pets").best_rate
     """
+    options = kept_settings(options.get("run_dir"), recipe, options) | options
     base = get_recipe(recipe)
     rates = [
         float(rate) for rate in (options.pop("sweep_rates", base.sweep_rates) if rates is None else rates)
@@ -116,6 +118,7 @@ def repeat(
     """
     if not isinstance(test, Dataset):
         raise ValueError(f"test must be a keras_vit data set, not a {type(test).__name__}.")
+    options = kept_settings(options.get("run_dir"), recipe, options) | options
     seeds = range(seed, seed + whole_number("runs", runs))
     return Runs(tuple(_score(make_model, train, test, recipe, f"seed_{s}", s, **options)[0] for s in seeds))
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_vit import data, layers
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import variant_of
 from keras_vit.evaluation import real
-from keras_vit.inference import iter_prepared
+from keras_vit.inference import iter_outputs
 from keras_vit.models import describe, metadata_of
 from keras_vit.models.graph.lookup import find_layers
 from keras_vit.tables import as_table
@@ -23,6 +22,7 @@ from keras_vit.training import feeding
 from keras_vit.training.experiments import transfer
 from keras_vit.training.experiments.sweeps import Runs, sweep, train_new_model
 from keras_vit.training.experiments.vtab import open_tasks, vtab
+from keras_vit.training.runs.continuing import kept_settings
 
 COLUMNS = ("imagenet", "real", "cifar10", "cifar100", "pets", "flowers", "vtab")
 
@@ -113,6 +113,7 @@ def table2(
     recipes = {name: f"finetune_{name.rstrip('01')}" for name in _SOURCES}
     if not row.startswith("B/"):  # Table 5 stays at 384 px, without averaging.
         recipes["imagenet"] = "finetune_imagenet_polyak"
+    given, options = options, kept_settings(run_dir, "finetune_cifar", options) | options
     trained = [name for name in _SOURCES if name in names or (name == "imagenet" and "real" in names)]
 
     def make_model(name: str) -> Any:
@@ -133,7 +134,9 @@ def table2(
         )
         scores = {name: figures["val_accuracy"]}
         if name == "imagenet":
-            scores["real"] = real.share_among_labels(describe(tuned), reassessed, _scores(tuned, reassessed))
+            described = describe(tuned)
+            outputs = iter_outputs(tuned, described.input, reassessed, 64, run=feeding.predict)
+            scores["real"] = real.share_among_labels(described, reassessed, outputs)
         return scores
 
     rates: dict[str, float] = {}
@@ -164,7 +167,7 @@ def table2(
                 runs=runs, seed=seed, test_images=test_images, keep_models=keep_models
             )
             results["vtab"] = vtab(
-                model, run_dir=ledger.place("vtab"), data_dir=data_dir, **shared, **options
+                model, run_dir=ledger.place("vtab"), data_dir=data_dir, **shared, **given
             ).overall
     return TableRow({name: results[name] for name in COLUMNS if name in names}, rates, row)
 
@@ -173,9 +176,3 @@ def _row_of(model: transfer.Start) -> str:
     ours = isinstance(model, keras.Model) and list(find_layers(model, layers.Preprocessor))
     variant = variant_of(metadata_of(model).config) if ours else None
     return _ROW_OF_VARIANT.get(variant or "", "L/16-21k")
-
-
-def _scores(model: keras.Model, images: data.Dataset) -> Iterator[np.ndarray]:
-    # Unlike `classify`, this works on a model that spans processes.
-    for batch in iter_prepared(model, images, 64):
-        yield from feeding.predict(model, batch, 64)

@@ -58,9 +58,7 @@ def open_ledger(
         settings["frozen_weights"] = frozen
     described = {name: recipe_and_options(model, recipe, options)[0] for name, recipe in recipes.items()}
     values = manifest.plain(
-        {"model": fingerprint(model, collectives.to_numpy), "class_weights": options.get("class_weights")}
-        | described
-        | settings
+        {"model": fingerprint(model), "class_weights": options.get("class_weights")} | described | settings
     )
     for name in recipes:
         del values[name]["remat"]  # It is exact, so a suite that ran out of memory may continue with it.

@@ -15,6 +15,7 @@ from keras_vit.tables import as_table
 from keras_vit.training.experiments import transfer
 from keras_vit.training.experiments.sweeps import Runs, train_new_model
 from keras_vit.training.recipes.recipe import Recipe
+from keras_vit.training.runs.continuing import kept_settings
 
 # The paper's Table 9: ViT-L/16 pre-trained on ImageNet-21k, in percent.
 _NATURAL, _SPECIALIZED = (90.8, 84.1, 74.1, 99.3, 92.7, 61.0, 80.9), (82.5, 95.6, 85.2, 75.3)
@@ -112,6 +113,7 @@ def vtab(
     """
     names = transfer.chosen("tasks", tasks, list(VTAB_TASKS))
     seeds = range(seed, seed + whole_number("runs", runs))
+    options = kept_settings(run_dir, recipe, options) | options
     settings = {"tuning": tuning, "test_images": test_images}
 
     def run(name: str, train: Dataset, test: Dataset, seed: int, folder: str | None) -> float:

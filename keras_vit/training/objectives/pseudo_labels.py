@@ -7,9 +7,10 @@ from typing import Any
 
 import keras
 import numpy as np
-from tqdm import tqdm
 
 from keras_vit import data
+from keras_vit.inference import iter_outputs, probabilities
+from keras_vit.models import describe
 from keras_vit.models.graph.logits import logits_of
 from keras_vit.training import class_checks, feeding
 from keras_vit.training.distributed import collectives
@@ -81,21 +82,16 @@ def with_pseudo_labels(
         raise ValueError(f"threshold={threshold!r} must be at least 0 and below 1.")
     if not train.labelled:
         raise ValueError("train has no labels; to learn from a teacher alone, pass teacher= to train().")
-    class_checks.check_classes(teacher, train, "teacher")
-    pool, logits = data.unlabelled(images, train.class_names), logits_of(teacher)
-    activation = keras.ops.sigmoid if train.multi_label else keras.ops.softmax
-    scores = []
-    with tqdm(
-        desc="Teacher", total=len(pool), unit="image", leave=False, disable=None if verbose else True
-    ) as bar:
-        for batch, _, real in data.evaluation_batches(pool, teacher, batch_size=batch_size):
-            found = feeding.predict(logits, batch, batch_size)[real > 0].astype("float32")
-            # Half precision, because millions of images times a thousand classes stay in memory.
-            scores.append(keras.ops.convert_to_numpy(activation(found)).astype("float16"))
-            bar.update(len(found))
-    guesses = np.concatenate(scores)
-    if not np.isfinite(guesses).all():
-        raise ValueError("The teacher's scores hold NaN; check its weights and the images.")
+    described = describe(teacher)
+    class_checks.check_classes(described, train, "teacher")
+    pool, title = data.unlabelled(images, train.class_names), verbose and "Teacher"
+    outputs = iter_outputs(
+        logits_of(teacher), described.input, pool, batch_size, progress=title, run=feeding.predict
+    )
+    # Half precision, because millions of images times a thousand classes stay in memory.
+    guesses = np.empty((len(pool), described.classes), "float16")
+    for row, output in zip(guesses, outputs, strict=True):
+        row[...] = probabilities(output.values, train.multi_label)
     sure = guesses.max(axis=1) >= threshold
     if not sure.any():
         raise ValueError(
