@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.data.images.decode import as_numpy
 from keras_vit.tensorflow_import import import_tensorflow
+from keras_vit.tensors import to_numpy
 
 # Layers keep their random state in variables, which workers would race for.
 _LOCK = threading.RLock()
@@ -28,7 +28,7 @@ def apply_layers(
                 images, targets = apply_layers(layer.layers, images, targets, rng)
             else:
                 images, targets = (
-                    np.array(as_numpy(x), np.float32) for x in _apply(layer, images, targets, rng)
+                    np.array(to_numpy(x), np.float32) for x in _apply(layer, images, targets, rng)
                 )
     if images.shape != shape:
         raise ValueError(

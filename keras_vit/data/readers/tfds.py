@@ -14,6 +14,7 @@ from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import check_class_names, preview
 from keras_vit.data.readers.tfds_records import RecordStore
 from keras_vit.data.readers.train_val import split_if_asked
+from keras_vit.extras import how_to_install, require
 
 # The percentage of "train" that the learning-rate sweep trains on, and the split that is scored.
 PAPER_SPLITS = {
@@ -78,13 +79,8 @@ def own_validation_split(builder: Any) -> str | None:
 
 def open_builder(name: Name, data_dir: Name | None = None, download: bool = True) -> Any:
     """TFDS's builder for `name`, with its files prepared."""
-    try:
-        import tensorflow_datasets as tfds
-    except ImportError as error:
-        raise ImportError(
-            f"{os.fspath(name)!r} is no local folder of images or CSV file, and reading it from TFDS needs "
-            'the `tfds` extra; correct the path, or run pip install ".[tfds]" in the clone of keras_vit.'
-        ) from error
+    purpose = f"{os.fspath(name)!r} is no local folder of images or CSV file, and reading it from TFDS"
+    tfds = require("tensorflow_datasets", "tfds", purpose)
     name = os.path.expanduser(name)
     if is_prepared_folder(name) or "://" in name:
         return tfds.builder_from_directory(name if "://" in name else os.path.abspath(name))
@@ -114,7 +110,7 @@ def open_builder(name: Name, data_dir: Name | None = None, download: bool = True
     except ImportError as error:
         raise ImportError(
             f"TFDS needs another package to prepare {name!r} ({error}). The `tfds` extra has TensorFlow, "
-            'SciPy and OpenCV for this step: run pip install ".[tfds]" in the clone of keras_vit.'
+            f"SciPy and OpenCV for this step: {how_to_install('tfds')}."
         ) from error
     except Exception as error:  # Each builder runs its own code, with its own errors.
         detail = " ".join(str(error).split())

@@ -16,13 +16,14 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from typing import Any
 
 import fsspec
 import numpy as np
 from tqdm import tqdm
 
 from keras_vit.data.labels import SparseLabels
+from keras_vit.extras import how_to_install
 from keras_vit.files import atomic_path, cache_folder
 
 # Part of each cache file's name, so another version's files are never read.
@@ -78,7 +79,7 @@ class RecordStore:
             record = opened(part.filename, self._stamps[number])[position]
         else:
             start, end = self._offsets[number][position : position + 2].tolist()
-            record = _read_range(part.filename, start + _HEAD.size, end - _TAIL)
+            record = filesystem(part.filename).cat_file(part.filename, start + _HEAD.size, end - _TAIL)
         return _features(record, part.filename)[self._image_key].bytes_list.value[0]
 
     def name(self, index: int) -> str:
@@ -138,40 +139,27 @@ def _features(record: bytes, filename: str) -> Any:
 
 def _stamp(filename: str) -> str:
     """Changes when a file is written again."""
-    from etils import epath
-
     if "://" in filename:
-        remote = epath.Path(filename).stat()
-        return f"{remote.length} {remote.mtime}"
+        store = filesystem(filename)
+        return f"{store.size(filename)} {store.modified(filename).timestamp()}"
     local = os.stat(filename)
     return f"{local.st_size} {local.st_mtime_ns}"
 
 
-def _open(filename: str) -> IO[bytes]:
-    from etils import epath
-
-    return epath.Path(filename).open("rb") if "://" in filename else open(filename, "rb")
-
-
-def _read_range(filename: str, start: int, end: int) -> bytes:
-    """Not through `_open`: TensorFlow's reader fetches 64 MB for each remote file that it opens."""
-    if "://" not in filename:
-        with open(filename, "rb") as file:
-            file.seek(start)
-            return file.read(end - start)
+def filesystem(path: str) -> Any:
+    """The fsspec file system that holds a local path or a URL."""
+    protocol = path.partition("://")[0] if "://" in path else "file"
     try:
-        store, path = fsspec.core.url_to_fs(filename)
+        return fsspec.filesystem(protocol)
     except ImportError as error:
         raise ImportError(
-            f'{filename} cannot be read ({error}); for gs://, run pip install ".[scale]" in the clone of '
-            "keras_vit."
+            f"{path} cannot be read ({error}); for gs://, {how_to_install('scale')}."
         ) from error
-    return store.cat_file(path, start=start, end=end)
 
 
 def _tf_records(filename: str) -> Iterator[bytes]:
     size = int(_stamp(filename).split()[0])
-    with _open(filename) as file:
+    with filesystem(filename).open(filename, "rb") as file:
         while len(head := file.read(_HEAD.size)) == _HEAD.size:
             length, _ = _HEAD.unpack(head)
             if file.tell() + length + _TAIL > size:
