@@ -41,7 +41,7 @@ def read_images(
         except ImageError as error:
             yield error
         except OSError as error:
-            yield ImageError(f"Cannot read {name}: {str(error).rstrip('.')}.")
+            yield ImageError(f"{name} is unreadable. {error}")
 
 
 def check_readable(dataset: Dataset, model_or_spec: Any) -> None:

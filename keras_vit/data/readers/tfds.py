@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
@@ -12,9 +9,9 @@ import numpy as np
 
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import check_class_names, preview
+from keras_vit.data.readers.tfds_prepare import Name, is_prepared_folder, open_builder
 from keras_vit.data.readers.tfds_records import RecordStore
 from keras_vit.data.readers.train_val import split_if_asked
-from keras_vit.extras import how_to_install, require
 
 # The percentage of "train" that the learning-rate sweep trains on, and the split that is scored.
 PAPER_SPLITS = {
@@ -25,7 +22,7 @@ PAPER_SPLITS = {
     "oxford_flowers102": (90, "test"),
 }
 
-Name = str | os.PathLike[str]
+__all__ = ["Name", "from_tfds", "is_prepared_folder", "open_builder", "own_validation_split"]
 
 
 @overload
@@ -66,69 +63,11 @@ def from_tfds(  # type: ignore[misc]
     return split_if_asked(datasets[0], validation, seed)
 
 
-def is_prepared_folder(path: Name) -> bool:
-    return os.path.isfile(os.path.join(os.path.expanduser(path), "dataset_info.json"))
-
-
 def own_validation_split(builder: Any) -> str | None:
     """The split to validate on when none is named."""
     if builder.info.name in PAPER_SPLITS:
         return "test"
     return next((name for name in ("validation", "test") if name in builder.info.splits), None)
-
-
-def open_builder(name: Name, data_dir: Name | None = None, download: bool = True) -> Any:
-    """TFDS's builder for `name`, with its files prepared."""
-    purpose = f"{os.fspath(name)!r} is no local folder of images or CSV file, and reading it from TFDS"
-    tfds = require("tensorflow_datasets", "tfds", purpose)
-    name = os.path.expanduser(name)
-    if is_prepared_folder(name) or "://" in name:
-        return tfds.builder_from_directory(name if "://" in name else os.path.abspath(name))
-    data_dir = data_dir and (
-        os.fspath(data_dir) if "://" in os.fspath(data_dir) else os.path.abspath(os.path.expanduser(data_dir))
-    )
-    try:
-        # With a version, TFDS looks at the files first, and so accepts what an older release prepared.
-        builder = tfds.builder(name if ":" in name else f"{name}:*.*.*", data_dir=data_dir)
-    except (tfds.core.DatasetNotFoundError, ValueError, AssertionError) as error:
-        # For a known data set, TFDS lists the configs or versions that it has.
-        known = not isinstance(error, tfds.core.DatasetNotFoundError)
-        raise FileNotFoundError(
-            f"{name!r} is no folder, CSV file or TFDS data set; check its spelling and TFDS_DATA_DIR."
-            + f" TFDS says: {' '.join(str(error).split())[:300]}" * known
-        ) from error
-    if builder.is_prepared():
-        return builder
-    _check_manual_files(builder, name)
-    if not download:
-        raise FileNotFoundError(
-            f"{builder.data_dir} does not hold {name!r}; pass data_dir, or download=True."
-        )
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            builder.download_and_prepare(file_format="array_record")
-    except ImportError as error:
-        raise ImportError(
-            f"TFDS needs another package to prepare {name!r} ({error}). The `tfds` extra has TensorFlow, "
-            f"SciPy and OpenCV for this step: {how_to_install('tfds')}."
-        ) from error
-    except Exception as error:  # Each builder runs its own code, with its own errors.
-        detail = " ".join(str(error).split())
-        if builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
-            detail += f" It needs a manual download. {_manual_steps(builder)}"
-        raise OSError(f"TFDS could not prepare {name!r} in {builder.data_dir}: {detail}") from error
-    return builder
-
-
-def _check_manual_files(builder: Any, name: str) -> None:
-    steps, folder = builder.MANUAL_DOWNLOAD_INSTRUCTIONS, builder.data_dir_root / "downloads" / "manual"
-    if steps and not (folder.exists() and any(folder.iterdir())):
-        raise FileNotFoundError(f"{name!r} needs a manual download. {_manual_steps(builder)}")
-
-
-def _manual_steps(builder: Any) -> str:
-    steps = " ".join(builder.MANUAL_DOWNLOAD_INSTRUCTIONS.split())
-    return f"With {builder.data_dir_root / 'downloads' / 'manual'} as manual_dir, TFDS says: {steps}"
 
 
 def _split_names(name: str, split: str, validation: str | None) -> list[str]:

@@ -1,7 +1,7 @@
 """Random access to the images and labels in TFDS's record files, without TensorFlow.
 
 A TFRecord file has no index, and in neither format can labels be read apart from images. One pass
-over each file collects both, and the result is cached.
+over each file collects both, and `tfds_index` keeps the result.
 """
 
 from __future__ import annotations
@@ -9,27 +9,21 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-import hashlib
 import itertools
 import os
 import struct
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import fsspec
 import numpy as np
-from tqdm import tqdm
 
 from keras_vit.data.labels import SparseLabels
-from keras_vit.extras import how_to_install
-from keras_vit.files import atomic_path, cache_folder
+from keras_vit.data.readers.tfds_index import Index, filesystem, indices_of
 
-# Part of each cache file's name, so another version's files are never read.
-_INDEX_VERSION = 1
 # A TFRecord is its length, a checksum of that, its bytes and a checksum of those.
 _HEAD, _TAIL = struct.Struct("<QI"), 4
+_OPEN_FILES = 10_240
 
 
 class RecordStore:
@@ -51,10 +45,11 @@ class RecordStore:
         self._title, self._parts, self._format = title, list(parts), file_format
         self._image_key, self._label_key, self._derive = image_key, label_key, derive
         self.remote = "://" in self._parts[0].filename
+        filesystem(self._parts[0].filename).invalidate_cache()
         self._starts = [0, *itertools.accumulate(part.take for part in parts)]
-        with ThreadPoolExecutor(8) as pool:
-            indexed = pool.map(self._index, parts)
-            indices = list(tqdm(indexed, f"Indexing {title}", len(parts), unit="file", delay=2))
+        with ThreadPoolExecutor(32) as pool:
+            self._stamps = list(pool.map(_stamp, (part.filename for part in parts)))
+        indices = indices_of(self._parts, self._stamps, label_key, self._scan, title)
         self._offsets = [index["offsets"] for index in indices]
         labels = [
             SparseLabels.of_sizes(index["sizes"], index["labels"]).take(
@@ -75,12 +70,18 @@ class RecordStore:
         part = self._parts[number]
         position = part.skip + index - self._starts[number]
         if self._format == "array_record":
-            opened = _remote_reader if "://" in part.filename else _local_reader
-            record = opened(part.filename, self._stamps[number])[position]
+            try:
+                record = _open_readers()(part.filename, self._stamps[number])[position]
+            except RuntimeError as error:
+                raise _damaged(part.filename, error) from error
         else:
             start, end = self._offsets[number][position : position + 2].tolist()
-            record = filesystem(part.filename).cat_file(part.filename, start + _HEAD.size, end - _TAIL)
-        return _features(record, part.filename)[self._image_key].bytes_list.value[0]
+            record = filesystem(part.filename).cat_file(
+                part.filename, start=start + _HEAD.size, end=end - _TAIL
+            )
+        if not (images := _features(record, part.filename)[self._image_key].bytes_list.value):
+            raise _damaged(part.filename)
+        return images[0]
 
     def name(self, index: int) -> str:
         return f"{self._title} #{index}"
@@ -88,25 +89,7 @@ class RecordStore:
     def signature(self, index: int) -> bytes:
         return self[index]
 
-    @functools.cached_property
-    def _stamps(self) -> list[str]:
-        return [_stamp(part.filename) for part in self._parts]
-
-    def _index(self, part: Any) -> dict[str, np.ndarray]:
-        key = f"{_INDEX_VERSION} {part.filename} {_stamp(part.filename)} {self._label_key}"
-        path = cache_folder() / "records" / f"{hashlib.sha256(os.fsencode(key)).hexdigest()}.npz"
-        # A cache that is missing, damaged or read-only costs time and nothing else.
-        with (
-            contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile),
-            np.load(path) as stored,
-        ):
-            return {name: stored[name] for name in ("offsets", "sizes", "labels")}
-        index = self._scan(part)
-        with contextlib.suppress(OSError), atomic_path(path) as temporary:
-            np.savez(temporary, offsets=index["offsets"], sizes=index["sizes"], labels=index["labels"])
-        return index
-
-    def _scan(self, part: Any) -> dict[str, np.ndarray]:
+    def _scan(self, part: Any) -> Index:
         offsets, sizes = [0], []
         labels: list[int] = []
         read = _array_records if self._format == "array_record" else _tf_records
@@ -134,7 +117,11 @@ def _features(record: bytes, filename: str) -> Any:
     try:
         return tf_example_pb2.Example.FromString(record).features.feature
     except DecodeError as error:
-        raise OSError(f"{filename} holds a damaged record; prepare the data set again.") from error
+        raise _damaged(filename) from error
+
+
+def _damaged(filename: str, cause: object = "it holds a damaged record") -> OSError:
+    return OSError(f"Cannot read {filename} ({cause}); copy it again, or prepare the data set again.")
 
 
 def _stamp(filename: str) -> str:
@@ -144,17 +131,6 @@ def _stamp(filename: str) -> str:
         return f"{store.size(filename)} {store.modified(filename).timestamp()}"
     local = os.stat(filename)
     return f"{local.st_size} {local.st_mtime_ns}"
-
-
-def filesystem(path: str) -> Any:
-    """The fsspec file system that holds a local path or a URL."""
-    protocol = path.partition("://")[0] if "://" in path else "file"
-    try:
-        return fsspec.filesystem(protocol)
-    except ImportError as error:
-        raise ImportError(
-            f"{path} cannot be read ({error}); for gs://, {how_to_install('scale')}."
-        ) from error
 
 
 def _tf_records(filename: str) -> Iterator[bytes]:
@@ -173,9 +149,7 @@ def _array_records(filename: str) -> Iterator[bytes]:
         for start in range(0, len(source), 64):
             yield from source.__getitems__(range(start, min(start + 64, len(source))))
     except RuntimeError as error:
-        raise OSError(
-            f"Cannot read {filename} ({error}); copy it again, or prepare the data set again."
-        ) from error
+        raise _damaged(filename, error) from error
 
 
 def _reader(filename: str, stamp: str = "") -> Any:
@@ -184,5 +158,16 @@ def _reader(filename: str, stamp: str = "") -> Any:
     return grain.sources.ArrayRecordDataSource(filename)
 
 
-# ImageNet has 1,024 files, which is the usual limit on open ones. Remote files are slow to open again.
-_local_reader, _remote_reader = functools.lru_cache(256)(_reader), functools.lru_cache(4096)(_reader)
+@functools.cache
+def _open_readers() -> Callable[[str, str], Any]:
+    """`_reader`, keeping as many files open as the system allows: opening one costs forty reads."""
+    import resource  # Like ArrayRecord, not on Windows.
+
+    # The usual limit is 1,024, which is the number of ImageNet's files. macOS allows no more than this.
+    soft, hard = (_OPEN_FILES if x < 0 else x for x in resource.getrlimit(resource.RLIMIT_NOFILE))
+    if soft < min(hard, _OPEN_FILES):
+        with contextlib.suppress(OSError, ValueError):
+            limits = min(hard, _OPEN_FILES), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            soft = limits[0]
+    return functools.lru_cache(min(soft, _OPEN_FILES) // 2)(_reader)

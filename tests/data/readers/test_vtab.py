@@ -106,3 +106,9 @@ def test_a_manual_download_says_how(tfds, tmp_path, name, step):
     with pytest.raises(FileNotFoundError, match="needs a manual download") as raised:
         from_tfds(name, data_dir=tmp_path)
     assert str(tmp_path / "downloads" / "manual") in str(raised.value) and step in str(raised.value)
+
+
+def test_tfds_builds_the_versions_that_were_compared_with_vtabs(tfds):
+    """In TFDS, only a new major version may change a data set's splits or images."""
+    majors = {name: tfds.builder_cls(name).VERSION.major for name in ("kitti", "dmlab", "oxford_iiit_pet")}
+    assert majors == {"kitti": 3, "dmlab": 2, "oxford_iiit_pet": 4}
