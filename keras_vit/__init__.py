@@ -54,7 +54,7 @@ from keras_vit.checkpoints import list_pretrained
 from keras_vit.config import Preprocessing, ResNetConfig, ViTConfig, hybrid_stem
 from keras_vit.data import load_image
 from keras_vit.export import export_model
-from keras_vit.inference import classify, embed, prepare
+from keras_vit.inference import classify, embed, predict, prepare
 from keras_vit.labels import decode_predictions
 from keras_vit.models import BiT, VisionTransformer, metadata_of
 from keras_vit.runtimes import load_exported
@@ -120,6 +120,7 @@ __all__ = [
     "merge_lora",
     "metadata_of",
     "models",
+    "predict",
     "prepare",
     "preprocess_input",
     "training",

@@ -31,7 +31,7 @@ class Seeds(keras.random.SeedGenerator):
 
 def seeded_dropout(rate: float, **kwargs: Any) -> keras.layers.Dropout:
     """A `Dropout` layer with a seed: without one, torch draws from a generator that no checkpoint holds."""
-    # At a rate of 0 it makes no generator of its own.
-    layer = keras.layers.Dropout(0.0, seed=random.randrange(2**30), **kwargs)
-    layer.rate, layer.seed_generator = rate, Seeds(layer.seed)
+    layer = keras.layers.Dropout(rate, seed=random.randrange(2**30), **kwargs)
+    # The layer's class is stored in files, and it takes no other generator once it is made.
+    layer.seed_generator.__class__ = Seeds
     return layer
