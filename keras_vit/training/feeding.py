@@ -11,8 +11,9 @@ from typing import Any, Self
 import keras
 import numpy as np
 
+from keras_vit.data.streams import opened
 from keras_vit.training.distributed import cluster, collectives
-from keras_vit.training.prefetch import Batches, Prefetcher, opened
+from keras_vit.training.prefetch import Batches, Prefetcher
 
 
 @contextlib.contextmanager

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import keras
@@ -127,16 +126,6 @@ class _Reader:
             self._changed.notify_all()
         self._thread.join(timeout=10)  # A read that hangs must not hold up the end of the program.
         self._ready.clear()
-
-
-@contextlib.contextmanager
-def opened(batches: Iterable[Any]) -> Iterator[Iterator[Any]]:
-    """An iterator whose threads and worker processes, if it has any, end with the block."""
-    iterator = iter(batches)
-    try:
-        yield iterator
-    finally:
-        getattr(iterator, "close", lambda: None)()
 
 
 class _Device:

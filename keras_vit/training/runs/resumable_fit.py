@@ -15,8 +15,9 @@ from typing import Any
 import keras
 
 from keras_vit.checks import check_choice, whole_number
+from keras_vit.data.streams import opened
 from keras_vit.training.distributed import checks, cluster, collectives
-from keras_vit.training.prefetch import Batches, opened
+from keras_vit.training.prefetch import Batches
 from keras_vit.training.runs import logs, state
 from keras_vit.training.runs.callback import Diverged, Plan, Supervisor, take_averages
 from keras_vit.training.runs.folder import MODEL, SETTINGS, RunFolder
