@@ -3,7 +3,7 @@
 from keras_vit.data.any_images import count_images, iter_images
 from keras_vit.data.augment.augmentation import Augmentation
 from keras_vit.data.augment.randaugment import RandAugment
-from keras_vit.data.batches import evaluation_batches, training_batches
+from keras_vit.data.batches import default_processes, evaluation_batches, training_batches
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.decode import ImageError, load_image
 from keras_vit.data.images.preprocess import prepare_image
@@ -14,6 +14,7 @@ from keras_vit.data.readers.folder import from_folder
 from keras_vit.data.readers.imagenet_real import imagenet_real
 from keras_vit.data.readers.tfds import from_tfds
 from keras_vit.data.readers.vtab import VTAB_TASKS, from_vtab
+from keras_vit.data.reading import check_readable
 from keras_vit.models.graph.input_spec import InputSpec
 
 __all__ = [
@@ -23,7 +24,9 @@ __all__ = [
     "ImageError",
     "InputSpec",
     "RandAugment",
+    "check_readable",
     "count_images",
+    "default_processes",
     "evaluation_batches",
     "from_arrays",
     "from_csv",

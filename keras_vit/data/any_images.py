@@ -12,7 +12,8 @@ from PIL import Image
 
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.decode import as_numpy, is_encoded, name_of
-from keras_vit.data.images.find import walk_images
+from keras_vit.data.images.find import refuse_archive, walk_images
+from keras_vit.tables import escaped
 
 
 def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any]]:
@@ -28,6 +29,8 @@ def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any
     if isinstance(images, Dataset):
         yield from ((images.source(index), images.raw(index)) for index in range(len(images)))
         return
+    if isinstance(images, str | os.PathLike):
+        refuse_archive(os.path.expanduser(images))
     scale = ScaleCheck()
     for position, image in enumerate(_flatten(images, channels)):
         scale.add(image)
@@ -94,7 +97,7 @@ def _flatten(images: Any, channels: int) -> Iterator[Any]:
     if isinstance(images, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(images)):
         paths = walk_images(folder)
         if (first := next(paths, None)) is None:
-            raise ValueError(f"The folder {folder} holds no images, at any depth.")
+            raise ValueError(f"The folder {escaped(folder)} holds no images, at any depth.")
         yield first
         yield from paths
     elif is_encoded(images) or isinstance(images, Image.Image):

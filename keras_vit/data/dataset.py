@@ -6,7 +6,7 @@ import hashlib
 import json
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -30,6 +30,7 @@ class Dataset:
         class_names: One name per class, in the order of the targets.
         multi_label: Whether an image may have any number of classes.
         labelled: False for the result of `unlabelled`, whose targets are all zero.
+        origin: The label file and the columns that were read, or nothing.
 
     Example:
         train, val = from_folder("parts/").split(0.2, seed=0)
@@ -44,11 +45,13 @@ class Dataset:
         multi_label: bool = False,
         labelled: bool = True,
         rows: np.ndarray | None = None,
+        origin: str = "",
     ) -> None:
         self._store, self._labels, self._rows = store, labels, rows
         self.class_names = tuple(class_names)
         self.multi_label = multi_label
         self.labelled = labelled
+        self.origin = origin
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -56,6 +59,19 @@ class Dataset:
     def __repr__(self) -> str:
         kind = "unlabelled" if not self.labelled else "multi-label" if self.multi_label else "single-label"
         return f"<Dataset of {len(self):,} images in {len(self.class_names):,} classes, {kind}>"
+
+    def summary(self) -> str:
+        """One line on what was read: images, classes with their counts, and a label file's columns."""
+        if not self.labelled:
+            return f"{len(self):,} images without labels"
+        counts = [
+            f"{name!r} {count:,}"
+            for name, count in zip(self.class_names[:10], self.class_counts(), strict=False)
+        ]
+        if more := len(self.class_names) - len(counts):
+            counts[-1] += f" and {more:,} more"
+        kind, origin = ", multi-label" * self.multi_label, self.origin and f"; from {self.origin}"
+        return f"{len(self):,} images in {len(self.class_names):,} classes{kind}: {', '.join(counts)}{origin}"
 
     @property
     def store(self) -> Store:
@@ -118,14 +134,8 @@ class Dataset:
     def subset(self, indices: Any) -> Dataset:
         """The images at `indices` (positions, a slice or a mask), in that order, with the same classes."""
         positions = self._positions(indices)
-        return Dataset(
-            self._store,
-            self._labels.take(positions),
-            self.class_names,
-            multi_label=self.multi_label,
-            labelled=self.labelled,
-            rows=positions if self._rows is None else self._rows[positions],
-        )
+        rows = positions if self._rows is None else self._rows[positions]
+        return self._over(rows, self._labels.take(positions), self.class_names)
 
     def with_classes(self, class_names: Sequence[str]) -> Dataset:
         """The same images and labels under another list of classes, matched by name."""
@@ -138,10 +148,7 @@ class Dataset:
             )
         # ImageNet has two classes called "crane", which matching by name would merge.
         values = self._labels.values if names == self.class_names else mapping[self._labels.values]
-        labels = SparseLabels(self._labels.offsets, values)
-        return Dataset(
-            self._store, labels, names, multi_label=self.multi_label, labelled=self.labelled, rows=self._rows
-        )
+        return self._over(self._rows, SparseLabels(self._labels.offsets, values), names)
 
     def split(self, validation: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Training and validation sets, with that fraction of each class and at least one image held out."""
@@ -185,18 +192,45 @@ class Dataset:
         warnings.warn(f"Skipped {len(problems):,} of {len(self):,} images: {names}. {first}", stacklevel=2)
         return self.subset(np.delete(np.arange(len(self)), list(problems)))
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, signatures: Mapping[int, bytes] | None = None) -> str:
         """A hash of the classes, all labels, their order and up to 1,024 images (of files, name and size).
 
-        Moving the data set leaves it unchanged.
+        Moving the data set leaves it unchanged. Given `signatures` stand in for those of the same positions.
         """
         digest = hashlib.sha256(json.dumps([self.class_names, self.multi_label, self.labelled]).encode())
         rows = np.arange(len(self)) if self._rows is None else self._rows
         for values in (self._labels.offsets, self._labels.values, rows):
             digest.update(values.astype("<i8").tobytes())
-        for row in rows[:: max(-(-len(self) // _FINGERPRINT_SAMPLE), 1)]:
-            digest.update(self._store.signature(int(row)))
+        for _, signature in self._signatures(signatures or {}):
+            digest.update(signature)
         return digest.hexdigest()
+
+    def signatures(self) -> dict[int, bytes]:
+        """What `fingerprint` hashes of each image that it samples, by position."""
+        return dict(self._signatures({}))
+
+    def _signatures(self, given: Mapping[int, bytes]) -> Iterator[tuple[int, bytes]]:
+        def read(position: int) -> tuple[int, bytes]:
+            return position, given[position] if position in given else self._store.signature(
+                self._row(position)
+            )
+
+        positions = range(0, len(self), max(-(-len(self) // _FINGERPRINT_SAMPLE), 1))
+        # Many at once, since each may wait for a bucket; in blocks, since each may be a whole image.
+        with ThreadPoolExecutor(64) as pool:
+            for start in range(0, len(positions), 64):
+                yield from pool.map(read, positions[start : start + 64])
+
+    def _over(self, rows: np.ndarray | None, labels: SparseLabels, names: Sequence[str]) -> Dataset:
+        return Dataset(
+            self._store,
+            labels,
+            names,
+            multi_label=self.multi_label,
+            labelled=self.labelled,
+            rows=rows,
+            origin=self.origin,
+        )
 
     def _row(self, index: int) -> int:
         position = range(len(self))[index]

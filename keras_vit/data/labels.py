@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import array
+import re
+import unicodedata
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +55,12 @@ class SparseLabels:
         return SparseLabels(
             offsets, self.values[np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])]
         )
+
+    def merged(self, groups: np.ndarray) -> SparseLabels:
+        """One row for each group, with the labels of all its rows. `groups` numbers them from 0."""
+        classes = int(self.values.max()) + 1
+        owners, values = np.divmod(np.unique(groups[self.owners()] * classes + self.values), classes)
+        return SparseLabels(np.searchsorted(owners, np.arange(groups.max() + 2)), values.astype(np.int32))
 
 
 class LabelCollector:
@@ -117,6 +126,19 @@ def sorted_names(names: Iterable[str]) -> tuple[str, ...]:
     """Alphabetical order, as in Keras, except that "2" comes before "10" if all names are numbers."""
     ordered = sorted(set(names))
     return tuple(sorted(ordered, key=int) if all(name.isdecimal() for name in ordered) else ordered)
+
+
+def warn_of_lookalikes(source: str, names: Iterable[str]) -> None:
+    first: dict[str, str] = {}
+    for name in names:
+        plain = re.sub(r"(?<=\w)[ _.-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+        if first.setdefault(plain, name) != name:
+            warnings.warn(
+                f"{source} has the labels {first[plain]!r} and {name!r}, which count as two classes; "
+                "spell them alike if they are one.",
+                stacklevel=5,
+            )
+            return
 
 
 def check_class_names(class_names: Any) -> tuple[str, ...]:

@@ -6,7 +6,8 @@ import os
 import unicodedata
 from collections.abc import Iterator
 
-from keras_vit.data.images.decode import HEIF_BRANDS
+from keras_vit.data.images.decode import HEIF_BRANDS, is_archive
+from keras_vit.tables import escaped
 
 IMAGE_SUFFIXES = frozenset(
     [
@@ -54,6 +55,20 @@ def is_image(entry: os.DirEntry[str]) -> bool:
         # A broken link is kept so that it gets reported.
         return is_file or not os.path.exists(entry)
     return is_file and _starts_like_image(entry.path)
+
+
+def refuse_archive(path: str) -> None:
+    """Raise a `ValueError` if data was given as an archive, or as a workbook, which is one too."""
+    if not os.path.isfile(path):
+        return
+    with open(path, "rb") as file:
+        if not is_archive(file.read(262)):
+            return
+    if path.lower().endswith((".xlsx", ".xlsm", ".ods", ".numbers", ".csv")):
+        raise ValueError(f"{escaped(path)} is a workbook; save its table as CSV first.")
+    if path.lower().endswith(".npz"):
+        raise ValueError(f"{escaped(path)} is an archive of arrays; load it and pass them to from_arrays.")
+    raise ValueError(f"{escaped(path)} is an archive; unpack it and pass the folder or label file in it.")
 
 
 def _starts_like_image(path: str) -> bool:

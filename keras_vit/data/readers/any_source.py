@@ -10,9 +10,12 @@ from typing import Any, Literal
 from keras_vit.checks import check_choice
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import tfds
-from keras_vit.data.readers.csv import from_csv
-from keras_vit.data.readers.folder import from_folder, own_splits
+from keras_vit.data.readers.csv import LabelFile
+from keras_vit.data.readers.folder import carried_file, read_folder, split_folder
+from keras_vit.data.readers.options import Options, Path, refuse_label_file_options
+from keras_vit.data.readers.own_splits import label_files, own_splits, rows_of
 from keras_vit.data.readers.train_val import paired
+from keras_vit.tables import escaped
 
 _TFDS_NAME = re.compile(r"[A-Za-z]\w*(/[\w=,.+-]+)?(:[\d*.]+)?")
 
@@ -27,11 +30,11 @@ def open_source(
     on_error: Literal["raise", "skip"] = "raise",
     **options: Any,
 ) -> tuple[Dataset, Dataset | None]:
-    """Training and validation sets from a folder, a CSV file, a TFDS name or a prepared TFDS folder.
+    """Training and validation sets from a folder, a label file, a TFDS name or a prepared TFDS folder.
 
     A source's own validation data (`val/` beside `train/`, the paper's TFDS test split) takes the place
     of a fraction. Without either, the second set is `None`. `validation` may also be a second folder or
-    CSV file, or a TFDS split. `options` go to the reader.
+    label file, a value of its split column, or a TFDS split. `options` go to the reader.
 
     Example:
         train, val = open_source("parts/", validation=0.2)
@@ -39,32 +42,24 @@ def open_source(
     check_choice("on_error", on_error, ("raise", "skip"))
     path = os.path.expanduser(text)
     named = os.fspath(validation) if isinstance(validation, str | os.PathLike) else None
-    shared: dict[str, Any] = dict(seed=seed, class_names=class_names, **options)
+    options = {name: value for name, value in options.items() if value is not None}
     result: Any
     if is_tfds(path):
+        refuse_label_file_options(f"the TFDS data set {escaped(path)}", options)
+        options.pop("scoring", None)
         builder = tfds.open_builder(path, options.get("data_dir"), options.get("download", True))
         own = None if "split" in options else tfds.own_validation_split(builder)
         chosen: Any = named or own or validation
-        result = tfds.from_tfds(path, validation=chosen, **shared)
+        result = tfds.from_tfds(path, validation=chosen, seed=seed, class_names=class_names, **options)
         if on_error == "skip":
             result = tuple(x.readable() for x in result) if isinstance(result, tuple) else result.readable()
     elif not os.path.exists(path):
         raise FileNotFoundError(
-            f"{path} does not exist; pass a folder of class folders, a CSV file or a TFDS name."
-        )
-    elif named and os.path.exists(named) and os.path.isdir(named) != os.path.isdir(path):
-        shared = dict(class_names=class_names, multi_label=multi_label, on_error=on_error)
-        result = paired(open_source(path, **shared)[0], open_source(named, **shared)[0])
-    elif os.path.isdir(path):
-        splits = own_splits(path)
-        chosen = named or splits.get("validation") or validation or splits.get("test")
-        if isinstance(chosen, str) and not named:
-            chosen = os.path.basename(chosen)
-        result = from_folder(
-            path, validation=validation if chosen is None else chosen, on_error=on_error, **shared
+            f"{escaped(path)} does not exist; pass a folder of class folders, a CSV file or a TFDS name."
         )
     else:
-        result = from_csv(path, validation=validation, multi_label=multi_label, on_error=on_error, **shared)
+        local = Options.of(class_names=class_names, multi_label=multi_label, on_error=on_error, **options)
+        result = _open_local(path, validation, seed, local)
     train, val = result if isinstance(result, tuple) else (result, None)
     for dataset in (train, val):
         if dataset is not None and multi_label:
@@ -72,29 +67,55 @@ def open_source(
     return train, val
 
 
+def _open_local(path: str, validation: float | Path | None, seed: int, options: Options) -> Any:
+    named = os.fspath(validation) if isinstance(validation, str | os.PathLike) else ""
+    if os.path.exists(named) and os.path.isdir(named) != os.path.isdir(path) and options.split_column is None:
+
+        def one(source: str, options: Options) -> Dataset:
+            is_listed = os.path.isfile(source) or label_files(source)
+            sets = _open_local(source, None, seed, options if is_listed else options.for_class_folders())
+            return sets[0] if isinstance(sets, tuple) else sets
+
+        return paired(one(path, options), one(named, options.for_validation()))
+    if os.path.isdir(path):
+        return read_folder(path, validation, seed, options, held_out=True)
+    return LabelFile(path, options).sets(validation, seed, held_out=True)
+
+
 def open_train_and_test(
     text: str | os.PathLike[str], test: float | str | None, **options: Any
 ) -> tuple[Dataset, Dataset | None]:
     """`open_source` for scoring: a folder's own `test/` also takes the place of a fraction."""
     path = os.path.expanduser(text)
-    has_own = not isinstance(test, str) and os.path.isdir(path) and len(own_splits(path)) > 1
-    return open_source(text, None if has_own else test, **options)
+    has_own = options.get("split_column") is not None or (os.path.isdir(path) and len(own_splits(path)) > 1)
+    if has_own and not isinstance(test, str) and (pair := open_source(text, None, **options))[1] is not None:
+        return pair
+    return open_source(text, test, **options)
 
 
 def open_test_set(text: str | os.PathLike[str], split: str | None = None, **options: Any) -> Dataset:
-    """A source's held-out split, or all of it if it has none. `split` names another of a TFDS data set."""
+    """A source's held-out split, or all of it if it has none.
+
+    `split` names another: a TFDS split, a folder beside `train/`, or a value of a label file's split column.
+    """
     path = os.path.expanduser(text)
     if is_tfds(path):
         # Opening the training split as well would index all of ImageNet.
         builder = tfds.open_builder(path, options.get("data_dir"))
         options["split"] = split or tfds.own_validation_split(builder) or "train"
-    elif split or options.get("data_dir"):
-        raise ValueError(
-            f"A split and a data_dir are for TFDS, and {path} is local; pass the folder to score."
-        )
-    else:
-        options.pop("data_dir", None)
-    everything, held_out = open_source(path, **options)
+    elif options.pop("data_dir", None):
+        raise ValueError(f"A data_dir is for TFDS, and {escaped(path)} is local; pass the folder to score.")
+    elif split and os.path.isdir(path) and (folder := split_folder(path, split)):
+        path = folder
+    elif split:
+        local = Options.of(scoring=True, **options)
+        if not (file := carried_file(path, local) if os.path.isdir(path) else LabelFile(path, local)):
+            raise ValueError(
+                f"{escaped(path)} has no split {split!r}; a split is for TFDS, a folder of splits or a "
+                "label file's split column, so pass the folder to score."
+            )
+        return file.dataset(rows_of(file.table.name, file.splits, split)[1])
+    everything, held_out = open_source(path, scoring=True, **options)
     return held_out or everything
 
 
@@ -104,5 +125,7 @@ def is_tfds(text: str) -> bool:
         return tfds.is_prepared_folder(text)
     if "://" in text:
         return True
-    is_path = text.lower().endswith((".csv", ".tsv", ".txt")) or os.path.isdir(os.path.dirname(text))
+    is_path = text.lower().endswith((".csv", ".tsv", ".txt", ".jsonl")) or os.path.isdir(
+        os.path.dirname(text)
+    )
     return not is_path and bool(_TFDS_NAME.fullmatch(text))

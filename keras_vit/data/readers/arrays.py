@@ -15,6 +15,7 @@ from keras_vit.data.images.decode import as_numpy
 from keras_vit.data.labels import LabelCollector, SparseLabels, check_class_names
 from keras_vit.data.readers.train_val import split_if_asked
 from keras_vit.data.stores import FileStore, MemoryStore, Store
+from keras_vit.tables import escaped
 
 
 @overload
@@ -74,7 +75,7 @@ def unlabelled(images: Any, class_names: Sequence[str] = ()) -> Dataset:
     store: Store
     if isinstance(images, str | os.PathLike):
         if not os.path.exists(os.path.expanduser(images)):
-            raise FileNotFoundError(f"{os.fspath(images)} does not exist; pass a folder of images.")
+            raise FileNotFoundError(f"{escaped(os.fspath(images))} does not exist; pass a folder of images.")
         store = FileStore(paths=(str(path) for path, _ in iter_images(images)))
     elif len(getattr(images, "shape", ())) == 4:
         store = _store_of(images)

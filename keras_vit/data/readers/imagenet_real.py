@@ -15,6 +15,7 @@ from keras_vit.data.labels import SparseLabels
 from keras_vit.data.readers import tfds
 from keras_vit.data.stores import FileStore
 from keras_vit.labels import imagenet_wnids
+from keras_vit.tables import escaped
 
 _SOURCE = "https://github.com/google-research/reassessed-imagenet"
 _NUMBERED = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
@@ -45,11 +46,13 @@ def imagenet_real(
         match = _NUMBERED.search(os.path.basename(path))
         if not match or not 1 <= (number := int(match[1])) <= len(lists):
             raise ValueError(
-                f"{path} is not one of ILSVRC2012_val_00000001 to {len(lists):08}, the images that "
+                f"{escaped(path)} is not one of ILSVRC2012_val_00000001 to {len(lists):08}, the images that "
                 f"{os.fspath(labels)} describes; pass the validation folder, with its original file names."
             )
         if paths.setdefault(number, path) != path:
-            raise ValueError(f"{paths[number]} and {path} are the same validation image; remove one.")
+            raise ValueError(
+                escaped(f"{paths[number]} and {path} are the same validation image; remove one.")
+            )
     if not paths:
         raise ValueError(f"The folder {folder} holds no images, at any depth.")
     chosen = [sorted(set(lists[number - 1])) for number in sorted(paths)]

@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import preview, sorted_names
+from keras_vit.tables import escaped
 
 # Looking for copies touches every file, which would delay the start of a large run.
 _MAX_FILES_COMPARED = 100_000
@@ -69,7 +70,7 @@ def _warn_of_copies(train: Dataset, val: Dataset) -> None:
     if copies:
         warnings.warn(
             f"{len(copies):,} of {len(val):,} validation files are copies of training files, which flatters "
-            f"the score; for example, {copies[0][0]} equals {copies[0][1]}.",
+            f"the score; for example, {escaped(copies[0][0])} equals {escaped(copies[0][1])}.",
             stacklevel=4,
         )
 

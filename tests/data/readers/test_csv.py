@@ -1,12 +1,14 @@
 import csv
 import io
+import json
 import os
+import shutil
 import unicodedata
 
 import pytest
 from PIL import Image
 
-from keras_vit.data import from_csv, open_source
+from keras_vit.data import from_csv, from_folder, open_source, open_test_set, unlabelled
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("error")]
 
@@ -74,13 +76,22 @@ SAME_AS_CLEAN = {
     "letter case": CLEAN.replace("img/a.png", "IMG/A.PNG").replace("é.png", "É.png"),
     "accents from macos": unicodedata.normalize("NFD", CLEAN),
     "no extensions": CLEAN.replace(".png", ""),
+    "utf-32": CLEAN.encode("utf-32"),
+    "spaces": rewritten(lambda _, *row: row, delimiter=" "),
+    "a note of several lines": rewritten(lambda n, *row: [*row, 'one, "two"\nthree' if n else "note"]),
+    "an inch mark": rewritten(lambda n, *row: [*row, "@" if n else "size"]).replace("@", 'a 5" nail'),
+    "paths from the folder above": CLEAN.replace("img/", "{folder}/img/"),
+    "json lines": "\n".join(
+        json.dumps({"label": v[0], "file_name": k, "n": None}) for k, v in SINGLE.items()
+    ),
     "bare names": CLEAN.replace("img/", ""),
 }
 
 
 @pytest.mark.parametrize("variant", SAME_AS_CLEAN)
-def test_files_as_people_save_them(save, variant):
-    data = from_csv(save(SAME_AS_CLEAN[variant]))
+def test_files_as_people_save_them(save, variant, tmp_path):
+    content = SAME_AS_CLEAN[variant]
+    data = from_csv(save(content.replace("{folder}", tmp_path.name) if isinstance(content, str) else content))
     assert listed(data) == SINGLE
     assert (len(data), data.class_names, data.multi_label) == (4, ("bébé", "cat", "sea lion"), False)
 
@@ -88,7 +99,8 @@ def test_files_as_people_save_them(save, variant):
 def test_windows_encodings(save):
     with pytest.warns(UserWarning, match="Windows-1252"):
         assert listed(from_csv(save(CLEAN.encode("cp1252")))) == SINGLE
-    assert listed(from_csv(save(CLEAN.encode("cp850")), encoding="cp850")) == SINGLE
+    for encoding in ("cp850", "latin-1", "utf-8-sig", "mac_roman"):
+        assert listed(from_csv(save(CLEAN.encode(encoding)), encoding=encoding)) == SINGLE
 
 
 def test_absolute_paths_and_another_root(save, tmp_path):
@@ -112,6 +124,15 @@ def table(header, *cells):
         (table("image,labels", '"cat, dog"', "dog", "", "cat"), {}),
         (table("image,label", '"cat,dog"', "dog", "", "cat"), dict(multi_label=True)),
         (table("image,tags", "cat dog", "dog", "", "cat"), dict(separator=" ")),
+        (table("image,tags", "cat dog", "dog", "", "cat"), dict(multi_label=True)),
+        (table("image,y", "[cat dog]", "[dog]", "[]", "[cat]"), dict(separator=" ")),
+        (table("image,y", '"[cat, dog]"', "[dog]", "[]", "[cat]"), {}),
+        (table("image,y", "['cat' 'dog']", "\"('dog',)\"", "[]", "{'cat'}"), {}),
+        (table("image,dog,cat", "1,1", "1,-1", "-1,-1", "-1,1"), {}),
+        (table("image,dog,cat", "1.0,1.0", "1.0,-1.0", ",NaN", "0.0,1.0"), dict(uncertain="negative")),
+        (table("image,dog,cat", "-1.0,1.0", "1.0,", ",NaN", "0.0,-1.0"), dict(uncertain="positive")),
+        ('4\ndog cat\na.png  1  1\n"b b.png" 1 -1\né.png -1 -1\nd.png -1  1', {}),
+        ("\n".join(json.dumps({"file_name": k, "labels": v}) for k, v in SEVERAL.items()), {}),
         (table("image,labels", "cat,dog", "dog", "", "cat"), {}),
         (table("", "cat,dog", "dog", "", "cat"), {}),
         (table("image,y", "\"['cat', 'dog']\"", "['dog']", "[]", "['cat']"), {}),
@@ -153,8 +174,18 @@ def test_single_labels_in_other_forms(save):
         (table("image,colour,kind", "red,cat", "tan,dog"), "'colour', 'kind'.*label_columns"),
         (table("", "red,cat", "tan,dog"), "label_columns"),
         (table("image,label", '"cat,dog"', "dog"), "'cat,dog' .* one label or several"),
-        (table("image,tags", "cat dog", "dog"), "'cat dog' .* separator"),
         (table("image,cat,dog", "1,0", "0,1", "1,1", "0,2"), "Line 5 .* '2' under 'dog'"),
+        (table("image,label,note", "cat,ok", 'dog,"blurry', "cat,ok"), "line 3 .* close its quote"),
+        (table("image,label,note", 'cat,"', 'dog,"', "cat,ok"), "line 2 .* close its quote"),
+        ('"Pets\n' + CLEAN, "line 1 .* close its quote"),
+        ('note,image,label\n"x,img/a,cat\n"y,img/d,dog\nz,img/é,cat', "line 2 .* close its quote"),
+        (table("image,cat,dog", "1,", "-1,1"), "Line 3 .* '-1' under 'cat'.*uncertain="),
+        (table("image,cat,dog", "0.9,0.1", "0.2,0.8"), "'0.9' under 'cat'"),
+        (table("image,button,label,zip", "1,1,0", "0,0,1"), "label_columns"),
+        (table("image,Fold,Hole,Stain", "1,1,0", "1,0,0", "0,0,1"), "label_columns"),
+        (table("image,label", "[0 1 0]", "[1 0 0]"), "row of flags"),
+        ('{"file_name": "img/a.png", "label": 1}\n{"file', "Line 2 .* not a JSON object"),
+        (bytes(range(256)), "is not text"),
         (CLEAN + "img/a.png,dog", "Lines 2 and 6 .* different labels"),
         (CLEAN + "img/z.png,dog", r"Line 6 .*img/z\.png"),
         (CLEAN + "Total,4", "Line 6 .*Total"),
@@ -205,3 +236,163 @@ def test_a_column_that_marks_the_split_is_no_class(save):
 def test_numbers_parted_by_spaces_are_several_labels(save):
     data = from_csv(save("Id,Target\nimg/a.png,16 0\nimg/d.png,7\n"))
     assert listed(data) == {"img/a.png": ["0", "16"], "img/d.png": ["7"]}
+
+
+@pytest.mark.parametrize("header", ["tags", "label"])
+def test_tags_with_spaces_are_pointed_out(save, header):
+    path = save(table(f"image,{header}", "cat dog", "dog", "cat"))
+    with pytest.warns(UserWarning, match=r"'cat dog' .* one label; pass multi_label=True or separator"):
+        assert from_csv(path).class_names == ("cat", "cat dog", "dog")
+    assert from_csv(path, multi_label=False).class_names == from_csv(path, separator=";").class_names
+
+
+def test_names_with_spaces_stay_whole_where_rows_explain_multi_label(save):
+    data = from_csv(save(CLEAN + "img/a.png,sea lion"), multi_label=True)
+    assert listed(data) == SINGLE | {"img/a.png": ["cat", "sea lion"]}
+
+
+@pytest.mark.parametrize("multi_label", [None, True, False])
+def test_words_in_brackets_are_one_label(save, multi_label):
+    data = from_csv(save(table("image,label", "[no defect]", "crack")), multi_label=multi_label)
+    assert data.class_names == ("[no defect]", "crack")
+
+
+@pytest.mark.parametrize("label", ["a;b", "a|b", "a, b", "1 2", "[a, b]"])
+def test_multi_label_false_never_splits(save, label):
+    assert label in from_csv(save(table("image,labels", f'"{label}"', "3")), multi_label=False).class_names
+
+
+@pytest.mark.parametrize(
+    "header", ["crack,knot,split", "Fold,Hole,Stain", "button,label,zip", "class_0,class_1,other"]
+)
+def test_a_one_hot_column_is_a_class_whatever_its_name(save, header):
+    data = from_csv(save(table(f"filename,{header}", "1,0,0", "0,1,0", "0,0,1")))
+    assert (data.class_names, data.labels.tolist()) == (tuple(header.split(",")), [0, 1, 2])
+
+
+def test_uncertain_rows_can_be_left_out_and_one_column_can_be_a_class(save):
+    path = save(table("image,age,dog,cat", "3,1,", "4,-1,1", "5,,1"))
+    data = from_csv(path, label_columns=["dog", "cat"], uncertain="skip")
+    assert listed(data) == {FILES[0]: ["dog"], FILES[2]: ["cat"]}
+    assert from_csv(path, label_columns="2", uncertain="positive").targets([0, 1, 2]).tolist() == [
+        [1],
+        [1],
+        [0],
+    ]
+
+
+def numbered(folder, numbers):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in numbers:
+        Image.new("L", (2, 2), number).save(folder / f"{number}.png")
+
+
+def shades(data):
+    return {int(data.image(i)[0, 0, 0]): data.class_names[data.labels[i]] for i in range(len(data))}
+
+
+@pytest.mark.parametrize("header", ["id,fname,label", ",image,label", ",Datei,Tier", "image_id,path,label"])
+def test_row_numbers_are_not_taken_for_images(save, tmp_path, header):
+    numbered(tmp_path, range(10))
+    assert shades(from_csv(save(f"{header}\n0,7.png,cat\n1,3.png,dog\n2,7.png,cat"))) == {7: "cat", 3: "dog"}
+
+
+@pytest.mark.parametrize(
+    "content", ["id,Datei,label\n0,7.png,cat", "id,fname,label\n0,gone.png,cat", "7,1\n8,0\n9,1"]
+)
+def test_two_readings_of_numbers_are_an_error(save, tmp_path, content):
+    numbered(tmp_path, range(10))
+    with pytest.raises(ValueError, match="image_column="):
+        from_csv(save(content))
+
+
+def test_one_class_for_each_image_is_an_error_unless_it_is_meant(save, tmp_path):
+    numbered(tmp_path, range(20))
+    path = save("image,text\n" + "".join(f"{i}.png,photo{i % 18}\n" for i in range(20)))
+    with pytest.raises(ValueError, match=r"18 classes for 20 images under 'text'.*label_columns="):
+        from_csv(path)
+    assert len(from_csv(path, class_names=open_test_set(path).class_names)) == 20
+
+
+@pytest.mark.parametrize(
+    "folders", [("part_1", "part_2"), ("a/images", "b/images"), (".", "x"), ("labels", "x")]
+)
+def test_bare_names_may_lie_in_several_folders_if_each_is_unique(save, tmp_path, folders):
+    numbered(tmp_path / folders[0], [1, 2])
+    numbered(tmp_path / folders[1], [3])
+    path = save("image_id,label\n1,cat\n2,dog\n3,cat")
+    assert shades(from_csv(path)) == shades(from_csv(path, root=tmp_path)) == {1: "cat", 2: "dog", 3: "cat"}
+    numbered(tmp_path / "masks/deep", [3])
+    with pytest.raises((ValueError, OSError), match=r"Line 4 .* '3', which"):
+        from_csv(path)
+
+
+def test_a_missing_training_image_is_not_taken_from_the_test_folder(save, tmp_path):
+    numbered(tmp_path / "train", [1, 2])
+    numbered(tmp_path / "test", [1, 2, 3])
+    with pytest.raises(FileNotFoundError, match="Line 4"):
+        from_csv(save("id,label\n1,cat\n2,dog\n3,cat", "train.csv"))
+
+
+def test_a_split_column(save, tmp_path):
+    numbered(tmp_path, range(8))
+    splits = ["train"] * 4 + ["Valid"] * 2 + ["test"] * 2
+    rows = [f"{i}.png,{'ab'[i % 2]},{split},{i // 4}" for i, split in enumerate(splits)]
+    path = save("\n".join(["image,label,split,fold", *rows]))
+
+    def numbers(*sets):
+        return [sorted(shades(data)) for data in sets]
+
+    with pytest.warns(UserWarning, match=r"marks rows as 'test'.*split_column='split'"):
+        assert len(from_csv(path)) == 8
+    assert numbers(from_csv(path, split_column="split")) == [[0, 1, 2, 3]]
+    for pair in (from_csv(path, validation="val"), open_source(path, 0.5, split_column="split")):
+        assert numbers(*pair) == [[0, 1, 2, 3], [4, 5]]
+    assert numbers(*from_csv(path, validation="test")) == [[0, 1, 2, 3], [6, 7]]
+    assert numbers(open_test_set(path, "test"), open_test_set(path, split_column="split")) == [[6, 7], [4, 5]]
+    assert numbers(*from_csv(path, split_column="fold", validation=0)) == [[4, 5, 6, 7], [0, 1, 2, 3]]
+    with pytest.raises(ValueError, match="its splits are 'test', 'train', 'valid'"):
+        from_csv(path, split_column="split", validation="other")
+    with pytest.raises(ValueError, match="pass validation="):
+        from_csv(path, split_column="fold")
+    # Test rows need no labels, and a fraction never draws on them.
+    path = save("\n".join(["image,label,split,fold", *rows[:4], "6.png,,test,1"]))
+    train, val = numbers(*open_source(path, 0.5, split_column="split"))
+    assert sorted(train + val) == [0, 1, 2, 3]
+
+
+def test_a_column_of_yes_and_no_can_mark_the_split(save, tmp_path):
+    numbered(tmp_path, range(3))
+    path = save("name,label,is_valid\n0.png,a,False\n1.png,a,True\n2.png,a,False")
+    assert [list(shades(x)) for x in open_source(path, split_column="is_valid")] == [[0, 2], [1]]
+
+
+def test_the_summary_says_what_was_read(save):
+    data = from_csv(path := save(CLEAN))
+    assert data.subset([0, 1, 3]).summary() == (
+        f"3 images in 3 classes: 'bébé' 0, 'cat' 2, 'sea lion' 1; from {path}, "
+        "images in column 'image', labels in 'label'"
+    )
+
+
+@pytest.mark.parametrize("format", ["zip", "tar", "gztar"])
+@pytest.mark.parametrize("read", [from_csv, from_folder, open_source, open_test_set, unlabelled])
+def test_an_archive_is_called_one(save, tmp_path, read, format):
+    with pytest.raises(ValueError, match="is an archive; unpack it"):
+        read(shutil.make_archive(tmp_path / "photos", format, tmp_path, "img"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "image,a\x1b,b\nimg/a.png,x1,y1",
+        CLEAN + "z\x1b[2J.png,cat",
+        CLEAN + "img/a.png,\x1b",
+        "a\x1b.png,cat",
+    ],
+)
+def test_control_characters_stay_text(save, content):
+    with pytest.raises((ValueError, OSError)) as caught:
+        from_csv(save(content, "a\x1b[2J\n.csv"))
+    assert str(caught.value).isprintable()

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import unicodedata
@@ -7,7 +8,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_vit.data import ImageError, InputSpec, evaluation_batches, from_folder, open_source, unlabelled
+from keras_vit.data import (
+    ImageError,
+    InputSpec,
+    evaluation_batches,
+    from_folder,
+    open_source,
+    open_test_set,
+    unlabelled,
+)
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("error")]
 
@@ -83,7 +92,18 @@ def test_empty_classes_and_loose_images_are_reported(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [("train", "val"), ("Training", "Validation"), ("train", "test")]
+    ("first", "second"),
+    [
+        ("train", "val"),
+        ("Training", "Validation"),
+        ("train", "test"),
+        ("training_set", "test_set"),
+        ("seg_train", "seg_test"),
+        ("TrainData", "Validation Images"),
+        ("train2017", "val2017"),
+        ("trainset", "testset"),
+        ("train_augmented", "test"),
+    ],
 )
 def test_a_folders_own_split(tmp_path, first, second):
     names = [[f"{split}/{name}" for name in CLEAN] for split in (first, second)]
@@ -162,7 +182,7 @@ def test_folders_of_another_shape_are_explained(tmp_path, names, message):
 
 
 def test_a_missing_source_is_named(tmp_path):
-    for read in (from_folder, open_source, unlabelled):
+    for read in (from_folder, open_source, open_test_set, unlabelled):
         with pytest.raises(FileNotFoundError, match="nothing"):
             read(tmp_path / "nothing")
 
@@ -174,3 +194,98 @@ def test_moving_the_folder_or_the_program_changes_nothing(tmp_path, monkeypatch)
     monkeypatch.chdir("a")
     assert data.source(0) == "a/cat/1.png" and (data.image(0) == pool.image(0)).all()
     assert data.fingerprint() == from_folder(tmp_path / "b").fingerprint()
+
+
+def test_splits_unpacked_into_folders_of_their_own_name(tmp_path):
+    write(tmp_path, [f"{x}/{x}/{name}" for x in ("seg_train", "seg_test") for name in CLEAN])
+    write(tmp_path, ["seg_pred/seg_pred/1.png"])
+    for train, test in (open_source(tmp_path), from_folder(tmp_path, validation="seg_test")):
+        assert train.class_names == ("cat", "dog") and (len(train), len(test)) == (4, 4)
+    assert "seg_test" in open_test_set(tmp_path, "test").source(0)
+
+
+def test_classes_may_be_named_like_splits_but_splits_are_never_classes(tmp_path):
+    names = ("bullet_train", "cat", "test_tube")
+    assert from_folder(write(tmp_path / "a", [f"{name}/1.png" for name in names])).class_names == names
+    for splits in (("val", "test"), ("train_a", "train_b", "test")):
+        with pytest.raises(ValueError, match="pass one"):
+            from_folder(write(tmp_path / splits[0], [f"{x}/{name}" for x in splits for name in CLEAN]))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["ill/images/1.png", "ill/masks/1.png", "well/images/1.png"],
+        ["images/1.png", "masks/1.png"],
+        ["nut/train/good/1.png", "nut/ground_truth/cut/1.png", "pill/train/good/1.png"],
+        ["ill/1.png", "ill/1_mask.png", "well/1.png"],
+    ],
+)
+def test_masks_are_pointed_out(tmp_path, names):
+    with pytest.warns(UserWarning, match="(mask|ground_truth).* look like segmentation masks"):
+        assert len(from_folder(write(tmp_path, names))) == len(names)
+
+
+def test_a_mask_can_be_a_class(tmp_path):
+    assert len(from_folder(write(tmp_path, ["mask/1.png", "no_mask/1.png"])).class_names) == 2
+
+
+def carry(folder, name, labels):
+    """Images, and the label file that Hugging Face or Roboflow would write for them."""
+    write(folder, labels)
+    lines = {
+        "metadata.csv": ["file_name,label", *(f"{k},{v}" for k, v in labels.items())],
+        "metadata.jsonl": [json.dumps({"file_name": k, "label": v}) for k, v in labels.items()],
+        "_classes.csv": ["filename, a, b", *(f"{k}, {v == 'a':d}, {v == 'b':d}" for k, v in labels.items())],
+    }
+    (folder / name).write_text("\n".join(lines[name]))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl", "_classes.csv"])
+def test_folders_that_carry_their_labels(tmp_path, name):
+    train, test = {"1.png": "b", "x/2.png": "a"}, {"1.png": "a", "2.png": "b"}
+    carry(tmp_path / "train", name, train)
+    assert listed(from_folder(tmp_path), tmp_path / "train") == train
+    carry(tmp_path / "test", name, test)
+    for pair in (open_source(tmp_path), from_folder(tmp_path / "train", validation=tmp_path / "test")):
+        assert [listed(pair[0], tmp_path / "train"), listed(pair[1], tmp_path / "test")] == [train, test]
+    assert listed(open_test_set(tmp_path), tmp_path / "test") == test
+
+
+def test_one_label_file_for_all_splits(tmp_path):
+    labels = {"train/1.png": "a", "train/2.png": "b", "test/1.png": "b", "test/2.png": "a"}
+    train, test = open_source(carry(tmp_path, "metadata.csv", labels))
+    assert listed(train, tmp_path) | listed(test, tmp_path) == labels and "test" in test.source(0)[-11:]
+
+
+def test_a_label_file_decides_unless_it_only_repeats_the_class_folders(tmp_path):
+    clean = from_folder(write(tmp_path, CLEAN)).fingerprint()
+    assert (
+        from_folder(carry(tmp_path, "metadata.csv", dict(zip(CLEAN, "1100", strict=True)))).fingerprint()
+        == clean
+    )
+    labels = dict(zip(CLEAN, "abab", strict=True))
+    assert listed(from_folder(carry(tmp_path, "metadata.csv", labels)), tmp_path) == labels
+    (tmp_path / "metadata.csv").write_text("file_name,age,site\ncat/1.png,3,x")
+    with pytest.warns(UserWarning, match="taken as the classes. Cannot tell which columns"):
+        assert from_folder(tmp_path).fingerprint() == clean
+    assert from_folder(tmp_path, label_columns="site").class_names == ("x",)
+
+
+def test_what_does_not_fit_a_folder_is_named(tmp_path):
+    with pytest.raises(ValueError, match="label_columns='dx' is for a label file"):
+        open_source(write(tmp_path / "classes", CLEAN), label_columns="dx")
+    for name in ("metadata.csv", "metadata.jsonl"):
+        carry(tmp_path / "two", name, {"1.png": "a"})
+    with pytest.raises(ValueError, match="pass the one to read"):
+        open_source(tmp_path / "two")
+    (write(tmp_path / "kaggle", ["train_images/1.png", "test_images/1.png"]) / "train.csv").touch()
+    with pytest.raises(ValueError, match=r"If the labels are in a file, pass that: .*train\.csv"):
+        open_source(tmp_path / "kaggle")
+
+
+def test_control_characters_in_folder_names_stay_text(tmp_path):
+    with pytest.raises(ValueError) as caught:
+        from_folder(write(tmp_path / "\x1b[2J", ["a\n/1.png"]), class_names=["b"])
+    assert str(caught.value).isprintable()

@@ -1,0 +1,249 @@
+"""A label file as a table: its rows, its header, and the column that names the images."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import io
+import itertools
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import charset_normalizer
+
+from keras_vit.data.images.find import refuse_archive
+from keras_vit.data.images.locate import FileFinder, file_finders, has_image_suffix, locate
+from keras_vit.data.labels import preview
+from keras_vit.data.readers.options import Column, Options
+from keras_vit.tables import escaped
+
+# A line number and the cells on that line.
+Row = tuple[int, list[str]]
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_SAMPLE_ROWS = 200
+_FILE = r"[# ]*(image|img|photo|picture|file|f(?=name|path)|(?=path))[ _.-]?(file)?[ _.-]?"
+_FILE_HEADER = re.compile(_FILE + "(name|path|index)?s?", re.IGNORECASE)
+_ID_HEADER = re.compile(f"({_FILE})?id|name", re.IGNORECASE)
+LABEL_HEADER = re.compile(r"(label|class|category|tag|target)[ _-]?(name)?", re.IGNORECASE)
+LABELS_HEADER = re.compile(r"labels|classes|categories|tags|targets", re.IGNORECASE)
+_NO_IMAGE_HEADER = re.compile(f"{LABEL_HEADER.pattern}|{LABELS_HEADER.pattern}|mask.*|thumb.*", re.IGNORECASE)
+
+
+@dataclass
+class Table:
+    """`name` is the path as messages show it, `header` may be empty, and `files` are each row's matches."""
+
+    name: str
+    header: list[str]
+    rows: list[Row]
+    image: int = 0
+    root: str = ""
+    files: list[list[str]] = field(default_factory=list)
+
+    @functools.cached_property
+    def width(self) -> int:
+        return len(self.header) or max(len(cells) for _, cells in self.rows)
+
+    def title(self, column: int) -> str:
+        return cell(self.header, column)
+
+    def titles(self, columns: list[int]) -> str:
+        return preview([self.title(column) or column for column in columns], limit=20)
+
+    def cell(self, row: int, column: int) -> str:
+        return cell(self.rows[row][1], column)
+
+    def cells(self, column: int, limit: int | None = None) -> list[str]:
+        return [cell(cells, column) for _, cells in self.rows[:limit]]
+
+    def where(self, row: int) -> str:
+        return f"Line {self.rows[row][0]} of {self.name}"
+
+    def position(self, option: str, column: Column) -> int:
+        found = [c for c, title in enumerate(self.header) if title == column] or [
+            c for c, title in enumerate(self.header) if title.casefold() == str(column).strip().casefold()
+        ]
+        if len(found) == 1 and isinstance(column, str):
+            return found[0]
+        if str(column).isdecimal() and int(column) < self.width:
+            return int(column)
+        raise ValueError(
+            f"{option}={column!r} fits {len(found)} columns of {self.name}, whose columns are "
+            f"{self.titles(list(range(self.width)))}; pass one header, or a position from 0."
+        )
+
+
+def cell(cells: list[str], column: int) -> str:
+    return cells[column] if column < len(cells) else ""
+
+
+def read_table(path: str, options: Options) -> Table:
+    name, text = escaped(path), _text(path, options.encoding)
+    records = list(_json_rows(name, text)) if re.match(r'\s*\{\s*"', text) else []
+    lines = list(itertools.islice(filter(str.strip, io.StringIO(text, newline=None)), _SAMPLE_ROWS))
+    if not lines:
+        raise ValueError(f"{name} is empty; it needs one row of image path and label per image.")
+    # Line by line, so that a stray quote cannot hide the delimiter.
+    samples = {d: [x for line in lines for x in _csv_rows(name, line[:100_000], d)] for d in ",;\t| "}
+    ranked = dict(sorted(samples.items(), key=lambda sample: _merit(*sample), reverse=True))
+    samples = {"": records[:_SAMPLE_ROWS]} if records else ranked
+    finders = file_finders(path, options.root)
+    for index, finder in enumerate(finders):
+        fitting = (d for d, rows in samples.items() if any(finder.matches(x) for _, row in rows for x in row))
+        if (delimiter := next(fitting, None)) is None:
+            continue
+        table = _with_header(
+            name, records or list(_csv_rows(name, text, delimiter, finder)), finder, delimiter
+        )
+        if (image := _image_column(table, finder, options.image_column)) is not None:
+            rows = [
+                (line, cells)
+                for line, cells in table.rows
+                if cells != table.header and (cells[0][:1] != "#" or finder.is_name(cell(cells, image)))
+            ]
+            return Table(
+                name, table.header, rows, image, *locate([cell(x, image) for _, x in rows], finders[index:])
+            )
+    named = [x for rows in samples.values() for _, cells in rows for x in cells if has_image_suffix(x)]
+    raise FileNotFoundError(
+        f"The first rows of {name} name no image under {escaped(finders[0].root or '.')}"
+        f"{f', not even {named[0][:200]!r}' if named else ''}; correct the paths, or pass root=... "
+        "for the folder they start from, or encoding=... if the file is not UTF-8."
+    )
+
+
+def _merit(delimiter: str, rows: list[Row]) -> tuple[bool, bool, int]:
+    """A delimiter should lay a header bare and divide many rows. Spaces also divide names and titles."""
+    divided = [cells for _, cells in rows if len(cells) > 1]
+    has_header = any(_FILE_HEADER.fullmatch(x) or _ID_HEADER.fullmatch(x) for row in divided[:9] for x in row)
+    return bool(divided) and delimiter != " ", has_header, len(divided)
+
+
+def _text(path: str, encoding: str | None) -> str:
+    refuse_archive(path)
+    with open(path, "rb") as file:
+        data = file.read()
+    advice = "save its table as CSV in UTF-8, or pass encoding=..."
+    try:
+        # Only the first characters are judged as prose, since rows of codes look like noise in any encoding.
+        text = (
+            data.decode(encoding)
+            if encoding
+            else charset_normalizer.from_bytes(
+                data,
+                steps=1,
+                chunk_size=16,
+                threshold=99,
+                cp_isolation=_ENCODINGS,
+                preemptive_behaviour=False,
+            ).best()
+        )
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"Cannot read {escaped(path)} as {encoding!r} ({error}); {advice}") from error
+    if text is None or "\0" in str(text):
+        raise ValueError(f"{escaped(path)} is not text in {encoding or 'UTF-8 or UTF-16'}; {advice}")
+    if getattr(text, "encoding", None) == "cp1252":
+        warnings.warn(f"{escaped(path)} is read as Windows-1252; if names look wrong, {advice}", stacklevel=5)
+    # Files that were joined together have a byte-order mark in the middle too.
+    return str(text).replace("\ufeff", "")
+
+
+def _csv_rows(name: str, text: str, delimiter: str, finder: FileFinder | None = None) -> Iterator[Row]:
+    """The rows that hold anything. A quoted cell may span lines, unless they are rows that name images."""
+    line, reader = 1, csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for raw in reader:
+            pieces = (x for c in raw if "\n" in c and delimiter in c for x in re.split(f"[\n{delimiter}]", c))
+            if finder and reader.line_num > line and any(finder.is_name(x.strip(' "')) for x in pieces):
+                raise csv.Error("a cell takes in other rows")
+            cells = [sys.intern(x.strip().strip("\u200b\x1a")) for x in raw]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"Cannot read line {line} of {name} ({error}); close its quote, or remove it."
+        ) from error
+
+
+def _json_rows(name: str, text: str) -> Iterator[Row]:
+    """JSON Lines, under a header of their keys."""
+    records = []
+    for line, record in enumerate(io.StringIO(text, newline=None), 1):
+        try:
+            records += [(line, {**json.loads(record)})] if record.strip() else []
+        except (ValueError, TypeError, RecursionError):
+            raise ValueError(f"Line {line} of {name} is not a JSON object; write one per line.") from None
+    yield 0, (keys := list(dict.fromkeys(key for _, record in records for key in record)))
+    for line, record in records:
+        values = (record.get(key, "") for key in keys)
+        yield line, [x.strip() if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in values]
+
+
+def _with_header(name: str, rows: list[Row], finder: FileFinder, delimiter: str) -> Table:
+    """Split off the header, if there is one, and any titles above it."""
+    sample = [cells for _, cells in rows[:_SAMPLE_ROWS]]
+
+    def is_titled(cells: list[str]) -> bool:
+        titled = [c for c, x in enumerate(cells) if _FILE_HEADER.fullmatch(x) or _ID_HEADER.fullmatch(x)]
+        return any(finder.is_name(cell(row, c)) for c in titled for row in sample)
+
+    def is_data(cells: list[str]) -> bool:
+        if any(map(has_image_suffix, cells)):
+            return len(cells) > 1 or bool(finder.matches(cells[0]))
+        is_count = len(cells) == 1 and cells[0].isdecimal() and delimiter == " "
+        return any(map(finder.matches, cells)) and not is_count and not is_titled(cells)
+
+    first = next((index for index, cells in enumerate(sample) if is_data(cells)), 0)
+    # A row whose file is missing is no header: its other cells are like those below it.
+    below = {pair for cells in sample[first:] if is_data(cells) for pair in enumerate(cells)}
+    above = [i for i in range(first) if len(sample[i]) > 1]
+    headers = [i for i in above if is_titled(sample[i])] or [
+        i for i in above if sum(pair not in below for pair in enumerate(sample[i])) > 1
+    ]
+    if not headers:
+        return Table(name, [], [rows[i] for i in above] + rows[first:])
+    header, rows = sample[headers[-1]], rows[headers[-1] + 1 :]
+    # CelebA and R leave out the header of the first column.
+    is_short = delimiter == " " and all(len(cells) == len(header) + 1 for _, cells in rows)
+    return Table(name, [""] * (is_short and not _FILE_HEADER.fullmatch(header[0])) + header, rows)
+
+
+def _image_column(table: Table, finder: FileFinder, wanted: Column | None) -> int | None:
+    """The header decides among the columns that name a file. Row numbers and labels may do so by chance."""
+    columns = [table.position("image_column", wanted)] if wanted is not None else range(table.width)
+    sample = {
+        c: set(table.cells(c, _SAMPLE_ROWS)) - {"", table.title(c)}
+        for c in columns
+        if wanted is not None or not _NO_IMAGE_HEADER.fullmatch(table.title(c))
+    }
+    found = [c for c in sample if any(map(finder.matches, sample[c]))]
+    numbers = [c for c in found if all(x.isdecimal() for x in sample[c] if x[0] != "#")]
+    declared = [c for c in sample if _FILE_HEADER.fullmatch(table.title(c))]
+    ids = [c for c in found if _ID_HEADER.fullmatch(table.title(c))]
+    named_ids = [c for c in ids if c not in numbers]
+    rivals = [c for c in found if c in declared or (c in named_ids and re.match(_FILE, table.title(c), re.I))]
+    if not rivals:
+        unknown = [c for c in numbers if table.title(c) and table.width > 2 and sample[c] - {"0", "1"}]
+        rivals = [c for c in found if c not in numbers or c in (ids or unknown)] or found
+        # A column of file names stays a reading if its files are missing, and they may lie deeper.
+        named = [c for c in sample if any(has_image_suffix(x) and "://" not in x for x in sample[c])]
+        lost = [c for c in declared + named if c not in found and not named_ids]
+        if not found or (lost and not finder.deep):
+            return None
+        rivals += sorted(set(lost))
+    for _, cells in table.rows if len(rivals) > 1 else ():
+        files = [set(finder.matches(cell(cells, c))) for c in rivals]
+        if any(files) and not set.intersection(*files) and cells != table.header:
+            raise ValueError(
+                f"The columns {table.titles(rivals)} of {table.name} could each name the images; "
+                "pass image_column=... for the one that does."
+            )
+    return max(rivals, key=lambda c: any(map(has_image_suffix, sample[c])), default=None)

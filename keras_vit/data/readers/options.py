@@ -1,0 +1,68 @@
+"""The options of the readers of folders and label files, checked once."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from keras_vit.checks import check_choice
+from keras_vit.data.labels import check_class_names
+
+Path = str | os.PathLike[str]
+Column = str | int
+
+LABEL_FILE_OPTIONS = (
+    "root",
+    "image_column",
+    "label_columns",
+    "separator",
+    "encoding",
+    "uncertain",
+    "split_column",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """As `from_csv` describes them. A set that is only for `scoring` may have one image of each class."""
+
+    class_names: Sequence[str] | None = None
+    multi_label: bool | None = None
+    on_error: str = "raise"
+    root: Path | None = None
+    image_column: Column | None = None
+    label_columns: Column | Sequence[Column] | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    uncertain: str | None = None
+    split_column: Column | None = None
+    scoring: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("on_error", self.on_error, ("raise", "skip"))
+        check_choice("multi_label", self.multi_label, (None, True, False))
+        check_choice("uncertain", self.uncertain, (None, "negative", "positive", "skip"))
+        if self.class_names is not None:
+            object.__setattr__(self, "class_names", check_class_names(self.class_names))
+
+    @classmethod
+    def of(cls, **options: Any) -> Options:
+        """From keywords, of which `None` means not given."""
+        given = {name: value for name, value in options.items() if value is not None}
+        for name in given.keys() - {field.name for field in dataclasses.fields(cls)}:
+            raise ValueError(f"{name}={given[name]!r} is not for a folder or a label file; leave it out.")
+        return cls(**given)
+
+    def for_validation(self) -> Options:
+        return dataclasses.replace(self, scoring=True, split_column=None)
+
+    def for_class_folders(self) -> Options:
+        return Options(self.class_names, self.multi_label, self.on_error, scoring=self.scoring)
+
+
+def refuse_label_file_options(source: str, options: dict[str, Any]) -> None:
+    for name in LABEL_FILE_OPTIONS:
+        if options.get(name) is not None:
+            raise ValueError(f"{name}={options[name]!r} is for a label file, not for {source}; leave it out.")
