@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from keras_vit.data import load_image
+from keras_vit.extras import require
 from keras_vit.files import atomic_path
+from keras_vit.tables import escaped
 
 # Longer photos are thinned before matplotlib makes float copies of them.
 _MAX_SIDE = 1024
@@ -17,13 +19,8 @@ _MAX_SIDE = 1024
 
 def new_figure(width: float, height: float) -> Any:
     """An empty figure of that many inches."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError(
-            'Figures need matplotlib, the `plot` extra: run pip install ".[plot]" in the clone of keras_vit.'
-        ) from error
-    return Figure(figsize=(width, height), layout="constrained")
+    figures = require("matplotlib.figure", "plot", "Drawing figures")
+    return figures.Figure(figsize=(width, height), layout="constrained")
 
 
 def save(figure: Any, path: str | os.PathLike[str]) -> None:
@@ -32,13 +29,17 @@ def save(figure: Any, path: str | os.PathLike[str]) -> None:
         figure.savefig(temporary, dpi=120, bbox_inches="tight")
 
 
-def overlay(photo: Any, maps: np.ndarray | Mapping[str, np.ndarray], title: str = "") -> Any:
+def overlay(
+    photo: Any, maps: np.ndarray | Mapping[str, np.ndarray], title: str = "", *, pixel_max: int | None = None
+) -> Any:
     """The photo, and beside it the photo lit by each map from `on_photo`. What was cropped is hatched.
+
+    `pixel_max` is as in `load_image`.
 
     Example:
         overlay("cat.jpg", {"rollout": on_photo(model, "cat.jpg", grid)}).savefig("cat.png")
     """
-    pixels = load_image(photo)
+    pixels = load_image(photo, pixel_max=pixel_max)
     maps = maps if isinstance(maps, Mapping) else {"": maps}
     step = -(-max(pixels.shape) // _MAX_SIDE)
     aspect = np.clip(pixels.shape[0] / pixels.shape[1], 0.3, 2)
@@ -112,5 +113,5 @@ def _mosaic(tiles: np.ndarray, gap: float) -> np.ndarray:
 def _show(axes: Any, pixels: np.ndarray, title: str) -> None:
     axes.imshow(pixels)
     axes.set_axis_off()
-    # A title is a file or class name: `$x$` is no formula, and stray bytes cannot be drawn.
-    axes.set_title(title.encode("utf-8", "replace").decode(), fontsize=10, parse_math=False, usetex=False)
+    # A title is a file or class name: `$x$` is no formula, and SVG cannot hold control characters.
+    axes.set_title(escaped(title), fontsize=10, parse_math=False, usetex=False)
