@@ -4,22 +4,34 @@ With no flags it fine-tunes B/16 from ImageNet-21k on CIFAR-10, as the paper doe
 
     python examples/train_tpu.py --data=photos/ --model=ViTTi16 --weights=none --run_dir=gs://bucket/run
 
-docs/training-at-scale.md has the commands for a TPU pod and for several GPUs.
+docs/commands.md has the commands for a TPU pod and for several GPUs.
 """
 
+# ruff: noqa: E402
 import math
 import sys
 import time
 
-import keras_vit as kv  # Before keras, so that it can pick an installed backend.
+from absl import app, flags
+
+from keras_vit_cli import backends, data_flags, messages, plan
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string("run_dir", "runs/vit", "A folder or gs:// path for the model, logs and checkpoints.")
+# The backend is settled before Keras is imported: the run's own, or one that can use the accelerator.
+backends.prefer_for_training(backends.run_dir_among(FLAGS.read_flags_from_files(sys.argv[1:])) or "runs/vit")
+
+import keras_vit as kv  # Before keras, so that it can pick the backend.
+from keras_vit.training.distributed import defaults, memory
+from keras_vit.training.runs import continuing
 
 # isort: split
 import keras
 import numpy as np
-from absl import app, flags
 
 # Distillation needs a teacher, which keras-vit pretrain takes.
 RECIPES = [name for name in kv.training.RECIPES if name != "deit_distilled"]
+PRECISIONS = ["float32", "mixed_bfloat16", "mixed_float16"]
 
 flags.DEFINE_string("data", "cifar10", "A TFDS name, a folder of class folders, or a CSV file.")
 flags.DEFINE_enum("model", "ViTB16", list(kv.config.VARIANTS), "The architecture.")
@@ -28,23 +40,36 @@ flags.DEFINE_enum("recipe", None, RECIPES, "Default: finetune_cifar; from scratc
 flags.DEFINE_integer("image_size", None, "Side in pixels. Default: the recipe's.", lower_bound=1)
 flags.DEFINE_integer("batch_size", None, "Images per step, over all devices. Default: the recipe's.")
 flags.DEFINE_integer("steps", None, "Default: the recipe's.")
+flags.DEFINE_integer("epochs", None, "In place of --steps.")
 flags.DEFINE_float("learning_rate", None, "Default: the recipe's.")
-flags.DEFINE_integer("accumulate", None, "Cut a step into this many batches. Default: see small_enough().")
-flags.DEFINE_enum("precision", None, ["float32", "mixed_bfloat16", "mixed_float16"], "Default: float32.")
+flags.DEFINE_integer("accumulate", None, "Cut a step into this many batches. Default: the fewest that fit.")
+flags.DEFINE_enum("precision", None, PRECISIONS, "Default: mixed_bfloat16 if the accelerator has it.")
+flags.DEFINE_bool("tf32", None, "Let float32 products use TF32. Default: if the GPU has it.")
 flags.DEFINE_bool("remat", None, "Recompute each block in the backward pass, to save memory.")
 flags.DEFINE_integer("checkpoint_every", None, "In steps. Default: every five minutes.")
-flags.DEFINE_string("run_dir", "runs/vit", "A folder or gs:// path for the model, logs and checkpoints.")
 flags.DEFINE_integer("seed", 0, "Of the weights, the split and the augmentation.", lower_bound=0)
 flags.DEFINE_string("tpu", None, "local for this machine's TPU, or pod. Default: the best device present.")
 flags.DEFINE_enum("layout", "data", ["data", "sharded", "tensor"], "How the devices share the weights.")
-FLAGS = flags.FLAGS
-OVERRIDES = ("image_size", "batch_size", "steps", "learning_rate", "accumulate", "precision", "remat")
+flags.DEFINE_integer("tensor_devices", 2, "The devices that share each block under --layout=tensor.")
+flags.DEFINE_integer("processes", None, "That prepare images; 0 for threads. Default: on a large host.")
+
+flags.DEFINE_string("validation", None, "A fraction, a folder, a label file, a split, or none.")
+flags.DEFINE_string("split", None, "The TFDS split to train on.")
+flags.DEFINE_bool("multi_label", None, "An image may have any number of classes. Default: as the data shows.")
+flags.DEFINE_enum("on_error", "raise", ["raise", "skip"], "Stop at an unreadable image, or skip it.")
+flags.DEFINE_integer("pixel_max", None, "The value that is white in 16-bit files, such as 4095.")
+for option, text in data_flags.TEXT_OPTIONS.items():
+    flags.DEFINE_string(option, None, f"{text[0].upper()}{text[1:]}.")
+
+OVERRIDES = (
+    *("image_size", "batch_size", "steps", "epochs", "learning_rate"),
+    *("accumulate", "precision", "tf32", "remat"),
+)
 
 
 def small_enough(batch_size: int, replicas: int, pixels: int) -> int:
     """The fewest batches per step that give a device no more than 8 images of 384 px, or as many pixels."""
-    share = max(batch_size // replicas, 1)
-    return next((n for n in range(1, share) if share % n == 0 and share // n * pixels <= 8 * 384**2), share)
+    return memory.fewest_batches(batch_size, replicas, 8 * 384**2 // pixels)
 
 
 def cpu_warning(config: kv.config.Config, recipe: kv.training.Recipe) -> str:
@@ -55,15 +80,17 @@ def cpu_warning(config: kv.config.Config, recipe: kv.training.Recipe) -> str:
     # The data is not open yet, and may be a download.
     steps = recipe.total_steps(10_000)
     length = f"{steps:,} steps" if recipe.epochs is None else f"{recipe.epochs} epochs of 10,000 images"
-    total = f", and {length} {steps * seconds / 3600:,.1f} hours"
     return (
-        f"No accelerator was found. At this CPU's best, a step takes about {seconds:,.1f} seconds{total}. "
-        "For less, try --model=ViTTi16 --recipe=quick --steps=100, or lower --image_size or --batch_size."
+        f"{backends.why_on_cpu(keras.backend.backend())}\nAt this CPU's best, a step takes about "
+        f"{seconds:,.1f} seconds, and {length} {steps * seconds / 3600:,.1f} hours. For less, try "
+        "--model=ViTTi16 --recipe=quick --steps=100, or lower --image_size or --batch_size."
     )
 
 
 def train() -> None:
-    cluster = kv.training.distribute(FLAGS.layout, tpu=FLAGS.tpu)  # First: it decides where weights live.
+    # First: it decides where weights live.
+    cluster = kv.training.distribute(FLAGS.layout, tpu=FLAGS.tpu, tensor_devices=FLAGS.tensor_devices)
+    chief = cluster.process == 0
     keras.utils.set_random_seed(FLAGS.seed)
 
     weights = None if FLAGS.weights.lower() == "none" else FLAGS.weights
@@ -71,21 +98,34 @@ def train() -> None:
     overrides = {flag: FLAGS[flag].value for flag in OVERRIDES if FLAGS[flag].value is not None}
     recipe = kv.training.get_recipe(name, FLAGS.model, **overrides)
     config = recipe.configure(kv.config.VARIANTS[FLAGS.model])
-    if FLAGS.accumulate is None:
-        pixels = math.prod(config.image_size)
-        recipe = recipe.replace(accumulate=small_enough(recipe.batch_size, cluster.replicas, pixels))
-    if cluster.platform == "cpu" and cluster.process == 0:
+    if cluster.platform == "cpu" and chief:
         print(cpu_warning(config, recipe), file=sys.stderr)
 
-    images, held_out = kv.data.open_source(FLAGS.data, validation=recipe.held_out, seed=FLAGS.seed)
+    validation = data_flags.validation(FLAGS.validation) if FLAGS.validation else recipe.held_out
+    images, held_out = data_flags.open_for_training(FLAGS.flag_values_dict() | {"validation": validation})
+    if chief:
+        plan.say_data(images, held_out)
+        plan.warn_if_too_long(recipe, len(images))
     model = kv.applications.CONSTRUCTORS[FLAGS.model](
         weights=weights,
         input_shape=(*config.image_size, 3) if recipe.image_size else None,
         classes=images.class_names,
         classifier_activation="sigmoid" if images.multi_label else "auto",
+        pixel_max=FLAGS.pixel_max,
     )
+    model = recipe.adapt(model)
+
+    config, stored = kv.metadata_of(model).config, continuing.stored_recipe(FLAGS.run_dir)
+    if FLAGS.accumulate is None:  # This stays for a CPU, and for a device that does not tell its memory.
+        pixels = math.prod(config.image_size)
+        recipe = recipe.replace(accumulate=small_enough(recipe.batch_size, cluster.replicas, pixels))
+    recipe = defaults.for_device(recipe, config, given=overrides, stored=stored, fastest_precision=True)
+    processes = kv.data.batches.default_processes() if FLAGS.processes is None else FLAGS.processes
+    if chief:
+        plan.say_recipe(recipe, len(images), model, FLAGS.run_dir, processes)
+
     kv.training.train(
-        recipe.adapt(model),
+        model,
         images,
         held_out,
         recipe,
@@ -93,18 +133,27 @@ def train() -> None:
         seed=FLAGS.seed,
         checkpoint_every=FLAGS.checkpoint_every,
         tensorboard=True,
+        processes=processes,
+        on_error=FLAGS.on_error,
     )
-    if cluster.process == 0:
-        print(f"The model is {FLAGS.run_dir.rstrip('/')}/model.keras")
+    if chief:
+        print(messages.one_line(f"The model is {FLAGS.run_dir.rstrip('/')}/model.keras"))
 
 
 def main(argv: list[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}; flags are written --name=value.")
+    wording = messages.Wording(set(FLAGS), off="--no")
     try:
-        train()
-    except (ValueError, OSError, ImportError) as error:
-        sys.exit(f"error: {error}")
+        with wording.for_warnings("warning: "):
+            train()
+    except KeyboardInterrupt:
+        messages.say("Interrupted; the same command continues from the last checkpoint.")
+        sys.exit(130)
+    except Exception as error:
+        if (line := wording.error(error)) is None or FLAGS.verbosity > 0:
+            raise
+        sys.exit(f"error: {line}")
 
 
 if __name__ == "__main__":

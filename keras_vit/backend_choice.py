@@ -24,7 +24,9 @@ def choose_backend() -> None:
     # Keras writes "tensorflow" into keras.json by itself, so that value is no sign of a choice.
     if _configured_backend() != "tensorflow":
         return
-    for backend in ("tensorflow", "jax", "torch"):
+    # The training commands name the backend that can use the machine's accelerator.
+    preferred = os.environ.get("KERAS_VIT_PREFERRED_BACKEND")
+    for backend in sorted(("tensorflow", "jax", "torch"), key=lambda name: name != preferred):
         if importlib.util.find_spec(backend):
             os.environ["KERAS_BACKEND"] = backend
             return

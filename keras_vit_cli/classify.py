@@ -19,16 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.on_error == "raise":
-        model_flags.check_paths(args.images)
+    model_flags.check_images(args)
     from tqdm import tqdm
 
     from keras_vit.inference import iter_classify
 
     top = 5 if args.top is None and args.threshold is None else args.top
     model = model_flags.open_model_or_export(args)
-    results = iter_classify(
-        model, args.images, top, args.threshold, args.batch_size, args.on_error, not args.quiet
+    model_flags.say_images(args)
+    results = model_flags.any_readable(
+        iter_classify(model, args.images, top, args.threshold, args.batch_size, args.on_error, not args.quiet)
     )
     if args.json:
         keys = ("index", "name", "score")
@@ -40,4 +40,4 @@ def run(args: argparse.Namespace) -> None:
     for result in results:
         lines = [f"  {score:6.1%}  {name}" for _, name, score in result.top]
         nothing = f"  skipped: {result.error}" if result.error else "  no class reaches the threshold"
-        tqdm.write(output.printable("\n".join([str(result.source), *(lines or [nothing])])))
+        tqdm.write("\n".join(map(output.printable, [result.source, *(lines or [nothing])])))

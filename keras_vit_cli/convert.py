@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image_size", type=model_flags.image_size, help="resize the positions, to 384 or to 256x512"
     )
+    model_flags.add_pixel_max_argument(parser)
     parser.add_argument("--drop_head", action="store_true", help="leave out the head and pre_logits")
     parser.set_defaults(default_weights="imagenet")
 

@@ -28,22 +28,17 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("Say where the features go: --out features.npz, or --json to print them.")
     if args.out and (not args.out.endswith(".npz") or Path(args.out).expanduser().is_dir()):
         raise ValueError(f"--out={args.out} must name an .npz file, such as features.npz.")
-    if args.on_error == "raise":
-        model_flags.check_paths(args.images)
+    model_flags.check_images(args)
     from keras_vit.inference import iter_embed
 
     warnings.filterwarnings("ignore", ".* has no usable head")
     model = model_flags.open_model_or_export(args)
-    results = iter_embed(model, args.images, args.layer, args.batch_size, args.on_error, not args.quiet)
+    model_flags.say_images(args)
+    results = model_flags.any_readable(
+        iter_embed(model, args.images, args.layer, args.batch_size, args.on_error, not args.quiet)
+    )
     if not args.out:
-        output.print_json_list(
-            {
-                "source": r.source,
-                "features": None if r.values is None else r.values.tolist(),
-                "error": r.error,
-            }
-            for r in results
-        )
+        output.print_json_list(output.vector_as_json(result, "features") for result in results)
         return
     images, width = _write(Path(args.out).expanduser(), results)
     if args.json:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import argparse
 import re
-from typing import Any
 
-from keras_vit_cli import model_flags, output
+from keras_vit_cli import data_flags, messages, model_flags, output
 
 _REAL_IN_TFDS = "imagenet2012_real"
 
@@ -20,8 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     model_flags.add_model_arguments(parser)
     add("--threshold", type=float, default=0.5, help="for multi-label data (default: %(default)s)")
-    add("--split", help="another split of a TFDS data set, such as 'test[:1000]'")
-    model_flags.add_data_dir_argument(parser)
+    add(
+        "--split",
+        help="another split: a folder of DATA, a value of its split column, or TFDS's 'test[:1000]'",
+    )
     add(
         "--real",
         metavar="REAL_JSON",
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     model_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
+    data_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -38,17 +40,19 @@ def run(args: argparse.Namespace) -> None:
         _score_real(args)
         return
     model = model_flags.open_model_or_export(args)
-    options: dict[str, Any] = dict(split=args.split, data_dir=args.data_dir, on_error=args.on_error)
+    options = data_flags.reader_options(vars(args))
     try:
         dataset = kv.data.open_test_set(args.data, **options)
     except ValueError as error:
         # Data of a single class, say, makes sense only beside the model's list of classes.
         try:
             dataset = kv.data.open_test_set(
-                args.data, class_names=kv.inference.class_names_of(model), **options
+                args.data, **{"class_names": kv.models.describe(model).class_names} | options
             )
         except ValueError:
             raise error from None
+    if not args.quiet:
+        messages.say(f"Scoring {dataset!r}.")
     report = kv.evaluation.report(
         model, dataset, threshold=args.threshold, batch_size=args.batch_size, progress=not args.quiet
     )
@@ -66,6 +70,8 @@ def _score_real(args: argparse.Namespace) -> None:
         dataset = kv.data.imagenet_real(args.data, args.real)
     dataset = kv.evaluation.real.labelled_images(dataset.readable() if args.on_error == "skip" else dataset)
     model = model_flags.open_model_or_export(args)
+    if not args.quiet:
+        messages.say(f"Scoring {dataset!r}.")
     accuracy = kv.evaluation.real_accuracy(
         model, dataset, batch_size=args.batch_size, progress=not args.quiet
     )

@@ -5,9 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import warnings
-from typing import Any
 
-from keras_vit_cli import model_flags, output
+from keras_vit_cli import data_flags, messages, model_flags, output
 
 
 def _numbers(text: str) -> list[int]:
@@ -28,9 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=int, default=3, help="draws for each number of shots (default: %(default)s)")
     add("--layer", default="pre_logits", help="a layer's name (default: the head's input)")
     add("--cache_dir", help="keep the features here, and reuse them")
-    model_flags.add_data_dir_argument(parser)
+    add("--split", help="the split of a TFDS data set to draw shots from")
     model_flags.add_model_arguments(parser, weights="i21k")
     model_flags.add_reading_arguments(parser)
+    data_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -38,13 +38,16 @@ def run(args: argparse.Namespace) -> None:
     from keras_vit.data.readers.any_source import is_tfds, open_train_and_test
     from keras_vit.training.experiments.sweeps import Runs
 
-    options: dict[str, Any] = {"on_error": args.on_error}
-    if args.data_dir and is_tfds(os.path.expanduser(args.data)):
-        options["data_dir"] = args.data_dir
+    options = data_flags.reader_options(vars(args))
+    if not is_tfds(os.path.expanduser(args.data)):
+        options.pop("data_dir", None)
     if args.data == "imagenet2012":  # As in the reference.
-        options["split"], args.test = "train[:65000]", args.test or "validation"
+        options["split"], args.test = args.split or "train[:65000]", args.test or "validation"
     train, test = open_train_and_test(args.data, args.test or 0.2, **options)
     assert test is not None
+    if not args.quiet:
+        messages.say(f"Drawing shots from {train!r}.")
+        messages.say(f"Scoring {test!r}.")
     warnings.filterwarnings("ignore", ".* has no usable head")
     scores = kv.evaluation.few_shot_transfer(
         model_flags.open_model(args),

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import argparse
 
-from keras_vit_cli import model_flags, training_flags
+from keras_vit_cli import data_flags, model_flags, plan, training_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_model_arguments(parser, weights="i21k")
     training_flags.add_arguments(parser, recipe="quick", validation=0.2)
     group = parser.add_argument_group("what is trained")
-    training_flags.add_switch(group, "probe", "start the head from a closed-form fit; --epochs=0 stops there")
+    data_flags.add_switch(group, "probe", "start the head from a closed-form fit; --epochs=0 stops there")
     group.add_argument("--probe_images", type=int, help="fit the probe on a sample of about this many images")
     group.add_argument("--last_blocks", type=int, help="train only this many blocks and the head")
     group.add_argument("--lora_rank", type=int, help="train only the head and adapters of this rank")
@@ -28,7 +28,9 @@ def run(args: argparse.Namespace) -> None:
     if kv.training.get_recipe(name, **overrides).objective != "labels":
         raise ValueError(f"The recipe {name!r} uses no labels; run it with keras-vit pretrain.")
     training_flags.begin(args)
-    train, val = training_flags.open_data(args)
+    train, val = data_flags.open_for_training(vars(args))
+    if training_flags.talks(args):
+        plan.say_data(train, val)
     model = model_flags.open_model(args, **training_flags.head_arguments(train))
     recipe = kv.training.get_recipe(name, variant_of(kv.metadata_of(model).config), **overrides)
     model = recipe.adapt(model)

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import model_flags, output
+from keras_vit_cli import messages, model_flags, output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +55,8 @@ def run(args: argparse.Namespace) -> None:
     drawn = photos[: whole_number("--max_figures", args.max_figures, minimum=0)]
     warnings.filterwarnings("ignore", ".* has no usable head")
     model = model_flags.open_model(args)
+    if not args.quiet:
+        messages.say(f"Found {len(photos):,} image{'s' * (len(photos) != 1)}, and drawing {len(drawn):,}.")
     is_vit = any(True for _ in find_layers(model, kv.layers.TransformerBlock))
     result: dict[str, Any] = {"figures": [], "photos": []}
 
@@ -69,9 +71,11 @@ def run(args: argparse.Namespace) -> None:
         grids = _maps(model, photo, is_vit, args)
         maps = {title: inspection.on_photo(model, photo, grid) for title, grid in grids.items()}
         # The number keeps apart photos of one name.
-        path = write(
-            plots.overlay(photo, maps, Path(photo).name), f"{number}_{Path(photo).stem[:50]}_attention"
+        stem = "".join(each if each.isprintable() else "_" for each in Path(photo).stem[:50])
+        figure = plots.overlay(
+            photo, maps, Path(photo).name, pixel_max=kv.models.describe(model).input.preprocessing.pixel_max
         )
+        path = write(figure, f"{number}_{stem}_attention")
         result["photos"].append(
             {"source": photo, "figure": path, "maps": {k: v.tolist() for k, v in grids.items()}}
         )
@@ -90,18 +94,18 @@ def run(args: argparse.Namespace) -> None:
 def _maps(model: Any, photo: str, is_vit: bool, args: argparse.Namespace) -> dict[str, Any]:
     """The photo's maps by title: the rollout of a ViT, and the classes of a classifier."""
     import keras_vit as kv
-    from keras_vit.inspection.encoder import gives_features
 
     maps = (
         {"attention rollout": kv.inspection.attention_rollout(model, photo, vit=args.vit)[0]}
         if is_vit
         else {}
     )
-    names = kv.inference.class_names_of(model) or ()
+    described = kv.models.describe(model)
+    names = described.class_names or ()
     wanted: dict[str, str | int] = {
         text: int(text) if text.isdecimal() and text not in names else text for text in args.classes or ()
     }
-    if not wanted and not gives_features(model):
+    if not wanted and described.output not in ("features", "values"):
         index, name, score = kv.classify(model, photo, top=1)[0].top[0]
         wanted = {f"{name.split(', ')[0]} ({score:.0%})": index}
     for title, each in wanted.items():

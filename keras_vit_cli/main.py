@@ -7,15 +7,16 @@ import contextlib
 import importlib
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from absl import app, logging
 from absl.flags import argparse_flags
 
+from keras_vit_cli import backends, messages
+
 COMMANDS = (
-    *("classify", "embed", "finetune", "pretrain"),
+    *("classify", "embed", "predict", "finetune", "pretrain"),
     *("evaluate", "fewshot", "vtab", "table2", "inspect"),
     *("convert", "export", "models"),
 )
@@ -23,7 +24,7 @@ COMMANDS = (
 
 class _Parser(argparse_flags.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}; see {self.prog} --help\n")
+        self.exit(2, f"{self.prog}: error: {messages.one_line(message)}; see {self.prog} --help\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -39,24 +40,17 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--json", action="store_true", help="print JSON, and nothing else, on standard output"
         )
-        command.add_argument("--quiet", action="store_true", help="show no progress bars")
-        command.set_defaults(run=module.run)
+        command.add_argument("--quiet", action="store_true", help="show only results, warnings and errors")
+        flags = {flag[2:] for action in command._actions for flag in action.option_strings}
+        command.set_defaults(run=module.run, flags=flags)
     return parser
-
-
-def _one_line(kind: str, message: object) -> None:
-    print(f"keras-vit: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def execute(args: argparse.Namespace) -> int:
     """Run a parsed command and return its exit status."""
-
-    def show_warning(message: object, *_: Any, **__: Any) -> None:
-        _one_line("warning", message)
-
+    wording = messages.Wording(args.flags)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show_warning
+        with wording.for_warnings("keras-vit: warning: "):
             status = args.run(args) or 0
         sys.stdout.flush()
         return status
@@ -65,12 +59,12 @@ def execute(args: argparse.Namespace) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
-        _one_line("error", "interrupted")
+        messages.say("keras-vit: error: interrupted")
         return 130
-    except (ValueError, OSError, ImportError) as error:
-        if logging.level_debug():
+    except Exception as error:
+        if (line := wording.error(error)) is None or logging.level_debug():
             raise
-        _one_line("error", error)
+        messages.say(f"keras-vit: error: {line}")
         return 1
 
 
@@ -94,6 +88,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     def parse(arguments: list[str]) -> Any:
         args = build_parser().parse_args(arguments[1:])
         _keep_compiled_programs()
+        if getattr(args, "trains", False):
+            backends.prefer_for_training(args.run_dir)
         if args.quiet:
             os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         return args

@@ -5,7 +5,10 @@ from __future__ import annotations
 import argparse
 import os
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from keras_vit_cli import messages
 
 
 def image_size(text: str) -> tuple[int, int]:
@@ -28,7 +31,16 @@ def add_model_arguments(
         type=image_size,
         help=f"384, or height x width as 256x512 (default: {image_size_default})",
     )
+    add_pixel_max_argument(parser)
     parser.set_defaults(default_weights=weights)
+
+
+def add_pixel_max_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--pixel_max",
+        type=int,
+        help="the value that is white in 16-bit files, such as 4095 for 12 bits (default: the model's)",
+    )
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +64,31 @@ def check_paths(paths: list[str]) -> None:
             raise FileNotFoundError(f"There is no file or folder {path}; check the path.")
 
 
+def check_images(args: argparse.Namespace) -> None:
+    """`check_paths` for the images to predict. Under --on_error=skip, one that exists is enough."""
+    if args.on_error == "raise" or not any(os.path.exists(os.path.expanduser(each)) for each in args.images):
+        check_paths(args.images)
+
+
+def say_images(args: argparse.Namespace) -> None:
+    from keras_vit.data import count_images
+
+    if not args.quiet:
+        count = count_images(args.images)
+        where = f" in {args.images[0]}" if len(args.images) == 1 and os.path.isdir(args.images[0]) else ""
+        messages.say(f"Found {count:,} image{'s' * (count != 1)}{where}.")
+
+
+def any_readable(results: Iterable[Any]) -> Iterator[Any]:
+    """`results`, and then an error if every image was skipped."""
+    read, count, first = False, 0, None
+    for result in results:
+        read, count, first = read or not result.error, count + 1, first or result.error
+        yield result
+    if not read:
+        raise ValueError(f"No image could be read, of {count:,}. {first}")
+
+
 def variant_named(text: str) -> str | None:
     """The variant that `text` spells: ViT-B/16, as the paper writes it, is ViTB16."""
     from keras_vit.config import VARIANTS
@@ -71,7 +108,7 @@ def open_model_or_export(args: argparse.Namespace) -> Any:
 
     if not runtimes.format_of(args.model):
         return open_model(args)
-    if args.weights or args.image_size or getattr(args, "merge_tokens", None):
+    if args.weights or args.image_size or args.pixel_max or getattr(args, "merge_tokens", None):
         raise ValueError(f"--model={args.model} is an export, and cannot be changed; export the model again.")
     return runtimes.load_exported(args.model)
 
@@ -93,6 +130,8 @@ def open_model(args: argparse.Namespace, **options: Any) -> Any:
         raise ValueError(
             f"--model={args.model} is an export, which only classify, embed and evaluate can run."
         )
+    if args.pixel_max is not None:
+        options["pixel_max"] = args.pixel_max
     model, merge = _open(args, **options), getattr(args, "merge_tokens", None)
     return model if merge is None else kv.with_token_merging(model, merge)
 

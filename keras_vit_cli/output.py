@@ -9,9 +9,11 @@ from typing import Any
 
 
 def printable(text: object) -> str:
-    """`text` with whatever the terminal cannot encode, such as a file name's stray bytes, escaped."""
+    """`text` as one line, with control characters and whatever the terminal cannot encode escaped."""
+    from keras_vit.tables import escaped
+
     encoding = sys.stdout.encoding or "utf-8"
-    return str(text).encode(encoding, "backslashreplace").decode(encoding)
+    return escaped(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_json(value: Any) -> None:
@@ -23,7 +25,7 @@ def print_result(result: Any, as_json: bool) -> None:
     if as_json:
         print_json(result.to_dict())
     else:
-        print(printable(result))
+        print("\n".join(map(printable, str(result).split("\n"))))
 
 
 def print_json_list(items: Iterable[Any]) -> None:
@@ -39,6 +41,11 @@ def print_json_list(items: Iterable[Any]) -> None:
             print("\n]")
     if opening == "[\n":
         print("[]")
+
+
+def vector_as_json(result: Any, key: str) -> dict[str, Any]:
+    values = None if result.values is None else result.values.tolist()
+    return {"source": result.source, key: values, "error": result.error}
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

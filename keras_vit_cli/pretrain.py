@@ -6,7 +6,7 @@ import argparse
 import os
 from typing import Any
 
-from keras_vit_cli import model_flags, training_flags
+from keras_vit_cli import data_flags, model_flags, plan, training_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +26,16 @@ def run(args: argparse.Namespace) -> None:
         train, val = _images_alone(args)
         arguments: dict[str, Any] = {"include_top": False}
     else:
-        train, val = training_flags.open_data(args)
+        train, val = data_flags.open_for_training(vars(args))
         arguments = training_flags.head_arguments(train)
+    if training_flags.talks(args):
+        plan.say_data(train, val)
 
     if variant and (args.weights or "none").lower() == "none":
         # Built in its final form, because weights cannot follow every change of architecture.
         config = recipe.configure(VARIANTS[variant])
         build: Any = kv.VisionTransformer if isinstance(config, ViTConfig) else kv.BiT
-        model = build(config, **arguments)
+        model = build(config, pixel_max=args.pixel_max, **arguments)
     else:
         model = model_flags.open_model(args, **arguments)
         recipe = kv.training.get_recipe(name, variant_of(kv.metadata_of(model).config), **overrides)
@@ -55,13 +57,13 @@ def _images_alone(args: argparse.Namespace) -> tuple[Any, Any]:
         return images.readable() if args.on_error == "skip" else images
 
     if not is_plain_folder(args.data):
-        return training_flags.open_data(args)
-    splits = own_splits(args.data)
+        return data_flags.open_for_training(vars(args))
+    splits, validation = own_splits(args.data), data_flags.held_out(vars(args))
     images = read(splits.get("train", args.data))
-    named = args.validation if isinstance(args.validation, str) else None
+    named = validation if isinstance(validation, str) else None
     if named and splits and os.path.isdir(inside := os.path.join(args.data, named)):
         named = inside
     # As for labelled data, a folder's own validation images take the place of a fraction.
-    if held_out := named or splits.get("validation") or (not args.validation and splits.get("test")):
+    if held_out := named or splits.get("validation") or (not validation and splits.get("test")):
         return images, read(held_out)
-    return images.split(args.validation, args.seed) if args.validation else (images, None)
+    return images.split(validation, args.seed) if validation else (images, None)

@@ -26,14 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training_flags.add_recipe_arguments(parser)
 
 
-def run_suite(args: argparse.Namespace, suite: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+def run_suite(
+    args: argparse.Namespace, suite: Callable[..., Any], largest: str, *arguments: Any, **options: Any
+) -> None:
+    """`largest` is the suite's recipe that needs the most memory."""
     import keras_vit as kv
+    from keras_vit.config import variant_of
     from keras_vit.training.distributed import collectives
 
     overrides = training_flags.overrides(args)
-    kv.training.get_recipe(
-        "finetune_vtab", **overrides
-    )  # A mistyped setting is reported before the download.
+    kv.training.get_recipe(largest, **overrides)  # A mistyped setting is reported before the download.
     training_flags.begin(args)
     warnings.filterwarnings("ignore", ".* has no usable head")
     shared = (
@@ -45,8 +47,14 @@ def run_suite(args: argparse.Namespace, suite: Callable[..., Any], *arguments: A
         "keep_models",
         "checkpoint_every",
         "tensorboard",
+        "processes",
     )
     options |= {name: getattr(args, name) for name in shared} | overrides
-    result = suite(model_flags.open_model(args), *arguments, verbose=0 if args.quiet else "auto", **options)
+    model = model_flags.open_model(args)
+    config = kv.metadata_of(model).config
+    recipe = kv.training.get_recipe(largest, variant_of(config), **overrides)
+    recipe = training_flags.for_device(args, recipe, recipe.configure(config))
+    options |= {name: getattr(recipe, name) for name in ("accumulate", "precision", "tf32")}
+    result = suite(model, *arguments, verbose=0 if args.quiet else "auto", **options)
     if collectives.is_chief():
         output.print_result(result, args.json)

@@ -24,4 +24,5 @@ def run(args: argparse.Namespace) -> None:
 
     columns = transfer.chosen("--columns", args.columns, table2.COLUMNS)
     transfer.chosen("--row", args.row, list(table2.PUBLISHED))
-    suite_flags.run_suite(args, table2.table2, columns, row=args.row)
+    # One folder has one setting for all its columns, which may be run at different times.
+    suite_flags.run_suite(args, table2.table2, "finetune_imagenet_polyak", columns, row=args.row)

@@ -4,29 +4,18 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
 import math
 import os
 from typing import Any
 
-from keras_vit_cli import output
+from keras_vit_cli import backends, data_flags, messages, output, plan
+from keras_vit_cli.data_flags import add_switch
 
 _RECIPE_FLAGS = (
     *("epochs", "steps", "batch_size", "accumulate", "learning_rate", "image_size", "crop", "flip"),
-    *("probe", "probe_images", "last_blocks", "lora_rank", "layer_decay", "remat", "precision"),
+    *("probe", "probe_images", "last_blocks", "lora_rank", "layer_decay", "remat", "precision", "tf32"),
 )
-
-
-def add_switch(parser: Any, name: str, help: str) -> None:
-    """`--name` and `--no_name`; with neither the value is `None`."""
-    parser.add_argument(f"--{name}", action="store_true", default=None, help=help)
-    parser.add_argument(f"--no_{name}", f"--no-{name}", dest=name, action="store_false", default=None)
-
-
-def _validation(text: str) -> float | str | None:
-    try:
-        return float(text) or None
-    except ValueError:
-        return None if text.lower() == "none" else text
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -46,17 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser, recipe: str, validation: floa
     add("--run_dir", required=True, help="for the model, log and checkpoints; a killed run continues from it")
     add(
         "--validation",
-        type=_validation,
+        type=data_flags.validation,
         default=validation or None,
-        help="a folder, a CSV file, none, or the fraction to hold out if DATA has no split of its own "
+        help="a folder, a CSV file, a split, none, or the fraction to hold out if DATA has no split "
         f"(default: {validation or 'none'})",
     )
-    add_switch(parser, "multi_label", "an image may have any number of classes (default: as DATA shows)")
+    add("--split", help="the split of a TFDS data set to train on, such as 'train[:90%%]'")
     add("--class_weights", choices=["balanced"], help="give rare classes as much weight as common ones")
     add("--on_error", choices=("raise", "skip"), default="raise", help="what an unreadable image does")
     add("--teacher", help="a run folder or checkpoint to distil from")
     add("--seed", type=int, default=0, help="of the split, the batches and new weights (default: 0)")
     add("--recipe", help=f"(default: {recipe})")
+    data_flags.add_arguments(parser)
     add_recipe_arguments(parser)
 
 
@@ -78,14 +68,28 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
         help="any other field of the recipe, such as weight_decay=0.05; may be repeated",
     )
 
-    add = parser.add_argument_group("memory and devices").add_argument
-    add("--accumulate", type=int, help="cut each batch into this many, to save memory")
+    group = parser.add_argument_group("memory and devices")
+    add = group.add_argument
+    add(
+        "--accumulate",
+        type=int,
+        help="cut each batch into this many (default: the fewest that fit the device)",
+    )
     add("--remat", action="store_true", default=None, help="recompute blocks in the backward pass")
     add("--precision", choices=("float32", "mixed_bfloat16", "mixed_float16"))
+    add_switch(group, "tf32", "let float32 products use TF32 (default: the backend's setting)")
     add("--layout", choices=("data", "sharded", "tensor"), help="use every device present, in this way")
+    add("--tensor_devices", type=int, default=2, help="that share each block under --layout=tensor")
+    add(
+        "--processes",
+        type=int,
+        default=0,
+        help="worker processes that prepare images (default: threads only)",
+    )
     add("--tpu", help="local, or the name of a TPU slice")
     add("--checkpoint_every", type=int, help="steps (default: every five minutes)")
     add("--tensorboard", action="store_true", help="also write TensorBoard logs")
+    parser.set_defaults(trains=True)
 
 
 def overrides(args: argparse.Namespace) -> dict[str, Any]:
@@ -110,16 +114,27 @@ def begin(args: argparse.Namespace) -> None:
     import keras
 
     if args.layout or args.tpu:
-        kv.training.distribute(args.layout or "data", tpu=args.tpu, verbose=not args.quiet)
+        kv.training.distribute(
+            args.layout or "data", tpu=args.tpu, tensor_devices=args.tensor_devices, verbose=not args.quiet
+        )
     keras.utils.set_random_seed(whole_number("--seed", args.seed, minimum=0))
 
 
-def open_data(args: argparse.Namespace, **options: Any) -> tuple[Any, Any]:
-    import keras_vit as kv
+def talks(args: argparse.Namespace) -> bool:
+    from keras_vit.training.distributed import collectives
 
-    return kv.data.open_source(
-        args.data, args.validation, args.seed, multi_label=args.multi_label, on_error=args.on_error, **options
-    )
+    return not args.quiet and collectives.is_chief()
+
+
+def for_device(args: argparse.Namespace, recipe: Any, config: Any, teacher: Any = None) -> Any:
+    """`recipe` with batches that fit the device, or with the precision and batches of the stored run."""
+    from keras_vit.training.distributed import cluster, defaults
+    from keras_vit.training.runs import continuing
+
+    if talks(args) and (where := cluster.current()).platform == "cpu":
+        messages.say(backends.why_on_cpu(where.backend))
+    stored = continuing.stored_recipe(args.run_dir)
+    return defaults.for_device(recipe, config, given=overrides(args), stored=stored, teacher=teacher)
 
 
 def head_arguments(train: Any) -> dict[str, Any]:
@@ -131,6 +146,14 @@ def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any,
     import keras_vit as kv
     from keras_vit.training.distributed import collectives
 
+    teacher, teacher_config = kv.load_pretrained(args.teacher) if args.teacher else None, None
+    with contextlib.suppress(ValueError):  # A teacher may be any Keras model.
+        teacher_config = kv.metadata_of(teacher).config if teacher else None
+    recipe = for_device(args, recipe, kv.metadata_of(model).config, teacher_config)
+    if talks(args):
+        plan.say_recipe(recipe, len(train), model, args.run_dir, args.processes)
+    if collectives.is_chief():
+        plan.warn_if_too_long(recipe, len(train))
     history = kv.training.train(
         model,
         train,
@@ -139,9 +162,11 @@ def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any,
         run_dir=args.run_dir,
         seed=args.seed,
         class_weights=args.class_weights,
-        teacher=kv.load_pretrained(args.teacher) if args.teacher else None,
+        teacher=teacher,
         checkpoint_every=args.checkpoint_every,
         tensorboard=args.tensorboard,
+        processes=args.processes,
+        on_error=args.on_error,
         verbose=0 if args.quiet else "auto",
     ).history
     if not collectives.is_chief():

@@ -20,4 +20,4 @@ def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
 
     tasks = kv.training.experiments.transfer.chosen("--tasks", args.tasks, list(kv.data.VTAB_TASKS))
-    suite_flags.run_suite(args, kv.training.vtab, tasks, recipe=args.recipe, tuning=args.tuning)
+    suite_flags.run_suite(args, kv.training.vtab, args.recipe, tasks, recipe=args.recipe, tuning=args.tuning)

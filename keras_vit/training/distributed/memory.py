@@ -51,8 +51,8 @@ def footprint(
     # One block is being computed, and as much again holds its gradients.
     per_image = kept + 2 * max(block.inside for block in blocks) + _input_and_output(config)
 
-    # Gradients, their sum over an update's batches, the update itself, the moments and any average.
-    copies = 3 + (2 if recipe.optimizer == "adamw" else 1) + (2 if recipe.polyak else 0)
+    # Gradients, their sum over an update's batches, the moments, and any average with its stand-in.
+    copies = 2 + (2 if recipe.optimizer == "adamw" else 1) + (2 if recipe.polyak else 0)
     parameters = cost(config).parameters
     share = len(trained) / len(blocks) if not recipe.lora_rank else 0.25
     # The weights are there twice, in the caller's model and in the copy that has the recipe's precision.

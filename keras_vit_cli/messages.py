@@ -1,0 +1,125 @@
+"""The library's errors and warnings as one line each, with their advice given as flags."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import re
+import shlex
+import sys
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+# A quoted name, which is the user's own text and stays; or an option, alone or with a value.
+_OPTION = re.compile(
+    r"""(?<!\S)(?:'[^']*'|"[^"]*")"""
+    r"|(?<![^\s(])(?P<verb>[Pp]ass )?(?P<name>[a-z][a-z0-9_]*)"
+    r"""(?:=(?P<value>"[^"]*"|'[^']*'|\[[^\]]*\]|[\w.+-]*\w|))?(?=[,;:.)]*(?:\s|$))"""
+)
+# Advice that a command follows in another way than by a flag of the same name.
+REWORDED = {
+    "Pass classes= for a new head, or include_top=False for a backbone": "keras-vit finetune gives it one",
+    "classes= or keras_vit.with_head and fine-tune it": "keras-vit finetune",
+    "keras_vit.predict(model, images), or give it classes with keras_vit.with_head": (
+        "keras-vit predict, or give it classes with keras-vit finetune"
+    ),
+    'build it with classifier_activation="sigmoid"': "train it with keras-vit finetune --multi_label",
+    "use keras_vit.load_pretrained, which finds": "give it as --model, which finds",
+    "call keras_vit.merge_lora first": "merge them first with keras-vit convert",
+}
+
+
+def one_line(message: object) -> str:
+    """`message` with its own line breaks joined, and any control character in a name shown as text."""
+    text = re.sub(r"\s*\n\s+|(?<=[.:])\n", " ", str(message).strip())
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def say(message: object) -> None:
+    print(one_line(message), file=sys.stderr)
+
+
+@dataclasses.dataclass(frozen=True)
+class Wording:
+    """Messages for a program that has these flags. `off` begins the flag that turns a switch off."""
+
+    flags: Collection[str]
+    off: str = "--no_"
+
+    def line(self, message: object) -> str:
+        text = str(message)
+        for theirs, ours in REWORDED.items():
+            text = text.replace(theirs, ours)
+        return one_line(_OPTION.sub(self._as_flag, text))
+
+    def error(self, error: Exception) -> str | None:
+        """The line for an error that the user can act on; `None` for a fault of the program."""
+        if _is_out_of_memory(error):
+            return f"Ran out of memory; {self._use_less_memory()}."
+        return self.line(error) if isinstance(error, ValueError | OSError | ImportError) else None
+
+    @contextlib.contextmanager
+    def for_warnings(self, prefix: str) -> Iterator[None]:
+        def show(message: object, *_: Any, **__: Any) -> None:
+            say(prefix + self.line(message))
+
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            yield
+
+    def _use_less_memory(self) -> str:
+        if "accumulate" in self.flags:
+            return "raise --accumulate or add --remat, which keep the batch, or lower --batch_size"
+        if "batch_size" in self.flags:
+            return "lower --batch_size or --image_size"
+        return "lower --image_size, or take a smaller model"
+
+    def _as_flag(self, match: re.Match[str]) -> str:
+        verb, name, value = match["verb"] or "", match["name"], match["value"]
+        # A word such as "split" or "model" is an option only where the sentence makes it one.
+        if not name or (value is None and "_" not in name and not (verb and _ends_clause(match))):
+            return match[0]
+        if name not in self.flags:
+            if "set" in self.flags and name in _recipe_fields() and value is not None:
+                return f"{verb}--set {name}={_as_typed(value)}"
+            return match[0]
+        if value == "False":
+            return f"{verb}{self.off}{name}"
+        # A value with a dot between names is a Python expression.
+        if not value or value == "True" or re.fullmatch(r"[a-z_]+\.[a-z_.]*names", value):
+            return f"{verb}--{name}"
+        return f"{verb}--{name}={_as_typed(value)}"
+
+
+def _ends_clause(match: re.Match[str]) -> bool:
+    return bool(re.match(r"[,;.]|$| or | and | if | to ", match.string[match.end() :]))
+
+
+def _as_typed(value: str) -> str:
+    try:
+        parsed = ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return value
+    if parsed in (..., [...], "..."):
+        return "..."
+    if isinstance(parsed, list):
+        return shlex.quote(",".join(map(str, parsed)))
+    return "none" if parsed is None else shlex.quote(parsed) if isinstance(parsed, str) else value
+
+
+def _recipe_fields() -> set[str]:
+    if "keras_vit.training" not in sys.modules:  # Then no message can be about a recipe.
+        return set()
+    import keras_vit as kv
+
+    return {
+        each.name for kind in (kv.training.Recipe, kv.data.Augmentation) for each in dataclasses.fields(kind)
+    }
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # Before the library is loaded, no backend can have failed.
+    device = sys.modules.get("keras_vit.training.distributed.device")
+    return device.is_out_of_memory(error) if device else isinstance(error, MemoryError)

@@ -1,0 +1,102 @@
+"""The backend that training takes, on made-up machines."""
+
+import importlib.metadata
+import importlib.util
+import json
+import sys
+import types
+
+import pytest
+
+from keras_vit.backend_choice import choose_backend
+from keras_vit_cli import backends
+
+pytestmark = pytest.mark.one_backend
+
+NVIDIA = {"dev/nvidiactl": ""}
+TPU = {"sys/bus/pci/devices/0/vendor": "0x1ae0\n", "sys/bus/pci/devices/0/device": "0x0063\n"}
+NETWORK_CARD = TPU | {"sys/bus/pci/devices/0/device": "0x0042\n"}
+CUDA_TORCH = {"torch/version.py": "cuda: Optional[str] = '13.0'\nhip: Optional[str] = None"}
+CPU_TORCH = {"torch/version.py": "cuda: Optional[str] = None\nhip: Optional[str] = None"}
+ROCM_TORCH = {"torch/version.py": "cuda: Optional[str] = None\nhip: Optional[str] = '7.0'"}
+RUN = {"run/settings.json": json.dumps({"run": {"backend": "tensorflow"}})}
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Gives the backend that a training command takes, and what it would say if that ran on the CPU."""
+
+    def call(files, packages, **environment):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        environment["KERAS_HOME"], packages = str(tmp_path), packages.split()
+
+        def find_spec(name):
+            return types.SimpleNamespace(origin=tmp_path / name / "__init__.py") if name in packages else None
+
+        with monkeypatch.context() as patch:
+            patch.setattr(backends, "_ROOT", tmp_path)
+            patch.setattr(sys, "platform", "linux")
+            patch.setattr("os.environ", environment)
+            patch.setattr(importlib.util, "find_spec", find_spec)
+            patch.setattr(
+                importlib.metadata, "distributions", lambda: [types.SimpleNamespace(name=n) for n in packages]
+            )
+            patch.delitem(sys.modules, "keras")
+            backends.prefer_for_training(str(tmp_path / "run"))
+            choose_backend()
+            backend = environment.get("KERAS_BACKEND")
+            return backend, backends.why_on_cpu(backend)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("files", "packages", "environment", "expected"),
+    [
+        (TPU, "tensorflow jax libtpu", {}, "jax"),
+        ({"dev/accel0": ""}, "tensorflow jax libtpu-nightly", {}, "jax"),
+        (NETWORK_CARD, "tensorflow jax libtpu", {}, "tensorflow"),
+        (NVIDIA, "tensorflow jax jax_cuda12_plugin nvidia-cuda-nvcc-cu12", {}, "jax"),
+        (NVIDIA | CUDA_TORCH, "tensorflow jax torch", {}, "torch"),
+        (NVIDIA | CUDA_TORCH, "tensorflow nvidia-cuda-nvcc-cu12 torch", {}, "tensorflow"),
+        (NVIDIA | CPU_TORCH, "jax torch", {}, "jax"),
+        ({"dev/kfd": ""} | ROCM_TORCH, "jax jax-cuda13-plugin torch", {}, "torch"),
+        (CUDA_TORCH, "tensorflow jax jax-cuda13-plugin torch", {}, "tensorflow"),
+        (NVIDIA | CUDA_TORCH, "jax torch", {"CUDA_VISIBLE_DEVICES": ""}, "jax"),
+        (NVIDIA | CUDA_TORCH, "jax jax-cuda13-plugin torch", {"JAX_PLATFORMS": "cpu"}, "torch"),
+        (NVIDIA | CUDA_TORCH, "jax jax-cuda13-plugin torch", {"TORCHELASTIC_RUN_ID": "none"}, "torch"),
+        # The user's choice stands, and so does that of a run with something to continue.
+        (TPU, "tensorflow jax libtpu", {"KERAS_BACKEND": "tensorflow"}, "tensorflow"),
+        (TPU | {"keras.json": '{"backend": "torch"}'}, "torch jax libtpu", {}, None),
+        (TPU | RUN | {"run/checkpoints/00000002.npz": ""}, "tensorflow jax libtpu", {}, "tensorflow"),
+        (TPU | RUN, "tensorflow jax libtpu", {}, "jax"),
+    ],
+)
+def test_training_takes_a_backend_that_has_the_accelerator(machine, files, packages, environment, expected):
+    assert machine(files, packages, **environment)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "packages", "environment", "advice"),
+    [
+        (
+            {},
+            "jax",
+            {},
+            'No accelerator was found. On a machine with an NVIDIA GPU, run pip install "jax[cuda',
+        ),
+        (TPU, "tensorflow jax", {}, 'No installed backend can drive it: run pip install "jax[tpu]"'),
+        (NVIDIA | CUDA_TORCH, "jax torch", {"KERAS_BACKEND": "jax"}, "Set KERAS_BACKEND=torch"),
+        (NVIDIA, "jax jax-cuda12-plugin", {}, "check the driver"),
+        (NVIDIA, "jax jax-cuda12-plugin", {"JAX_PLATFORMS": "cpu"}, "JAX_PLATFORMS=cpu keeps"),
+    ],
+)
+def test_a_run_on_the_cpu_says_how_to_get_an_accelerator(machine, files, packages, environment, advice):
+    assert advice in machine(files, packages, **environment)[1]
+
+
+def test_the_run_folder_is_found_among_other_flags():
+    assert backends.run_dir_among(["--remat", "--run_dir", "a", "--steps=2"]) == "a"
+    assert backends.run_dir_among(["--run_dir=b"]) == "b" and backends.run_dir_among(["--help"]) is None

@@ -1,0 +1,167 @@
+"""Errors, warnings and results as the terminal gets them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import xml.etree.ElementTree
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+from keras_vit_cli import messages
+from keras_vit_cli.main import build_parser, execute
+from tests.tiny import TINY_VIT, pixels, randomized
+
+ROOT = Path(__file__).parents[2]
+NAMES = ["\x1b[31mred", "line\nbreak", "c", "d", "e"]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return randomized(TINY_VIT, class_names=NAMES)
+
+
+@pytest.fixture
+def command(model, tmp_path, monkeypatch, capsys):
+    """Runs a command with `tiny.keras` beside `photos/`, whose names hold control characters."""
+    monkeypatch.chdir(tmp_path)
+    model.save("tiny.keras")
+    for index, image in enumerate(pixels((20, 30), 4).astype("uint8")):
+        (folder := Path("photos", NAMES[index % 2])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index}\x07\r.png")
+
+    def run(line):
+        return execute(
+            build_parser().parse_args([*line.split(" "), "--model=tiny.keras"])
+        ), *capsys.readouterr()
+
+    return run
+
+
+def is_text(output):
+    return all(line.isprintable() for line in output.split("\n"))
+
+
+@pytest.mark.one_backend
+def test_control_characters_in_names_stay_text(command):
+    status, out, _ = command("classify photos --quiet")
+    assert status == 0 and is_text(out) and out.count("\n") == 4 * 6
+    assert r"photos/line\nbreak/1\x07\r.png" in out and r"%  \x1b[31mred" in out
+    status, out, _ = command("evaluate photos --quiet")
+    assert status == 0 and is_text(out) and r"line\nbreak" in out
+    assert json.loads(command("classify photos --json")[1])[0]["source"] == "photos/\x1b[31mred/0\x07\r.png"
+
+    Path("photos/line\nbreak/\x9b2J.png").write_text("no")
+    for line in ("classify photos", "evaluate photos --on_error=skip", "classify gone\x1b]0;title\x07"):
+        _, out, errors = command(f"{line} --quiet")
+        assert is_text(out + errors) and errors.count("\n") == 1 and "\\x" in errors
+
+
+@pytest.mark.backends("torch")  # It compiles nothing, and so is by far the quickest here.
+def test_an_svg_of_such_names_is_well_formed(command):
+    pytest.importorskip("matplotlib")
+    status, out, _ = command("inspect photos --out=figures --format=svg --max_figures=1 --class=0 --quiet")
+    assert status == 0 and out.splitlines()[0] == "figures/1_0___attention.svg"
+    xml.etree.ElementTree.parse(out.splitlines()[0])
+    assert r"0\x07\r.png" in Path(out.splitlines()[0]).read_text()
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("source", ["phtos", "broken", "empty"])
+def test_a_command_that_read_nothing_fails_and_keeps_the_old_output(command, source):
+    Path("empty").mkdir(), Path("broken").mkdir(), Path("broken/a.png").write_text("no")
+    Path("old.npz").write_text("old")
+    for name in ("embed --out=old.npz", "embed --json", "classify", "predict"):
+        status, _, errors = command(f"{name} {source} --on_error=skip --quiet")
+        assert status == 1 and source in errors.splitlines()[-1]
+    assert Path("old.npz").read_text() == "old"
+
+
+def allocate_too_much():
+    keras.ops.convert_to_numpy(keras.ops.sum(keras.ops.ones((2**23, 2**23))))
+
+
+@pytest.mark.parametrize("allocate", [allocate_too_much, lambda: np.ones(2**50)])
+def test_running_out_of_memory_is_one_line(allocate, capsys):
+    args = build_parser().parse_args(["classify", "photos"])
+    args.run = lambda _: allocate()
+    assert execute(args) == 1
+    assert (
+        capsys.readouterr().err
+        == "keras-vit: error: Ran out of memory; lower --batch_size or --image_size.\n"
+    )
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("error", "is_memory"),
+    [
+        (RuntimeError("CUDA out of memory. Tried to allocate 20.00 MiB."), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True),
+        (
+            RuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error.\nRan out of memory in hbm."),
+            True,
+        ),
+        (ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer"), True),
+        (ValueError("Cannot read out of memory.png"), False),
+        (RuntimeError("a fault"), False),
+    ],
+)
+def test_a_devices_memory_errors_are_told_from_others(error, is_memory):
+    line = messages.Wording({"batch_size", "accumulate"}).error(error) or ""
+    assert ("--batch_size" in line and "--accumulate" in line) == is_memory
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("library", "shown"),
+    [
+        ('or pass on_error="skip".', "or pass --on_error=skip."),
+        ("pass multi_label=True, else multi_label=False.", "pass --multi_label, else --no_multi_label."),
+        ('pass separator=" " or separator=";" for one', "pass --separator=' ' or --separator=';' for one"),
+        ("pass label_columns=['dx', 'a b'].", "pass --label_columns='dx,a b'."),
+        (
+            "Pass encoding=. Or pass root, or pass the root.",
+            "Pass --encoding. Or pass --root, or pass the root.",
+        ),
+        ("read val with class_names=train.class_names.", "read val with --class_names."),
+        ("learning_rate=0.5 or another run_dir.", "--learning_rate=0.5 or another --run_dir."),
+        ('pass loss="sigmoid" or randaugment=None.', "pass --set loss=sigmoid or --set randaugment=none."),
+        # Users' own text.
+        ("Cannot read runs/seed=3/a.png or seed=3/a.png", None),
+        ("The class 'my batch_size=3 class' is in run_dir/x", None),
+    ],
+)
+def test_advice_names_the_flag(library, shown):
+    flags = build_parser().parse_args(["finetune", "photos", "--run_dir=run"]).flags
+    assert messages.Wording(flags).line(library) == (shown or library)
+
+
+@pytest.mark.backends("jax")
+def test_ctrl_c_ends_a_run_cleanly_and_only_our_lines_are_printed(command):
+    line = (
+        "finetune photos --model=tiny.keras --run_dir=run --steps=100000 --batch_size=2 --checkpoint_every=5"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+    with subprocess.Popen(
+        [sys.executable, "-m", "keras_vit_cli", *line.split(), "--quiet"],
+        env=environment | {"PYTHONPATH": str(ROOT), "KERAS_VIT_CACHE": "cache"},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as child:
+        try:
+            while child.poll() is None and not list(Path("run").glob("checkpoints/0*")):
+                time.sleep(0.1)
+            child.send_signal(signal.SIGINT)
+            errors = child.communicate(timeout=200)[1].splitlines()
+        finally:
+            child.kill()
+    assert (child.returncode, errors[-1]) == (130, "keras-vit: error: interrupted")
+    assert all(each.startswith("keras-vit: ") for each in errors), errors
