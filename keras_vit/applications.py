@@ -105,8 +105,9 @@ def _from_checkpoint(checkpoint: Checkpoint, what: str, arguments: ModelArgument
     metadata = metadata_of(model)
     if metadata.options.include_top and not metadata.config.classes:
         warnings.warn(
-            f"{what} has no usable head, so the model outputs features, (batch, {metadata.config.width}). "
-            "Pass classes= for a new head, or include_top=False for a backbone.",
+            f"{what} has no usable head, so the model outputs features, "
+            f"(batch, {metadata.config.feature_width}). Pass classes= for a new head, or include_top=False "
+            "for a backbone.",
             stacklevel=3,
         )
     return model

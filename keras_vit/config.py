@@ -20,10 +20,10 @@ from keras_vit.checks import (
 )
 from keras_vit.fields import added, names_with_role, tagged
 
-Pooling = Literal["token", "avg", "map", "max", "first"]
-Positions = Literal["learned", "learned_2d", "sincos2d", "none"]
+Pooling = Literal["token", "avg", "map", "max", "first", "token_avg"]
+Positions = Literal["learned", "learned_2d", "sincos2d", "none", "rope"]
 PositionResize = Literal["aligned_bilinear", "bilinear", "bicubic", "bicubic_antialias", "aligned_bicubic"]
-Gelu = Literal["tanh", "exact"]
+Gelu = Literal["tanh", "exact", "quick"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]
 
 
@@ -167,6 +167,10 @@ class ResNetConfig(_ClassifierConfig):
         return 4 * self.inner_width(len(self.units) - 1) if self.units else self.root_channels
 
     @property
+    def feature_width(self) -> int:
+        return self.width
+
+    @property
     def stride(self) -> int:
         """Image pixels per cell of the last feature map."""
         return 4 * 2 ** max(len(self.units) - 1, 0)
@@ -174,11 +178,11 @@ class ResNetConfig(_ClassifierConfig):
 
 @dataclass(frozen=True)
 class TokenLayout:
-    """The order of a ViT's tokens: the class token, the distillation token, then the patches row by row.
+    """The order of a ViT's tokens: the class token, the distillation token, registers, patches row by row.
 
     Attributes:
         prefix: Tokens in front of the patches.
-        positioned: Those of them that have a row in a learned position table.
+        positioned: Those of them that have a row in a learned position table: all but the registers.
         read: Leading tokens that the head reads; 0 if it pools the patches.
     """
 
@@ -205,8 +209,8 @@ class ViTConfig(_ClassifierConfig):
         stem: The ResNet in front of a hybrid.
         stem_output: Rows, columns and channels that a user's own stem gives; `VisionTransformer` fills it in.
         pooling: What the head sees: the class `"token"`, the `"avg"` or `"max"` of the patches, attention
-            pooling (`"map"`), or the `"first"` patch.
-        class_token: `None` has one exactly when `pooling="token"`; timm keeps one under other poolings.
+            pooling (`"map"`), the `"first"` patch, or the class token beside the mean (`"token_avg"`).
+        class_token: `None` has one exactly when the pooling reads it; timm keeps one under other poolings.
         norm_after_pooling: Put the final norm after average or max pooling, as timm does.
         distillation_token: DeiT's second token and head.
         pre_logits: A dense layer and tanh before the head, used in pre-training.
@@ -215,6 +219,13 @@ class ViTConfig(_ClassifierConfig):
         patch_dropout_rate: The share of patches left out in training, unless the output is every patch.
         layer_scale: The initial value of a learned factor on each branch of a block; `None` for no factor.
         drop_edge: Accept any size, and ignore the pixels to the right of and below the last whole patches.
+        registers: Learned tokens behind the class token, which have no position and which no head reads.
+        embedding_norm: A layer norm in front of the first block, as in CLIP.
+        swiglu: The MLP is `out(SiLU(gate(x)) * hidden(x))`.
+        projection_width: Outputs of a dense layer without bias that follows the pooling, as in CLIP.
+        normalize_features: Scale what the head sees to length 1, as a zero-shot head needs.
+        position_grid: Rows and columns of the learned table, which each call then resizes to the image's.
+        rope_base: The longest period of `positions="rope"`, in half sides of the image.
     """
 
     family: ClassVar[str] = "vit"
@@ -240,6 +251,13 @@ class ViTConfig(_ClassifierConfig):
     patch_dropout_rate: float = tagged(0.0, "training")
     layer_scale: float | None = added(None, "structure")
     drop_edge: bool = added(False, "numerics")
+    registers: int = added(0, "option")
+    embedding_norm: bool = added(False, "structure")
+    swiglu: bool = added(False, "structure")
+    projection_width: int | None = added(None, "option")
+    normalize_features: bool = added(False, "task")
+    position_grid: tuple[int, int] | None = added(None, "option")
+    rope_base: float = added(100.0, "numerics")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -252,17 +270,19 @@ class ViTConfig(_ClassifierConfig):
         check_rate("patch_dropout_rate", self.patch_dropout_rate)
         check_positive("norm_epsilon", self.norm_epsilon)
         # One spelling per architecture, so that equal models have equal configs.
-        if self.class_token == (self.pooling == "token"):
+        if self.class_token == self._pools_class_token:
             object.__setattr__(self, "class_token", None)
         if self.width % self.heads:
             raise ValueError(f"width={self.width} must be a multiple of heads={self.heads}.")
-        if self.pooling == "token" and not self.has_class_token:
-            raise ValueError('pooling="token" needs a class token; drop class_token=False or pool by "avg".')
+        if self._pools_class_token and not self.has_class_token:
+            raise ValueError(
+                f'pooling="{self.pooling}" needs a class token; drop class_token=False or use "avg".'
+            )
         if self.distillation_token and (self.pooling != "token" or self.pre_logits):
             raise ValueError('distillation_token=True needs pooling="token" and pre_logits=False.')
         if self.norm_after_pooling and self.pooling not in ("avg", "max"):
             raise ValueError('norm_after_pooling=True needs pooling="avg" or "max".')
-        if self.pooling == "first" and self.has_class_token:
+        if self.pooling == "first" and (self.has_class_token or self.registers):
             raise ValueError('pooling="first" reads the first patch; with a class token use "token".')
         if self.drop_edge and (self.stem or self.stem_output):
             raise ValueError(
@@ -278,6 +298,25 @@ class ViTConfig(_ClassifierConfig):
             object.__setattr__(self, "stem_output", tuple(self.stem_output))
             check_divisible(self.stem_output[:2], self.patch_size, "stem's output")
         self.check_size(self.image_size)
+        self._check_later_options()
+
+    def _check_later_options(self) -> None:
+        self._make_whole("registers", minimum=0)
+        if self.projection_width is not None:
+            self._make_whole("projection_width")
+        if self.distillation_token and (self.projection_width or self.normalize_features):
+            raise ValueError("distillation_token=True goes with no projection_width or normalize_features.")
+        if self.position_grid is not None:
+            grid = height_and_width("position_grid", self.position_grid)
+            object.__setattr__(self, "position_grid", grid if self.positions == "learned" else None)
+        if self.positions == "rope":
+            check_positive("rope_base", self.rope_base)
+            if self.width // self.heads % 4:
+                raise ValueError('positions="rope" needs heads whose width is a multiple of 4; change heads.')
+            if self.patch_dropout_rate:
+                raise ValueError(
+                    'positions="rope" needs every patch in its place; leave out patch_dropout_rate.'
+                )
 
     def check_size(self, size: tuple[int, int]) -> None:
         """Refuse images that the patches do not cover, unless their edge is to be dropped."""
@@ -285,14 +324,27 @@ class ViTConfig(_ClassifierConfig):
             check_divisible(size, self.stride)
 
     @property
+    def _pools_class_token(self) -> bool:
+        return self.pooling in ("token", "token_avg")
+
+    @property
+    def pooled_width(self) -> int:
+        return self.width * (2 if self.pooling == "token_avg" else 1)
+
+    @property
+    def feature_width(self) -> int:
+        """What the head sees, and `embed` gives."""
+        return self.projection_width or self.pooled_width
+
+    @property
     def has_class_token(self) -> bool:
-        return self.pooling == "token" if self.class_token is None else self.class_token
+        return self._pools_class_token if self.class_token is None else self.class_token
 
     @property
     def tokens(self) -> TokenLayout:
         learned = self.has_class_token + self.distillation_token
         read = {"token": learned, "first": 1}.get(self.pooling, 0)
-        return TokenLayout(self.grid, learned, learned, read)
+        return TokenLayout(self.grid, learned + self.registers, learned, read)
 
     @property
     def prefix_tokens(self) -> int:
@@ -373,13 +425,18 @@ VARIANTS: dict[str, Config] = {
 }
 
 
+def structure_of(config: Config) -> list[object]:
+    """What a variant's models share. An optional part, such as layer scale, counts by its presence."""
+    found: list[object] = [config.family]
+    for name in names_with_role(config, "structure"):
+        value, optional = getattr(config, name), getattr(type(config), name) is None
+        found.append(
+            structure_of(value) if isinstance(value, Config) else value is not None if optional else value
+        )
+    return found
+
+
 def variant_of(config: Config) -> str | None:
     """The name of the variant with this config's structure, whatever its input, head and numerics."""
-
-    def structure(value: Any) -> object:
-        if not isinstance(value, Config):
-            return value
-        return value.family, [structure(getattr(value, name)) for name in names_with_role(value, "structure")]
-
-    wanted = structure(config)
-    return next((name for name, variant in VARIANTS.items() if structure(variant) == wanted), None)
+    wanted = structure_of(config)
+    return next((name for name, variant in VARIANTS.items() if structure_of(variant) == wanted), None)

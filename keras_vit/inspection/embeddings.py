@@ -20,7 +20,9 @@ def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.nda
     """
     encoder = encoder_of(model, vit)
     if (layer := encoder.positions) is None:
-        raise ValueError(f'The model {model.name!r} has positions="none"; there is nothing to compare.')
+        raise ValueError(
+            f'The model {model.name!r} has positions="none" or "rope"; there is nothing to compare.'
+        )
     tokens = encoder.tokens
     table = to_numpy(layer.positions(*tokens.grid), "float64")[-tokens.patches :]
     table /= np.linalg.norm(table, axis=1, keepdims=True).clip(1e-30)

@@ -28,19 +28,25 @@ _OBSERVING = threading.Lock()  # A layer has one observer.
 
 @dataclass(frozen=True)
 class Encoder:
-    """The parts of one ViT, at the size that `prepare` gives its model."""
+    """The parts of one ViT, at the size that `prepare` gives its model.
+
+    Attributes:
+        adds_class_token: The head reads the class token beside the mean patch.
+    """
 
     tokens: TokenLayout
     blocks: list[layers.TransformerBlock]
     attention_pooling: layers.AttentionPooling | None
     positions: layers.PositionEmbedding | None
     size: tuple[int, int]
+    adds_class_token: bool = False
 
     def output_weights(self) -> np.ndarray:
         """How much each of the last block's tokens counts in the output, `(tokens,)`, without MAP pooling."""
         places = np.arange(self.tokens.count)
         used = places < self.tokens.read if self.tokens.read else places >= self.tokens.prefix
-        return (used / used.sum()).astype("float32")
+        weights = used / used.sum()
+        return ((weights + (places == 0)) / 2 if self.adds_class_token else weights).astype("float32")
 
     def as_grids(self, per_token: np.ndarray) -> np.ndarray:
         """`(images, tokens)` to `(images, rows, columns)`, each with a largest value of 1."""
@@ -80,9 +86,15 @@ def encoder_of(model: keras.Model, name: str | None) -> Encoder:
         raise ValueError("Merged tokens have no place on the grid; inspect with_token_merging(model, 0).")
     ours = any(isinstance(layer, layers.Preprocessor) for layer in vit.layers)
     tokens, size = _declared_layout(model, metadata_of(vit)) if ours else _layout_by_hand(model, vit)
+    both = any(layer.mode == "token_avg" for layer in find_layers(vit, layers.TokenPooling))
     positions = (layer for layer in find_layers(vit, layers.PositionEmbedding) if layer.kind != "none")
     return Encoder(
-        tokens, blocks, next(find_layers(vit, layers.AttentionPooling), None), next(positions, None), size
+        tokens,
+        blocks,
+        next(find_layers(vit, layers.AttentionPooling), None),
+        next(positions, None),
+        size,
+        both,
     )
 
 
@@ -123,10 +135,11 @@ def _layout_by_hand(model: keras.Model, vit: keras.Model) -> tuple[TokenLayout, 
             f"Cannot tell where the tokens of {model.name!r} lie in the image; build it with "
             "keras_vit.layers.PatchEmbedding or PositionEmbedding."
         )
+    registers = sum(layer.count for layer in find_layers(model, layers.RegisterTokens))
     pools = (keras.layers.GlobalAveragePooling1D, keras.layers.GlobalMaxPooling1D, layers.PatchGrid)
     pooling = first(layers.TokenPooling, layers.AttentionPooling, *pools)
     reads_first = bool(prefix) if pooling is None else getattr(pooling, "mode", None) == "token"
-    return TokenLayout(grid, prefix, prefix, int(reads_first)), size
+    return TokenLayout(grid, prefix + registers, prefix, int(reads_first)), size
 
 
 def gives_features(model: keras.Model) -> bool:
@@ -136,7 +149,7 @@ def gives_features(model: keras.Model) -> bool:
 
 
 @contextlib.contextmanager
-def observing(watched: Sequence[Any], observer: Callable[[Any, Tensor], Any]) -> Iterator[None]:
+def observing(watched: Sequence[Any], observer: Callable[..., Any]) -> Iterator[None]:
     """Within the block, each of those layers shows `observer` its input, in this thread's calls alone."""
     thread = threading.get_ident()
     with _OBSERVING:
@@ -167,12 +180,12 @@ def watch_attention(
     reduced: list[np.ndarray] = []
     weights = np.tile(encoder.output_weights(), (len(batch), 1))
 
-    def observe(layer: Any, x: Tensor) -> None:
+    def observe(layer: Any, x: Tensor, rotation: Tensor = None) -> None:
         if layer is encoder.attention_pooling:
             probabilities = to_numpy(layer.attention_probabilities(x), "float32").mean(axis=(1, 2))
             weights[:, -probabilities.shape[1] :] = probabilities
         elif tuple(x.shape[:2]) == weights.shape and encoder.blocks.index(layer) == len(reduced):
-            reduced.append(reduce(to_numpy(layer.attention_probabilities(x), "float32")))
+            reduced.append(reduce(to_numpy(layer.attention_probabilities(x, rotation), "float32")))
         else:
             raise ValueError(
                 f"The model {model.name!r} does not call its ViT once on each image at "

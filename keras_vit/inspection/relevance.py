@@ -106,7 +106,7 @@ def _through_attention(model: keras.Model, encoder: Encoder, batch: np.ndarray, 
             b.name: gate * (1 - b.attention_dropout_rate)
             for b, gate in zip(encoder.blocks, gates, strict=True)
         }
-        with observing(encoder.blocks, lambda block, _: {"probabilities": masks[block.name]}):
+        with observing(encoder.blocks, lambda block, *_: {"probabilities": masks[block.name]}):
             return score()
 
     tokens = encoder.tokens.count

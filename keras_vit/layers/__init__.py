@@ -1,8 +1,8 @@
 """The layers of the models, each usable and serialisable alone."""
 
 from keras_vit.layers.attention import Attention
-from keras_vit.layers.class_token import ClassToken, DistillationToken
-from keras_vit.layers.heads import ClassifierHead, DistillationHead, Predictions, PreLogits
+from keras_vit.layers.class_token import ClassToken, DistillationToken, RegisterTokens
+from keras_vit.layers.heads import ClassifierHead, DistillationHead, Predictions, PreLogits, Projection
 from keras_vit.layers.layer_scale import LayerScale
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.mlp import Mlp
@@ -13,6 +13,7 @@ from keras_vit.layers.pooling import AttentionPooling, TokenPooling
 from keras_vit.layers.position_embedding import PositionEmbedding
 from keras_vit.layers.preprocessor import Preprocessor
 from keras_vit.layers.resnet import ResNetRoot, ResNetUnit, StandardizedConv
+from keras_vit.layers.rotary import RotaryPositions
 from keras_vit.layers.token_merging import MergingBlock
 from keras_vit.layers.transformer_block import TransformerBlock
 
@@ -35,8 +36,11 @@ __all__ = [
     "PreLogits",
     "Predictions",
     "Preprocessor",
+    "Projection",
+    "RegisterTokens",
     "ResNetRoot",
     "ResNetUnit",
+    "RotaryPositions",
     "StandardizedConv",
     "TokenPooling",
     "TransformerBlock",

@@ -13,6 +13,7 @@ from keras_vit.layers.base import Composite, Shapes, dense_shapes
 from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.residual import dropout
+from keras_vit.layers.rotary import rotate
 
 
 def shapes(width: int, qkv_bias: bool = True) -> Shapes:
@@ -32,7 +33,8 @@ class Attention(Composite):
 
     It is four plain `Dense` layers, which quantise and export well, fed with 2-D input: on JAX, 3-D input
     costs a fifth of the train step. Reshapes leave the batch as -1, the only form that JAX's ONNX converter
-    follows. A call's `keep` is the dropout mask of the probabilities.
+    follows. A call's `keep` is the dropout mask of the probabilities, and its `rotation` comes from
+    `RotaryPositions`.
     """
 
     def __init__(
@@ -84,42 +86,42 @@ class Attention(Composite):
         (projected,) = split_only_along({0: x.shape[0], 1: self.heads}, projected)
         return ops.reshape(projected, (-1, tokens, self.heads, self.width // self.heads))
 
-    def _queries_and_keys(self, tokens: Any, queries: Any) -> tuple[Any, Any]:
+    def _queries_and_keys(self, tokens: Any, queries: Any, rotation: Any) -> tuple[Any, Any]:
         """What every form of attention compares. An option that changes them must also clear `_is_plain`."""
-        return self._project(queries, self.query, self.query_lora), self._project(tokens, self.key)
+        q, k = self._project(queries, self.query, self.query_lora), self._project(tokens, self.key)
+        return (q, k) if rotation is None else (rotate(q, rotation), rotate(k, rotation))
 
-    def _is_plain(self, tokens: Any) -> bool:
+    def _is_plain(self, tokens: Any, rotation: Any) -> bool:
         """Whether keys and values are bare products of the tokens, which `_mix_for_one` need not form."""
-        return self.value_lora is None and all(
-            backend_ops.is_plain(d, tokens) for d in (self.key, self.value)
-        )
+        bare = rotation is None and self.value_lora is None
+        return bare and all(backend_ops.is_plain(dense, tokens) for dense in (self.key, self.value))
 
     def _logits(self, q: Any, k: Any, bias: Any = None) -> Any:
         q = ops.transpose(q, (0, 2, 1, 3)) * (self.width // self.heads) ** -0.5
         logits = ops.cast(ops.matmul(q, ops.transpose(k, (0, 2, 3, 1))), "float32")
         return logits if bias is None else logits + bias
 
-    def probabilities(self, tokens: Any, queries: Any = None) -> Any:
+    def probabilities(self, tokens: Any, queries: Any = None, rotation: Any = None) -> Any:
         """The attention weights: float32 `(batch, heads, queries, tokens)`, rows summing to one."""
-        return ops.softmax(
-            self._logits(*self._queries_and_keys(tokens, tokens if queries is None else queries))
-        )
+        q, k = self._queries_and_keys(tokens, tokens if queries is None else queries, rotation)
+        return ops.softmax(self._logits(q, k))
 
-    def call(self, tokens: Any, queries: Any = None, keep: Any = None) -> Any:
-        return self.attend(tokens, tokens if queries is None else queries, keep)[0]
+    def call(self, tokens: Any, queries: Any = None, keep: Any = None, rotation: Any = None) -> Any:
+        return self.attend(tokens, tokens if queries is None else queries, keep, rotation=rotation)[0]
 
-    def attend(self, tokens: Any, queries: Any, keep: Any = None, bias: Any = None) -> tuple[Any, Any]:
-        """The output, and any keys that it made. `bias`, `(batch, 1, 1, tokens)`, joins the logits."""
-        if queries.shape[1] == 1 and keep is None and self._is_plain(tokens):
+    def attend(
+        self, tokens: Any, queries: Any, keep: Any = None, bias: Any = None, rotation: Any = None
+    ) -> tuple[Any, Any]:
+        """The output, and any keys made. `bias` joins the `(batch, heads, queries, tokens)` logits."""
+        if queries.shape[1] == 1 and keep is None and self._is_plain(tokens, rotation):
             mixed, k = self._mix_for_one(tokens, queries, bias), None
         else:
-            mixed, k = self._mix(tokens, queries, keep, bias)
+            mixed, k = self._mix(tokens, *self._queries_and_keys(tokens, queries, rotation), keep, bias)
         (mixed,) = split_only_along({0: tokens.shape[0], 1: self.heads}, ops.reshape(mixed, (-1, self.width)))
         return ops.reshape(backend_ops.project(self.out, mixed), (-1, *ops.shape(queries)[1:])), k
 
-    def _mix(self, tokens: Any, queries: Any, keep: Any, bias: Any) -> tuple[Any, Any]:
+    def _mix(self, tokens: Any, q: Any, k: Any, keep: Any, bias: Any) -> tuple[Any, Any]:
         """The paper's equations 5 to 7: each query's weighted mean of the values, and the keys."""
-        q, k = self._queries_and_keys(tokens, queries)
         v = self._project(tokens, self.value, self.value_lora)
         fused = keep is None and backend_ops.has_fused_attention(q, bias)
         # Keras's fused path takes a process's part for the whole, which holds for samples and heads alone.

@@ -7,6 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_vit.checks import whole_number
+from keras_vit.layers import initializers
 from keras_vit.layers.base import Composite
 
 
@@ -35,3 +37,28 @@ class ClassToken(Composite):
 @keras.saving.register_keras_serializable(package="keras_vit")
 class DistillationToken(ClassToken):
     """DeiT's second token. It has its own class because a `.keras` file keys weights by class."""
+
+
+@keras.saving.register_keras_serializable(package="keras_vit")
+class RegisterTokens(Composite):
+    """Puts `count` learned tokens (Darcet et al., 2023) behind the first `index` tokens."""
+
+    def __init__(self, count: int, index: int = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.count = whole_number("count", count)
+        self.index = whole_number("index", index, minimum=0)
+
+    def build(self, input_shape: Any) -> None:
+        # Equal registers would stay equal.
+        shape, initializer = (1, self.count, input_shape[-1]), initializers.normal(0.02)
+        self.tokens = self.add_weight(name="tokens", shape=shape, initializer=initializer)
+
+    def call(self, tokens: Any) -> Any:
+        shape = (ops.shape(tokens)[0], self.count, tokens.shape[-1])
+        registers = ops.broadcast_to(ops.convert_to_tensor(self.tokens), shape)
+        front = [tokens[:, : self.index]] if self.index else []
+        return ops.concatenate([*front, registers, tokens[:, self.index :]], axis=1)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        batch, tokens, width = input_shape
+        return batch, None if tokens is None else tokens + self.count, width

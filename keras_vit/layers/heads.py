@@ -41,6 +41,18 @@ class PreLogits(_WrappedDense):
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
+class Projection(_WrappedDense):
+    """CLIP's map into its text's space: `(batch, features)` to `(batch, width)`, no bias."""
+
+    def __init__(self, width: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.width = whole_number("width", width)
+        self.dense = keras.layers.Dense(
+            width, use_bias=False, kernel_initializer=initializers.lecun(), **self.part("dense")
+        )
+
+
+@keras.saving.register_keras_serializable(package="keras_vit")
 class ClassifierHead(_WrappedDense):
     """`(batch, features)` to `(batch, classes)` logits, which all start at `initial_bias`.
 

@@ -14,20 +14,32 @@ from keras_vit.layers.base import Composite, Shapes, dense_shapes
 from keras_vit.layers.residual import dropout
 
 
-def shapes(width: int, mlp_width: int) -> Shapes:
-    return dense_shapes("hidden", width, mlp_width) | dense_shapes("out", mlp_width, width)
+def shapes(width: int, mlp_width: int, swiglu: bool = False) -> Shapes:
+    found = dense_shapes("hidden", width, mlp_width) | dense_shapes("out", mlp_width, width)
+    return found | (dense_shapes("gate", width, mlp_width) if swiglu else {})
 
 
-def macs(width: int, mlp_width: int, tokens: int) -> int:
-    return 2 * tokens * width * mlp_width
+def macs(width: int, mlp_width: int, tokens: int, swiglu: bool = False) -> int:
+    return (2 + swiglu) * tokens * width * mlp_width
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Mlp(Composite):
-    """Dense, GELU, Dense on `(..., width)`. A call's `keep` is the dropout mask of the hidden values."""
+    """Dense, GELU, Dense on `(..., width)`. A call's `keep` is the dropout mask of the hidden values.
+
+    With `swiglu` it is `out(SiLU(gate(x)) * hidden(x))`.
+    """
+
+    added_arguments = ("swiglu",)
 
     def __init__(
-        self, width: int, mlp_width: int, gelu: str = "tanh", dropout_rate: float = 0.0, **kwargs: Any
+        self,
+        width: int,
+        mlp_width: int,
+        gelu: str = "tanh",
+        dropout_rate: float = 0.0,
+        swiglu: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_choice("gelu", gelu, get_args(Gelu))
@@ -35,8 +47,11 @@ class Mlp(Composite):
         self.mlp_width = whole_number("mlp_width", mlp_width)
         self.gelu = gelu
         self.dropout_rate = dropout_rate
+        self.swiglu = swiglu
         self.hidden = self._dense("hidden", mlp_width)
         self.out = self._dense("out", width)
+        if swiglu:
+            self.gate = self._dense("gate", mlp_width)
 
     def _dense(self, name: str, units: int) -> keras.layers.Dense:
         kernel, bias = initializers.xavier(), initializers.normal(1e-6)
@@ -45,10 +60,19 @@ class Mlp(Composite):
     def build(self, input_shape: Any) -> None:
         self.hidden.build((None, self.width))
         self.out.build((None, self.mlp_width))
+        if self.swiglu:
+            self.gate.build((None, self.width))
 
     def call(self, x: Any, keep: Any = None) -> Any:
-        hidden = backend_ops.project(self.hidden, ops.reshape(x, (-1, self.width)))
-        hidden = dropout(backend_ops.gelu(hidden, self.gelu == "tanh"), self.dropout_rate, keep)
+        flat = ops.reshape(x, (-1, self.width))
+        hidden = backend_ops.project(self.hidden, flat)
+        if self.swiglu:
+            hidden = ops.silu(backend_ops.project(self.gate, flat)) * hidden
+        elif self.gelu == "quick":
+            hidden = hidden * ops.sigmoid(1.702 * hidden)
+        else:
+            hidden = backend_ops.gelu(hidden, self.gelu == "tanh")
+        hidden = dropout(hidden, self.dropout_rate, keep)
         return ops.reshape(backend_ops.project(self.out, hidden), (-1, *ops.shape(x)[1:]))
 
     def compute_output_shape(self, input_shape: Any) -> Any:

@@ -20,25 +20,30 @@ from keras_vit.layers.mlp import Mlp
 class TokenPooling(Composite):
     """The token at `index` (`mode="token"`), or the `"avg"` or `"max"` of the tokens from `index` on.
 
+    `"token_avg"` gives the first token and that mean side by side, `(batch, 2 * width)`.
     After token merging, a call's `sizes`, `(batch, tokens)`, weigh the average.
     """
 
     def __init__(self, mode: str = "token", index: int = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_choice("mode", mode, ("token", "avg", "max"))
+        check_choice("mode", mode, ("token", "avg", "max", "token_avg"))
         self.mode = mode
         self.index = index
 
     def call(self, tokens: Any, sizes: Any = None) -> Any:
         if self.mode == "token":
             return tokens[:, self.index]
-        if self.mode == "avg" and sizes is not None:
+        pooled = self._pool(tokens, sizes)
+        return ops.concatenate([tokens[:, 0], pooled], axis=1) if self.mode == "token_avg" else pooled
+
+    def _pool(self, tokens: Any, sizes: Any) -> Any:
+        if self.mode != "max" and sizes is not None:
             shares = sizes[:, self.index :] / ops.sum(sizes[:, self.index :], axis=1, keepdims=True)
             return ops.sum(tokens[:, self.index :] * shares[:, :, None], axis=1)
-        return (ops.mean if self.mode == "avg" else ops.max)(tokens[:, self.index :], axis=1)
+        return (ops.max if self.mode == "max" else ops.mean)(tokens[:, self.index :], axis=1)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        return input_shape[0], input_shape[2]
+        return input_shape[0], input_shape[2] * (2 if self.mode == "token_avg" else 1)
 
 
 def attention_pooling_shapes(config: ViTConfig) -> Shapes:

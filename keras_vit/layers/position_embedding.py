@@ -48,7 +48,7 @@ class PositionEmbedding(Composite):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_choice("kind", kind, get_args(Positions))
+        check_choice("kind", kind, tuple(each for each in get_args(Positions) if each != "rope"))
         check_choice("resize", resize, get_args(PositionResize))
         self.grid = height_and_width("grid", grid)
         self.prefix_tokens = whole_number("prefix_tokens", prefix_tokens, minimum=0)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_vit.config import ViTConfig
 from keras_vit.layers import attention, mlp
@@ -21,19 +22,24 @@ def shapes(config: ViTConfig) -> Shapes:
     found = norm_shapes("attention_norm", width) | nested(
         "attention", attention.shapes(width, config.qkv_bias)
     )
-    found |= norm_shapes("mlp_norm", width) | nested("mlp", mlp.shapes(width, config.mlp_width))
+    found |= norm_shapes("mlp_norm", width) | nested(
+        "mlp", mlp.shapes(width, config.mlp_width, config.swiglu)
+    )
     if config.layer_scale is not None:
         found |= {"attention_scale/gamma": (width,), "mlp_scale/gamma": (width,)}
     return found
 
 
 def macs(config: ViTConfig, tokens: int) -> int:
-    return attention.macs(config.width, tokens, tokens) + mlp.macs(config.width, config.mlp_width, tokens)
+    width = config.width
+    return attention.macs(width, tokens, tokens) + mlp.macs(width, config.mlp_width, tokens, config.swiglu)
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class TransformerBlock(ResidualBlock):
     """`x + attention(norm(x))`, then `x + mlp(norm(x))`, on `(batch, tokens, width)`.
+
+    A call's `rotation`, from `RotaryPositions`, turns the queries and keys.
 
     Args:
         dropout_rate: After each dense layer but the query, key and value.
@@ -41,14 +47,16 @@ class TransformerBlock(ResidualBlock):
         drop_path_rate: Chance that a sample skips each of the two branches (stochastic depth).
         output_tokens: Compute and return only this many leading tokens; they still attend to all.
         layer_scale: The initial value of a learned factor on each branch; `None` for no factor.
+        swiglu: Gate the MLP; see `Mlp`.
+        causal: A token attends only to itself and to earlier ones, as in CLIP's text tower.
 
     Example:
         TransformerBlock(width=768, heads=12, mlp_width=3072)(tokens)  # (batch, 197, 768), as it came
     """
 
-    added_arguments = ("layer_scale",)
-    # Inspection's hook: it is shown each input, and may give the masks to use.
-    observer: Callable[[TransformerBlock, Any], Masks | None] | None = None
+    added_arguments = ("layer_scale", "swiglu", "causal")
+    # Inspection's hook: it is shown each input and rotation, and may give the masks to use.
+    observer: Callable[[TransformerBlock, Any, Any], Masks | None] | None = None
 
     def __init__(
         self,
@@ -66,6 +74,8 @@ class TransformerBlock(ResidualBlock):
         lora_rank: int = 0,
         lora_scale: float = 1.0,
         layer_scale: float | None = None,
+        swiglu: bool = False,
+        causal: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -82,6 +92,8 @@ class TransformerBlock(ResidualBlock):
         self.lora_rank = lora_rank
         self.lora_scale = lora_scale
         self.layer_scale = layer_scale
+        self.swiglu = swiglu
+        self.causal = causal
         self.input_spec = keras.InputSpec(ndim=3, axes={-1: width})
         self.attention_norm = keras.layers.LayerNormalization(
             epsilon=norm_epsilon, **self.part("attention_norm")
@@ -90,7 +102,7 @@ class TransformerBlock(ResidualBlock):
             width, heads, qkv_bias, attention_dropout_rate, lora_rank, lora_scale, **self.part("attention")
         )
         self.mlp_norm = keras.layers.LayerNormalization(epsilon=norm_epsilon, **self.part("mlp_norm"))
-        self.mlp = Mlp(width, mlp_width, gelu, dropout_rate, **self.part("mlp"))
+        self.mlp = Mlp(width, mlp_width, gelu, dropout_rate, swiglu, **self.part("mlp"))
         if layer_scale is not None:
             self.attention_scale = LayerScale(layer_scale, **self.part("attention_scale"))
             self.mlp_scale = LayerScale(layer_scale, **self.part("mlp_scale"))
@@ -116,17 +128,24 @@ class TransformerBlock(ResidualBlock):
             "mlp_path": (self.drop_path_rate, (batch, 1, 1)),
         }
 
-    def transform(self, x: Any, masks: Masks) -> Any:
-        if self.observer:
-            masks = self.observer(self, x) or masks
-        return self.feed_forward(self.attend(x, masks)[0], masks)
+    def call(self, x: Any, training: bool = False, rotation: Any = None) -> Any:
+        # A user's subclass may have a `transform` that knows no rotation.
+        return self.run(x, training) if rotation is None else self.run(x, training, rotation=rotation)
 
-    def attend(self, x: Any, masks: Masks, bias: Any = None) -> tuple[Any, Any]:
+    def transform(self, x: Any, masks: Masks, rotation: Any = None) -> Any:
+        if self.observer:
+            masks = self.observer(self, x, rotation) or masks
+        return self.feed_forward(self.attend(x, masks, rotation=rotation)[0], masks)
+
+    def attend(self, x: Any, masks: Masks, bias: Any = None, rotation: Any = None) -> tuple[Any, Any]:
         """Equation 2, and the keys that it used."""
         tokens = queries = self.attention_norm(x)
         if self.output_tokens:
             x, queries = x[:, : self.output_tokens], tokens[:, : self.output_tokens]
-        mixed, keys = self.attention.attend(tokens, queries, masks.get("probabilities"), bias)
+        if self.causal:
+            later = 1 - np.tri(queries.shape[1], tokens.shape[1], dtype="float32")
+            bias = keras.ops.convert_to_tensor(-3e4 * later[None, None]) + (0 if bias is None else bias)
+        mixed, keys = self.attention.attend(tokens, queries, masks.get("probabilities"), bias, rotation)
         return x + self._finish(mixed, "attention", masks), keys
 
     def feed_forward(self, x: Any, masks: Masks) -> Any:
@@ -139,9 +158,9 @@ class TransformerBlock(ResidualBlock):
             branch = getattr(self, f"{name}_scale")(branch)
         return dropout(branch, self.drop_path_rate, masks.get(f"{name}_path"))
 
-    def attention_probabilities(self, x: Any) -> Any:
+    def attention_probabilities(self, x: Any, rotation: Any = None) -> Any:
         """The attention of every token, given the block's input: `(batch, heads, tokens, tokens)`."""
-        return self.attention.probabilities(self.attention_norm(x))
+        return self.attention.probabilities(self.attention_norm(x), rotation=rotation)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape[0], self.output_tokens or input_shape[1], input_shape[2]

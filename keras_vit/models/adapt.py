@@ -67,23 +67,26 @@ def backbone_config(config: Config) -> Config:
     """`config` without the layers that only a classifier has."""
     changes: dict[str, Any] = {"classes": 0, "multi_label": False}
     if isinstance(config, ViTConfig):
-        changes["pre_logits"] = False
-        if config.pooling in ("map", "first"):
+        changes |= {"pre_logits": False, "projection_width": None, "normalize_features": False}
+        if config.pooling == "token_avg":
+            changes["pooling"] = "token"
+        elif config.pooling in ("map", "first"):
             changes |= {"pooling": "avg", "class_token": config.has_class_token}
     return dataclasses.replace(config, **changes)
 
 
 def _resize_positions(name: str, table: np.ndarray, old: ViTConfig, new: ViTConfig) -> np.ndarray:
-    if old.grid == new.grid and old.tokens.positioned == new.tokens.positioned:
+    before, after = (config.position_grid or config.grid for config in (old, new))
+    if before == after and old.tokens.positioned == new.tokens.positioned:
         return table
     rows, columns = (
-        interpolation_matrix(a, b, new.position_resize) for a, b in zip(old.grid, new.grid, strict=True)
+        interpolation_matrix(a, b, new.position_resize) for a, b in zip(before, after, strict=True)
     )
     if not name.endswith("table"):
         return ((rows if name.endswith("rows") else columns) @ table).astype("float32")
     prefix, patches = (
         table[:, : old.tokens.positioned],
-        table[0, old.tokens.positioned :].reshape(*old.grid, -1),
+        table[0, old.tokens.positioned :].reshape(*before, -1),
     )
     prefix = np.pad(prefix, ((0, 0), (0, new.tokens.positioned), (0, 0)))[:, : new.tokens.positioned]
     patches = np.einsum("ai,bj,ijd->abd", rows, columns, patches, optimize=True)

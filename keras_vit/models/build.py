@@ -111,6 +111,11 @@ def _check_pooling(metadata: Metadata) -> None:
             "with_token_merging(model, 0) takes it out."
         )
     if isinstance(config, ViTConfig):
+        if metadata.options.token_merging and config.positions == "rope":
+            raise ValueError(
+                'Token merging does not go with positions="rope": a merged token has no one position. '
+                "Use a lower resolution instead."
+            )
         if pooling == "token" and not config.has_class_token:
             raise ValueError('pooling="token" needs a class token, and this model has none; use "avg".')
     elif pooling in ("token", "tokens"):

@@ -149,7 +149,8 @@ def choose_head(
         # Fine-tuning replaces the whole pre-training head (section 3.2 of the paper).
         changes |= {"multi_label": False, "head_bias": 0.0, "regression": False}
         if isinstance(config, ViTConfig):
-            changes["pre_logits"] = False
+            # A zero head would learn slowly from features of length 1.
+            changes |= {"pre_logits": False, "normalize_features": False}
     if changes.get("regression", config.regression):
         if activation not in ("auto", None):
             raise ValueError(

@@ -28,7 +28,8 @@ def graph(x: Tensor, config: ViTConfig, metadata: Metadata, dtype: Any) -> Any:
     def as_grid(z: Tensor, name: str) -> Tensor:
         return layers.PatchGrid(config.patch_size, config.tokens.prefix, dtype=dtype, name=name)(z, image)
 
-    outputs, merged = encoder(embed(image, config, options, dtype), config, options, dtype)
+    z, rotation = embed(image, config, options, dtype), _rotation(image, config, dtype)
+    outputs, merged = encoder(z, config, options, dtype, rotation)
     if options.feature_blocks:
         maps |= {
             name: as_grid(z, f"{name}_grid") for name, z in outputs.items() if name in options.feature_blocks
@@ -48,16 +49,24 @@ def embed(image: Tensor, config: ViTConfig, options: Options, dtype: Any) -> Ten
         z = layers.DistillationToken(dtype=dtype, name="distillation_token")(z)
     if config.has_class_token:
         z = layers.ClassToken(dtype=dtype, name="class_token")(z)
-    positions = layers.PositionEmbedding(
-        tokens.grid,
-        tokens.positioned,
-        config.positions,
-        config.position_resize,
-        config.patch_size if options.dynamic_size else None,
-        dtype=dtype,
-        name="position_embedding",
-    )
-    z = positions(z, image) if options.dynamic_size else positions(z)
+    if config.positions != "rope":
+        follows_size = options.dynamic_size or config.position_grid
+        positions = layers.PositionEmbedding(
+            config.position_grid or tokens.grid,
+            tokens.positioned,
+            config.positions,
+            config.position_resize,
+            config.patch_size if follows_size else None,
+            dtype=dtype,
+            name="position_embedding",
+        )
+        z = positions(z, image) if follows_size else positions(z)
+    if config.registers:
+        z = layers.RegisterTokens(config.registers, tokens.positioned, dtype=dtype, name="register_tokens")(z)
+    if config.embedding_norm:
+        z = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, dtype=dtype, name="embedding_norm")(
+            z
+        )
     if config.dropout_rate:
         z = seeded_dropout(config.dropout_rate, dtype=dtype, name="embedding_dropout")(z)
     if config.patch_dropout_rate and not options.gives_every_patch:
@@ -67,7 +76,16 @@ def embed(image: Tensor, config: ViTConfig, options: Options, dtype: Any) -> Ten
     return z
 
 
-def encoder(z: Tensor, config: ViTConfig, options: Options, dtype: Any) -> tuple[Tensors, Tensors]:
+def _rotation(image: Tensor, config: ViTConfig, dtype: Any) -> Tensor:
+    if config.positions != "rope":
+        return None
+    sizes = config.width // config.heads, config.patch_size, config.tokens.prefix
+    return layers.RotaryPositions(*sizes, config.rope_base, dtype=dtype, name="rotary_positions")(image)
+
+
+def encoder(
+    z: Tensor, config: ViTConfig, options: Options, dtype: Any, rotation: Tensor = None, **block_options: Any
+) -> tuple[Tensors, Tensors]:
     """Equations 2 and 3, in each block: z += MSA(LN(z)), then z += MLP(LN(z)).
 
     It gives each block's output by name and, after token merging, the last tokens' `sizes`.
@@ -75,8 +93,8 @@ def encoder(z: Tensor, config: ViTConfig, options: Options, dtype: Any) -> tuple
     outputs: Tensors = {}
     merged: Tensors = {}
     for index in range(config.depth):
-        block = _block(index, config, options, dtype)
-        z = block(z, **merged)
+        block = _block(index, config, options, dtype=dtype, **block_options)
+        z = block(z, **merged) if rotation is None else block(z, rotation=rotation)
         if options.token_merging:
             z, merged["sizes"] = z
         outputs[block.name] = z
@@ -90,22 +108,26 @@ def head(z: Tensor, merged: Tensors, config: ViTConfig, metadata: Metadata, dtyp
         return norm(z)
     pool = _pooling_layer(metadata.options.pooling or config.pooling, config, dtype)
     y = norm(pool(z, **merged)) if config.norm_after_pooling else pool(z := norm(z), **merged)
+    if config.projection_width:
+        y = layers.Projection(config.projection_width, dtype=dtype, name="projection")(y)
     if config.pre_logits:
-        y = layers.PreLogits(config.width, dtype=dtype, name="pre_logits")(y)
+        y = layers.PreLogits(config.feature_width, dtype=dtype, name="pre_logits")(y)
+    if config.normalize_features:
+        y = keras.layers.UnitNormalization(dtype="float32", name="unit_length")(y)
     if config.distillation_token and config.classes:
         second = layers.TokenPooling("token", 1, dtype=dtype, name="distillation_pooling")(z)
         return heads.classify(y, metadata, second)
     return heads.classify(y, metadata)
 
 
-def _block(index: int, config: ViTConfig, options: Options, dtype: Any) -> layers.TransformerBlock:
+def _block(index: int, config: ViTConfig, options: Options, **others: Any) -> layers.TransformerBlock:
     # Nothing reads the last block's patches in a class-token classifier.
     read = config.tokens.read if options.include_top and index == config.depth - 1 else 0
     arguments = _forwarded(layers.TransformerBlock, config, options) | {
         "drop_path_rate": config.drop_path_rate * index / max(config.depth - 1, 1),
         "output_tokens": read or None,
-        "dtype": dtype,
         "name": f"block_{index}",
+        **others,
     }
     if not options.token_merging:
         return layers.TransformerBlock(**arguments)
@@ -141,15 +163,21 @@ def shapes(config: ViTConfig) -> Shapes:
         found["distillation_token/token"] = (1, 1, width)
     if config.has_class_token:
         found["class_token/token"] = (1, 1, width)
-    table = position_embedding.shapes(config.positions, tokens.grid, tokens.positioned, width)
+    table = position_embedding.shapes(
+        config.positions, config.position_grid or tokens.grid, tokens.positioned, width
+    )
     found |= nested("position_embedding", table)
+    if config.registers:
+        found["register_tokens/tokens"] = (1, config.registers, width)
+    if config.embedding_norm:
+        found |= norm_shapes("embedding_norm", width)
     for index in range(config.depth):
         found |= nested(f"block_{index}", transformer_block.shapes(config))
     found |= norm_shapes("encoder_norm", width)
     if config.pooling == "map":
         found |= nested("pooling", pooling.attention_pooling_shapes(config))
-    for name, units in _dense_layers(config).items():
-        found |= dense_shapes(f"{name}/dense", width, units)
+    for name, kernel in _dense_layers(config).items():
+        found |= dense_shapes(f"{name}/dense", *kernel, bias=name != "projection")
     return found
 
 
@@ -160,7 +188,7 @@ def macs(config: ViTConfig) -> int:
     total += config.depth * transformer_block.macs(config, tokens.count)
     if config.pooling == "map":
         total += pooling.attention_pooling_macs(config, tokens.patches)
-    return total + config.width * sum(_dense_layers(config).values())
+    return total + sum(map(math.prod, _dense_layers(config).values()))
 
 
 def _patch_kernel(config: ViTConfig) -> tuple[int, ...]:
@@ -168,11 +196,13 @@ def _patch_kernel(config: ViTConfig) -> tuple[int, ...]:
     return config.patch_size, config.patch_size, channels, config.width
 
 
-def _dense_layers(config: ViTConfig) -> dict[str, int]:
-    """The units of those that follow the pooling."""
-    units = {
-        "pre_logits": config.width * config.pre_logits,
-        "head": config.classes,
-        "distillation_head": config.classes * config.distillation_token,
+def _dense_layers(config: ViTConfig) -> dict[str, tuple[int, int]]:
+    """The inputs and units of those that follow the pooling."""
+    width = config.feature_width
+    kernels = {
+        "projection": (config.pooled_width, config.projection_width or 0),
+        "pre_logits": (width, width * config.pre_logits),
+        "head": (width, config.classes),
+        "distillation_head": (width, config.classes * config.distillation_token),
     }
-    return {name: count for name, count in units.items() if count}
+    return {name: kernel for name, kernel in kernels.items() if kernel[1]}

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.one_backend
 
 TOKENS, IMAGE, FEATURES = (5, 32), (8, 12, 8), (32,)
 _BLOCK = dict(width=32, heads=4, mlp_width=64, gelu="exact", dropout_rate=0.1, lora_rank=2, layer_scale=0.5)
+_BLOCK |= dict(swiglu=True, causal=True)
 # Each layer's arguments, the shapes of its inputs, and that of its first output.
 CASES = {
     layers.Preprocessor: (dict(metadata=Metadata(TINY_VIT)), [(16, 16, 3)], (16, 16, 3)),
@@ -27,11 +28,14 @@ CASES = {
     layers.PatchGrid: (dict(patch_size=4), [(7, 32), IMAGE], (2, 3, 32)),
     layers.ClassToken: ({}, [TOKENS], (6, 32)),
     layers.DistillationToken: ({}, [TOKENS], (6, 32)),
+    layers.RegisterTokens: (dict(count=2), [TOKENS], (7, 32)),
+    layers.RotaryPositions: (dict(head_width=8, patch_size=4), [IMAGE], (7, 8)),
+    layers.Projection: (dict(width=16), [FEATURES], (16,)),
     layers.PositionEmbedding: (dict(grid=(2, 2)), [TOKENS], TOKENS),
     layers.PatchDropout: (dict(rate=0.5), [TOKENS], TOKENS),
     layers.PatchMasking: (dict(rate=0.4), [TOKENS], TOKENS),
     layers.Attention: (dict(width=32, heads=4, qkv_bias=False), [TOKENS], TOKENS),
-    layers.Mlp: (dict(width=32, mlp_width=16), [TOKENS], TOKENS),
+    layers.Mlp: (dict(width=32, mlp_width=16, swiglu=True), [TOKENS], TOKENS),
     layers.LowRank: (dict(units=8, rank=2, scale=2.0), [FEATURES], (8,)),
     layers.LayerScale: (dict(initial_value=0.1), [TOKENS], TOKENS),
     layers.TransformerBlock: (_BLOCK, [TOKENS], TOKENS),
@@ -92,6 +96,8 @@ OPTIONS = [
     (TINY_VIT, dict(pooling="map", class_token=True, positions="learned_2d", qkv_bias=False)),
     (TINY_VIT, dict(pooling="avg", norm_after_pooling=True, positions="sincos2d", pre_logits=True)),
     (TINY_VIT, dict(distillation_token=True, layer_scale=0.1, image_size=(19, 13), drop_edge=True)),
+    (TINY_VIT, dict(registers=2, swiglu=True, positions="rope", pooling="token_avg", projection_width=8)),
+    (TINY_VIT, dict(embedding_norm=True, position_grid=(3, 5), gelu="quick", normalize_features=True)),
     (TINY_VIT, dict(stem_output=(8, 8, 3))),
     (TINY_VIT, dict(stem=TINY_HYBRID.stem, patch_size=1)),
     (TINY_BIT, dict(units=(1, 2), width_factor=0.25, root_width=8, groups=4, max_pooling=True)),

@@ -1,0 +1,60 @@
+"""Rotary positions (RoPE) in two dimensions, as in DINOv3."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_vit.layers.base import Composite
+from keras_vit.tensors import Tensor
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Turn each channel of `(batch, tokens, heads, depth)` with the one that is half the depth away."""
+    half = x.shape[-1] // 2
+    rotation = ops.cast(rotation[:, : ops.shape(x)[1], None], x.dtype)
+    cos, sin, first, second = rotation[..., :half], rotation[..., half:], x[..., :half], x[..., half:]
+    return ops.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+@keras.saving.register_keras_serializable(package="keras_vit")
+class RotaryPositions(Composite):
+    """The cosines, then the sines, by which blocks turn queries and keys: `(1, tokens, head_width)`.
+
+    Only the shape of the input, `(batch, height, width, channels)`, is read. The prefix is not turned.
+
+    Example:
+        tokens = block(tokens, rotation=RotaryPositions(64, patch_size=16, prefix_tokens=5)(images))
+    """
+
+    def __init__(
+        self, head_width: int, patch_size: int, prefix_tokens: int = 1, base: float = 100.0, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.head_width = head_width
+        self.patch_size = patch_size
+        self.prefix_tokens = prefix_tokens
+        self.base = base
+
+    def _angles(self, side: Any) -> Tensor:
+        cells = side // self.patch_size
+        centres = 2 * (ops.cast(ops.arange(cells), "float32") + 0.5) / ops.cast(cells, "float32") - 1
+        frequencies = 2 * math.pi * self.base ** -np.arange(0, 1, 4 / self.head_width)
+        return ops.outer(centres, frequencies.astype("float32"))
+
+    def call(self, images: Tensor) -> Tensor:
+        _, height, width, _ = ops.shape(images)
+        quarter = self.head_width // 4
+        rows = ops.pad(self._angles(height), ((0, 0), (0, quarter)))[:, None]
+        columns = ops.pad(self._angles(width), ((0, 0), (quarter, 0)))[None]
+        angles = ops.pad(ops.reshape(rows + columns, (-1, 2 * quarter)), ((self.prefix_tokens, 0), (0, 0)))
+        return ops.cast(ops.concatenate([ops.cos(angles), ops.sin(angles)], axis=1)[None], self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        _, height, width, _ = input_shape
+        patches = height and width and (height // self.patch_size) * (width // self.patch_size)
+        return 1, patches and self.prefix_tokens + patches, self.head_width
