@@ -50,13 +50,17 @@ class _Link(keras.callbacks.Callback):
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
         for callback in self._callbacks:
-            callback.set_model(_Classifier(self))
+            if not isinstance(callback, keras.callbacks.BackupAndRestore):  # It stores the fit's own state.
+                callback.set_model(_Classifier(self))
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._stale = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._stale = True  # After the last epoch, fit swaps in any Polyak averages.
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.read("weights")  # Now, so that a later look at a callback's model does not undo later training.
 
     def read(self, name: str) -> Any:
         trainee = self.model  # On JAX, this brings the weights back from the train step.
