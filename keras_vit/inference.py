@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
-from keras_vit.models import ModelDescription, describe
+from keras_vit.models import describe
 from keras_vit.models.graph.forward import forward
 from keras_vit.models.graph.views import embedding_model
 from keras_vit.runtimes import Exported
@@ -121,11 +121,19 @@ def iter_classify(
     if threshold is not None and not (isinstance(threshold, numbers.Real) and 0 <= threshold <= 1):
         raise ValueError(f"threshold={threshold!r} must be a probability, from 0 to 1.")
     described = describe(model)
-    names = described.class_names
-    for output in iter_scores(model, described, images, batch_size, on_error, progress):
+    described.check_classifier()
+    names, apart = described.class_names, bool(described.multi_label) or described.classes == 1
+    for output in iter_outputs(model, described.input, images, batch_size, on_error, progress):
         if (scores := output.values) is None:
             yield Classification(output.source, error=output.error)
             continue
+        if described.output == "logits":
+            scores = probabilities(scores, apart)
+        elif described.output == "scores" and abs(scores - 0.5).max() > 0.501:
+            raise ValueError(
+                f"The last step of {described.name!r} cannot be seen. Its outputs looked like probabilities, "
+                f"but for image {output.source} they lie outside 0 to 1; end it in a keras.layers.Softmax."
+            )
         best = [
             int(i)
             for i in np.argsort(-scores, kind="stable")[:top]
@@ -182,28 +190,6 @@ def iter_embed(
     return iter_outputs(
         _embedding_view(model, layer), InputSpec.of(model), images, batch_size, on_error, progress
     )
-
-
-def iter_scores(
-    model: keras.Model,
-    described: ModelDescription,
-    images: Any,
-    batch_size: int = 32,
-    on_error: str = "raise",
-    progress: bool = False,
-) -> Iterator[Output]:
-    """Each image's score for every class. Logits become probabilities; a lone logit is a sigmoid's."""
-    described.check_classifier()
-    apart = bool(described.multi_label) or described.classes == 1
-    for output in iter_outputs(model, described.input, images, batch_size, on_error, progress):
-        if (values := output.values) is not None and described.output == "logits":
-            output = Output(output.source, probabilities(values, apart))
-        elif values is not None and described.output == "scores" and abs(values - 0.5).max() > 0.501:
-            raise ValueError(
-                f"The last step of {described.name!r} cannot be seen. Its outputs looked like probabilities, "
-                f"but for image {output.source} they lie outside 0 to 1; end it in a keras.layers.Softmax."
-            )
-        yield output
 
 
 def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
@@ -281,7 +267,7 @@ def iter_outputs(
                 _fill(row, image, source, on_error)
                 for row, (source, image) in zip(batch, chunk, strict=False)
             ]
-            values = (run or _in_one_process)(model, batch, limit)
+            values = (run or in_one_process)(model, batch, limit)
             if getattr(values, "ndim", None) != 2:
                 raise ValueError(
                     f"The model {model.name!r} must have one output, of shape (batch, classes); pool it."
@@ -322,7 +308,8 @@ def _fill(row: np.ndarray, image: Future[np.ndarray], source: str | int, on_erro
     return None
 
 
-def _in_one_process(model: keras.Model, batch: np.ndarray, batch_size: int) -> Any:
+def in_one_process(model: keras.Model, batch: np.ndarray, batch_size: int) -> Any:
+    """`forward`, refused where it would wait for ever for the other processes."""
     if (distribution := keras.distribution.distribution()) and distribution.num_processes > 1:
         raise ValueError(
             "Images cannot be streamed through a model that spans several processes; load the run's "

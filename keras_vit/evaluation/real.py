@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_vit.data import Dataset
-from keras_vit.inference import Output, iter_scores
+from keras_vit.inference import Output, iter_outputs
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import match_classes
 
@@ -22,7 +22,7 @@ def real_accuracy(
         real_accuracy(kv.ViTB16(), kv.data.imagenet_real("imagenet/val", "real.json"))
     """
     dataset, described = labelled_images(dataset), describe(model)
-    outputs = iter_scores(model, described, dataset, batch_size, progress=progress)
+    outputs = iter_outputs(model, described.input, dataset, batch_size, progress=progress)
     return share_among_labels(described, dataset, outputs)
 
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import numpy as np
+from tqdm import tqdm
 
+from keras_vit.checks import whole_number
 from keras_vit.data import Dataset
 from keras_vit.data.labels import preview
-from keras_vit.inference import iter_scores
-from keras_vit.models import describe
+from keras_vit.data.streams import Stream, is_stream, opened
+from keras_vit.inference import in_one_process, iter_outputs
+from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import match_classes
 from keras_vit.tables import escaped
 
@@ -114,7 +118,7 @@ class Report:
 
 def report(
     model: keras.Model,
-    dataset: Dataset,
+    dataset: Any,
     *,
     threshold: float = 0.5,
     batch_size: int = 32,
@@ -122,26 +126,51 @@ def report(
 ) -> Report:
     """Score a classifier on a data set, with its own preprocessing. Classes are matched by name.
 
-    `threshold` is the score from which a sigmoid's class counts as predicted. A lone sigmoid scores the
-    class that it is named for, or else the second of two.
+    `dataset` may also be a `tf.data` or grain data set or a torch loader of 0..255 images and labels in
+    the model's order. `threshold` is the score from which a sigmoid's class counts as predicted. A lone
+    sigmoid scores the class that it is named for, or else the second of two.
 
     Example:
         print(report(model, val))
     """
-    if not isinstance(dataset, Dataset) or not dataset.labelled or not len(dataset):
-        raise ValueError(f"report needs one labelled data set from keras_vit.data, not {dataset!r:.80}.")
+    if not (is_stream(dataset) or (isinstance(dataset, Dataset) and dataset.labelled and len(dataset))):
+        raise ValueError(
+            "report needs one labelled data set from keras_vit.data, tf.data or grain, or a torch loader, "
+            f"not {dataset!r:.80}."
+        )
     if not 0 < threshold < 1:
         raise ValueError(f"threshold={threshold!r} must be above 0 and below 1.")
     described = describe(model)
     described.check_classifier()
-    if dataset.multi_label:
-        if described.multi_label is False:
-            raise ValueError(
-                'The data is multi-label and the model is not; build it with classifier_activation="sigmoid".'
-            )
-        described = dataclasses.replace(described, multi_label=True)
+    border = math.log(threshold / (1 - threshold)) if described.output == "logits" else threshold
+    read = _from_dataset if isinstance(dataset, Dataset) else _from_stream
+    names, kinds, rows = read(model, described, dataset, whole_number("batch_size", batch_size), progress)
+    tallies = [
+        _Tally(names, kind, border) for kind in kinds if not kind or described.multi_label is not False
+    ]
+    for row, truth in rows if tallies else ():
+        # One sigmoid decides between two classes; the threshold moves the border between them.
+        row = np.array([border, row[0]]) if len(row) < len(names) else row
+        if not (tallies := [tally for tally in tallies if tally.multi_label or len(truth) == 1]):
+            break
+        for tally in tallies:
+            tally.add(row, truth)
+    if not tallies:
+        raise ValueError(
+            'The data is multi-label and the model is not; build it with classifier_activation="sigmoid".'
+        )
+    return tallies[0].result()
+
+
+# The classes' names, whether the data may be multi-label, and each image's output and true classes.
+_Read = tuple[tuple[str, ...], tuple[bool, ...], Iterator[tuple[Any, np.ndarray]]]
+
+
+def _from_dataset(
+    model: keras.Model, described: ModelDescription, dataset: Dataset, batch_size: int, progress: bool
+) -> _Read:
     names, classes = described.class_names or (), described.classes
-    if lone := classes == 1 and not dataset.multi_label:
+    if classes == 1 and not dataset.multi_label:
         others = [name for name in dataset.class_names if name not in names]
         if names and len(others) != 1:
             raise ValueError(
@@ -150,37 +179,60 @@ def report(
             )
         names, classes = (*others, *names) if names else (), 2
     columns = match_classes(dataset.class_names, names, classes)
-    if not names:
-        names = dataset.class_names if len(columns) == classes else tuple(map(str, range(classes)))
+    names = names or (dataset.class_names if len(columns) == classes else tuple(map(str, range(classes))))
+    outputs = enumerate(iter_outputs(model, described.input, dataset, batch_size, progress=progress))
+    rows = ((output.values, columns[np.flatnonzero(dataset.targets([i])[0])]) for i, output in outputs)
+    return names, (dataset.multi_label,), rows
 
-    right = in_top5 = 0
-    pairs = []
-    support, predicted, correct = np.zeros((3, classes), np.int64)
-    for index, output in enumerate(iter_scores(model, described, dataset, batch_size, progress=progress)):
-        assert output.values is not None
-        # One sigmoid decides between two classes; the threshold moves the border between them.
-        row = np.array([threshold, output.values[0]]) if lone else output.values
-        truth = columns[np.flatnonzero(dataset.targets([index])[0])]
-        guess = np.flatnonzero(row >= threshold) if dataset.multi_label else np.array([row.argmax()])
+
+def _from_stream(
+    model: keras.Model, described: ModelDescription, source: Any, batch_size: int, progress: bool
+) -> _Read:
+    names = described.class_names or tuple(map(str, range(max(described.classes, 2))))
+    names = (f"not {names[0]}", *names) if len(names) == 1 else names
+    stream = Stream(source, described.input, len(names), "dataset")
+    if stream.is_endless or not stream.labelled:
+        raise ValueError("dataset must give (images, labels) and come to an end; leave out any repeat().")
+
+    def rows() -> Iterator[tuple[Any, np.ndarray]]:
+        with opened(stream.evaluation_batches(batch_size=batch_size)) as batches:
+            for images, targets, weights in tqdm(batches, unit="batch", leave=False) if progress else batches:
+                outputs = np.asarray(in_one_process(model, images.astype("float32"), batch_size), "float32")
+                for output, target in zip(outputs[weights > 0], targets[weights > 0], strict=True):
+                    if not np.isfinite(output).all():
+                        raise ValueError(
+                            "The model's output is not finite; check its weights and the images."
+                        )
+                    is_one = abs(target.sum() - 1) < 0.01  # Perhaps smoothed.
+                    yield output, target.argmax(keepdims=True) if is_one else np.flatnonzero(target > 0.5)
+
+    # Only a whole pass shows whether every image of a pipeline has one label.
+    return names, (False, True), rows()
+
+
+class _Tally:
+    def __init__(self, names: tuple[str, ...], multi_label: bool, border: float) -> None:
+        self.names, self.multi_label, self.border = names, multi_label, border
+        self.images = self.right = self.in_top5 = 0
+        self.support, self.predicted, self.correct = np.zeros((3, len(names)), np.int64)
+        self.pairs: list[tuple[int, int]] = []
+
+    def add(self, row: np.ndarray, truth: np.ndarray) -> None:
+        guess = np.flatnonzero(row >= self.border) if self.multi_label else row.argmax(keepdims=True)
         hits = np.intersect1d(truth, guess)
-        support[truth] += 1
-        predicted[guess] += 1
-        correct[hits] += 1
-        right += len(hits) == len(truth) == len(guess)
-        if not dataset.multi_label:
-            pairs.append((truth[0], guess[0]))
-            in_top5 += int((row > row[truth]).sum() + (row[: truth[0]] == row[truth]).sum()) < 5
+        self.support[truth] += 1
+        self.predicted[guess] += 1
+        self.correct[hits] += 1
+        self.images += 1
+        self.right += len(hits) == len(truth) == len(guess)
+        if not self.multi_label:
+            self.pairs.append((truth[0], guess[0]))
+            # Of equal scores, the earlier class ranks first.
+            self.in_top5 += int((row > row[truth]).sum() + (row[: truth[0]] == row[truth]).sum()) < 5
 
-    count = len(dataset)
-    top5 = None if dataset.multi_label else in_top5 / count
-    return Report(
-        names,
-        dataset.multi_label,
-        count,
-        right / count,
-        top5,
-        support,
-        predicted,
-        correct,
-        np.array(pairs, np.int64),
-    )
+    def result(self) -> Report:
+        if not self.images:
+            raise ValueError("Every image of the data has a sample weight of 0, so none was scored.")
+        top5 = None if self.multi_label else self.in_top5 / self.images
+        counts = self.support, self.predicted, self.correct, np.array(self.pairs, np.int64)
+        return Report(self.names, self.multi_label, self.images, self.right / self.images, top5, *counts)

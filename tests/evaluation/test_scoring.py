@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import grain
 import keras
 import numpy as np
 import pytest
@@ -119,3 +120,31 @@ def test_a_users_logits_are_sigmoids_on_multi_label_data_as_in_training():
         own, kv.data.from_arrays(X, truth | np.eye(30, 7, dtype=int), class_names=names)
     )
     assert report.precision[truth.any(0)].min() == 1 and "\x1b" not in str(report)
+
+
+def pipeline(kind, images, labels):
+    pairs = list(zip(np.array(images), labels, strict=True))
+    if kind == "grain":
+        return grain.MapDataset.source(pairs).batch(4)
+    if kind == "torch":
+        return pytest.importorskip("torch").utils.data.DataLoader(pairs, 4)
+    return pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((images, labels)).batch(4)
+
+
+@pytest.mark.parametrize("kind", ["grain", "torch", "tensorflow"])
+def test_a_users_pipeline_gets_the_report_of_a_data_set(model, kind):
+    labels = np.where(np.arange(30) % 2, run(model, X).argmax(1), np.arange(30) % 7)
+    expected = kv.evaluation.report(model, kv.data.from_arrays(X, labels, class_names=NAMES))
+    assert kv.evaluation.report(model, pipeline(kind, X, labels)).to_dict() == expected.to_dict()
+
+
+def test_a_pipeline_is_multi_label_if_any_image_is(model):
+    targets = np.eye(7, dtype=int)[np.arange(30) % 7]
+    targets[-1, :3] = 1
+    tagger = randomized(CONFIG, class_names=NAMES, classifier_activation="sigmoid")
+    expected = kv.evaluation.report(tagger, kv.data.from_arrays(X, targets, class_names=NAMES))
+    assert kv.evaluation.report(tagger, pipeline("grain", X, targets)).to_dict() == expected.to_dict()
+    with pytest.raises(ValueError, match="data is multi-label"):
+        kv.evaluation.report(model, pipeline("grain", X, targets))
+    with pytest.raises(ValueError, match="come to an end"):
+        kv.evaluation.report(tagger, pipeline("grain", X, targets).repeat())

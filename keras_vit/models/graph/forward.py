@@ -28,6 +28,8 @@ def forward(model: keras.Model, batch: np.ndarray, batch_size: int = 0) -> Any:
         batch = _padded(batch, count + -count % distribution.device_mesh.shape[0])
     with _finishing_before_ctrl_c():
         if keras.backend.backend() != "jax":
+            with _PREPARING:  # Or each thread would trace its own.
+                model.make_predict_function()
             outputs = model.predict_on_batch(batch)
         else:
             with _PREPARING:
