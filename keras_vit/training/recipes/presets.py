@@ -40,8 +40,13 @@ _SMALL_IMAGES = Recipe(
     architecture={"pooling": "avg", "positions": "sincos2d"},
 )
 
+# Google's code draws its crops with TensorFlow.
+_GOOGLE = Recipe(epochs=1, augmentation=Augmentation(crop_sampler="tensorflow"))
+
 # Table 3.
-_PRETRAINING = Recipe(epochs=7, batch_size=4096, warmup_steps=10_000, loss="sigmoid", dropout_rate=0.0)
+_PRETRAINING = _GOOGLE.replace(
+    epochs=7, batch_size=4096, warmup_steps=10_000, loss="sigmoid", dropout_rate=0.0
+)
 _JFT = _PRETRAINING.replace(
     name="jft",
     learning_rate=8e-4,
@@ -62,7 +67,7 @@ _IMAGENET = _PRETRAINING.replace(
     dropout_rate=0.1,
     architecture={"pre_logits": True, "head_bias": -6.9},
 )
-_MASKED_PATCHES = Recipe(
+_MASKED_PATCHES = _GOOGLE.replace(
     name="masked_patches",
     objective="masked_patches",
     steps=1_000_000,
@@ -72,7 +77,7 @@ _MASKED_PATCHES = Recipe(
 )
 
 # Table 4.
-_CIFAR = Recipe(
+_CIFAR = _GOOGLE.replace(
     name="finetune_cifar",
     steps=10_000,
     warmup_steps=500,
@@ -123,7 +128,7 @@ _AUGREG = tuple(
     )
     for strength, (magnitude, mixup) in _AUGREG_STRENGTHS.items()
 )
-_PLAIN_S16 = Recipe(
+_PLAIN_S16 = _GOOGLE.replace(
     name="plain_s16",
     epochs=90,
     batch_size=1024,
@@ -131,7 +136,8 @@ _PLAIN_S16 = Recipe(
     weight_decay=0.1,
     clip_norm=1.0,
     dropout_rate=0.0,
-    augmentation=Augmentation(randaugment=RandAugment(2, 10), mixup=0.2),
+    randaugment=RandAugment(2, 10),
+    mixup=0.2,
     architecture={"pooling": "avg", "positions": "sincos2d", "pre_logits": True},
     held_out=0.01,
 )
