@@ -13,10 +13,9 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -24,16 +23,14 @@ from keras_vit.checks import check_choice, whole_number
 from keras_vit.data import reading
 from keras_vit.data.augment.augmentation import (
     Augmentation,
-    augment_image,
     keeps_8_bits,
-    side_needed,
     training_spec,
 )
 from keras_vit.data.augment.keras_layers import apply_layers
-from keras_vit.data.augment.mixing import draw_mix, mix_images, mix_targets
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.images.decode import ImageError, to_array
-from keras_vit.data.images.preprocess import fit, rescale_in_place
+from keras_vit.data.images.decode import ImageError
+from keras_vit.data.images.preprocess import rescale_in_place
+from keras_vit.data.pieces import Batch, EvaluationRows, Piece, Pieces, Rows, TrainingRows
 from keras_vit.data.reading import check_readable
 from keras_vit.data.shuffle import EpochOrder
 from keras_vit.models.graph.input_spec import InputSpec
@@ -43,7 +40,6 @@ if TYPE_CHECKING:
 
 __all__ = ["check_readable", "default_processes", "evaluation_batches", "training_batches"]
 
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 # A larger batch is made in pieces, so that memory does not grow as workers times batch size.
 _PIECE_BYTES = 48 * 2**20
@@ -103,7 +99,7 @@ def training_batches(
         spec = dataclasses.replace(spec, rescale=False)
         augmentation = dataclasses.replace(augmentation, layers=())
     order = EpochOrder(len(dataset), seed)
-    make = _TrainingRows(dataset, spec, batch_size, dtype, on_error, augmentation, seed, order, weights)
+    make = TrainingRows(dataset, spec, batch_size, dtype, on_error, augmentation, seed, order, weights)
     steps = range(whole_number("start_step", start_step, minimum=0), 2**62 // batch_size)
     return _batches(make, steps, rows, workers, processes, min(len(dataset), _SKIP_WINDOW), finish)
 
@@ -130,7 +126,7 @@ def evaluation_batches(
     rows = _rows_of_shard(dataset, batch_size, shard)
     spec = InputSpec.of(model_or_spec)
     dtype = _image_dtype(uint8, dataset, spec, Augmentation(crop=False, flip=False))
-    make = _EvaluationRows(dataset, spec, batch_size, dtype, on_error)
+    make = EvaluationRows(dataset, spec, batch_size, dtype, on_error)
     steps = range(math.ceil(len(dataset) / batch_size))
     images = min(len(dataset), len(steps) * len(rows))
     worthwhile = images // _IMAGES_PER_PROCESS
@@ -146,90 +142,8 @@ def default_processes() -> int:
     return min(cores * 3 // 4, _MAX_DEFAULT_PROCESSES) if cores >= _LARGE_HOST_CORES else 0
 
 
-class _Piece(NamedTuple):
-    """Some rows of a step's batch, with the images that they read and the messages of those that failed."""
-
-    batch: Batch
-    step: int
-    indices: np.ndarray
-    errors: dict[int, str]
-
-
-@dataclass(frozen=True, eq=False)
-class _Rows:
-    dataset: Dataset
-    spec: InputSpec
-    batch_size: int
-    dtype: type
-    on_error: str
-
-    def __call__(self, step: int, rows: range) -> _Piece:
-        raise NotImplementedError
-
-    def blank(self, count: int) -> np.ndarray:
-        return np.zeros((count, *self.spec.size, self.spec.channels), self.dtype)
-
-    def skip(self, error: ImageError) -> str:
-        if self.on_error == "raise":
-            raise error
-        return str(error)
-
-
-@dataclass(frozen=True, eq=False)
-class _TrainingRows(_Rows):
-    augmentation: Augmentation
-    seed: int
-    order: EpochOrder
-    weights: np.ndarray | None
-
-    def __call__(self, step: int, rows: range) -> _Piece:
-        spec, augmentation = self.spec, self.augmentation
-        mix = draw_mix(augmentation, spec.size, Random(f"{self.seed} {step} mix"))
-        # The first row's partner is the row before it, which may belong to another shard.
-        needed = np.arange(rows.start - bool(mix), rows.stop) % self.batch_size
-        indices = self.order.at(step, needed, self.batch_size, augmentation.repeats)
-        index_of = dict(zip(needed.tolist(), indices.tolist(), strict=True))
-        read = reading.read_images(self.dataset, [*index_of.values()], spec, side_needed(spec, augmentation))
-        pixels, errors = {}, {}
-        for (row, index), image in zip(index_of.items(), read, strict=True):
-            if isinstance(image, ImageError):
-                errors[index], pixels[row] = self.skip(image), self.blank(1)[0]
-            else:
-                pixels[row] = augment_image(image, spec, augmentation, Random(f"{self.seed} {step} {row}"))
-        targets = self.dataset.targets(indices)
-        weights = np.ones(len(indices), np.float32) if self.weights is None else self.weights[indices]
-        if errors:
-            weights[np.isin(indices, list(errors))] = 0
-
-        images = self.blank(len(rows))
-        for row, out in zip(rows, images, strict=True):
-            if mix:
-                mix_images(mix, pixels[row], pixels[(row - 1) % self.batch_size], out)
-            else:
-                out[...] = pixels[row]
-        if mix:
-            targets, weights = mix_targets(mix, targets, weights)
-        return _Piece((rescale_in_place(images, spec), targets, weights), step, indices, errors)
-
-
-class _EvaluationRows(_Rows):
-    def __call__(self, step: int, rows: range) -> _Piece:
-        first = step * self.batch_size
-        indices = range(first + rows.start, min(first + rows.stop, len(self.dataset)))
-        images, weights, errors = self.blank(len(rows)), np.zeros(len(rows), np.float32), {}
-        for row, image in enumerate(reading.read_images(self.dataset, indices, self.spec)):
-            if isinstance(image, ImageError):
-                errors[indices[row]] = self.skip(image)
-            else:
-                images[row], weights[row] = to_array(fit(image, self.spec)), 1
-        targets = np.zeros((len(rows), len(self.dataset.class_names)), np.float32)
-        targets[: len(indices)] = self.dataset.targets(indices)
-        batch = rescale_in_place(images, self.spec), targets, weights
-        return _Piece(batch, step, np.array(indices, np.int64), errors)
-
-
 def _batches(
-    make: _Rows,
+    make: Rows,
     steps: range,
     rows: range,
     workers: int | None,
@@ -245,11 +159,13 @@ def _batches(
     check_choice("on_error", make.on_error, ("raise", "skip"))
     row_bytes = 4 * (math.prod(make.spec.size) * make.spec.channels + len(make.dataset.class_names))
     length = math.ceil(len(rows) / math.ceil(len(rows) * row_bytes / _PIECE_BYTES))
+    if reading.is_remote(make.dataset):
+        length = min(length, reading.REQUESTS)
     pieces = [rows[start : start + length] for start in range(0, len(rows), length)]
     processes = _process_count(processes, make.dataset)
-    threads = _thread_count(workers, processes, make, length)
+    threads = _thread_count(workers, processes, make)
 
-    piece, count = functools.partial(_make_piece, make, steps, pieces), len(steps) * len(pieces)
+    piece, count = Pieces(make, steps, pieces, max(processes, 1), threads), len(steps) * len(pieces)
     if processes:
         made = InProcesses(piece, count, processes, threads, length * row_bytes)
     else:
@@ -262,18 +178,13 @@ def _batches(
     return made.map(functools.partial(_deliver, skipped))
 
 
-def _make_piece(make: _Rows, steps: range, pieces: list[range], number: int) -> _Piece:
-    step, part = divmod(number, len(pieces))
-    return make(steps[step], pieces[part])
-
-
-def _join(finish: Callable[[int, Batch], Batch] | None, pieces: Sequence[_Piece]) -> _Piece:
+def _join(finish: Callable[[int, Batch], Batch] | None, pieces: Sequence[Piece]) -> Piece:
     """Always a copy, which frees the shared memory that a process's pieces arrive in."""
     columns = zip(*((*piece.batch, piece.indices) for piece in pieces), strict=True)
     images, targets, weights, indices = (np.concatenate([*map(np.asarray, parts)]) for parts in columns)
     step, batch = pieces[0].step, (images, targets, weights)
     errors = {index: text for piece in pieces for index, text in piece.errors.items()}
-    return _Piece(finish(step, batch) if finish else batch, step, indices, errors)
+    return Piece(finish(step, batch) if finish else batch, step, indices, errors)
 
 
 def _through_layers(
@@ -283,7 +194,7 @@ def _through_layers(
     return rescale_in_place(images, spec), targets, batch[2]
 
 
-def _deliver(skipped: reading.SkippedImages | None, whole: _Piece) -> Batch:
+def _deliver(skipped: reading.SkippedImages | None, whole: Piece) -> Batch:
     if skipped:
         skipped.note(whole.indices.tolist(), whole.errors)
     return whole.batch
@@ -324,19 +235,16 @@ def _process_count(processes: int, dataset: Dataset) -> int:
     return processes
 
 
-def _thread_count(workers: int | None, processes: int, make: _Rows, piece_length: int) -> int:
+def _thread_count(workers: int | None, processes: int, make: Rows) -> int:
     """The threads of this process or, if there are worker processes, of each of those."""
     if workers is not None:
-        threads = whole_number("workers", workers, minimum=0)
-    else:
-        threads = 0 if processes else 1 if _small_arrays(make) else min(_cores(), _MAX_DEFAULT_WORKERS)
-    if (threads or processes) and reading.is_remote(make.dataset):
-        # These wait for the bucket while the others decode.
-        threads = max(threads, 1) + math.ceil(reading.REQUESTS / max(processes, 1) / piece_length)
-    return threads
+        return whole_number("workers", workers, minimum=0)
+    if processes:
+        return 0
+    return 1 if _has_small_images(make) else min(_cores(), _MAX_DEFAULT_WORKERS)
 
 
-def _small_arrays(make: _Rows) -> bool:
+def _has_small_images(make: Rows) -> bool:
     """These spend their time in Python, where more threads only fight for the lock."""
     if max(make.spec.size) > 64:
         return False
@@ -344,6 +252,8 @@ def _small_arrays(make: _Rows) -> bool:
         first = make.dataset.raw(0)
     except (OSError, ImageError):  # Its batch will say so.
         return False
+    if isinstance(first, bytes):
+        return len(first) <= 64 * 64 * 3
     return isinstance(first, np.ndarray) and max(first.shape[:2]) <= 64
 
 

@@ -6,8 +6,8 @@ import functools
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,9 @@ from keras_vit.data.readers.tfds_records import RecordStore
 from keras_vit.data.stores import FileStore, MemoryStore, Store
 from keras_vit.models.graph.input_spec import InputSpec
 
+# The answers that a bucket owes, by the position of each image.
+Requests = Mapping[int, Future[Any]]
+
 # Requests to a bucket that one process has open at once: 4,800 a second at 40 ms each.
 REQUESTS = 192
 
@@ -27,16 +30,22 @@ REQUESTS = 192
 _REPORTED: weakref.WeakKeyDictionary[Dataset, set[int]] = weakref.WeakKeyDictionary()
 
 
+def request(dataset: Dataset, indices: Iterable[int]) -> Requests:
+    """Ask a bucket for all of these images at once. Local ones are read when they are needed."""
+    if not is_remote(dataset):
+        return {}
+    return {index: _request_threads().submit(dataset.raw, index) for index in dict.fromkeys(indices)}
+
+
 def read_images(
-    dataset: Dataset, indices: Sequence[int], spec: InputSpec, min_side: int | None = None
+    dataset: Dataset, indices: Iterable[int], requests: Requests, spec: InputSpec, min_side: int | None = None
 ) -> Iterator[Pixels | ImageError]:
-    """Each image, or the error that names it. A bucket is asked for all of them at once."""
-    requests = [_requests().submit(dataset.raw, index) for index in indices] if is_remote(dataset) else None
+    """Each image, or the error that names it."""
     pixel_max = spec.preprocessing.pixel_max
-    for place, index in enumerate(indices):
+    for index in indices:
         name = dataset.source(index)
         try:
-            raw = requests[place].result() if requests else dataset.raw(index)
+            raw = requests[index].result() if requests else dataset.raw(index)
             yield decode(raw, spec.channels, min_side=min_side, name=name, pixel_max=pixel_max)
         except ImageError as error:
             yield error
@@ -50,7 +59,8 @@ def check_readable(dataset: Dataset, model_or_spec: Any) -> None:
 
     def errors_from(start: int) -> dict[int, ImageError]:
         block = range(start, min(start + 32, len(dataset)))
-        found = zip(block, read_images(dataset, block, spec, min_side=1), strict=True)
+        images = read_images(dataset, block, request(dataset, block), spec, min_side=1)
+        found = zip(block, images, strict=True)
         return {index: error for index, error in found if isinstance(error, ImageError)}
 
     with ThreadPoolExecutor() as pool:
@@ -125,5 +135,5 @@ def _store_of(dataset: Dataset) -> Store | None:
 
 
 @functools.cache
-def _requests() -> ThreadPoolExecutor:
+def _request_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(REQUESTS, thread_name_prefix="keras_vit-request")

@@ -19,7 +19,7 @@ def main() -> None:
     backend = next(name for name in ("jax", "torch", "tensorflow") if importlib.util.find_spec(name))
     os.environ["KERAS_BACKEND"] = backend
     # Keras and grain would load these wherever they are installed, which takes seconds.
-    unused = {"tensorflow", "orbax", "pandas", "matplotlib"} - {backend} - set(sys.modules)
+    unused = {"tensorflow", "orbax", "pandas", "matplotlib", "sklearn", "cv2"} - {backend} - set(sys.modules)
     sys.modules.update(dict.fromkeys(unused))  # type: ignore[arg-type]
     importlib.import_module("keras_vit.data.workers")
     for name in unused:

@@ -45,7 +45,8 @@ class RecordStore:
         self._title, self._parts, self._format = title, list(parts), file_format
         self._image_key, self._label_key, self._derive = image_key, label_key, derive
         self.remote = "://" in self._parts[0].filename
-        filesystem(self._parts[0].filename).invalidate_cache()
+        self._files = filesystem(self._parts[0].filename)
+        self._files.invalidate_cache()
         self._starts = [0, *itertools.accumulate(part.take for part in parts)]
         with ThreadPoolExecutor(32) as pool:
             self._stamps = list(pool.map(_stamp, (part.filename for part in parts)))
@@ -76,9 +77,7 @@ class RecordStore:
                 raise _damaged(part.filename, error) from error
         else:
             start, end = self._offsets[number][position : position + 2].tolist()
-            record = filesystem(part.filename).cat_file(
-                part.filename, start=start + _HEAD.size, end=end - _TAIL
-            )
+            record = self._files.cat_file(part.filename, start=start + _HEAD.size, end=end - _TAIL)
         if not (images := _features(record, part.filename)[self._image_key].bytes_list.value):
             raise _damaged(part.filename)
         return images[0]

@@ -80,6 +80,21 @@ def test_training_keeps_a_hundred_requests_open_and_gets_the_same_batches(bucket
     assert all((left == right).all() for left, right in zip(ours, first_batches(local), strict=True))
 
 
+def test_evaluation_asks_a_bucket_for_each_record_once(bucket):
+    data, requests = write_shards(FOLDER, examples(1200, 4), 3)(), []
+    Bucket.before_read = staticmethod(lambda: requests.append(1))
+    targets = [batch[1] for batch in evaluation_batches(data, InputSpec(4), batch_size=50, workers=3)]
+    assert (np.concatenate(targets).argmax(axis=1) == data.labels).all() and len(requests) == 1200
+
+
+def test_a_worker_process_reads_records_as_threads_do(host, tmp_path):
+    data = write_shards(tmp_path, examples(8, 4), 2, "array_record")()
+    threads, process = (
+        next(iter(training_batches(data, InputSpec(4), batch_size=8, processes=count))) for count in (0, 1)
+    )
+    assert all((left == right).all() for left, right in zip(threads, process, strict=True))
+
+
 def test_each_of_1024_files_is_opened_once_under_the_usual_limit(host, tmp_path, monkeypatch, request):
     resource = pytest.importorskip("resource")
     data = write_shards(tmp_path, [*examples(1, 2)] * 1024, 1024, "array_record")()
