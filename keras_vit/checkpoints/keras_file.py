@@ -1,4 +1,4 @@
-"""Opening a `.keras` file that may come from anywhere."""
+"""Opening a `.keras` file, or a whole model in an `.h5`, that may come from anywhere."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+import h5py
 import keras
 
 from keras_vit.checkpoints import limits
@@ -23,30 +24,58 @@ _MODEL_MODULES = {
     *("layers", "models", "ops", "src", "activations", "constraints", "initializers", "regularizers"),
     *("losses", "metrics", "optimizers", "dtype_policies", "mixed_precision", "quantizers", "random"),
 }
+_HDF5 = (".h5", ".hdf5")
 
 
 def find(source: str | os.PathLike[str]) -> str | None:
-    """The `.keras` file that `source` is or, as a run folder, holds."""
+    """The Keras file that `source` is or, as a run folder, holds."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"Weights must be given by a tag, a path or a hub id, not {source!r}.")
     path = os.path.expanduser(source)
-    if path.endswith(".h5"):
-        raise ValueError(
-            f"{path} holds weights without their config. Build the model as it was built before, and call "
-            "its load_weights; or save whole models, as .keras files."
-        )
+    if path.endswith(".weights.h5") and not os.path.isfile(path):
+        raise _only_weights(path)
     if os.path.isfile(in_run_folder := os.path.join(path, "model.keras")):
         return in_run_folder
-    return path if path.endswith(".keras") else None
+    return path if path.endswith((".keras", *_HDF5)) else None
+
+
+def _only_weights(path: str) -> ValueError:
+    return ValueError(
+        f"{path} holds weights without their config. Build the model as it was built before, and call its "
+        "load_weights; or save whole models, as .keras files."
+    )
+
+
+def _hdf5_config(path: str) -> tuple[str, int]:
+    """The config of a whole model, and the bytes of its weights."""
+    sizes: list[int] = []
+    try:
+        with h5py.File(path, "r") as file:
+            config = file.attrs.get("model_config")
+            file.visititems(lambda _, item: sizes.append(getattr(item, "nbytes", 0)))
+    except (OSError, RuntimeError, KeyError) as error:
+        raise ValueError(f"{path} is not a whole .h5 file; copy or save it again.") from error
+    if config is None:
+        raise _only_weights(path)
+    return config, sum(sizes)
+
+
+def _zip_config(path: str) -> tuple[bytes, int]:
+    with zipfile.ZipFile(path) as archive:
+        limits.at_most("bytes of config", archive.getinfo("config.json").file_size, limits.JSON_BYTES)
+        return archive.read("config.json"), sum(member.file_size for member in archive.infolist())
 
 
 def load(path: str, compile: bool = True) -> keras.Model:
     if not os.path.isfile(path):
         raise FileNotFoundError(f"There is no file {path}; check the path.")
-    if not zipfile.is_zipfile(path):
+    legacy = _hdf5_config(path) if path.endswith(_HDF5) else None
+    if not legacy and not zipfile.is_zipfile(path):
         raise ValueError(f"{path} is not a whole .keras file; copy or save it again.")
     try:
-        _check(path)
+        _check(path, *(legacy or _zip_config(path)))
+        # Keras fails to restore many losses and optimisers from an .h5.
+        compile = compile and not legacy
         with blank_weights():
             # An absolute path, because Keras would download one that looks like an address.
             model = keras.saving.load_model(os.path.abspath(path), compile=compile, safe_mode=True)
@@ -59,18 +88,16 @@ def load(path: str, compile: bool = True) -> keras.Model:
     return model
 
 
-def _check(path: str) -> None:
+def _check(path: str, text: str | bytes, unpacked: int) -> None:
     """Keras builds all that the config describes before it looks at one weight."""
-    with zipfile.ZipFile(path) as archive:
-        unpacked = sum(member.file_size for member in archive.infolist())
-        limits.check_expansion(unpacked, os.path.getsize(path))
-        limits.at_most("bytes of config", archive.getinfo("config.json").file_size, limits.JSON_BYTES)
-        objects = list(_objects(json.loads(archive.read("config.json"))))
+    limits.check_expansion(unpacked, os.path.getsize(path))
+    limits.at_most("bytes of config", len(text), limits.JSON_BYTES)
+    objects = list(_objects(json.loads(text)))
     layers = [each for each in objects if "inbound_nodes" in each or each.get("module") == "keras.layers"]
     limits.at_most("layers", len(layers), limits.KERAS_LAYERS)
     weights = {}
     for each in objects:
-        config, kind = each.get("config"), each.get("registered_name")
+        config, kind = each.get("config"), each.get("registered_name") or each["class_name"]
         name = f"{each.get('module')}.{config if each['class_name'] == 'function' else each['class_name']}"
         found = re.match(r"keras\.(\w+)\.", name)
         if found and found[1] not in _MODEL_MODULES and not name.endswith(".preprocess_input"):
