@@ -8,7 +8,10 @@ MIB = 2**20
 
 JSON_BYTES = 16 * MIB  # 21,843 class names, listed in both directions, take about 3 MiB
 HEADER_BYTES = 4 * MIB  # a safetensors header or a zip's directory
-PICKLE_BYTES = 2 * MIB
+PICKLE_BYTES = 256 * MIB  # a training script may keep its whole history there, as NumPy arrays
+PICKLE_STEPS = 2_000_000
+MODELS = 64
+PATTERNS = 2_000
 TENSORS = 20_000
 AXES = 8
 SHARDS = 1_000

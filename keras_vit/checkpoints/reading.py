@@ -2,139 +2,126 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
+import numbers
 import os
 import re
 import urllib.parse
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers import Container, open_container
-from keras_vit.checkpoints.containers.tensor import Tensors, under
+from keras_vit.checkpoints import lora_adapter
+from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.errors import CheckpointError, blaming, brief, some
-from keras_vit.checkpoints.formats import google, timm, transformers
-from keras_vit.checkpoints.formats.content import CONFIG, MARK, PREPROCESSOR, WEIGHT_FILES, WEIGHTS, Content
+from keras_vit.checkpoints.formats import google, timm, torchvision, transformers
+from keras_vit.checkpoints.formats.content import CONFIG, WEIGHT_FILES, WEIGHTS, Content, Request
 from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.lora_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from keras_vit.checkpoints.opening import (
+    WEIGHT_SUFFIXES,
+    config_in,
+    format_of,
+    open_file,
+    open_folder,
+    processor_in,
+)
 from keras_vit.checkpoints.sources.catalog import Release, find_release, release_at
 from keras_vit.checkpoints.sources.download import download
 from keras_vit.checkpoints.sources.hub import Folder, HubRepository
+from keras_vit.checkpoints.unwrapping import unwrap
+from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import variant_of
 from keras_vit.labels import imagenet_names
 from keras_vit.models import Checkpoint
+from keras_vit.models.adapt import adapt, backbone_config
 from keras_vit.models.constructors import ModelArguments
 
+# The formats that are also written.
 FORMATS: dict[str, ModuleType] = {"npz": google, "timm": timm, "transformers": transformers}
+_NAMINGS = {naming: module for module in (timm, transformers, torchvision) for naming in module.NAMINGS}
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
-_FILE_SUFFIXES = (".npz", ".safetensors", ".bin", ".pth", ".pt", ".json", ".keras")
 
 
-def note_of(container: Container) -> Settings | None:
-    """What `save` left in the comment of an `.npz`. Other tools' comments mean nothing here."""
-    with contextlib.suppress(ValueError, RecursionError):
-        values = json.loads(container.archive.comment) if container.archive else None
-        if isinstance(values, dict) and MARK in values:
-            return Settings("its zip comment", values)
-    return None
+def _interpret(content: Content, request: Request) -> Checkpoint:
+    content = dataclasses.replace(content, request=request)
+    if google.recognises(content.tensors):
+        return google.read(content)
+    lora_adapter.refuse_unmerged(content.tensors)
+    content, naming = unwrap(content, _NAMINGS)
+    module = _NAMINGS[naming] if naming else format_of(content.config)
+    if module is None:
+        raise ValueError(
+            f"its tensors ({some(list(content.tensors)) or 'none'}) are not those of a ViT, DeiT, hybrid or "
+            "BiT as Google, timm, transformers or torchvision name them. It is another architecture."
+        )
+    if module is not format_of(content.config):  # A training script's own config.json, or another model's.
+        content = dataclasses.replace(content, config=None, preprocessor=None)
+    return module.read(content)
 
 
-def _format_of(config: Settings) -> ModuleType | None:
-    return timm if "architecture" in config else transformers if "model_type" in config else None
+def _open_base(folder: Folder, adapter: Settings) -> Content:
+    """The model that an adapter was trained on: the one beside it, or else the one that it names."""
+    if folder.find([CONFIG], optional=True) and folder.find(WEIGHT_FILES, optional=True):
+        return open_folder(folder)
+    name = adapter.get("base_model_name_or_path", str, "")
+    if name and not isinstance(folder, HubRepository):
+        for path in (Path(name).expanduser(), folder.path / name, folder.path.parent / name):
+            if os.path.exists(path):
+                return open_folder(Folder(path)) if path.is_dir() else open_folder(Folder(path.parent), path)
+    if not (hub := _HUB_ID.fullmatch(name)):
+        raise ValueError(
+            f"it is a LoRA adapter, and its base model, {brief(name)}, is neither a path here nor a hub id. "
+            f"Set base_model_name_or_path in {ADAPTER_CONFIG}, or put the base's files in the same folder."
+        )
+    release, revision = release_at(hub["name"]), adapter.get("revision", str)
+    if release and release.sha256 and revision is None:
+        return open_folder(HubRepository(release.source, release.revision, {WEIGHTS: release.sha256}))
+    return open_folder(HubRepository(hub["name"], revision))
 
 
-def _shards(folder: Folder, index: Settings) -> Tensors:
-    places = index.get("weight_map", dict, {})
-    # A shard's name must not lead out of the folder.
-    if not places or not all(
-        isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,200}", name) for name in places.values()
-    ):
-        raise index.refuse("weight_map", "a map from tensors to files beside it")
-    names = sorted(set(places.values()))
-    limits.at_most("shards", len(names), limits.SHARDS)
-    tensors: Tensors = {}
-    for name in names:
-        if (path := folder.find([name])) is None:
-            raise ValueError(f"its shard {name} is missing. Download or copy the whole checkpoint again.")
-        shard = open_container(path).tensors
-        if repeated := sorted(shard.keys() & tensors.keys()):
-            raise ValueError(
-                f"two of its shards hold {some(repeated)}. They come from different checkpoints."
-            )
-        tensors |= shard
-        limits.at_most("tensors", len(tensors), limits.TENSORS)
-    return tensors
+def _open_with_adapter(folder: Folder) -> Content:
+    if (path := folder.find_unusual(ADAPTER_CONFIG)) is None:
+        return open_folder(folder)
+    lora_adapter.check_adapter(adapter := Settings.load(path))
+    if (weights := folder.find(ADAPTER_WEIGHTS)) is None:
+        raise ValueError(f"it has an {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS[0]}. Copy the whole adapter.")
+    base = _open_base(folder, adapter)
+    # What was saved with the adapter knows its classes and its size better than the base does.
+    config = own if format_of(own := config_in(folder, optional=True)) else base.config
+    base = dataclasses.replace(base, config=config, preprocessor=processor_in(folder) or base.preprocessor)
+    return lora_adapter.merge(base, adapter, open_container(weights).tensors)
 
 
-def _weights(folder: Folder, path: Path) -> Container:
-    if path.name.endswith(".index.json"):
-        return Container(_shards(folder, Settings.load(path)))
-    container = open_container(path)
-    # PyTorch's data-parallel wrapper and its compiler each put a prefix on every name.
-    for prefix in ("module.", "_orig_mod.") * 2:
-        if len(unwrapped := under(prefix, container.tensors)) == len(container.tensors):
-            container = dataclasses.replace(container, tensors=unwrapped)
-    return container
-
-
-def _read_bare(container: Container) -> Checkpoint:
-    for module in FORMATS.values():
-        if module.recognises(container.tensors):
-            return module.read(Content(container.tensors, note=note_of(container)))
-    raise ValueError(
-        f"its tensors ({some(list(container.tensors)) or 'none'}) are not those of a ViT, DeiT, hybrid or "
-        "BiT as Google, timm or transformers name them. It is another architecture."
-    )
-
-
-def _read_folder(folder: Folder, weights: Container | None = None) -> Checkpoint:
-    config = Settings.load(path) if (path := folder.find([CONFIG])) else None
-    module, preprocessor = _format_of(config) if config else None, None
-    if module:
-        # Before the weights, so that another architecture is refused without downloading them.
-        module.describe(config)
-        if module is transformers and (path := folder.find([PREPROCESSOR], optional=True)):
-            preprocessor = Settings.load(path)
-    if weights is None:
-        if (path := folder.find(WEIGHT_FILES)) is None:
-            raise ValueError(
-                f"it has no {WEIGHTS} or pytorch_model.bin. Give a folder that timm or transformers wrote, "
-                "or the path of one .npz, .safetensors, .bin or .keras file."
-            )
-        weights = _weights(folder, path)
-    return module.read(Content(weights.tensors, config, preprocessor)) if module else _read_bare(weights)
-
-
-def _read_path(path: Path) -> Checkpoint:
+def _open_path(path: Path) -> Content:
     if path.is_dir():
-        return _read_folder(Folder(path))
-    folder = Folder(path.parent)
-    if path.name == CONFIG:
-        return _read_folder(folder)
-    weights = _weights(folder, path)
-    # Google's files have no config, so one in the same folder is somebody else's.
-    return _read_bare(weights) if google.recognises(weights.tensors) else _read_folder(folder, weights)
+        return _open_with_adapter(Folder(path))
+    is_adapter = path.name in ADAPTER_WEIGHTS and path.with_name(ADAPTER_CONFIG).exists()
+    if is_adapter or path.name in (CONFIG, ADAPTER_CONFIG):
+        return _open_with_adapter(Folder(path.parent))
+    return open_folder(Folder(path.parent), path)
 
 
 def _from(checkpoint: Checkpoint, **fields: Any) -> Checkpoint:
     return dataclasses.replace(checkpoint, provenance=dataclasses.replace(checkpoint.provenance, **fields))
 
 
-def _read_remote(source: str, revision: str | None, sha256: str | None) -> Checkpoint:
+def _read_remote(source: str, revision: str | None, sha256: str | None, request: Request) -> Checkpoint:
     with blaming(source):
         if "://" in source:
-            checkpoint = _read_bare(open_container(download(source, sha256)))
+            content = open_file(download(source, sha256))
         else:
             repository = HubRepository(source, revision, {WEIGHTS: sha256} if sha256 else None)
-            checkpoint, revision = _read_folder(repository), repository.revision
+            content, revision = _open_with_adapter(repository), repository.revision
+        checkpoint = _interpret(content, request)
     return _from(checkpoint, source=source, revision=revision, sha256=sha256)
 
 
 def _read_listed(release: Release) -> Checkpoint:
-    checkpoint = _read_remote(release.source, release.revision, release.sha256)
+    # The listed big_vision files pool by average.
+    checkpoint = _read_remote(release.source, release.revision, release.sha256, Request(pooling="avg"))
     config = checkpoint.config
     if variant_of(config) != release.variant:
         raise CheckpointError(
@@ -165,23 +152,15 @@ def _split_address(address: str) -> tuple[str, str | None]:
     return url, fragment.removeprefix("sha256=").lower() or None
 
 
-def read(source: str | os.PathLike[str]) -> Checkpoint:
-    """Recognise a checkpoint's format and architecture, and check its tensors. Values are read on demand.
-
-    Args:
-        source: A file or folder; `"owner/name"` or `"owner/name@revision"` on the Hugging Face Hub; or an
-            http(s) address, which may end in `#sha256=<hash>`. A path that exists wins over a repository.
-
-    Example:
-        read("google/vit-base-patch16-224").config.classes  # 1000
-    """
+def _read(source: str | os.PathLike[str], request: Request) -> Checkpoint:
     text, revision, sha256 = os.fspath(source), None, None
-    hub = _HUB_ID.fullmatch(text) if isinstance(source, str) and not text.endswith(_FILE_SUFFIXES) else None
+    names_a_file = text.endswith((*WEIGHT_SUFFIXES, ".json", ".zip", ".gz"))
+    hub = _HUB_ID.fullmatch(text) if isinstance(source, str) and not names_a_file else None
     if text.startswith(("http://", "https://")):
         text, sha256 = _split_address(text)
     elif text and (path := Path(text).expanduser()).exists():
         with blaming(path):
-            return _from(_read_path(path), source=text)
+            return _from(_interpret(_open_path(path), request), source=text)
     elif hub:
         text, revision = hub["name"], hub["revision"]
     else:
@@ -192,9 +171,57 @@ def read(source: str | os.PathLike[str]) -> Checkpoint:
     release = release_at(text)
     if release and revision in (None, release.revision):
         return _read_listed(dataclasses.replace(release, sha256=sha256 or release.sha256))
-    return _read_remote(text, revision, sha256)
+    return _read_remote(text, revision, sha256, request)
+
+
+def read(
+    source: str | os.PathLike[str],
+    *,
+    include_top: bool = True,
+    key: str | None = None,
+    heads: int | None = None,
+    pooling: str | None = None,
+) -> Checkpoint:
+    """Recognise a checkpoint's format and architecture, and check its tensors. Values are read on demand.
+
+    Args:
+        source: A file or folder; `"owner/name"` or `"owner/name@revision"` on the Hugging Face Hub; or an
+            http(s) address, which may end in `#sha256=<hash>`. A path that exists wins over a repository.
+        include_top: `False` leaves out the head, whatever its layers.
+        key: Which model to read from a PyTorch file that holds several, such as `"teacher"`.
+        heads: The number of attention heads, for a file that has no config.
+        pooling: What the head reads, where the file cannot tell: `"avg"` or `"first"` for big_vision's
+            `pool_type` `"gap"` or `"0"`; `"token"` or `"pooler"` for your own head on a `ViTModel`.
+
+    Example:
+        read("google/vit-base-patch16-224").config.classes  # 1000
+        keras_vit.load_pretrained(read("checkpoint.pth", key="teacher", include_top=False), include_top=False)
+    """
+    check_choice("pooling", pooling, (None, "avg", "first", "token", "pooler"))
+    heads = None if heads is None else whole_number("heads", heads)
+    checkpoint = _read(source, Request(head=include_top, key=key, heads=heads, pooling=pooling))
+    if not include_top:
+        checkpoint = adapt(checkpoint, backbone_config(checkpoint.config))
+    for name, given in (("heads", heads), ("pooling", "token" if pooling == "pooler" else pooling)):
+        if given is not None and (found := getattr(checkpoint.config, name, None)) != given:
+            raise CheckpointError(f"{source} settles its own {name}, as {found!r}; leave out {name}=.")
+    return checkpoint
 
 
 def read_for(source: str | os.PathLike[str], arguments: ModelArguments) -> Checkpoint:
     """`read`, for a model that will be built with these arguments."""
-    return read(source)
+    classes = arguments.get("classes")
+    request = Request(
+        # A list of names always makes a new head; a count keeps a head of that size.
+        head=arguments.get("include_top", True) and (classes is None or isinstance(classes, numbers.Number)),
+        pooling=arguments.get("pooling"),
+        stored_size=arguments.get("input_shape") is not None or arguments.get("input_tensor") is not None,
+    )
+    try:
+        return _read(source, request)
+    except CheckpointError:
+        if classes is None or not request.head:
+            raise
+    checkpoint = _read(source, dataclasses.replace(request, head=False))
+    warnings.warn(f"The head of {source} cannot be read, so the model gets a new one.", stacklevel=3)
+    return checkpoint

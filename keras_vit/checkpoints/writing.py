@@ -28,7 +28,8 @@ from keras_vit.checkpoints.formats.content import (
     WEIGHTS,
     Content,
 )
-from keras_vit.checkpoints.reading import FORMATS, note_of
+from keras_vit.checkpoints.opening import note_of
+from keras_vit.checkpoints.reading import FORMATS
 from keras_vit.checks import check_choice
 from keras_vit.config import Config, ResNetConfig, ViTConfig
 from keras_vit.fields import names_with_role
@@ -101,7 +102,8 @@ def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, list[str]]:
     That is found by reading it back, so a field that a writer does not know cannot vanish unnoticed.
     """
     content = FORMATS[format].write(checkpoint)
-    reread = FORMATS[format].read(content)
+    with warnings.catch_warnings(action="ignore"):
+        reread = FORMATS[format].read(content)
     changes = _changes(_fields(checkpoint.config), _fields(reread.config))
     if structural := [text for name, text in changes.items() if name not in _dispensable(checkpoint.config)]:
         raise ValueError(f"in that format, {'; '.join(structural)}.")

@@ -3,8 +3,10 @@
 import io
 import json
 import pickle
+import shutil
 import struct
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -129,7 +131,8 @@ def _npy_header(shape):
     return header.getvalue()
 
 
-def test_archives_that_claim_absurd_sizes(tmp_path):
+def test_archives_that_claim_absurd_sizes(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PICKLE_BYTES", limits.MIB)
     path = tmp_path / "absurd.npz"
 
     def refused(members, cause, edit=lambda data: data):
@@ -204,6 +207,26 @@ def test_shards_must_be_present_distinct_and_in_the_folder(tmp_path):
         )
         with pytest.raises(CheckpointError, match=cause):
             read(source)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("zip", "zip"), ("tar", "tar"), ("gztar", "gzip"), ("bztar", "bzip2"), ("xztar", "xz")]
+)
+def test_an_archive_is_called_one(tmp_path, kind, name):
+    source, _ = saved(tmp_path, "transformers")
+    with pytest.raises(CheckpointError, match=f"it is a {name} archive.*unpack it"):
+        read(shutil.make_archive(source, kind, tmp_path, "model"))
+
+
+def test_folders_of_training_runs_get_their_cause(tmp_path):
+    (tmp_path / "checkpoint-500").mkdir()
+    with pytest.raises(CheckpointError, match="one checkpoint in it: checkpoint-500"):
+        read(tmp_path)
+    stopped = Path(__file__).parents[1] / "compatibility/format_1/stopped_run"
+    with pytest.raises(CheckpointError, match="a training run that has not finished"):
+        read(stopped)
+    with pytest.raises(CheckpointError, match="from which a training run continues"):
+        read(next(stopped.glob("checkpoints/*.npz")))
 
 
 def test_paths_that_hold_no_checkpoint(tmp_path):

@@ -3,6 +3,7 @@
 Set KERAS_VIT_FUZZ_ROUNDS for a longer run.
 """
 
+import argparse
 import dataclasses
 import json
 import os
@@ -37,6 +38,7 @@ ODD_VALUES = [
 ]
 UNWRITTEN_KEYS = [
     *("num_labels", "width_factor", "labels", "label_descriptions", "global_pool", "fc_norm"),
+    *("init_values", "problem_type", "crop_pct", "longest_edge", "do_resize"),
     *("no_embed_class", "img_size", "crop_size", "do_center_crop", "shortest_edge"),
 ]
 
@@ -63,7 +65,8 @@ def _torch_file(zipped):
     def write(path):
         torch = pytest.importorskip("torch")
         state = {name: torch.from_numpy(array) for name, array in ARRAYS.items()}
-        torch.save(state | {"view": state["a"].T[1:]}, path, _use_new_zipfile_serialization=zipped)
+        beside = {"args": argparse.Namespace(seen={1}, best=np.float32(1)), "norm": torch.nn.LayerNorm(1)}
+        torch.save(state | {"view": state["a"].T[1:]} | beside, path, _use_new_zipfile_serialization=zipped)
 
     return write
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.archive import Archive
@@ -11,31 +12,62 @@ from keras_vit.checkpoints.containers.npz_file import open_npz
 from keras_vit.checkpoints.containers.safetensors_file import open_safetensors
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.containers.torch_file import open_torch_stream, open_torch_zip, pickle_of
-from keras_vit.checkpoints.errors import DAMAGED, blaming
+from keras_vit.checkpoints.errors import DAMAGED, blaming, brief, some
+
+# An offset, and the bytes there.
+_ARCHIVES = {
+    "tar": (257, b"ustar"),
+    "gzip": (0, b"\x1f\x8b\x08"),
+    "bzip2": (0, b"BZh"),
+    "xz": (0, b"\xfd7zXZ"),
+    "Zstandard": (0, b"\x28\xb5\x2f\xfd"),
+    "7z": (0, b"7z\xbc\xaf"),
+    "RAR": (0, b"Rar!"),
+}
+_UNPACK = "not a file of weights. If a model is in it, unpack it and give that file or folder."
 
 
 @dataclass(frozen=True)
 class Container:
+    """`arguments` are those of the training script, if it saved them beside the tensors."""
+
     tensors: Tensors
     archive: Archive | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+def _open_zip(archive: Archive) -> Container:
+    if pickle := pickle_of(archive):
+        tensors, arguments = open_torch_zip(archive, pickle)
+        return Container(tensors, archive, arguments)
+    if "model.weights.h5" in archive.sizes:
+        raise ValueError("it is a Keras model. Give it the suffix .keras and open it with load_pretrained.")
+    if "progress.json" in archive.sizes:
+        raise ValueError(
+            "it is a checkpoint from which a training run continues, and has no config. Let the run finish, "
+            "and give its folder."
+        )
+    if not all(name.endswith(".npy") for name in archive.sizes):
+        files = [brief(name) for name in archive.sizes if not name.endswith("/")]
+        raise ValueError(f"it is a zip archive (of {some(files)}), {_UNPACK}")
+    return Container(open_npz(archive), archive)
 
 
 def _open(path: Path) -> Container:
     with path.open("rb") as file:
-        start = file.read(256)
+        start = file.read(512)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        archive = Archive(path)
-        if pickle := pickle_of(archive):
-            return Container(open_torch_zip(archive, pickle), archive)
-        if "model.weights.h5" in archive.sizes:
-            raise ValueError(
-                "it is a Keras model. Give it the suffix .keras and open it with load_pretrained."
-            )
-        return Container(open_npz(archive), archive)
+        return _open_zip(Archive(path))
     if start[8:9] == b"{":
         return Container(open_safetensors(path))
     if start.startswith(b"\x80"):
-        return Container(open_torch_stream(path))
+        tensors, arguments = open_torch_stream(path)
+        return Container(tensors, None, arguments)
+    for kind, (offset, magic) in _ARCHIVES.items():
+        if start.startswith(magic, offset):
+            raise ValueError(f"it is a {kind} archive, {_UNPACK}")
+    if start.startswith(b"\x89HDF"):
+        raise ValueError("it is an HDF5 file. If Keras saved a whole model in it, give it the suffix .h5.")
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
         raise ValueError(
             "it is an HTML or XML page, not weights: the download got an error or sign-in page. "

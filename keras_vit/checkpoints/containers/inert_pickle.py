@@ -6,12 +6,13 @@ allocate gigabytes with one memo index. Here a name stays a `Name` and a call st
 
 from __future__ import annotations
 
+import itertools
 import pickletools
-from collections.abc import Container
-from dataclasses import dataclass
-from typing import IO, Any
+from dataclasses import dataclass, field
+from typing import Any
 
-from keras_vit.checkpoints.errors import DAMAGED, brief
+from keras_vit.checkpoints import limits
+from keras_vit.checkpoints.errors import DAMAGED
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,10 +20,15 @@ class Name:
     path: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Call:
+    """The placeholder of any object: what would have made it, and what would have been put into it."""
+
     function: str
     arguments: tuple[Any, ...]
+    state: Any = None
+    entries: dict[Any, Any] = field(default_factory=dict)
+    items: list[Any] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,31 +38,22 @@ class Reference:
     value: Any
 
 
-class UnsafePickleError(ValueError):
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"its pickle {what}, which is not a tensor and could run code, so it is never loaded. If you "
-            "trust the file, load it in PyTorch and save the state dict alone, best with safetensors."
-        )
-
-
 _LITERALS = {
-    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"),
-    *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES"),
+    *("BININT", "BININT1", "BININT2", "INT", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "UNICODE"),
+    *("BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BINSTRING", "SHORT_BINSTRING"),
+    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_ORDERED_DICT = "collections.OrderedDict"
 
 
-def _expect(value: Any, kind: type | tuple[type, ...]) -> Any:
+def _expect(value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"unexpected {type(value).__name__}")
     return value
 
 
 class _Machine:
-    def __init__(self, allowed: Container[str]) -> None:
-        self.allowed = allowed
+    def __init__(self) -> None:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -70,11 +67,6 @@ class _Machine:
         del self.stack[start:]
         return items
 
-    def name(self, path: str) -> Name:
-        if path != _ORDERED_DICT and path not in self.allowed:
-            raise UnsafePickleError(f"names {brief(path)}")
-        return Name(path)
-
     def step(self, code: str, argument: Any) -> None:
         push = self.stack.append
         match code:
@@ -86,50 +78,60 @@ class _Machine:
                 pass
             case "MARK":
                 self.marks.append(len(self.stack))
+            case "POP" | "POP_MARK":
+                self.pop(1 if code == "POP" else None)
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self.memo[len(self.memo) if argument is None else argument] = self.stack[-1]
             case "BINGET" | "LONG_BINGET":
                 push(self.memo[argument])
             case "EMPTY_DICT":
                 push({})
-            case "EMPTY_LIST":
+            case "EMPTY_LIST" | "EMPTY_SET":
                 push([])
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                push(tuple(self.pop(int(code[5:]) if code[5:] else None)))
-            case "APPEND" | "APPENDS":
-                items = self.pop(1 if code == "APPEND" else None)
-                _expect(self.stack[-1], list).extend(items)
+            case "TUPLE" | "FROZENSET":
+                push(tuple(self.pop()))
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                push(tuple(self.pop(int(code[5:]))))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                items, target = self.pop(1 if code == "APPEND" else None), self.stack[-1]
+                (target.items if isinstance(target, Call) else _expect(target, list)).extend(items)
             case "SETITEM" | "SETITEMS":
-                items = self.pop(2 if code == "SETITEM" else None)
+                items, target = self.pop(2 if code == "SETITEM" else None), self.stack[-1]
                 # Hashing a deeply nested tuple can take for ever, or overflow the C stack.
-                keys = [_expect(key, (str, int)) for key in items[::2]]
-                _expect(self.stack[-1], dict).update(zip(keys, items[1::2], strict=True))
+                keys = [key if isinstance(key, str) or _is_small(key) else object() for key in items[::2]]
+                entries = target.entries if isinstance(target, Call) else _expect(target, dict)
+                entries.update(zip(keys, items[1::2], strict=True))
             case "GLOBAL":
-                push(self.name(argument.replace(" ", ".", 1)))
+                push(Name(argument.replace(" ", ".", 1)))
             case "STACK_GLOBAL":
-                push(self.name(".".join(self.pop(2))))
+                push(Name(".".join(part[:200] for part in self.pop(2))))
             case "BINPERSID":
                 push(Reference(*self.pop(1)))
-            case "REDUCE":
-                function, arguments = self.pop(2)
-                path = _expect(function, Name).path
-                push(
-                    {} if path == _ORDERED_DICT and arguments == () else Call(path, _expect(arguments, tuple))
-                )
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                function, arguments, *_ = self.pop(3 if code == "NEWOBJ_EX" else 2)
+                push(Call(function.path if isinstance(function, Name) else "", _expect(arguments, tuple)))
             case "BUILD":
-                self.pop(1)  # A state dict's `_metadata`: module versions, which no supported layer uses.
+                (state,) = self.pop(1)
+                _expect(self.stack[-1], Call).state = state
             case _:
-                raise UnsafePickleError(f"uses the instruction {code}")
+                raise ValueError(f"PyTorch never writes the instruction {code}")
 
 
-def parse_pickle(stream: IO[bytes], allowed: Container[str] = ()) -> Any:
-    """Read one pickle. Besides `OrderedDict`, it may mention only the dotted names in `allowed`."""
-    machine = _Machine(allowed)
+def _is_small(key: Any) -> bool:
+    return type(key) is int and abs(key) < 2**48
+
+
+def parse_pickle(stream: Any) -> Any:
+    """Read one pickle from memory or a mapped file, where no claimed length can allocate more than exists."""
+    machine, instructions = _Machine(), pickletools.genops(stream)
     try:
-        for instruction, argument, _ in pickletools.genops(stream):
+        for instruction, argument, _ in itertools.islice(instructions, limits.PICKLE_STEPS):
             machine.step(instruction.name, argument)
-        return machine.stack[-1]
-    except UnsafePickleError:
-        raise
-    except (ValueError, LookupError, TypeError) as error:
+        if next(instructions, None) is None:
+            return machine.stack[-1]
+    except (ValueError, LookupError, TypeError, OverflowError) as error:
         raise ValueError(f"its pickle is malformed ({error!s:.100}). {DAMAGED}") from error
+    raise ValueError(
+        f"its pickle has more instructions than the limit of {limits.PICKLE_STEPS:,}. Load it in PyTorch "
+        "and save the model's state dict alone."
+    )

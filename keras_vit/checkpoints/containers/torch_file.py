@@ -1,11 +1,12 @@
-"""What `torch.save` writes (`.bin`, `.pth`), as a zip or in the older stream, read without PyTorch."""
+"""What `torch.save` writes, as a zip or in the older stream, read without PyTorch."""
 
 from __future__ import annotations
 
 import io
 import math
+import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,15 @@ _STORAGES: dict[str, np.dtype] = {
     "torch.CharStorage": np.dtype("i1"),
     "torch.ByteStorage": np.dtype("u1"),
     "torch.BoolStorage": np.dtype("?"),
+    "torch.ComplexFloatStorage": np.dtype("<c8"),
+    "torch.ComplexDoubleStorage": np.dtype("<c16"),
+    "torch.storage.UntypedStorage": np.dtype("u1"),
 }
-_TENSOR, _PARAMETER = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter"
-_ALLOWED = {*_STORAGES, _TENSOR, _PARAMETER}
+_TENSOR = "torch._utils._rebuild_tensor_v2"
+_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C
-# Training scripts keep the weights under one of these, beside the optimiser's state.
-_NESTS = ("model", "state_dict", "model_state_dict")
+_LONGEST_NAME = 1_000
 
 ReadBytes = Callable[[str, int, int], np.ndarray]
 
@@ -42,24 +46,30 @@ def _counts(values: Any) -> bool:
     return len(values) <= limits.AXES and all(type(value) is int and 0 <= value < 2**48 for value in values)
 
 
-def _storage(reference: Any) -> tuple[str, np.dtype]:
+def _storage(reference: Any) -> tuple[str, np.dtype] | None:
     match reference:
         case Reference(
             ("storage", Name(kind), str(key), _, _) | ("storage", Name(kind), str(key), _, _, None)
-        ):
-            if kind in _STORAGES:
-                return key, _STORAGES[kind]
-    raise ValueError(f"a tensor refers to no storage. {DAMAGED}")
+        ) if kind in _STORAGES:
+            return key, _STORAGES[kind]
+    return None
 
 
-def _tensor(name: str, value: Any, sizes: dict[str, int], read: ReadBytes) -> Tensor:
-    if isinstance(value, Call) and value.function == _PARAMETER and value.arguments:
+def _view(value: Any) -> tuple[Any, ...] | None:
+    """The storage, offset, shape and strides of a dense tensor; `None` for anything else."""
+    if isinstance(value, Call) and value.function in _PARAMETERS and value.arguments:
         value = value.arguments[0]
     match value:
+        case Call(outer, (Name(function), _, tuple(arguments), *_)) if outer == _SUBCLASS:
+            value = Call(function, arguments)
+    match value:
         case Call(function, (reference, offset, tuple(shape), tuple(strides), *_)) if function == _TENSOR:
-            key, dtype = _storage(reference)
-        case _:
-            raise ValueError(f"its entry {brief(name)} is not a tensor. Save the model's state dict alone.")
+            return (storage, offset, shape, strides) if (storage := _storage(reference)) else None
+    return None
+
+
+def _tensor(name: str, view: tuple[Any, ...], sizes: dict[str, int], read: ReadBytes) -> Tensor:
+    (key, dtype), offset, shape, strides = view
 
     def extent(sides: tuple[int, ...]) -> int:
         """Elements from a view's first to its last."""
@@ -79,12 +89,54 @@ def _tensor(name: str, value: Any, sizes: dict[str, int], read: ReadBytes) -> Te
     return Tensor(shape, dtype.name, read_rows)
 
 
-def _state_dict(root: Any, path: Path, sizes: dict[str, int], read: ReadBytes) -> Tensors:
-    if not isinstance(root, dict):
-        raise ValueError("it holds no dictionary of tensors. Save the model's state dict.")
-    root = next((root[nest] for nest in _NESTS if isinstance(root.get(nest), dict)), root)
-    limits.at_most("tensors", len(root), limits.TENSORS)
-    tensors = {str(name): _tensor(str(name), value, sizes, read) for name, value in root.items()}
+def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+    """What an object holds, by name. A whole module gives the names of its state dict."""
+    if isinstance(value, dict):
+        yield from value.items()
+    elif isinstance(value, list | tuple):
+        yield from enumerate(value)
+    elif isinstance(value, Call):
+        state = value.state if isinstance(value.state, dict) else {}
+        if "_modules" not in state:
+            yield from (*value.entries.items(), *enumerate(value.items), *state.items())
+            return
+        for part in map(state.get, ("_parameters", "_buffers", "_modules")):
+            yield from (
+                part.entries if isinstance(part, Call) else part if isinstance(part, dict) else {}
+            ).items()
+
+
+def _views(root: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Every tensor under `root`, which may be cyclic, named by the keys that lead to it."""
+    seen, pending, steps = {id(root)}, [("", root)], 0
+    for prefix, holder in pending:
+        for key, value in _children(holder):
+            limits.at_most("entries", steps := steps + 1, limits.PICKLE_STEPS)
+            if not isinstance(key, str | int) or not isinstance(value, dict | list | tuple | Call):
+                continue
+            if len(prefix) + len(str(key)) > _LONGEST_NAME:
+                continue
+            if view := _view(value):
+                yield f"{prefix}{key}", view
+            elif id(value) not in seen:
+                seen.add(id(value))
+                pending.append((f"{prefix}{key}.", value))
+
+
+def _arguments(root: Any) -> dict[str, Any]:
+    """`args`, as timm's and Meta's training scripts save their command line."""
+    saved = dict(_children(root))
+    arguments = {"model": saved.get("arch"), **dict(_children(saved.get("args")))}
+    return {key: value for key, value in arguments.items() if isinstance(key, str) and value is not None}
+
+
+def _tensors(root: Any, path: Path, sizes: dict[str, int], read: ReadBytes) -> Tensors:
+    tensors = {}
+    for name, view in _views(root):
+        tensors[name] = _tensor(name, view, sizes, read)
+        limits.at_most("tensors", len(tensors), limits.TENSORS)
+    if not tensors:
+        raise ValueError("it holds no tensors. Save the model's state dict.")
     # Views may repeat their storage any number of times.
     limits.check_expansion(
         4 * sum(math.prod(tensor.shape) for tensor in tensors.values()), path.stat().st_size
@@ -97,17 +149,18 @@ def pickle_of(archive: Archive) -> str | None:
     return next((name for name in archive.sizes if name.partition("/")[2] == "data.pkl"), None)
 
 
-def open_torch_zip(archive: Archive, pickle: str) -> Tensors:
+def open_torch_zip(archive: Archive, pickle: str) -> tuple[Tensors, dict[str, Any]]:
     folder = pickle.removesuffix("data.pkl")
     if f"{folder}byteorder" in archive.sizes and archive.head(f"{folder}byteorder", 8) != b"little":
         raise ValueError("it was saved on a big-endian machine. Save it again as safetensors.")
     limits.at_most("bytes of pickle", archive.sizes[pickle], limits.PICKLE_BYTES)
-    root = parse_pickle(io.BytesIO(archive.head(pickle, limits.PICKLE_BYTES)), _ALLOWED)
+    root = parse_pickle(io.BytesIO(archive.read(pickle, 0, archive.sizes[pickle]).data))
     sizes = {
         name.removeprefix(f"{folder}data/"): size for name, size in archive.sizes.items() if "/data/" in name
     }
     members = {name.removeprefix(f"{folder}data/"): name for name in archive.sizes}
-    return _state_dict(root, archive.path, sizes, lambda key, *span: archive.read(members[key], *span))
+    tensors = _tensors(root, archive.path, sizes, lambda key, *span: archive.read(members[key], *span))
+    return tensors, _arguments(root)
 
 
 def _references(root: Any) -> list[Reference]:
@@ -122,7 +175,7 @@ def _references(root: Any) -> list[Reference]:
             case Reference():
                 found.append(value)
             case Call():
-                pending.append(value.arguments)
+                pending.extend((value.arguments, value.state, value.entries, value.items))
             case dict():
                 pending.extend(value.values())
             case list() | tuple():
@@ -130,16 +183,16 @@ def _references(root: Any) -> list[Reference]:
     return found
 
 
-def open_torch_stream(path: Path) -> Tensors:
+def open_torch_stream(path: Path) -> tuple[Tensors, dict[str, Any]]:
     """The format before PyTorch 1.6: five pickles, then each storage after its element count."""
-    with path.open("rb") as file:
-        head = io.BytesIO(file.read(limits.PICKLE_BYTES))
+    length = min(path.stat().st_size, limits.PICKLE_BYTES)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as head:
         if parse_pickle(head) != _STREAM_MAGIC:
             raise ValueError("it is a pickle that PyTorch did not write. Save the weights with safetensors.")
-        _, system, root, keys = (parse_pickle(head, _ALLOWED) for _ in range(4))
+        _, system, root, keys = (parse_pickle(head) for _ in range(4))
         if not isinstance(system, dict) or system.get("little_endian") is not True:
             raise ValueError("it was not saved on a little-endian machine. Save it again as safetensors.")
-        dtypes = dict(map(_storage, _references(root)))
+        dtypes = dict(filter(None, map(_storage, _references(root))))
         if not isinstance(keys, list) or not all(isinstance(key, str) and key in dtypes for key in keys):
             raise ValueError(f"its list of storages does not match its tensors. {DAMAGED}")
         limits.at_most("storages", len(keys), limits.TENSORS)
@@ -165,4 +218,4 @@ def open_torch_stream(path: Path) -> Tensors:
         return data
 
     weakref.finalize(read, source.close)
-    return _state_dict(root, path, sizes, read)
+    return _tensors(root, path, sizes, read), _arguments(root)

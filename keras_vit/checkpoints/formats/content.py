@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.formats.json_fields import Settings
@@ -16,11 +16,53 @@ WEIGHT_FILES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_
 MARK, MARK_VERSION = "keras_vit", 1
 
 
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the caller wants of a file, or knows about it; see `read`.
+
+    Attributes:
+        stored_size: Keep the positions as they are stored, since the caller will resize them.
+    """
+
+    head: bool = True
+    key: str | None = None
+    heads: int | None = None
+    pooling: str | None = None
+    stored_size: bool = False
+
+
 @dataclass(frozen=True)
 class Content:
-    """Tensors, `config.json`, `preprocessor_config.json`, and the note in the comment of our own `.npz`."""
+    """Tensors, `config.json`, `preprocessor_config.json`, and the note in the comment of our own `.npz`.
+
+    Attributes:
+        arguments: Those of the training script that saved the tensors.
+        classes: The size of a head that was replaced or left out, and so is not the config's.
+    """
 
     tensors: Tensors
     config: Settings | None = None
     preprocessor: Settings | None = None
     note: Settings | None = None
+    arguments: Settings = field(default_factory=lambda: Settings("its training arguments"))
+    classes: int | None = None
+    request: Request = field(default_factory=Request)
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How to find one kind of PyTorch model, and its head, among other tensors.
+
+    Attributes:
+        signature: A tensor that every such model has.
+        features: A tensor whose first axis has the width of the head's input.
+        head: The layers of the library's own head, the classifier first.
+        body: What the backbone's names start with, if they share a prefix.
+        convolutional: The classifier is a 1x1 convolution.
+    """
+
+    signature: str
+    features: str
+    head: tuple[str, ...]
+    body: str = ""
+    convolutional: bool = False

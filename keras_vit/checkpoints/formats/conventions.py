@@ -26,7 +26,7 @@ def crop_fraction(size: int, resized: int) -> float:
 
 def big_vision(size: int) -> Preprocessing:
     fraction = crop_fraction(384, 448) if size == 384 else 0.875
-    return Preprocessing(keep_aspect=True, crop_fraction=fraction, interpolation="area")
+    return Preprocessing(keep_aspect=True, crop_fraction=fraction, interpolation="area", round_long_side=True)
 
 
 def timm_vit(size: int, deit: bool = False) -> Preprocessing:
@@ -37,6 +37,14 @@ def timm_vit(size: int, deit: bool = False) -> Preprocessing:
         round_crop_offset=True,
     )
     return dataclasses.replace(usual, mean=IMAGENET_MEAN, std=IMAGENET_STD) if deit else usual
+
+
+def torchvision(size: int) -> Preprocessing:
+    """Its ImageNet weights at 224 px, and its SWAG weights at their larger sizes."""
+    usual = Preprocessing(mean=IMAGENET_MEAN, std=IMAGENET_STD, keep_aspect=True, round_crop_offset=True)
+    if size < 384:
+        return dataclasses.replace(usual, crop_fraction=0.875)
+    return dataclasses.replace(usual, interpolation="bicubic")
 
 
 def timm_bit(size: int) -> Preprocessing:

@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import math
 import re
+import warnings
 from typing import Any
 
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed, under
+from keras_vit.checkpoints.errors import brief, some
 from keras_vit.checkpoints.formats import conventions
-from keras_vit.checkpoints.formats.content import MARK, MARK_VERSION, Content
+from keras_vit.checkpoints.formats.content import MARK, MARK_VERSION, Content, Request
 from keras_vit.checkpoints.formats.infer_config import (
     Shapes,
     infer_bit,
@@ -22,7 +24,7 @@ from keras_vit.checkpoints.formats.infer_config import (
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import Table
-from keras_vit.config import ViTConfig
+from keras_vit.config import Pooling, ViTConfig
 from keras_vit.fields import added, stored_dict
 from keras_vit.models import Checkpoint
 
@@ -108,7 +110,9 @@ BIG_VISION_BIT = Table(
 )
 
 # Optimiser state, and the text tower of a two-tower model, sit outside these prefixes.
-_PREFIXES = ("params/img/", "params/", "opt/target/")
+_USUAL_PREFIXES = ("params/img/", "params/", "opt/target/", "")
+_MODEL = re.compile(r"((?:[^/]*/)*?)(?:Transformer|resnet|root_block)/")
+_HEAD = re.compile(r"(resnet/)?(\w*head|pre_logits)\w*/")
 _SCANNED = "Transformer/encoderblock/"
 
 
@@ -121,12 +125,21 @@ class _Note:
     reads_first_patch: bool = added(False)
 
 
-def _parameters(tensors: Tensors) -> Tensors:
-    return next((found for prefix in _PREFIXES if (found := under(prefix, tensors))), tensors)
+def _prefixes(tensors: Tensors) -> list[str]:
+    return sorted({found[1] for name in tensors if (found := _MODEL.match(name))})
+
+
+def _parameters(tensors: Tensors, key: str | None) -> Tensors:
+    prefixes = [prefix for prefix in _prefixes(tensors) if key is None or f"/{key}/" in f"/{prefix}"]
+    usual = [prefix for prefix in _USUAL_PREFIXES if prefix in prefixes]
+    if not usual and len(prefixes) != 1:
+        keys = some([brief(prefix.rstrip("/")) for prefix in _prefixes(tensors)], 6)
+        raise ValueError(f"its models are under {keys}. Choose one with checkpoints.read(path, key=...).")
+    return under([*usual, *prefixes][0], tensors)
 
 
 def recognises(tensors: Tensors) -> bool:
-    return any(name.startswith(("Transformer/", "resnet/", "root_block/")) for name in _parameters(tensors))
+    return bool(_prefixes(tensors))
 
 
 def _renamed(tensors: Tensors, pattern: str, replacement: str) -> Tensors:
@@ -153,7 +166,18 @@ def _lacks_class_row(positions: Tensor) -> bool:
     return math.isqrt(rows) ** 2 == rows
 
 
-def _read_vit(tensors: Tensors, size: tuple[int, int] | None) -> Checkpoint:
+def _big_visions_pooling(request: Request) -> Pooling:
+    """Its `pool_type`s "gap" and "0" leave the same tensors."""
+    if request.head and request.pooling not in ("avg", "first"):
+        warnings.warn(
+            'The file does not show whether its head reads the average patch (pool_type="gap" in big_vision) '
+            'or the first (pool_type="0"). Assuming the average; pass pooling="avg" or pooling="first".',
+            stacklevel=2,
+        )
+    return "first" if request.pooling == "first" else "avg"
+
+
+def _read_vit(tensors: Tensors, size: tuple[int, int] | None, request: Request) -> Checkpoint:
     tensors = _unstacked(tensors)
     # vit_jax on later Flax numbers its layers as big_vision does; only the positions tell them apart.
     renumbered = any(re.search(r"encoderblock_\d+/MlpBlock_0/", name) for name in tensors)
@@ -168,10 +192,13 @@ def _read_vit(tensors: Tensors, size: tuple[int, int] | None) -> Checkpoint:
     if not from_big_vision and size is None:
         config = dataclasses.replace(config, positions="learned")
     preprocessing = conventions.big_vision(config.image_size[0]) if from_big_vision else conventions.GOOGLE
-    return Checkpoint(config, table.read(config, tensors), preprocessing)
+    arrays = table.read(config, tensors)
+    if from_big_vision and config.pooling == "avg":
+        config = dataclasses.replace(config, pooling=_big_visions_pooling(request))
+    return Checkpoint(config, arrays, preprocessing)
 
 
-def _read_bit(tensors: Tensors, size: tuple[int, int] | None) -> Checkpoint:
+def _read_bit(tensors: Tensors, size: tuple[int, int] | None, request: Request) -> Checkpoint:
     tensors = _renamed(tensors, r"standardized_conv2d_\d+", "standardized_conv2d")
     original = any(name.startswith("resnet/") for name in tensors)
     table = BIT if original else BIG_VISION_BIT
@@ -181,13 +208,16 @@ def _read_bit(tensors: Tensors, size: tuple[int, int] | None) -> Checkpoint:
 
 
 def read(content: Content) -> Checkpoint:
-    tensors, note = _parameters(content.tensors), content.note
+    note, request = content.note, content.request
+    tensors = _parameters(content.tensors, request.key)
+    if not request.head:
+        tensors = {name: tensor for name, tensor in tensors.items() if not _HEAD.match(name)}
     if note and note.count(MARK, MARK_VERSION) > MARK_VERSION:
         raise ValueError("it was written by a later release of keras_vit. Upgrade keras_vit.")
     reader = _read_vit if any(name.startswith("Transformer/") for name in tensors) else _read_bit
     if not note:
-        return without_erased_head(reader(tensors, None))
-    checkpoint = reader(tensors, note.pair("image_size", ()))
+        return without_erased_head(reader(tensors, None, request))
+    checkpoint = reader(tensors, note.pair("image_size", ()), request)
     changes: dict[str, Any] = {}
     if note.get("regression", bool):
         changes |= dict(regression=True, multi_label=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -105,6 +106,7 @@ def infer_vit(
     shapes: Shapes,
     image_size: tuple[int, int] | None = None,
     stem_numerics: dict[str, Any] | None = None,
+    heads: int | None = None,
     **numerics: Any,
 ) -> ViTConfig:
     """Without `image_size`, the grid is taken to be square, and a model without a table to be 224 px."""
@@ -115,11 +117,12 @@ def infer_vit(
         channels = shapes.shape("root/conv/kernel", 4)[2]
 
     query = shapes.tensor("block_0/attention/query/kernel").shape
-    heads = query[1] if len(query) == 3 else _HEADS_OF_WIDTH.get(width)
+    heads = query[1] if len(query) == 3 else heads or _HEADS_OF_WIDTH.get(width)
     if heads is None:
         raise ValueError(
             f"its tensors do not show the number of attention heads, and {width} is not a standard width. "
-            "Put the model's config.json beside the file."
+            "Put the model's config.json beside the file, or use load_pretrained(checkpoints.read(path, "
+            "heads=...))."
         )
 
     class_token, distilled = shapes.has("class_token/token"), shapes.has("distillation_token/token")
@@ -139,6 +142,7 @@ def infer_vit(
     pooling = "token" if class_token and not numerics.get("norm_after_pooling") else "avg"
     return ViTConfig(
         image_size=image_size or (224, 224),
+        drop_edge=not stem and has_edge(image_size or (), patch_size),
         channels=channels,
         patch_size=patch_size,
         width=width,
@@ -154,6 +158,23 @@ def infer_vit(
         positions="learned" if learned else "sincos2d",
         **shapes.head(),
         **numerics,
+    )
+
+
+def has_edge(image_size: Sequence[int], patch_size: int) -> bool:
+    """Whether pixels lie beyond the last whole patch. Every library's strided convolution drops them."""
+    return any(side % patch_size for side in image_size)
+
+
+def warn_of_assumptions(cause: str, checkpoint: Checkpoint) -> None:
+    config, rule = checkpoint.config, checkpoint.preprocessing
+    height, width = config.image_size
+    heads = f"{config.heads} attention heads, " if isinstance(config, ViTConfig) else ""
+    warnings.warn(
+        f"{cause}. Assuming the library's usual numerics, {heads}{height}x{width} px, mean {rule.mean} and "
+        f"deviation {rule.std}. If it was trained otherwise, change the config or the preprocessing of what "
+        "checkpoints.read returns, and give that to load_pretrained.",
+        stacklevel=2,
     )
 
 

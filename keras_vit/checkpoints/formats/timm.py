@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from types import ModuleType
 from typing import Any
 
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.errors import brief
 from keras_vit.checkpoints.formats import conventions, timm_bit, timm_vit
 from keras_vit.checkpoints.formats.content import CONFIG, Content
-from keras_vit.checkpoints.formats.infer_config import I21K_CLASSES, require_32_groups, without_erased_head
+from keras_vit.checkpoints.formats.infer_config import (
+    I21K_CLASSES,
+    require_32_groups,
+    warn_of_assumptions,
+    without_erased_head,
+)
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.config import Config, Preprocessing
 from keras_vit.metadata import Provenance
@@ -21,13 +24,10 @@ from keras_vit.models import Checkpoint
 # One module for each family of configs, with the names that `timm_vit` has.
 _FAMILIES: dict[str, ModuleType] = {"vit": timm_vit, "resnet": timm_bit}
 ARCHITECTURES = {name: family for family in _FAMILIES.values() for name in family.ARCHITECTURES}
+NAMINGS = tuple(family.NAMING for family in _FAMILIES.values())
 
 _ANY_VALUE = {"img_size", "num_classes", "dynamic_img_size", "weight_init", "fix_init"}
 _INTERPOLATIONS = {name: name for name in ("nearest", "bilinear", "bicubic", "lanczos")} | {"box": "area"}
-
-
-def recognises(tensors: Tensors) -> bool:
-    return any(family.SIGNATURE in tensors for family in _FAMILIES.values())
 
 
 def _pretrained_cfg(settings: Settings) -> Settings:
@@ -35,7 +35,7 @@ def _pretrained_cfg(settings: Settings) -> Settings:
     return settings.section("pretrained_cfg") if "pretrained_cfg" in settings else settings
 
 
-def _arguments(settings: Settings) -> Settings:
+def _arguments(settings: Settings, with_head: bool = False) -> Settings:
     """The arguments timm builds the model with."""
     name = settings.get("architecture", str)
     if name not in ARCHITECTURES:
@@ -56,7 +56,16 @@ def _arguments(settings: Settings) -> Settings:
     if size := _pretrained_cfg(settings).several("input_size", int):
         recorded |= {"in_chans": size[0], "img_size": size[1:]}
     stated = {key: value for key, value in given.values.items() if value is not None}
-    return Settings(settings.name, defaults | recorded | stated)
+    return _poolable(Settings(settings.name, defaults | recorded | stated), "global_pool", with_head)
+
+
+def _poolable(given: Settings, key: str, with_head: bool) -> Settings:
+    """No head here mixes the mean and the maximum, but such a model's backbone is that of the mean."""
+    if given.values.get(key) not in ("avgmax", "catavgmax"):
+        return given
+    if with_head:
+        raise given.refuse(key, "another pooling, unless include_top=False")
+    return Settings(given.name, given.values | {key: "avg"})
 
 
 def describe(settings: Settings) -> Config:
@@ -101,35 +110,51 @@ def _class_names(settings: Settings, classes: int) -> tuple[str, ...] | None:
     return None
 
 
-def _read_described(settings: Settings, tensors: Tensors) -> Checkpoint:
-    config, given = describe(settings), _arguments(settings)
-    config = dataclasses.replace(config, multi_label=config.classes == I21K_CLASSES)
+def _read_described(settings: Settings, content: Content) -> Checkpoint:
+    given, tensors = _arguments(settings, content.request.head), content.tensors
+    config = describe(settings)
+    as_described = content.classes in (None, config.classes)
+    classes = config.classes if content.classes is None else content.classes
+    regression = as_described and settings.values.get("problem_type") == "regression"
+    multi_label = classes == I21K_CLASSES and not regression
+    config = dataclasses.replace(config, classes=classes, multi_label=multi_label, regression=regression)
     family = _FAMILIES[config.family]
     config, tensors = family.complete(config, given, tensors)
     arrays = family.table_of(config, given).read(config, tensors)
     cfg = _pretrained_cfg(settings)
     provenance = Provenance(license=cfg.get("license", str))
-    names = _class_names(settings, config.classes)
+    names = _class_names(settings, classes) if as_described else None
     return Checkpoint(config, arrays, _preprocessing(cfg, config.channels), names, provenance)
 
 
-def _read_bare(tensors: Tensors) -> Checkpoint:
-    family = next(family for family in _FAMILIES.values() if family.SIGNATURE in tensors)
-    config, table, tensors, preprocessing = family.infer(tensors)
-    arrays = table.read(config, tensors)
-    warnings.warn(
-        f"The checkpoint has no {CONFIG} beside it. Assuming timm's usual numerics and number of heads, "
-        f"mean {preprocessing.mean} and deviation {preprocessing.std}. If it was trained otherwise, as DeiT "
-        f"without distillation was, put its {CONFIG} in the same folder.",
-        stacklevel=2,
-    )
-    return Checkpoint(config, arrays, preprocessing)
+def _as_trained(usual: Preprocessing, script: dict[str, Any]) -> Preprocessing:
+    """With what timm's training script was told. Other scripts may mean anything by these names."""
+    changes: dict[str, Any] = {}
+    for name in ("mean", "std"):
+        values = script.get(name)
+        if isinstance(values, list | tuple) and all(type(value) in (int, float) for value in values):
+            changes[name] = tuple(values) * 3 if len(values) == 1 else values
+    if type(script.get("crop_pct")) is float:
+        changes["crop_fraction"] = script["crop_pct"]
+    if isinstance(method := script.get("interpolation"), str) and method in _INTERPOLATIONS:
+        changes["interpolation"] = _INTERPOLATIONS[method]
+    try:
+        return dataclasses.replace(usual, **changes)
+    except (ValueError, OverflowError):
+        return usual
+
+
+def _read_bare(content: Content) -> Checkpoint:
+    content = dataclasses.replace(content, arguments=_poolable(content.arguments, "gp", content.request.head))
+    family = next(family for family in _FAMILIES.values() if family.NAMING.signature in content.tensors)
+    config, table, tensors, usual = family.infer(content)
+    checkpoint = Checkpoint(config, table.read(config, tensors), _as_trained(usual, content.arguments.values))
+    warn_of_assumptions(f"The checkpoint has no {CONFIG} of timm's beside it", checkpoint)
+    return checkpoint
 
 
 def read(content: Content) -> Checkpoint:
-    checkpoint = (
-        _read_described(content.config, content.tensors) if content.config else _read_bare(content.tensors)
-    )
+    checkpoint = _read_described(content.config, content) if content.config else _read_bare(content)
     # timm's first copies of Google's ImageNet-21k files kept both pre_logits and the erased head.
     return without_erased_head(checkpoint) if "pre_logits/dense/kernel" in checkpoint.arrays else checkpoint
 
@@ -167,6 +192,8 @@ def write(checkpoint: Checkpoint) -> Content:
     }
     if checkpoint.class_names:
         values["label_names"] = list(checkpoint.class_names)
+    if config.regression:  # timm ignores this key, which is transformers'.
+        values["problem_type"] = "regression"
     if model_args:
         values["model_args"] = model_args
     return Content(table.write(config, checkpoint.arrays), Settings(CONFIG, values | {"pretrained_cfg": cfg}))

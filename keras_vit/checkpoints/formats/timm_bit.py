@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.formats import conventions
+from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes, bit_widths, infer_bit, rounded_width
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
 from keras_vit.config import Preprocessing, ResNetConfig
 
-SIGNATURE = "stages.0.blocks.0.conv3.weight"
+NAMING = Naming("stages.0.blocks.0.conv3.weight", "norm.weight", ("head.fc",), convolutional=True)
 
 _BITS = {
     "resnetv2_50x1_bit": ((3, 4, 6, 3), 1),
@@ -67,9 +69,10 @@ def complete(config: ResNetConfig, given: Settings, tensors: Tensors) -> tuple[R
     return config, tensors
 
 
-def infer(tensors: Tensors) -> tuple[ResNetConfig, Table, Tensors, Preprocessing]:
-    config = infer_bit(Shapes(_TABLE, tensors), **conventions.TORCH_RESNET)
-    return config, _TABLE, tensors, conventions.timm_bit(config.image_size[0])
+def infer(content: Content) -> tuple[ResNetConfig, Table, Tensors, Preprocessing]:
+    config = infer_bit(Shapes(_TABLE, content.tensors), **conventions.TORCH_RESNET)
+    config = dataclasses.replace(config, max_pooling=content.arguments.values.get("gp") == "max")
+    return config, _TABLE, content.tensors, conventions.timm_bit(config.image_size[0])
 
 
 def candidates(config: ResNetConfig) -> dict[str, dict[str, Any]]:

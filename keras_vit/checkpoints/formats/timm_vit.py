@@ -9,16 +9,18 @@ from typing import Any
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.formats import conventions
-from keras_vit.checkpoints.formats.infer_config import Shapes, infer_vit, with_zero_rows
+from keras_vit.checkpoints.formats.content import Content, Naming
+from keras_vit.checkpoints.formats.infer_config import Shapes, has_edge, infer_vit, with_zero_rows
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
 from keras_vit.checkpoints.formats.timm_bit import unit_names
 from keras_vit.config import Preprocessing, ViTConfig, hybrid_stem
 
-SIGNATURE = "patch_embed.proj.weight"
+NAMING = Naming("patch_embed.proj.weight", "patch_embed.proj.weight", ("head", "head_dist"))
 
 _NUMERICS: dict[str, Any] = dict(gelu="exact", norm_epsilon=1e-6, position_resize="bicubic_antialias")
 _GELU = {"gelu": "exact", "gelu_tanh": "tanh"}
+_POOLINGS = {name: name for name in ("token", "avg", "max", "map")}
 _BACKBONE = "patch_embed.backbone."
 # These poolings put the final norm behind them, unless `fc_norm` says otherwise.
 _OVER_PATCHES = ("avg", "max")
@@ -155,15 +157,13 @@ def describe(name: str, given: Settings, **common: Any) -> ViTConfig:
     """The model that timm builds from these arguments."""
     class_token, units = given.get("class_token", bool), _stem_units(name)
     # Without pooling, timm's model is a backbone; its class token is then the natural summary.
-    poolings = {name: name for name in ("token", "avg", "max", "map")} | {
-        "": "token" if class_token else "avg"
-    }
-    pooling = given.choice("global_pool", poolings, None)
+    pooling = given.choice("global_pool", _POOLINGS | {"": "token" if class_token else "avg"}, None)
     if _has_fc_norm(given) and (pooling == "map" or "distilled" in name):
         raise given.refuse("fc_norm", "false with this head to be supported")
-    width = given.count("embed_dim", 0)
+    width, patch_size = given.count("embed_dim", 0), given.square("patch_size", 0)
     return ViTConfig(
-        patch_size=given.square("patch_size", 0),
+        patch_size=patch_size,
+        drop_edge=units is None and has_edge(common["image_size"], patch_size),
         width=width,
         depth=given.count("depth", 0),
         heads=given.count("num_heads", 0),
@@ -188,21 +188,55 @@ def complete(config: ViTConfig, given: Settings, tensors: Tensors) -> tuple[ViTC
     return dataclasses.replace(config, pre_logits="pre_logits.fc.weight" in tensors), tensors
 
 
-def infer(tensors: Tensors) -> tuple[ViTConfig, Table, Tensors, Preprocessing]:
-    """The model of a file without a config."""
-    fc_norm = "fc_norm.weight" in tensors
+def _trained_size(content: Content, given: Settings, spare_rows: int) -> tuple[int, int] | None:
+    """The size in a training script's arguments, if the positions confirm it."""
+    script, tensors = content.arguments.values, content.tensors
+    match given.values.get("img_size") or script.get("input_size") or script.get("img_size"):
+        case [*_, int(height), int(width)]:
+            pass
+        case int(height):
+            width = height
+        case _:
+            return None
+    if "pos_embed" not in tensors or not (patch := math.prod(tensors[NAMING.signature].shape[-1:])):
+        return None
+    patches = max(height // patch, 0) * (width // patch)
+    rows = math.prod(tensors["pos_embed"].shape[:-1])
+    return (height, width) if patches > 0 and rows in (patches, patches + spare_rows) else None
+
+
+def infer(content: Content) -> tuple[ViTConfig, Table, Tensors, Preprocessing]:
+    """The model of a file without a config: its shapes, and what timm's training script noted."""
+    tensors, script = content.tensors, content.arguments.values
+    keywords = script.get("model_kwargs")
+    given = Settings("its model_kwargs", keywords if isinstance(keywords, dict) else {})
+    given.require(norm_layer=None, **FIXED)
+    fc_norm, scaled = "fc_norm.weight" in tensors, "blocks.0.ls1.gamma" in tensors
     table = _table(f"{_BACKBONE}conv.weight" in tensors, fc_norm)
-    stated = _NUMERICS | {"norm_after_pooling": fc_norm}
-    if scaled := "blocks.0.ls1.gamma" in tensors:
+    stated = _NUMERICS | {"norm_after_pooling": fc_norm, "gelu": given.choice("act_layer", _GELU, "gelu")}
+    if scaled:
         stated["layer_scale"] = _DEIT3["init_values"]
-    # Rows that fill a square leave none for the class token, as in DeiT III.
-    if "cls_token" in tensors and "pos_embed" in tensors:
-        rows = math.prod(tensors["pos_embed"].shape[:-1])
-        if math.isqrt(rows) ** 2 == rows:
-            tensors = tensors | {"pos_embed": with_zero_rows(tensors["pos_embed"], 1)}
-    config = infer_vit(Shapes(table, tensors), None, conventions.TORCH_RESNET, **stated)
-    preprocessing = conventions.timm_vit(config.image_size[0], deit=config.distillation_token or scaled)
-    return dataclasses.replace(config, positions="learned"), table, tensors, preprocessing
+
+    prefix_tokens = ("cls_token" in tensors) + ("dist_token" in tensors)
+    size = _trained_size(content, given, prefix_tokens)
+    # DeiT III's table has no row for the class token.
+    if "pos_embed" in tensors and (size or scaled or given.get("no_embed_class", bool)):
+        rows, patch = math.prod(tensors["pos_embed"].shape[:-1]), tensors[NAMING.signature].shape[-1:]
+        if rows == ((size[0] // patch[0]) * (size[1] // patch[0]) if size else math.isqrt(rows) ** 2):
+            tensors = tensors | {"pos_embed": with_zero_rows(tensors["pos_embed"], prefix_tokens)}
+
+    heads = content.request.heads or given.count("num_heads", 0, minimum=0)
+    config = infer_vit(Shapes(table, tensors), size, conventions.TORCH_RESNET, heads, **stated)
+    changes: dict[str, Any] = {"positions": "learned"}
+    pooling = given.values.get("global_pool") or script.get("gp")
+    if isinstance(pooling, str) and pooling:
+        pooling = Settings(content.arguments.name, {"gp": pooling}).choice("gp", _POOLINGS, None)
+        after = fc_norm and pooling in _OVER_PATCHES
+        changes |= dict(pooling=pooling, class_token=config.has_class_token, norm_after_pooling=after)
+    name = script.get("model")
+    deit = config.distillation_token or scaled or (isinstance(name, str) and name.startswith("deit"))
+    preprocessing = conventions.timm_vit(config.image_size[0], deit=deit)
+    return dataclasses.replace(config, **changes), table, tensors, preprocessing
 
 
 def candidates(config: ViTConfig) -> dict[str, dict[str, Any]]:

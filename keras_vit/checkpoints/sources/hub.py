@@ -18,6 +18,13 @@ class Folder:
     def __str__(self) -> str:
         return str(self.path)
 
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self.path.iterdir())
+
+    def find_unusual(self, name: str) -> Path | None:
+        """A file that few checkpoints have."""
+        return self.find([name])
+
     def find(self, names: Sequence[str], optional: bool = False) -> Path | None:
         """The first of `names` that exists. With `optional`, one that is out of reach counts as absent."""
         return next((self.path / name for name in names if (self.path / name).is_file()), None)
@@ -34,9 +41,24 @@ class HubRepository(Folder):
 
     def __init__(self, name: str, revision: str | None = None, hashes: dict[str, str] | None = None) -> None:
         self.name, self.revision, self.hashes = name, revision, hashes or {}
+        self._online = False
 
     def __str__(self) -> str:
         return self.name
+
+    def names(self) -> list[str]:
+        return []
+
+    def find_unusual(self, name: str) -> Path | None:
+        """Asked for along with the config, so that a model that others cached still costs no request."""
+        import huggingface_hub
+
+        if self.hashes:
+            return None
+        cached = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.revision)
+        if isinstance(cached, str) or not self.find(["config.json"]) or self._online:
+            return self.find([name], optional=True)
+        return None
 
     def find(self, names: Sequence[str], optional: bool = False) -> Path | None:
         import huggingface_hub
@@ -63,6 +85,7 @@ class HubRepository(Folder):
         import huggingface_hub
         from huggingface_hub import errors
 
+        self._online = True
         try:
             return huggingface_hub.hf_hub_download(
                 self.name, name, revision=self.revision, library_name="keras_vit", force_download=again

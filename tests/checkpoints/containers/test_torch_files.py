@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from keras_vit.checkpoints import CheckpointError, read
+from keras_vit.checkpoints import CheckpointError, limits, read
 from keras_vit.checkpoints.containers import open_container
+from keras_vit.checkpoints.containers.tensor import under
 from tests.checkpoints.samples import VIT, assert_same_arrays, random_checkpoint, save_quietly
 
 torch = pytest.importorskip("torch")
@@ -40,7 +41,7 @@ def test_views_parameters_and_dtypes(tmp_path, zipped, protocol):
         pickle_protocol=protocol,
         _use_new_zipfile_serialization=zipped,
     )
-    tensors = open_container(path).tensors
+    tensors = under("state_dict.", open_container(path).tensors)
     assert list(tensors) == list(state)
     for name, value in state.items():
         expected = value.detach().float().numpy()
@@ -58,12 +59,15 @@ class MakesAFolder:
 
 @both_layouts
 @pytest.mark.parametrize("protocol", [2, 4])
-def test_a_pickle_that_names_anything_else_is_refused_and_not_run(tmp_path, zipped, protocol):
+def test_a_pickle_that_names_anything_else_is_passed_over_and_not_run(tmp_path, zipped, protocol):
     options = dict(pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
-    for value, name in [(MakesAFolder(tmp_path / "ran"), "mkdir"), (torch.nn.Linear(2, 2), "Linear")]:
-        torch.save({"model": {"a": torch.ones(2)}, "extra": value}, tmp_path / "model.bin", **options)
-        with pytest.raises(CheckpointError, match=f"its pickle names '[a-z.]+{name}'.*could run code"):
-            read(tmp_path / "model.bin")
+    content = {
+        "model": {"a": torch.ones(2)},
+        "extra": MakesAFolder(tmp_path / "ran"),
+        "b": torch.nn.Linear(2, 2),
+    }
+    torch.save(content, tmp_path / "model.bin", **options)
+    assert list(open_container(tmp_path / "model.bin").tensors) == ["model.a", "b.weight", "b.bias"]
     assert not (tmp_path / "ran").exists()
 
 
@@ -72,12 +76,13 @@ def test_a_pickle_that_names_anything_else_is_refused_and_not_run(tmp_path, zipp
     [
         (b"\x80\x02(icollections\nOrderedDict\n.", "instruction INST"),
         (b"\x80\x02\x82\x01.", "instruction EXT1"),
-        (b"\x80\x02Nr\xff\xff\xff\x7f.", "no dictionary of tensors"),
+        (b"\x80\x02Nr\xff\xff\xff\x7f.", "holds no tensors"),
+        (b"\x80\x02" + b"N" * limits.PICKLE_STEPS + b".", "more instructions than the limit"),
         (b"\x80\x04\x8e" + (2**50).to_bytes(8, "little"), "malformed"),
-        (b"\x80\x02})" + b"\x85" * 100_000 + b"Ns.", "malformed"),
-        (pickle.dumps({"a": [1]}, 2), "'a' is not a tensor"),
+        (b"\x80\x02})" + b"\x85" * 100_000 + b"Ns.", "holds no tensors"),
+        (pickle.dumps({"a": [1]}, 2), "holds no tensors"),
     ],
-    ids=["instance", "extension", "huge memo", "huge bytes", "deep key", "list"],
+    ids=["instance", "extension", "huge memo", "endless", "huge bytes", "deep key", "list"],
 )
 def test_odd_pickles(tmp_path, program, cause):
     with zipfile.ZipFile(tmp_path / "model.bin", "w") as archive:

@@ -129,11 +129,21 @@ def test_vit_jax_on_later_flax_keeps_its_preprocessing(respelled):
 
 def test_the_plain_baseline_has_fixed_positions_and_big_visions_crop(respelled):
     config = dataclasses.replace(VIT, image_size=224, pooling="avg", positions="sincos2d", pre_logits=True)
-    _, found = respelled(config, as_big_vision)
+    with pytest.warns(UserWarning, match='pass pooling="avg" or pooling="first"'):
+        _, found = respelled(config, as_big_vision)
     assert found.config == config
     assert found.preprocessing == Preprocessing(
-        keep_aspect=True, crop_fraction=224 / 256, interpolation="area"
+        keep_aspect=True, crop_fraction=224 / 256, interpolation="area", round_long_side=True
     )
+
+
+def test_any_prefix_and_for_a_backbone_any_head(respelled, tmp_path):
+    checkpoint, found = respelled(VIT, lambda arrays: renamed(arrays, ("^", "state/ema/")))
+    assert_same_arrays(found.arrays, checkpoint.arrays)
+    with pytest.raises(CheckpointError, match="head_0/kernel"):
+        respelled(VIT, lambda arrays: renamed(arrays, ("^head", "head_0")))
+    backbone = {name: array for name, array in checkpoint.arrays.items() if not name.startswith("head/")}
+    assert_same_arrays(read(tmp_path / "plain.npz", include_top=False).arrays, backbone)
 
 
 def test_numbered_bit_convolutions(respelled):

@@ -98,3 +98,18 @@ def test_big_vision_files(tmp_path, pooling, prefix, scan, arguments):
     np.savez(tmp_path / "big_vision.npz", **arrays, **{"opt/state/step": np.int32(7)})
     peer = timm_model(config, tmp_path / "big_vision.npz", global_pool=pooling, **arguments)
     assert_agree(our_model(tmp_path / "big_vision.npz"), pixels((16, 16)), run_torch(peer, pixels((16, 16))))
+
+
+@pytest.mark.one_backend
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("pooling", ["avg", "first"])
+def test_the_user_says_how_big_vision_pooled(tmp_path, pooling):
+    config, path = dataclasses.replace(VIT, pooling="avg"), tmp_path / "big_vision.npz"
+    np.savez(
+        path, **as_big_vision(npz_arrays(save_quietly(random_checkpoint(config), tmp_path / "a", "npz")))
+    )
+    peer, images = timm_model(config, path, global_pool="", class_token=False), pixels((16, 16))
+    # The head is linear, so it may come before the pooling.
+    logits = run_torch(peer, images)
+    model = kv.load_pretrained(path, pooling=pooling, classifier_activation=None)
+    assert_agree(model, images, logits[:, 0] if pooling == "first" else logits.mean(1))

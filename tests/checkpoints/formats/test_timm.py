@@ -74,6 +74,15 @@ def test_a_bit_with_max_pooling(tmp_path):
     assert_both_directions(tmp_path, written(tmp_path / "theirs", "resnetv2_50x1_bit", arguments))
 
 
+@pytest.mark.one_backend
+def test_a_pooling_that_is_not_reproduced_still_gives_its_backbone(tmp_path):
+    for pooling in ("avg", "avgmax"):
+        written(tmp_path / pooling, "vit_tiny_patch16_224", PLAIN | {"global_pool": pooling})
+    ours, expected = (read(tmp_path / pooling, include_top=False) for pooling in ("avgmax", "avg"))
+    assert ours.config == expected.config
+    assert_same_arrays(ours.arrays, expected.arrays)
+
+
 def test_a_hybrid_with_stages(tmp_path):
     """timm's smallest has 14 million weights, so it runs at one size."""
     peer = written(tmp_path / "theirs", "vit_small_r26_s32_224", dict(ENCODER, img_size=(32, 64), depth=1))
@@ -90,6 +99,7 @@ def test_a_hybrid_with_stages(tmp_path):
         dict(global_pool="map", num_classes=0),
         dict(no_embed_class=True, fc_norm=True),
         dict(global_pool="max"),
+        dict(img_size=(18, 23)),
         dict(init_values=0.1, global_pool="map"),
     ],
     ids=lambda changes: "-".join(changes),

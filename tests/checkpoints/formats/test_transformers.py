@@ -165,6 +165,16 @@ def _assert_same_input(folder, processor):
         ("ViT", dict(size=16, do_rescale=False, image_mean=[100, 110, 120], image_std=[50, 60, 70])),
         ("ViT", dict(size={"height": 16, "width": 16}, do_normalize=False, resample=1)),
         ("DeiT", dict(size=19, crop_size=16)),
+        ("ViT", dict(size=24)),
+        ("CLIP", dict(size=18, crop_size=16)),
+        ("Siglip", dict(size=[16, 16])),
+        ("Beit", dict(size=16)),
+        ("Segformer", dict(size=16)),
+        ("MobileNetV2", dict(size=20, crop_size=16)),
+        ("ConvNext", dict(size=16, crop_pct=0.8)),
+        ("Levit", dict(size=16, crop_size=16)),
+        ("PoolFormer", dict(size=16, crop_size=16)),
+        ("EfficientNet", dict(size=16, rescale_offset=True, rescale_factor=1 / 127.5)),
         ("Bit", dict(size=21, crop_size=16)),
         ("Bit", dict(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16}, resample=2)),
     ],
@@ -201,3 +211,70 @@ def test_options_that_would_change_the_answer_are_refused(tmp_path, class_name, 
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(CheckpointError, match=f"config.json has {next(iter(changes))}="):
         read(tmp_path)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(("own", "processed"), [(16, 28), (16, 10), (18, 18), (18, 27)])
+def test_the_processors_size_is_followed_and_an_edge_is_dropped(tmp_path, own, processed):
+    peer = written(tmp_path / "theirs", "ViTForImageClassification", image_size=own)
+    transformers.ViTImageProcessorPil(size=processed).save_pretrained(tmp_path / "theirs")
+    # Another size starts from the stored positions, not from the processor's.
+    for side, shape in ((24, (24, 24, 3)), (processed, None)):
+        model = kv.load_pretrained(tmp_path / "theirs", input_shape=shape, classifier_activation=None)
+        images = pixels((side, side))
+        ours = assert_agree(model, images, run_torch(peer, images, interpolate_pos_encoding=True).logits)
+    save(model, tmp_path / "ours", "transformers")
+    np.testing.assert_allclose(run_torch(reopened(tmp_path / "ours"), images).logits, ours, atol=TOLERANCE)
+    assert read(save_quietly(model, tmp_path / "ours.npz", "npz")).config.image_size == (side, side)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("values", "lost"),
+    [
+        (dict(size={"longest_edge": 20}), "longest_edge"),
+        (dict(size=12, do_center_crop=True, crop_size=16), "a resize to"),
+        (dict(resample=5), "Hamming"),
+        (dict(image_processor_type="MobileViTImageProcessor"), "only 'MobileViTImageProcessor' has"),
+    ],
+)
+def test_a_step_that_cannot_be_followed_is_warned_about(tmp_path, values, lost):
+    save_quietly(random_checkpoint(VIT), tmp_path, "transformers")
+    edit_json(tmp_path / "preprocessor_config.json", **values)
+    with pytest.warns(UserWarning, match=f"{lost}.* cannot be followed"):
+        assert read(tmp_path).config.image_size == (16, 16)
+
+
+@pytest.mark.one_backend
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_nested_processor_and_one_that_does_not_resize(tmp_path):
+    save_quietly(random_checkpoint(VIT), tmp_path, "transformers")
+    (tmp_path / "preprocessor_config.json").unlink()
+    nested = {"image_processor": {"do_resize": False, "image_mean": 0.25}}
+    (tmp_path / "processor_config.json").write_text(json.dumps(nested))
+    assert (read(tmp_path).config.image_size, read(tmp_path).preprocessing.mean) == ((16, 16), (0.25,) * 3)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("numbers", [(1, 2, 3, 4, 5), (0, 2, 10, 11, 200), (-1, 0, 1, 2, 3)])
+def test_any_numbering_of_the_labels(tmp_path, numbers):
+    written(tmp_path, "ViTForImageClassification")
+    edit_json(tmp_path / "config.json", id2label=dict(zip(numbers[::-1], NAMES[::-1], strict=True)))
+    assert transformers.AutoConfig.from_pretrained(tmp_path).num_labels == 5
+    with pytest.warns(UserWarning, match="numbers its classes"):
+        assert read(tmp_path).class_names == NAMES
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_regression_head_gives_its_values_and_stays_one(tmp_path, outputs):
+    config = transformers.ViTConfig(**ENCODER, num_labels=outputs, problem_type="regression")
+    (peer := randomize(transformers.ViTForImageClassification(config))).save_pretrained(tmp_path / "theirs")
+    transformers.ViTImageProcessorPil(size=16).save_pretrained(tmp_path / "theirs")
+    model, images = kv.load_pretrained(tmp_path / "theirs"), pixels((16, 16))
+    assert_agree(model, images, run_torch(peer, images).logits)
+    with pytest.raises(ValueError, match="regression"):
+        kv.classify(model, images)
+    for format in ("npz", "timm", "transformers"):
+        assert read(save_quietly(model, tmp_path / format, format)).config.regression
+    assert reopened(tmp_path / "transformers").config.problem_type == "regression"
