@@ -200,10 +200,6 @@ def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
     return powers / powers.sum(axis=-1, keepdims=True)
 
 
-def class_names_of(model: keras.Model) -> tuple[str, ...] | None:
-    return describe(model).class_names
-
-
 def _embedding_view(model: keras.Model, layer: str) -> keras.Model:
     if isinstance(model, Exported):
         if layer != "pre_logits" or model.description.output != "features":

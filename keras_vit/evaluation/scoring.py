@@ -204,7 +204,7 @@ def _from_stream(
                             "The model's output is not finite; check its weights and the images."
                         )
                     is_one = abs(target.sum() - 1) < 0.01  # Perhaps smoothed.
-                    yield output, target.argmax(keepdims=True) if is_one else np.flatnonzero(target > 0.5)
+                    yield output, target.argmax(0, keepdims=True) if is_one else np.flatnonzero(target > 0.5)
 
     # Only a whole pass shows whether every image of a pipeline has one label.
     return names, (False, True), rows()
@@ -218,7 +218,7 @@ class _Tally:
         self.pairs: list[tuple[int, int]] = []
 
     def add(self, row: np.ndarray, truth: np.ndarray) -> None:
-        guess = np.flatnonzero(row >= self.border) if self.multi_label else row.argmax(keepdims=True)
+        guess = np.flatnonzero(row >= self.border) if self.multi_label else row.argmax(0, keepdims=True)
         hits = np.intersect1d(truth, guess)
         self.support[truth] += 1
         self.predicted[guess] += 1

@@ -88,7 +88,8 @@ def start_from_probe(
     else:
         head = next(each for each in model.layers if heads[0] in (each, getattr(each, "dense", None)))
         body = keras.Model(model.inputs[0], head.input)
-    features, read = np.empty((len(data), heads[0].kernel.shape[0]), "float32"), []
+    features = np.empty((len(data), heads[0].kernel.shape[0]), "float32")
+    read: list[int] = []
     how = batch_size, "skip", verbose and "Probe", feeding.predict
     for index, output in enumerate(iter_outputs(body, described.input, data, *how)):
         if not output.error:

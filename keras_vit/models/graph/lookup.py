@@ -14,7 +14,7 @@ from keras_vit.metadata import Metadata
 
 _FEATURES = (
     *(ResidualBlock, layers.ResNetRoot, layers.PatchGrid),
-    *(layers.TokenPooling, layers.AttentionPooling, layers.PreLogits),
+    *(layers.TokenPooling, layers.AttentionPooling, layers.Projection, layers.PreLogits),
 )
 # After these, features are still features.
 _NO_HEAD = (
@@ -133,10 +133,13 @@ def is_as_built(model: keras.Model) -> bool:
         return isinstance(steps[-1], _FEATURES) and len(model.outputs) == len(options.feature_blocks)
     if options.include_top and config.classes:
         return has_own_head(model) and last_model(model) is model
-    is_vit = isinstance(config, ViTConfig)
-    kind = layers.TransformerBlock if is_vit else (layers.ResNetRoot, layers.ResNetUnit)
+    kind: Any
+    if isinstance(config, ViTConfig):
+        kind, count = layers.TransformerBlock, config.depth
+    else:
+        kind, count = layers.ResNetRoot | layers.ResNetUnit, 1 + sum(config.units)
     blocks = [index for index, step in enumerate(steps) if isinstance(step, kind)]
-    if len(blocks) != (config.depth if is_vit else 1 + sum(config.units)) or last_step(model) is None:
+    if len(blocks) != count or last_step(model) is None:
         return False
     return [type(step) for step in steps[blocks[-1] + 1 :]] == _backbone_ending(steps[0].metadata)
 
@@ -153,7 +156,12 @@ def _backbone_ending(metadata: Metadata) -> list[type]:
     if pooling in (None, "tokens"):
         return [plain.LayerNormalization] if pooling else [plain.LayerNormalization, layers.PatchGrid]
     ending = [plain.LayerNormalization, layers.AttentionPooling if pooling == "map" else layers.TokenPooling]
-    return ending[:: -1 if config.norm_after_pooling else 1] + [layers.PreLogits] * config.pre_logits
+    optional = {
+        layers.Projection: config.projection_width,
+        layers.PreLogits: config.pre_logits,
+        plain.UnitNormalization: config.normalize_features,
+    }
+    return ending[:: -1 if config.norm_after_pooling else 1] + [kind for kind, has in optional.items() if has]
 
 
 def output_activation(model: keras.Model) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -55,8 +56,11 @@ class _WithPseudoLabels(data.Dataset):
             [self._known.sample_weights(class_weights), np.ones(len(self._pool), np.float32)]
         )
 
-    def fingerprint(self) -> str:
-        return hashlib.sha256((self._known.fingerprint() + self._identity).encode()).hexdigest()
+    def signatures(self) -> dict[int, bytes]:
+        return self._known.signatures()
+
+    def fingerprint(self, signatures: Mapping[int, bytes] | None = None) -> str:
+        return hashlib.sha256((self._known.fingerprint(signatures) + self._identity).encode()).hexdigest()
 
 
 def with_pseudo_labels(

@@ -60,6 +60,7 @@ def test_a_layers_name_says_nothing(backbone, name):
         (TINY_BIT, dict(include_top=False, pooling="max")),
         (dataclasses.replace(TINY_BIT, classes=0), {}),
         (dataclasses.replace(TINY_BIT, classes=0, max_pooling=True), {}),
+        (dataclasses.replace(VIT, classes=0, projection_width=8, normalize_features=True), {}),
         (VIT, dict(include_top=False)),
         (VIT, dict(include_top=False, pooling="tokens")),
         (dataclasses.replace(VIT, classes=0, pooling="avg", norm_after_pooling=True), {}),
