@@ -34,7 +34,9 @@ LATENCY = 0.04
 
 def images_per_second(dataset: data.Dataset, size: int, batch_size: int, **options: Any) -> float:
     batches = iter(
-        data.training_batches(dataset, data.InputSpec(size), batch_size=batch_size, uint8=True, **options)
+        data.training_batches(
+            dataset, data.InputSpec((size, size)), batch_size=batch_size, uint8=True, **options
+        )
     )
     with contextlib.closing(batches):
         # Until the buffers are drained, batches arrive faster than they are made.

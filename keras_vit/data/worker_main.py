@@ -16,7 +16,8 @@ def main() -> None:
         CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1"
     )
     # No backend computes here, so take the one that loads fastest.
-    backend = next(name for name in ("jax", "torch", "tensorflow") if importlib.util.find_spec(name))
+    needs = {"jax": ("jax", "scipy"), "torch": ("torch",), "tensorflow": ("tensorflow",)}
+    backend = next(name for name in needs if all(map(importlib.util.find_spec, needs[name])))
     os.environ["KERAS_BACKEND"] = backend
     # Keras and grain would load these wherever they are installed, which takes seconds.
     unused = {"tensorflow", "orbax", "pandas", "matplotlib", "sklearn", "cv2"} - {backend} - set(sys.modules)

@@ -82,7 +82,7 @@ class _Indices:
         return not self._missing()
 
     def build(self) -> None:
-        refusals = []
+        refusals: list[Exception] = []
 
         def one(name: str) -> None:
             self.found[name] = self._scan(self._parts[name])
