@@ -63,6 +63,9 @@ def _by_header(table: Table, others: list[int], multi_label: bool | None) -> lis
     plain = sorted(set(others) - set(titled(SPLIT_HEADER)))
     filled = {c: [_as_flag(x) for x in table.cells(c) if x not in MISSING] for c in others}
     flags = [c for c in others if filled[c] and np.isin(filled[c], (-1, 0, 1)).mean() >= 0.75]
+    # No class is called is_valid, unless one-hot rows need it.
+    markers = [c for c in titled(SPLIT_HEADER) if table.title(c)[:2].lower() == "is"]
+    flags = [c for c in flags if c not in markers or any(filled[c])]
     only_flags = not any(filled[c] for c in set(plain) - set(flags))
     named = titled(LABEL_HEADER, LABELS_HEADER)
     chosen = named if len(named) == 1 else [] if named else titled(_NUMBERED_HEADER)
@@ -72,7 +75,7 @@ def _by_header(table: Table, others: list[int], multi_label: bool | None) -> lis
     if not chosen and (len(plain) == 1 or are_flags(table, plain)):
         chosen = plain
     # Otherwise a column of 0 and 1 called "label" or "fold" among others like it could be a class or not.
-    rest = set(flags) - {*chosen, *(c for c in titled(SPLIT_HEADER) if table.title(c)[0] in "iI")}
+    rest = set(flags) - {*chosen, *markers}
     if rest and set(chosen) & set(flags) and not is_one_hot(chosen):
         if only_flags and (len(chosen) + len(rest) > 2 or multi_label):
             return []
@@ -100,17 +103,13 @@ def flagged(table: Table, columns: list[int], uncertain: str | None) -> list[tup
     if len(set(titles)) < len(titles):
         raise ValueError(f"Two columns of {table.name} have the same header; give each class one column.")
     # Where there is no other way to say no, as in CelebA, -1 says it.
-    unexplained = (flags == -1) & (uncertain is None and (flags == 0).any())
-    for wrong, advice in (
-        (~np.isin(flags, (-1, 0, 1)), "write 0 or 1"),
-        (
-            unexplained,
-            'say what it means with uncertain="negative", uncertain="positive" or uncertain="skip"',
-        ),
-    ):
-        for row, column in np.argwhere(wrong)[:1]:
-            text = table.cell(row, columns[column])
-            raise ValueError(f"{table.where(row)} has {text[:200]!r} under {titles[column]!r}; {advice}.")
+    wrong = ~np.isin(flags, (-1, 0, 1) if uncertain or flags.all() else (0, 1))
+    for row, column in np.argwhere(wrong):
+        advice = 'pass uncertain="negative", uncertain="positive" or uncertain="skip" for what it means'
+        raise ValueError(
+            f"{table.where(row)} has {table.cell(row, columns[column])[:200]!r} under {titles[column]!r}; "
+            f"{advice if flags[row, column] == -1 else 'write 0 or 1'}."
+        )
     present = flags != 0 if uncertain == "positive" else flags == 1
     skipped = (flags == -1).any(axis=1) & (uncertain == "skip")
     names = np.array(titles, object)

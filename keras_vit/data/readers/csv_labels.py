@@ -6,7 +6,7 @@ import ast
 import collections
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_vit.data.images.find import composed
@@ -44,15 +44,13 @@ def read_labels(table: Table, options: Options) -> Labels:
                 "around a cell that holds the delimiter, or pass multi_label=True if they are further labels."
             )
     if flags:
-        return Labels(
-            flagged(table, columns, options.uncertain), columns, options.class_names or titles, True
-        )
+        names = options.class_names or titles
+        return Labels(flagged(table, columns, options.uncertain), columns, names, may_be_empty=True)
     rows = _written(table, columns, options, plural)
     if options.class_names is None:
         names, images = sorted(set().union(*rows)), len(set(table.cells(table.image)))
-        if min(len(names), len(set(rows))) > 0.75 * images > 7.5 and not (
-            options.scoring or options.multi_label
-        ):
+        is_exempt = options.scoring or options.multi_label or images <= 10
+        if min(len(names), len(set(rows))) > 0.75 * images and not is_exempt:
             raise ValueError(
                 f"{table.name} has {len(names):,} classes for {images:,} images under "
                 f"{table.titles(columns)}, such as {names[0][:200]!r}; pass label_columns=... if these are "
@@ -64,9 +62,8 @@ def read_labels(table: Table, options: Options) -> Labels:
 
 def _written(table: Table, columns: list[int], options: Options, plural: bool) -> list[tuple[str, ...]]:
     """The labels that are written in each row's cells. Those past the last column are further labels."""
-    rows = [
-        (*(table.cell(row, c) for c in columns), *x[table.width :]) for row, (_, x) in enumerate(table.rows)
-    ]
+    cells = zip(*map(table.cells, columns), strict=True)
+    rows = [(*own, *whole[table.width :]) for own, (_, whole) in zip(cells, table.rows, strict=True)]
     for row in (row for row, texts in enumerate(rows) if "\n" in "".join(texts)):
         raise ValueError(f"{table.where(row)} has a label that runs over several lines; close its quote.")
     known, texts = frozenset(options.class_names or ()), dict.fromkeys(x for row in rows for x in row)
@@ -77,15 +74,10 @@ def _written(table: Table, columns: list[int], options: Options, plural: bool) -
     marks = [options.separator] if options.separator else [x for x in ";|" if x in "".join(plain)]
     if not marks and options.multi_label is not False:
         images = table.cells(table.image)
-        # Several columns or rows for an image, or lists, are reason enough for multi_label=True.
-        explained = (
-            all_lists
-            or max(map(len, rows)) > 1
-            or len(set(images)) < len(set(zip(images, rows, strict=True)))
-        )
-        marks = _separators(
-            table.name, plain, known, options.multi_label, plural, explained, len(filled) < len(texts)
-        )
+        has_rows = len(set(images)) < len(set(zip(images, rows, strict=True)))
+        # Lists, or several rows or columns for an image, are reason enough for multi_label=True.
+        explained, has_gaps = all_lists or has_rows or max(map(len, rows)) > 1, len(filled) < len(texts)
+        marks = _separators(table.name, plain, options, plural, explained, has_gaps)
 
     def labels_in(text: str) -> list[str]:
         if _QUOTED_LIST.fullmatch(text):
@@ -93,15 +85,12 @@ def _written(table: Table, columns: list[int], options: Options, plural: bool) -
         elif _is_list(text) or (all_lists and text not in MISSING):
             by_space = options.separator == " " or re.fullmatch(r"[\d. ]*", text[1:-1])
             parts = re.split("[,;| ]" if by_space else "[,;]", text[1:-1])
+        elif marks and not _BRACKETED.fullmatch(text):
+            parts = re.split("|".join(map(re.escape, marks)), text)
         else:
-            parts = (
-                re.split("|".join(map(re.escape, marks)), text)
-                if marks and not _BRACKETED.fullmatch(text)
-                else [text]
-            )
-        names = [
-            x for x in (composed(" ".join(part.split())) for part in parts) if x in known or x not in MISSING
-        ]
+            parts = [text]
+        names = [composed(" ".join(part.split())) for part in parts]
+        names = [name for name in names if name in known or name not in MISSING]
         if len(names) > 1 and options.multi_label is False:
             return [" ".join(text.split())]
         if len(names) > 2 and set(names) <= {"0", "1"}:
@@ -128,15 +117,10 @@ def _unquoted(text: str) -> str:
 
 
 def _separators(
-    name: str,
-    cells: list[str],
-    known: Collection[str],
-    multi_label: bool | None,
-    plural: bool,
-    explained: bool,
-    has_gaps: bool,
+    name: str, cells: list[str], options: Options, plural: bool, explained: bool, has_gaps: bool
 ) -> list[str]:
     """Commas and spaces also occur inside names, so they separate labels only for a reason."""
+    multi_label, known = options.multi_label, options.class_names or ()
 
     def recurring(mark: str) -> dict[str, list[bool]]:
         """For each cell with that mark, whether each of its parts occurs in another cell."""
@@ -156,14 +140,11 @@ def _separators(
         return [" "]
     tags = [text for text, parts in spaces.items() if (any if multi_label or plural else all)(parts)]
     split = multi_label and not explained and (tags or not has_gaps)
-    if split and spaces and not tags:
-        doubt = f'{next(iter(spaces))[:200]!r} in {name} is read as several labels; pass separator=";"'
-    elif not split and tags and (plural or 2 * len(tags) >= len(spaces)):
-        either = "" if multi_label else "multi_label=True or "
-        doubt = f'{tags[0][:200]!r} in {name} is read as one label; pass {either}separator=" " for several'
-        doubt += ', or separator=";"'
-    else:
-        doubt = ""
-    if doubt:
-        warnings.warn(f"{doubt} for one.", stacklevel=6)
+    unproved = split and spaces and not tags
+    if unproved or (not split and tags and (plural or 2 * len(tags) >= len(spaces))):
+        warnings.warn(
+            f"{[*tags, *spaces][0][:200]!r} in {name} is read as {'several labels' if split else 'one label'}; "
+            f'pass {"multi_label=True or " * (not multi_label)}separator=" " for several, or separator=";" for one.',
+            stacklevel=6,
+        )
     return [" "] if split else []

@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import charset_normalizer
 
@@ -25,6 +26,8 @@ from keras_vit.tables import escaped
 Row = tuple[int, list[str]]
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Only the first characters are judged as prose, since rows of codes look like noise in any encoding.
+_DETECTION: dict[str, Any] = dict(cp_isolation=_ENCODINGS, steps=1, chunk_size=16, threshold=99)
 _SAMPLE_ROWS = 200
 _FILE = r"[# ]*(image|img|photo|picture|file|f(?=name|path)|(?=path))[ _.-]?(file)?[ _.-]?"
 _FILE_HEADER = re.compile(_FILE + "(name|path|index)?s?", re.IGNORECASE)
@@ -59,7 +62,7 @@ class Table:
         return cell(self.rows[row][1], column)
 
     def cells(self, column: int, limit: int | None = None) -> list[str]:
-        return [cell(cells, column) for _, cells in self.rows[:limit]]
+        return [cells[column] if column < len(cells) else "" for _, cells in self.rows[:limit]]
 
     def where(self, row: int) -> str:
         return f"Line {self.rows[row][0]} of {self.name}"
@@ -84,7 +87,7 @@ def cell(cells: list[str], column: int) -> str:
 
 def read_table(path: str, options: Options) -> Table:
     name, text = escaped(path), _text(path, options.encoding)
-    records = list(_json_rows(name, text)) if re.match(r'\s*\{\s*"', text) else []
+    records = list(_json_rows(name, text)) if re.match(r'[\s\[]*\{\s*"', text) else []
     lines = list(itertools.islice(filter(str.strip, io.StringIO(text, newline=None)), _SAMPLE_ROWS))
     if not lines:
         raise ValueError(f"{name} is empty; it needs one row of image path and label per image.")
@@ -97,18 +100,16 @@ def read_table(path: str, options: Options) -> Table:
         fitting = (d for d, rows in samples.items() if any(finder.matches(x) for _, row in rows for x in row))
         if (delimiter := next(fitting, None)) is None:
             continue
-        table = _with_header(
-            name, records or list(_csv_rows(name, text, delimiter, finder)), finder, delimiter
-        )
+        rows = records or list(_csv_rows(name, text, delimiter, finder))
+        table = _with_header(name, rows, finder, delimiter)
         if (image := _image_column(table, finder, options.image_column)) is not None:
             rows = [
                 (line, cells)
                 for line, cells in table.rows
                 if cells != table.header and (cells[0][:1] != "#" or finder.is_name(cell(cells, image)))
             ]
-            return Table(
-                name, table.header, rows, image, *locate([cell(x, image) for _, x in rows], finders[index:])
-            )
+            root, files = locate([cell(cells, image) for _, cells in rows], finders[index:])
+            return Table(name, table.header, rows, image, root, files)
     named = [x for rows in samples.values() for _, cells in rows for x in cells if has_image_suffix(x)]
     raise FileNotFoundError(
         f"The first rows of {name} name no image under {escaped(finders[0].root or '.')}"
@@ -130,19 +131,7 @@ def _text(path: str, encoding: str | None) -> str:
         data = file.read()
     advice = "save its table as CSV in UTF-8, or pass encoding=..."
     try:
-        # Only the first characters are judged as prose, since rows of codes look like noise in any encoding.
-        text = (
-            data.decode(encoding)
-            if encoding
-            else charset_normalizer.from_bytes(
-                data,
-                steps=1,
-                chunk_size=16,
-                threshold=99,
-                cp_isolation=_ENCODINGS,
-                preemptive_behaviour=False,
-            ).best()
-        )
+        text = data.decode(encoding) if encoding else charset_normalizer.from_bytes(data, **_DETECTION).best()
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"Cannot read {escaped(path)} as {encoding!r} ({error}); {advice}") from error
     if text is None or "\0" in str(text):
@@ -168,9 +157,7 @@ def _csv_rows(name: str, text: str, delimiter: str, finder: FileFinder | None = 
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(
-            f"Cannot read line {line} of {name} ({error}); close its quote, or remove it."
-        ) from error
+        raise ValueError(f"Cannot read line {line} of {name} ({error}); close its quote.") from error
 
 
 def _json_rows(name: str, text: str) -> Iterator[Row]:

@@ -185,6 +185,7 @@ def test_single_labels_in_other_forms(save):
         (table("image,Fold,Hole,Stain", "1,1,0", "1,0,0", "0,0,1"), "label_columns"),
         (table("image,label", "[0 1 0]", "[1 0 0]"), "row of flags"),
         ('{"file_name": "img/a.png", "label": 1}\n{"file', "Line 2 .* not a JSON object"),
+        ('[\n{"file_name": "img/a.png", "label": 1}\n]', "Line 1 .* not a JSON object"),
         (bytes(range(256)), "is not text"),
         (CLEAN + "img/a.png,dog", "Lines 2 and 6 .* different labels"),
         (CLEAN + "img/z.png,dog", r"Line 6 .*img/z\.png"),
@@ -231,6 +232,7 @@ def test_a_second_file_validates_under_the_same_classes(save):
 def test_a_column_that_marks_the_split_is_no_class(save):
     data = from_csv(save("image,cat,dog,is_valid\nimg/a.png,1,0,1\nimg/d.png,0,1,0\n"))
     assert listed(data) == {"img/a.png": ["cat"], "img/d.png": ["dog"]}
+    assert from_csv(save(table("image,cat,dog,is_valid", "1,0,0", "0,1,0"))).class_names == ("cat", "dog")
 
 
 def test_numbers_parted_by_spaces_are_several_labels(save):
