@@ -105,7 +105,7 @@ class LabelFile:
         for index in () if multi_label else np.flatnonzero(labels.values != labels.values[owners]):
             raise ValueError(
                 f"Lines {table.rows[rows[owners[index]]][0]} and {table.rows[rows[index]][0]} of "
-                f"{table.name} give {store.name(index)!r} different labels; remove one, or pass "
+                f"{table.name} give {store.name(int(index))!r} different labels; remove one, or pass "
                 "multi_label=True if it has both."
             )
         kept = None

@@ -142,9 +142,13 @@ def _separators(
     split = multi_label and not explained and (tags or not has_gaps)
     unproved = split and spaces and not tags
     if unproved or (not split and tags and (plural or 2 * len(tags) >= len(spaces))):
+        reading, option = (
+            "several labels" if split else "one label",
+            "multi_label=True or " * (not multi_label),
+        )
         warnings.warn(
-            f"{[*tags, *spaces][0][:200]!r} in {name} is read as {'several labels' if split else 'one label'}; "
-            f'pass {"multi_label=True or " * (not multi_label)}separator=" " for several, or separator=";" for one.',
+            f"{[*tags, *spaces][0][:200]!r} in {name} is read as {reading}; "
+            f'pass {option}separator=" " for several, or separator=";" for one.',
             stacklevel=6,
         )
     return [" "] if split else []

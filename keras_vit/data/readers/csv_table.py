@@ -27,7 +27,9 @@ Row = tuple[int, list[str]]
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # Only the first characters are judged as prose, since rows of codes look like noise in any encoding.
-_DETECTION: dict[str, Any] = dict(cp_isolation=_ENCODINGS, steps=1, chunk_size=16, threshold=99)
+_DETECTION: dict[str, Any] = dict(
+    cp_isolation=_ENCODINGS, steps=1, chunk_size=16, threshold=99, preemptive_behaviour=False
+)
 _SAMPLE_ROWS = 200
 _FILE = r"[# ]*(image|img|photo|picture|file|f(?=name|path)|(?=path))[ _.-]?(file)?[ _.-]?"
 _FILE_HEADER = re.compile(_FILE + "(name|path|index)?s?", re.IGNORECASE)
@@ -163,9 +165,9 @@ def _csv_rows(name: str, text: str, delimiter: str, finder: FileFinder | None = 
 def _json_rows(name: str, text: str) -> Iterator[Row]:
     """JSON Lines, under a header of their keys."""
     records = []
-    for line, record in enumerate(io.StringIO(text, newline=None), 1):
+    for line, written in enumerate(io.StringIO(text, newline=None), 1):
         try:
-            records += [(line, {**json.loads(record)})] if record.strip() else []
+            records += [(line, {**json.loads(written)})] if written.strip() else []
         except (ValueError, TypeError, RecursionError):
             raise ValueError(f"Line {line} of {name} is not a JSON object; write one per line.") from None
     yield 0, (keys := list(dict.fromkeys(key for _, record in records for key in record)))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import keras_vit as kv
 from keras_vit.data import from_arrays, load_image
 from keras_vit.data.images.decode import decode
 
@@ -92,3 +93,16 @@ def test_values_above_the_range_turn_white_with_a_warning():
 def test_every_page_of_a_stack_gets_the_range():
     stack = encoded(GREY, "TIFF", save_all=True, append_images=[Image.fromarray(GREY // 2)])
     assert decode(stack, 2, pixel_max=4095).max(axis=(0, 1)).tolist() == [255, 127]
+
+
+def test_a_model_carries_the_range_into_prediction_and_training(tmp_path):
+    config = kv.ViTConfig(image_size=32, patch_size=16, width=8, depth=1, heads=1, mlp_width=8, classes=2)
+    kv.with_config(kv.VisionTransformer(config), pixel_max=4095).save(tmp_path / "model.keras")
+    model, source = kv.load_pretrained(tmp_path / "model.keras"), encoded(GREY, "PNG")
+    data, plain = from_arrays([source], [1]), kv.data.Augmentation(crop=False, flip=False)
+    for pixels in (
+        kv.prepare(model, source),
+        next(iter(kv.data.evaluation_batches(data, model, batch_size=1)))[0],
+        next(iter(kv.data.training_batches(data, model, batch_size=1, augmentation=plain)))[0],
+    ):
+        np.testing.assert_allclose(pixels[0, ..., 0], GREY / 4095 * 255, atol=0.501)
