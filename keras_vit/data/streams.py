@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,18 +15,20 @@ from typing import Any
 import numpy as np
 
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.images.decode import as_numpy
 from keras_vit.data.images.preprocess import prepare_image, rescale_in_place
 from keras_vit.data.readers.arrays import from_arrays
 from keras_vit.models.graph.input_spec import InputSpec
+from keras_vit.tensors import to_numpy
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
-_KINDS = {
-    "tensorflow": ("data.Dataset",),
-    "grain": ("MapDataset", "IterDataset", "DataLoader"),
-    "torch": ("utils.data.DataLoader",),
-}
+_KINDS = (
+    ("tensorflow", "data.Dataset"),
+    ("grain", "MapDataset"),
+    ("grain", "IterDataset"),
+    ("grain", "DataLoader"),
+    ("torch", "utils.data.DataLoader"),
+)
 _KEYS = (("image", "images", "pixel_values"), ("label", "labels"))
 # So many images are read through to count them, to sample them, or to find a place among them.
 _QUICK_READ = 100_000
@@ -35,14 +38,8 @@ _LARGEST_STANDARDISED = 4
 
 def is_stream(source: Any) -> bool:
     """Whether this is one of the pipelines that `Stream` reads. It imports none of their libraries."""
-    kinds = [
-        functools.reduce(
-            lambda owner, part: getattr(owner, part, ()), name.split("."), sys.modules.get(module)
-        )
-        for module, names in _KINDS.items()
-        for name in names
-    ]
-    return isinstance(source, tuple(kinds))
+    loaded = [(sys.modules[module], name) for module, name in _KINDS if sys.modules.get(module)]
+    return any(isinstance(source, operator.attrgetter(name)(module)) for module, name in loaded)
 
 
 class Stream:
@@ -161,7 +158,7 @@ class Stream:
         """Images (n, height, width, channels), and labels and weights or `None`."""
         with opened(self._source) as elements:
             for element in elements:
-                parts = [None if part is None else as_numpy(part) for part in self._parts(element)]
+                parts = [None if part is None else to_numpy(part) for part in self._parts(element)]
                 images, labels, weights = (*parts, None, None)[:3]
                 if images is None or images.ndim not in (3, 4) or images.dtype.kind not in "uif":
                     raise ValueError(

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_vit.data.streams import opened
+from keras_vit.models.graph.forward import forward
 from keras_vit.training.distributed import cluster, collectives
 from keras_vit.training.prefetch import Batches, Prefetcher
 
@@ -148,12 +149,12 @@ def predict(model: keras.Model, images: np.ndarray, batch_size: int = 32) -> np.
     images = np.asarray(images, "float32")
     if padding := -count % batch_size:
         images = np.concatenate([images, np.zeros((padding, *images.shape[1:]), "float32")])
-    if here.processes == 1:
-        return model.predict(images, batch_size=batch_size, verbose=0)[:count]
-    index, shards = here.shard
-    forward = _forward_jax if here.backend == "jax" else _forward_torch
     batches = np.split(images, len(images) // batch_size)
-    return np.concatenate([forward(model, np.split(batch, shards)[index]) for batch in batches])[:count]
+    if here.processes == 1:
+        return np.concatenate([forward(model, batch) for batch in batches])[:count]
+    index, shards = here.shard
+    together = _forward_jax if here.backend == "jax" else _forward_torch
+    return np.concatenate([together(model, np.split(batch, shards)[index]) for batch in batches])[:count]
 
 
 def _forward_jax(model: keras.Model, share: np.ndarray) -> np.ndarray:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import dataclasses
 import math
 import os
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import keras
@@ -16,33 +16,32 @@ import keras
 from keras_vit import data
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import variant_of
-from keras_vit.data.batches import check_readable
-from keras_vit.models import ModelDescription, blocks_of, describe, metadata_of
-from keras_vit.models.graph.classes import same_classes
+from keras_vit.data.streams import is_stream
+from keras_vit.models import ModelDescription, blocks_of, cost, describe, metadata_of
 from keras_vit.models.graph.logits import logits_of
 from keras_vit.models.graph.lookup import policy_of
-from keras_vit.training import class_checks, head_init
+from keras_vit.training import head_init, inputs
 from keras_vit.training.distributed import cluster, collectives, precision
 from keras_vit.training.objectives.distillation import Distiller
 from keras_vit.training.objectives.losses import accuracy_metric
 from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
-from keras_vit.training.objectives.pseudo_labels import labelled_part
 from keras_vit.training.optim import layerwise
 from keras_vit.training.optim.optimizers import LossScaling
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.recipes.working_copy import copy_back, restoring_flags, working_copy
 from keras_vit.training.runs import manifest, resumable_fit
-from keras_vit.training.runs.continuing import kept_settings
+from keras_vit.training.runs.continuing import kept_settings, stored_settings
 from keras_vit.training.user_callbacks import seeing_the_classifier
 
+_STEPS_WITHOUT_EPOCHS = 1000
 _DISTILLING = ("distillation", "distillation_weight", "temperature")
 
 
 def fine_tune(
     model: keras.Model,
-    train: data.Dataset,
-    val: data.Dataset | None = None,
+    train: data.Dataset | Iterable[Any],
+    val: data.Dataset | Iterable[Any] | None = None,
     recipe: str | Recipe | None = None,
     **options: Any,
 ) -> keras.callbacks.History:
@@ -68,8 +67,8 @@ def fine_tune(
 
 def train(
     model: keras.Model,
-    train: data.Dataset,
-    val: data.Dataset | None,
+    train: data.Dataset | Iterable[Any],
+    val: data.Dataset | Iterable[Any] | None,
     recipe: str | Recipe,
     *,
     run_dir: str | os.PathLike[str] | None = None,
@@ -92,6 +91,10 @@ def train(
 
     Args:
         model: Ours, or any Keras classifier of images. Its size and architecture stay; see `Recipe.adapt`.
+        train, val: Data sets of `keras_vit.data`. Or `tf.data` or grain data sets or torch loaders of (0..255
+            images, class indices), which are cut into the recipe's batches and not augmented. A continued run
+            then has its exact state and reads on from the same place in a pass, so it equals an unbroken
+            one bit for bit if every pass gives the same images in the same order.
         run_dir: Gets `model.keras`, the settings, the split, the log and the checkpoints.
         seed: Of the order of the images, their augmentation, and whatever the recipe adds to the model.
         class_weights: `"balanced"`, a dict by class name, or one weight for each class.
@@ -106,32 +109,34 @@ def train(
         train(model, images, held_out, "deit", epochs=100, batch_size=256, run_dir="run")
     """
     recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
-    parts = {"train": train} if val is None else {"train": train, "val": val}
     _check_teacher(teacher, recipe)
     described = describe(model)
-    _check_data(described, parts, recipe, teacher, class_weights)
+    given = {"train": train} if val is None else {"train": train, "val": val}
+    parts = inputs.open_parts(given, described, recipe, teacher, class_weights)
     _check_callbacks(callbacks)
     check_choice("on_error", on_error, ("raise", "skip"))
     whole_number("processes", processes, minimum=0)
     if run_dir is None and (checkpoint_every is not None or tensorboard):
         raise ValueError("checkpoint_every and tensorboard write to the run folder; pass run_dir= as well.")
+    if is_stream(train):
+        _check_no_augmentation(overrides)
     seed = whole_number("seed", seed, minimum=0)
-    steps, batch_size = recipe.total_steps(len(train)), recipe.batch_size // recipe.accumulate
+    images, spec = inputs.image_count(parts["train"]), described.input
+    steps, batch_size = recipe.total_steps(images or 0), recipe.batch_size // recipe.accumulate
     if validate_every is None:
-        validate_every = math.ceil(len(train) / recipe.batch_size)
-    spec, replicas = described.input, cluster.current().replicas
+        validate_every = math.ceil(images / recipe.batch_size) if images else _STEPS_WITHOUT_EPOCHS
 
     def start() -> None:
-        if val is not None and on_error == "raise":
-            check_readable(val, spec)
+        if isinstance(val, data.Dataset) and on_error == "raise":
+            data.check_readable(val, spec)
         if recipe.objective != "labels":
             return
         new_head = head_init.has_new_head(working)
-        if recipe.probe and train.labelled and new_head:
+        if recipe.probe and parts["train"].labelled and new_head:
             talk = verbose != 0 and collectives.is_chief()
             head_init.start_from_probe(
                 working,
-                labelled_part(train),
+                inputs.for_the_probe(parts["train"], described, recipe),
                 class_weights=class_weights,
                 images=recipe.probe_images,
                 batch_size=batch_size,
@@ -145,23 +150,12 @@ def train(
             )
 
     # A Functional model casts its input on the device; another may not.
-    reading = dict(
-        workers=workers, processes=processes, on_error=on_error, uint8=isinstance(model, keras.Function)
+    casts = isinstance(model, keras.Function)
+    reading = {"workers": workers, "processes": processes, "on_error": on_error, "uint8": casts}
+    batches = inputs.training_batches(
+        parts["train"], spec, recipe, seed=seed, class_weights=class_weights, **reading
     )
-    batches = functools.partial(
-        data.training_batches,
-        train,
-        spec,
-        batch_size=batch_size,
-        augmentation=recipe.augmentation,
-        seed=seed,
-        class_weights=class_weights,
-        **reading,
-    )
-    validation = None
-    if val is not None:
-        size = min(batch_size, math.ceil(len(val) / replicas) * replicas)
-        validation = functools.partial(data.evaluation_batches, val, spec, batch_size=size, **reading)
+    validation = None if val is None else inputs.validation_batches(parts["val"], spec, recipe, **reading)
 
     def result() -> keras.Model:
         restore_flags()  # What the run froze must not be saved as frozen.
@@ -176,27 +170,34 @@ def train(
             trainee = _compiled(working, described, recipe, steps, parts, teacher)
         recorded = {}
         if run_dir is not None:
+            described_data = manifest.data_settings(parts, stored_settings(run_dir).get("data", {}), spec)
             settings = manifest.settings(
-                recipe, working, parts, teacher, seed=seed, class_weights=class_weights
+                recipe, working, described_data, teacher, seed=seed, class_weights=class_weights
             )
             recorded = {"settings": settings, "files": manifest.split_file(parts)}
-        history = resumable_fit.run(
-            trainee,
-            batches,
-            steps=steps,
-            steps_per_epoch=whole_number("validate_every", validate_every),
-            batch_size=batch_size,
-            accumulate=recipe.accumulate,
-            validation=validation,
-            run_dir=run_dir,
-            checkpoint_every=checkpoint_every,
-            callbacks=seeing_the_classifier(callbacks, model, working, restore_flags),
-            result=result,
-            on_fresh_start=start,
-            tensorboard=tensorboard,
-            verbose=verbose,
-            **recorded,
-        )
+        try:
+            history = resumable_fit.run(
+                trainee,
+                batches,
+                steps=steps,
+                steps_per_epoch=whole_number("validate_every", validate_every),
+                batch_size=batch_size,
+                accumulate=recipe.accumulate,
+                validation=validation,
+                run_dir=run_dir,
+                checkpoint_every=checkpoint_every,
+                callbacks=seeing_the_classifier(callbacks, model, working, restore_flags),
+                result=result,
+                on_fresh_start=start,
+                tensorboard=tensorboard,
+                verbose=verbose,
+                peak_images_per_second=_peak_images_per_second(working, recipe, teacher),
+                **recorded,
+            )
+        except KeyboardInterrupt:
+            if collectives.rank_and_count()[1] == 1:  # The other processes may not take part any more.
+                copy_back(working, model)
+            raise
     copy_back(working, model)
     return history
 
@@ -249,45 +250,27 @@ def _check_callbacks(callbacks: Any) -> None:
             )
 
 
-def _check_data(
-    model: ModelDescription,
-    parts: dict[str, Any],
-    recipe: Recipe,
-    teacher: keras.Model | None,
-    class_weights: Any,
-) -> None:
-    for name, part in parts.items():
-        if not isinstance(part, data.Dataset):
+def _check_no_augmentation(overrides: dict[str, Any]) -> None:
+    for name in ("augmentation", *(field.name for field in dataclasses.fields(data.Augmentation))):
+        if overrides.get(name):
             raise ValueError(
-                f"{name} must be one keras_vit data set, not a {type(part).__name__}. Make it with "
-                "keras_vit.data.from_folder, from_csv, from_arrays or from_tfds, or use model.fit."
+                f"{name}={overrides[name]!r} has no effect on a pipeline of your own, which does its own "
+                "augmentation. Leave it out, or read the images with keras_vit.data."
             )
-        if not len(part):
-            raise ValueError(f"{name} holds no images.")
-    if recipe.objective == "masked_patches":
-        if teacher is not None or class_weights is not None:
-            raise ValueError("Masked patch prediction uses no labels; leave out teacher and class_weights.")
-        return
-    train, val = parts["train"], parts.get("val")
-    if not train.labelled and teacher is None:
-        raise ValueError('train has no labels; pass teacher=, or use the recipe "masked_patches".')
-    if val is not None and not val.labelled:
-        raise ValueError("val has no labels to be scored on; pass labelled images or None.")
-    if val is not None and train.labelled and not same_classes(val.class_names, train.class_names):
-        raise ValueError("train and val have different classes; read val with class_names=train.class_names.")
-    if class_weights is not None:
-        train.sample_weights(class_weights)  # Fails now, and not after the probe.
-    taught_by = None if teacher is None else describe(teacher)
-    for part in parts.values():
-        if part.class_names:
-            class_checks.check_classes(model, part)
-            if taught_by:
-                class_checks.check_classes(taught_by, part, "teacher")
-    multi_label = bool(train.multi_label or model.multi_label)
-    if val is not None and val.multi_label and not multi_label:
-        raise ValueError("val is multi-label and train is not; read train with multi_label=True too.")
-    if taught_by:
-        class_checks.check_teacher(model, taught_by, multi_label)
+
+
+def _peak_images_per_second(model: keras.Model, recipe: Recipe, teacher: keras.Model | None) -> float | None:
+    """The speed at which the devices would run at their peak, if that and the work of a step are known."""
+    peak = precision.peak_flops(policy_of(model).compute_dtype)
+    # Frozen weights, adapters and dropped patches make a step cheaper than the usual count.
+    if not peak or recipe.patch_dropout_rate or not all(weight.trainable for weight in model.weights):
+        return None
+    try:
+        flops = cost(metadata_of(model).config).training_flops(1)
+        flops += 0 if teacher is None else cost(metadata_of(teacher).config).flops
+    except ValueError:
+        return None
+    return peak * cluster.current().devices / flops
 
 
 def _compiled(
@@ -295,7 +278,7 @@ def _compiled(
     described: ModelDescription,
     recipe: Recipe,
     steps: int,
-    parts: dict[str, data.Dataset],
+    parts: dict[str, inputs.Part],
     teacher: keras.Model | None,
 ) -> keras.Model:
     if recipe.last_blocks is not None:

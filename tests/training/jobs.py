@@ -14,7 +14,7 @@ from PIL import Image
 
 from keras_vit import data
 from keras_vit.tensors import to_numpy
-from keras_vit.training.optim.optimizers import AdamW
+from keras_vit.training.optim.optimizers import AdamW, LossScaling
 from keras_vit.training.optim.schedules import WarmupDecay
 from keras_vit.training.runs import resumable_fit
 from tests.tiny import TINY_VIT, pixels, randomized
@@ -26,18 +26,19 @@ def images(count, seed):
     return data.from_arrays(pixels((16, 16), count, seed=seed).astype("uint8"), np.arange(count) % 5)
 
 
-def vit(dropout=0.0, depth=1):
+def vit(dropout=0.0, depth=1, scaled=False):
     """Clipping, decay, a schedule, accumulation and averaging are all on."""
     keras.utils.set_random_seed(0)
     config = dataclasses.replace(ONE_BLOCK, depth=depth, dropout_rate=dropout, drop_path_rate=dropout)
-    return compiled(randomized(config, classifier_activation=None))
+    return compiled(randomized(config, classifier_activation=None), scaled)
 
 
-def compiled(model):
+def compiled(model, scaled=False):
     # A key's bias has no true gradient, and Adam's usual epsilon would blow its rounding noise up to a step.
     options = dict(epsilon=1e-3, weight_decay=0.1, clip_norm=0.5, accumulate=2, polyak=0.7)
+    optimizer = AdamW(WarmupDecay(1e-2, 8, 2, start_rate=2e-3), **options)
     model.compile(
-        AdamW(WarmupDecay(1e-2, 8, 2, start_rate=2e-3), **options),
+        LossScaling(optimizer) if scaled else optimizer,
         keras.losses.CategoricalCrossentropy(from_logits=True),
         weighted_metrics=["accuracy"],
     )

@@ -14,7 +14,7 @@ BATCH, MODEL = "batch", "model"
 # Megatron's pairing: the first product splits its outputs and the second its inputs, so that
 # attention and the MLP each exchange activations once.
 _TENSOR_AXES = {
-    r"(.*/)?block_\d+/(attention/(query|key|value)|mlp/hidden)/(kernel|bias)": -1,
+    r"(.*/)?block_\d+/(attention/(query|key|value)|mlp/(hidden|gate))/(kernel|bias)": -1,
     r"(.*/)?block_\d+/(attention|mlp)/out/kernel": 0,
 }
 

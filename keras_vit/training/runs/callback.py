@@ -35,25 +35,12 @@ class Diverged(ValueError):
     """The loss or the weights stopped being finite."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """The length of a run. A step is one update, from `accumulate` batches of `batch_size` images."""
-
-    steps: int
-    steps_per_epoch: int
-    batch_size: int
-    accumulate: int
-
-    def ends_epoch(self, step: int) -> bool:
-        return step % self.steps_per_epoch == 0 or step == self.steps
-
-
 @dataclasses.dataclass(eq=False)
 class Supervisor(keras.callbacks.Callback):
     """Runs one `fit` from `progress.step` to the end of the plan, with the user's callbacks inside it."""
 
     trainee: keras.Model  # `self.model` copies JAX's state back into the variables each time it is read.
-    plan: Plan
+    plan: state.Plan
     progress: state.Progress
     validation: Callable[..., Iterable[Any]] | None
     callbacks: Sequence[keras.callbacks.Callback]

@@ -20,17 +20,18 @@ def stored_recipe(run_dir: str | os.PathLike[str] | None) -> dict[str, Any] | No
 
     A suite or a sweep gives the recipe of its first run. Added fields are absent at their defaults.
     """
-    values = _stored_settings(run_dir).values()
+    values = stored_settings(run_dir).values()
     return next((value for value in values if isinstance(value, dict) and "augmentation" in value), None)
 
 
 def stored_image_count(run_dir: str | os.PathLike[str] | None) -> int | None:
     """The training and held-out images of the run that `run_dir` would continue, if there is one."""
-    parts = _stored_settings(run_dir).get("data")
-    return sum(part["images"] for part in parts.values()) if parts else None
+    parts = stored_settings(run_dir).get("data")
+    return sum(part["images"] or 0 for part in parts.values()) if parts else None
 
 
-def _stored_settings(run_dir: str | os.PathLike[str] | None) -> dict[str, Any]:
+def stored_settings(run_dir: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """What `run_dir` recorded for the run or suite that it would continue; empty if it would start afresh."""
     if run_dir is None:
         return {}
     folder = RunFolder(run_dir)
@@ -40,7 +41,7 @@ def _stored_settings(run_dir: str | os.PathLike[str] | None) -> dict[str, Any]:
         return {}
     if stored is None:
         runs = [folder.address(name) for name in folder.names_in("") if name.startswith(("rate_", "seed_"))]
-        return next(filter(None, map(_stored_settings, runs)), {})
+        return next(filter(None, map(stored_settings, runs)), {})
     return stored.get("settings", {}) if "protocol" in stored["run"] or state.checkpoint_names(folder) else {}
 
 

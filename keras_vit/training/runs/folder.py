@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -162,7 +162,7 @@ class RunFolder:
             return None
         return stored if isinstance(stored, dict) and {"format", "run"} <= set(stored) else None
 
-    def check_settings(self, settings: Mapping[str, Any]) -> None:
+    def check_settings(self, settings: Mapping[str, Any], may_differ: Collection[str] = ()) -> None:
         """Raise, naming each difference, unless the folder's run was started with these settings."""
         if (stored := self.read_settings()) is None:
             raise ValueError(
@@ -170,7 +170,8 @@ class RunFolder:
                 "matched to this run. Restore it or choose another run_dir."
             )
         check_format(stored.pop("format"), self)
-        if changes := list(_differences(stored, json.loads(json.dumps(settings)))):
+        differences = _differences(stored, json.loads(json.dumps(settings)))
+        if changes := [text for name, text in differences if name not in may_differ]:
             raise ValueError(
                 f"{self} holds a run with other settings: {'; '.join(changes)}. "
                 "Repeat those settings to continue it, or choose another run_dir."
@@ -210,13 +211,13 @@ class RunFolder:
             keras.distribution.set_distribution(active)
 
 
-def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
+def _differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
             inner = key if name in ("", "run", "settings") else f"{name}.{key}"
             yield from _differences(old.get(key), new.get(key), inner)
     elif old != new:
-        yield f"{name} was {_short(old)} and is now {_short(new)}"
+        yield name, f"{name} was {_short(old)} and is now {_short(new)}"
 
 
 def _short(value: Any) -> str:

@@ -6,13 +6,18 @@ import contextlib
 import csv
 import dataclasses
 import io
+import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.data import Dataset
+from keras_vit.data import Dataset, ImageError, InputSpec
+from keras_vit.data.labels import preview
+from keras_vit.data.reading import read_images
+from keras_vit.data.streams import Stream
 from keras_vit.fields import stored_fields
 from keras_vit.models import metadata_of
 from keras_vit.training.distributed.collectives import weights_fingerprint
@@ -25,7 +30,7 @@ _MAX_LISTED_IMAGES = 200_000
 def settings(
     recipe: Recipe,
     model: keras.Model,
-    parts: Mapping[str, Dataset],
+    data: Mapping[str, Any],
     teacher: keras.Model | None,
     **others: Any,
 ) -> dict[str, Any]:
@@ -38,9 +43,7 @@ def settings(
     values = {
         "recipe": recipe,
         "model": described,
-        "data": {
-            name: {"images": len(part), "fingerprint": part.fingerprint()} for name, part in parts.items()
-        },
+        "data": data,
         "teacher": None if teacher is None else weights_fingerprint(teacher),
         **others,
     }
@@ -50,16 +53,56 @@ def settings(
     return values
 
 
-def split_file(parts: Mapping[str, Dataset]) -> dict[str, str]:
-    """`split.csv`, which says on which side each image was."""
-    if sum(map(len, parts.values())) > _MAX_LISTED_IMAGES:
+def data_settings(
+    parts: Mapping[str, Dataset | Stream], stored: Mapping[str, Any], spec: InputSpec
+) -> dict[str, Any]:
+    """What identifies each part. It is as `stored` if files were only damaged or mended since."""
+    return {
+        name: {"images": part.count if name == "train" else None, "fingerprint": "a pipeline"}
+        if isinstance(part, Stream)
+        else _identity(part, stored.get(name), spec)
+        for name, part in parts.items()
+    }
+
+
+def _identity(part: Dataset, stored: dict[str, Any] | None, spec: InputSpec) -> dict[str, Any]:
+    identity = {"images": len(part), "fingerprint": part.fingerprint()}
+    # Pseudo-labels have a fingerprint of their own.
+    of_files = type(part) is Dataset and isinstance(part.raw(0), str | os.PathLike)
+    if not of_files or (stored and "file_sizes" not in stored):
+        return (stored or {}) | identity
+    now = part.signatures()
+    if not all(isinstance(part.raw(position), str | os.PathLike) for position in now):
+        return (stored or {}) | identity
+    if stored is None:
+        return identity | {"file_sizes": " ".join(text.rpartition(b":")[2].decode() for text in now.values())}
+    sizes = stored["file_sizes"].encode().split()
+    then = {i: now[i].rpartition(b":")[0] + b":" + size for i, size in zip(now, sizes, strict=False)}
+    changed = [position for position in then if then[position] != now[position]]
+    if changed and len(sizes) == len(now) and part.fingerprint(then) == stored["fingerprint"]:
+        # Many sound files that differ are other data under the same names.
+        sound = sum(not isinstance(x, ImageError) for x in read_images(part, changed, spec, min_side=1))
+        if sound <= min(max(2, len(now) // 100), len(now) // 2):
+            warnings.warn(
+                f"The run continues, although files were damaged or replaced since it began: "
+                f"{preview([part.source(position) for position in changed])}.",
+                stacklevel=5,
+            )
+            return stored
+    return stored | identity
+
+
+def split_file(parts: Mapping[str, Dataset | Stream]) -> dict[str, str]:
+    """`split.csv`, which says in which split each image was."""
+    listed = {name: part for name, part in parts.items() if isinstance(part, Dataset)}
+    if not listed or sum(map(len, listed.values())) > _MAX_LISTED_IMAGES:
         return {}
     text = io.StringIO()
     # Quoted, because a spreadsheet may also split at a semicolon or a tab inside a name.
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
     writer.writerow(["image", "split"])
     writer.writerows(
-        (_as_text(part.source(i)), name) for name, part in parts.items() for i in range(len(part))
+        (_as_text(part.source(i)), name) for name, part in listed.items() for i in range(len(part))
     )
     return {"split.csv": text.getvalue()}
 

@@ -9,18 +9,19 @@ import os
 import random
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.data.streams import opened
-from keras_vit.training.distributed import checks, cluster, collectives
+from keras_vit.training.distributed import checks, cluster, collectives, device
 from keras_vit.training.prefetch import Batches
 from keras_vit.training.runs import logs, state
-from keras_vit.training.runs.callback import Diverged, Plan, Supervisor, take_averages
+from keras_vit.training.runs.callback import Diverged, Supervisor, take_averages
 from keras_vit.training.runs.folder import MODEL, SETTINGS, RunFolder
+from keras_vit.training.runs.state import Plan
 
 __all__ = ["Diverged", "run"]
 
@@ -86,8 +87,9 @@ def run(
     with contextlib.ExitStack() as cleanup:
         if run_dir is not None:
             folder = RunFolder(run_dir)
-            checkpoints = state.Checkpoints(folder, model)
+            checkpoints = state.Checkpoints(folder, model, plan)
             cleanup.callback(folder.unlock)
+            cleanup.enter_context(_noting_out_of_memory(checkpoints))
             own = {"backend": keras.backend.backend(), **dataclasses.asdict(plan)}
             latest = _open(folder, checkpoints, {"run": own, "settings": dict(settings or {})}, files or {})
             progress.origin = given = collectives.weights_fingerprint(model)
@@ -152,7 +154,7 @@ def _open(
         if collectives.is_chief():
             folder.lock()
             if latest := checkpoints.newest():
-                folder.check_settings(settings)
+                _continue(folder, checkpoints, settings)
             else:
                 _begin(folder, settings, files)
     with collectives.together():
@@ -167,6 +169,34 @@ def _open(
             "use a gs:// path or a shared disk."
         )
     return latest
+
+
+@contextlib.contextmanager
+def _noting_out_of_memory(checkpoints: state.Checkpoints) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if device.is_out_of_memory(error):
+            with contextlib.suppress(OSError):  # The first error is the one to report.
+                checkpoints.note_out_of_memory()
+        raise
+
+
+def _continue(folder: RunFolder, checkpoints: state.Checkpoints, settings: dict[str, Any]) -> None:
+    old, new = checkpoints.plan_out_of_memory(), settings["run"]
+    size = new["batch_size"]
+    if not old or size >= old.batch_size or size * new["accumulate"] > old.batch_size * old.accumulate:
+        folder.check_settings(settings)
+        return
+    # The recipe's own steps or epochs must still be the same.
+    batching = ["batch_size", "accumulate", "steps_per_epoch", "recipe.batch_size", "recipe.accumulate"]
+    folder.check_settings(settings, may_differ=batching + ["steps"] * (new["steps"] > old.steps))
+    folder.write_settings(settings)
+    warnings.warn(
+        f"The run in {folder} ran out of memory with batches of {old.batch_size}, and continues from its "
+        f"checkpoint with batches of {size}. It will not equal a run that had those from its start.",
+        stacklevel=4,
+    )
 
 
 def _begin(folder: RunFolder, settings: dict[str, Any], files: Mapping[str, str]) -> None:

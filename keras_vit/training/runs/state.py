@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import re
 import warnings
 import zipfile
@@ -25,6 +26,20 @@ from keras_vit.training.runs.folder import FORMAT, RunFolder, check_format
 FOLDER = "checkpoints"
 _FINAL = "final"
 _PROGRESS = "progress.json"
+_OUT_OF_MEMORY = "out_of_memory.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The length of a run. A step is one update, from `accumulate` batches of `batch_size` images."""
+
+    steps: int
+    steps_per_epoch: int
+    batch_size: int
+    accumulate: int
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0 or step == self.steps
 
 
 @dataclasses.dataclass
@@ -57,8 +72,8 @@ def checkpoint_names(folder: RunFolder) -> list[str]:
 class Checkpoints:
     """Saves and restores one model in one folder, keeping the last two. Every process calls each method."""
 
-    def __init__(self, folder: RunFolder, model: keras.Model) -> None:
-        self._folder, self._model = folder, model
+    def __init__(self, folder: RunFolder, model: keras.Model, plan: Plan) -> None:
+        self._folder, self._model, self._plan = folder, model, plan
         self._last: str | None = None
         self._before_last: str | None = None
         self._written = False
@@ -97,6 +112,19 @@ class Checkpoints:
         """Whether this run, at this start or an earlier one, has written a checkpoint."""
         return self._last is not None
 
+    def note_out_of_memory(self) -> None:
+        """Until its next checkpoint, the run may continue with a smaller batch. It needs no other process."""
+        if self.has_saved and not self.plan_out_of_memory():
+            self._folder.write(
+                f"{FOLDER}/{_OUT_OF_MEMORY}", json.dumps(dataclasses.asdict(self._plan)).encode()
+            )
+
+    def plan_out_of_memory(self) -> Plan | None:
+        if not self._folder.exists(f"{FOLDER}/{_OUT_OF_MEMORY}"):
+            return None
+        with self._folder.open(f"{FOLDER}/{_OUT_OF_MEMORY}") as file:
+            return Plan(**json.load(file))
+
     def _address(self, name: str, suffix: str = "npz") -> str:
         return self._folder.address(f"{FOLDER}/{name}.{suffix}")
 
@@ -108,10 +136,11 @@ class Checkpoints:
             return False
 
     def restore(self, name: str) -> Progress:
-        variables = state_of(self._model)
         with self._folder.open(f"{FOLDER}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
             header = json.loads(archive.read(_PROGRESS))
             check_format(header["format"], self._address(name))
+            plan = Plan(**header["plan"]) if "plan" in header else self.plan_out_of_memory() or self._plan
+            variables = self._stored_variables(plan)
             if header["variables"] != _describe(variables):
                 raise ValueError(
                     f"{self._address(name)} was written for another model or optimiser: its variables differ "
@@ -128,7 +157,37 @@ class Checkpoints:
                         variable, array.view(variable.dtype) if array.dtype.kind == "V" else array
                     )
         self._last = name
-        return Progress(**header["progress"])
+        progress = Progress(**header["progress"])
+        if plan != self._plan:
+            self._move_to_own_plan(progress, plan)
+        return progress
+
+    def _stored_variables(self, plan: Plan) -> list[keras.Variable]:
+        """What to read each array into. Only a run that accumulates has sums, zero between steps."""
+        variables, optimizer = state_of(self._model), _inner(self._model)
+        if (plan.accumulate > 1) == (self._plan.accumulate > 1):
+            return variables
+        first = len(variables) - sum(
+            v.name not in ("iteration", "learning_rate") for v in optimizer.variables
+        )
+        moments = optimizer._moments()[0]
+        if plan.accumulate == 1:
+            return variables[:first] + variables[first + len(moments) :]
+        # A moment has the sum's shape and comes later, so its own array replaces the sum's.
+        return [*variables[:first], *moments, *variables[first:]]
+
+    def _move_to_own_plan(self, progress: Progress, old: Plan) -> None:
+        """Go on from the same share of the run, which in smaller batches may have more steps."""
+        plan = self._plan
+
+        def moved(step: float) -> int:
+            return int(step) * plan.steps // max(old.steps, 1)
+
+        progress.step = moved(progress.step)
+        for row in progress.rows:
+            row.update(step=moved(row["step"]), epoch=math.ceil(moved(row["step"]) / plan.steps_per_epoch))
+        counter = _inner(self._model).variables[0]
+        collectives.assign(counter, np.array(progress.step * plan.accumulate, counter.dtype))
 
     def save(self, progress: Progress, again: bool = False) -> bool:
         """Write a checkpoint, unless the step has one and `again` is off. The result says which."""
@@ -140,6 +199,7 @@ class Checkpoints:
         header = {
             "format": FORMAT,
             "orbax": self._sharded,
+            "plan": dataclasses.asdict(self._plan),
             "variables": _describe(variables),
             "progress": dataclasses.asdict(progress),
         }
@@ -171,7 +231,7 @@ class Checkpoints:
         # In sorted order an archive goes before its shards, so none is left pointing at nothing.
         for file in self._folder.names_in(FOLDER):
             match = re.fullmatch(rf"(\d+|{_FINAL})\.(npz|orbax.*)", file)
-            if match and match[1] not in names:
+            if file == _OUT_OF_MEMORY or (match and match[1] not in names):
                 self._folder.remove(f"{FOLDER}/{file}")
 
     def _write_shards(self, name: str, variables: list[keras.Variable]) -> None:
@@ -195,6 +255,10 @@ class Checkpoints:
             tree = checkpointer.restore(self._address(name, "orbax"), wanted)
         for position, variable in enumerate(variables):
             variable.assign(tree[str(position)])
+
+
+def _inner(model: keras.Model) -> keras.optimizers.Optimizer:
+    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
 
 
 def _describe(variables: list[keras.Variable]) -> list[Any]:

@@ -111,6 +111,18 @@ def test_sigterm_to_one_process_saves_and_stops_them_all(ran):
         assert seen["saved"] == ["00000004.npz", *["00000004.orbax"] * orbax]
 
 
+@pytest.mark.backends("jax", "torch")
+def test_processes_talk_only_in_logged_steps_and_save_at_the_next_after_sigterm(ran):
+    for seen in ran[2] if ran[0].processes > 1 else ():
+        assert seen["quiet"] == {"stop": "SystemExit: 143", "talking": [0, 4, 8], "saved": ["00000008.npz"]}
+
+
+@pytest.mark.backends("torch")
+def test_loss_scaling_with_split_weights_equals_one_device(ran, one_device):
+    for layout in ("sharded", "tensor"):
+        np.testing.assert_allclose(ran[2][0][layout]["scaled"], jobs.weights(one_device[0]), atol=1e-5)
+
+
 @pytest.mark.backends("tensorflow", "torch")
 def test_replicas_drop_different_units_and_still_resume_bit_for_bit(ran):
     for seen in ran[2]:

@@ -3,6 +3,7 @@
 Starting one is slow, so it does everything for each layout, and leaves what it saw in the current folder.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -10,6 +11,7 @@ import runpy
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -84,6 +86,33 @@ def train(layout):
     return seen
 
 
+def quiet_steps():
+    """Without a callback on every batch: which steps talk to the other processes, and where SIGTERM saves."""
+    rank, count = collectives.rank_and_count()
+    batch, talking = [0], set()
+
+    class Counter(keras.callbacks.Callback):
+        async_safe = True
+
+        def on_train_batch_begin(self, *_, **__):
+            batch[0] += 1
+            if batch[0] == 5 and rank == count - 1:
+                jobs.terminate()
+
+    def watched(owner, name):
+        real = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *a, **k: talking.add(batch[0]) or real(*a, **k))
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(watched(collectives, "gather"))
+        if BACKEND == "torch":
+            patches.enter_context(watched(sys.modules["torch.distributed"], "all_reduce"))
+        options = dict(steps=12, steps_per_epoch=4, checkpoint_every=None, callbacks=[Counter()])
+        patches.enter_context(mock.patch("keras_vit.training.runs.callback.AGREE_SECONDS", 1e9))
+        stop = outcome(lambda: jobs.train_linear(run_dir="quiet", **options))
+    return {"stop": stop, "talking": sorted(talking), "saved": os.listdir("quiet/checkpoints")}
+
+
 def dropout():
     """Under data parallelism: each replica's seed, and a resumed run beside a whole one."""
 
@@ -147,7 +176,12 @@ def main(layouts, flags):
         seen[layout] = train(layout)
         if layout == "data" and BACKEND != "jax":
             seen["dropout"] = dropout()
+        if layout == "data" and collectives.rank_and_count()[1] > 1:
+            seen["quiet"] = quiet_steps()
         if layout != "data" and BACKEND == "torch":
+            scaled = jobs.vit(scaled=True)
+            jobs.train_vit(scaled)
+            seen[layout]["scaled"] = jobs.weights(scaled).tolist()
             wide = randomized(dataclasses.replace(WIDE, attention_dropout_rate=1e-9))
             images = keras.Input((16, 16, 3))
             for name, training in (("wide", False), ("dropping", True)):

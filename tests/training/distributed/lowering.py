@@ -1,0 +1,76 @@
+"""Lowers the real train step of each family in each layout, and prints what it holds as JSON."""
+
+import dataclasses
+import inspect
+import json
+import re
+
+import jax
+
+import keras_vit as kv
+from keras_vit.training import feeding
+from tests.training.toys import NAMES, SHALLOW, colours
+
+VIT = dataclasses.replace(SHALLOW["vit"], dropout_rate=0.1, drop_path_rate=0.1)
+FAMILIES = {
+    "vit": (VIT, dict(remat=True, accumulate=2, polyak=0.9, precision="mixed_bfloat16")),
+    "hybrid": (SHALLOW["hybrid"], {}),
+    "bit": (SHALLOW["bit"], {}),
+    "distilled": (dataclasses.replace(SHALLOW["vit"], distillation_token=True), {}),
+    "masked_patches": (SHALLOW["vit"], dict(objective="masked_patches")),
+}
+
+
+class Lowered(Exception):
+    pass
+
+
+def lower_in_place_of_running(guard, name, _):
+    step = inspect.getclosurevars(guard.model.train_function).nonlocals["step_function"]
+
+    def lower(state, batches):
+        traced = step.trace(state, next(batches))
+        for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
+            variable.assign(value)
+        texts = {name: traced.lower(lowering_platforms=(name,)).as_text() for name in ("tpu", "cuda")}
+        raise Lowered({name: summary(text, len(variables)) for name, text in texts.items()})
+
+    model = guard.model
+    variables = [*model.trainable_variables, *model.non_trainable_variables, *model.optimizer.variables]
+    variables += model.metrics_variables
+    model.train_function = lower
+
+
+def summary(text, buffers):
+    signature = next(line for line in text.splitlines() if "@main(" in line)
+    return {
+        "float64": bool(re.search(r"[<x]f64>", text)),
+        "calls": sorted(set(re.findall(r"custom_call @([\w$.]+)|stablehlo\.(?:send|recv|outfeed)", text))),
+        "kept": buffers - len(re.findall(r"tf\.aliasing_output|jax\.buffer_donor", signature)),
+        "uint8": "x16x16x3xui8>" in signature,
+        "partitions": int(re.search(r"num_partitions = (\d+)", text)[1]),
+    }
+
+
+def classifier(config):
+    build = kv.VisionTransformer if isinstance(config, kv.ViTConfig) else kv.BiT
+    return build(dataclasses.replace(config, classes=3), class_names=NAMES)
+
+
+def main():
+    feeding.KeepWeights._guard = lower_in_place_of_running
+    seen = {}
+    for layout in ("data", "sharded", "tensor"):
+        kv.training.distribute(layout, verbose=False)
+        for family, (config, options) in FAMILIES.items():
+            teacher = classifier(SHALLOW["vit"]) if family == "distilled" else None
+            recipe = kv.training.Recipe(steps=1, batch_size=8, clip_norm=1, weight_decay=0.1, **options)
+            try:
+                kv.training.train(classifier(config), colours(8), None, recipe, teacher=teacher, verbose=0)
+            except (Lowered, ValueError) as error:
+                seen[f"{family} {layout}"] = error.args[0]
+    print(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main()
