@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     data_flags.add_arguments(parser)
+    parser.set_defaults(renamed={"validation": "split"})
 
 
 def run(args: argparse.Namespace) -> None:
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         except ValueError:
             raise error from None
     if not args.quiet:
-        messages.say(f"Scoring {dataset!r}.")
+        messages.say(f"Scoring {dataset.summary()}.")
     report = kv.evaluation.report(
         model, dataset, threshold=args.threshold, batch_size=args.batch_size, progress=not args.quiet
     )
@@ -71,7 +72,7 @@ def _score_real(args: argparse.Namespace) -> None:
     dataset = kv.evaluation.real.labelled_images(dataset.readable() if args.on_error == "skip" else dataset)
     model = model_flags.open_model_or_export(args)
     if not args.quiet:
-        messages.say(f"Scoring {dataset!r}.")
+        messages.say(f"Scoring {dataset.summary()}.")
     accuracy = kv.evaluation.real_accuracy(
         model, dataset, batch_size=args.batch_size, progress=not args.quiet
     )

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_model_arguments(parser, weights="i21k")
     model_flags.add_reading_arguments(parser)
     data_flags.add_arguments(parser)
+    parser.set_defaults(renamed={"validation": "test"})
 
 
 def run(args: argparse.Namespace) -> None:
@@ -46,8 +47,8 @@ def run(args: argparse.Namespace) -> None:
     train, test = open_train_and_test(args.data, args.test or 0.2, **options)
     assert test is not None
     if not args.quiet:
-        messages.say(f"Drawing shots from {train!r}.")
-        messages.say(f"Scoring {test!r}.")
+        messages.say(f"Drawing shots from {train.summary()}.")
+        messages.say(f"Scoring {test.summary()}.")
     warnings.filterwarnings("ignore", ".* has no usable head")
     scores = kv.evaluation.few_shot_transfer(
         model_flags.open_model(args),

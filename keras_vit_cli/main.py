@@ -48,7 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def execute(args: argparse.Namespace) -> int:
     """Run a parsed command and return its exit status."""
-    wording = messages.Wording(args.flags)
+    wording = messages.Wording(args.flags, getattr(args, "renamed", {}))
     try:
         with wording.for_warnings("keras-vit: warning: "):
             status = args.run(args) or 0

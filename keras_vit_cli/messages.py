@@ -9,14 +9,14 @@ import re
 import shlex
 import sys
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 # A quoted name, which is the user's own text and stays; or an option, alone or with a value.
 _OPTION = re.compile(
     r"""(?<!\S)(?:'[^']*'|"[^"]*")"""
     r"|(?<![^\s(])(?P<verb>[Pp]ass )?(?P<name>[a-z][a-z0-9_]*)"
-    r"""(?:=(?P<value>"[^"]*"|'[^']*'|\[[^\]]*\]|[\w.+-]*\w|))?(?=[,;:.)]*(?:\s|$))"""
+    r"""(?:=(?P<value>"[^"]*"|'[^']*'|\[[^\]]*\]|\.\.\.|[\w.()]+names|[\w.+-]*\w|))?(?=[,;:.)]*(?:\s|$))"""
 )
 # Advice that a command follows in another way than by a flag of the same name.
 REWORDED = {
@@ -25,8 +25,11 @@ REWORDED = {
     "keras_vit.predict(model, images), or give it classes with keras_vit.with_head": (
         "keras-vit predict, or give it classes with keras-vit finetune"
     ),
-    'build it with classifier_activation="sigmoid"': "train it with keras-vit finetune --multi_label",
+    'with classifier_activation="sigmoid"': "with keras-vit finetune --multi_label",
     "use keras_vit.load_pretrained, which finds": "give it as --model, which finds",
+    "with classes=train.class_names, or use keras_vit.with_head": "for these classes with keras-vit finetune",
+    "Build the model with classes=keras_vit.metadata_of(teacher).class_names": "Take a teacher of these classes",
+    "open it with load_pretrained": "try again",
     "call keras_vit.merge_lora first": "merge them first with keras-vit convert",
 }
 
@@ -43,9 +46,15 @@ def say(message: object) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Wording:
-    """Messages for a program that has these flags. `off` begins the flag that turns a switch off."""
+    """Messages for a program that has these flags.
+
+    Attributes:
+        renamed: The flags that are not named like the library's option, by option.
+        off: What the flag that turns a switch off begins with.
+    """
 
     flags: Collection[str]
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     off: str = "--no_"
 
     def line(self, message: object) -> str:
@@ -81,14 +90,14 @@ class Wording:
         # A word such as "split" or "model" is an option only where the sentence makes it one.
         if not name or (value is None and "_" not in name and not (verb and _ends_clause(match))):
             return match[0]
+        name = self.renamed.get(name, name)
         if name not in self.flags:
             if "set" in self.flags and name in _recipe_fields() and value is not None:
                 return f"{verb}--set {name}={_as_typed(value)}"
             return match[0]
         if value == "False":
             return f"{verb}{self.off}{name}"
-        # A value with a dot between names is a Python expression.
-        if not value or value == "True" or re.fullmatch(r"[a-z_]+\.[a-z_.]*names", value):
+        if not value or value == "True" or value.endswith(".class_names"):
             return f"{verb}--{name}"
         return f"{verb}--{name}={_as_typed(value)}"
 
@@ -102,8 +111,6 @@ def _as_typed(value: str) -> str:
         parsed = ast.literal_eval(value)
     except (ValueError, SyntaxError):
         return value
-    if parsed in (..., [...], "..."):
-        return "..."
     if isinstance(parsed, list):
         return shlex.quote(",".join(map(str, parsed)))
     return "none" if parsed is None else shlex.quote(parsed) if isinstance(parsed, str) else value

@@ -11,8 +11,8 @@ _TOO_MANY_EPOCHS = 1000
 
 
 def say_data(train: Any, held_out: Any) -> None:
-    messages.say(f"Training on {train!r}.")
-    messages.say("Nothing is held out." if held_out is None else f"Holding out {held_out!r}.")
+    messages.say(f"Training on {train.summary()}.")
+    messages.say("Nothing is held out." if held_out is None else f"Holding out {held_out.summary()}.")
 
 
 def say_recipe(recipe: Any, images: int, model: Any, run_dir: str, processes: int) -> None:

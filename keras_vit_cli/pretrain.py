@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
 def _images_alone(args: argparse.Namespace) -> tuple[Any, Any]:
     """A folder needs no class folders when no label is used."""
     import keras_vit as kv
-    from keras_vit.data.readers.folder import own_splits
+    from keras_vit.data.readers.own_splits import own_splits
     from keras_vit.data.readers.tfds import is_prepared_folder
 
     def is_plain_folder(path: Any) -> bool:

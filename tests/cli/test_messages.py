@@ -133,6 +133,7 @@ def test_a_devices_memory_errors_are_told_from_others(error, is_memory):
         ("read val with class_names=train.class_names.", "read val with --class_names."),
         ("learning_rate=0.5 or another run_dir.", "--learning_rate=0.5 or another --run_dir."),
         ('pass loss="sigmoid" or randaugment=None.', "pass --set loss=sigmoid or --set randaugment=none."),
+        ("pass root=... for it, or label_columns=...", "pass --root=... for it, or --label_columns=..."),
         # Users' own text.
         ("Cannot read runs/seed=3/a.png or seed=3/a.png", None),
         ("The class 'my batch_size=3 class' is in run_dir/x", None),
