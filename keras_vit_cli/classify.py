@@ -18,8 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threshold", type=float, help="show only classes that score at least this")
 
 
-def run(args: argparse.Namespace) -> None:
+def check(args: argparse.Namespace) -> None:
     model_flags.check_images(args)
+
+
+def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from keras_vit.inference import iter_classify

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import warnings
 from pathlib import Path
+from typing import Any
 
 from keras_vit_cli import model_flags
 from keras_vit_cli.output import print_json, printable
@@ -32,9 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(default_weights="imagenet")
 
 
-def run(args: argparse.Namespace) -> None:
+def _output_and_format(args: argparse.Namespace) -> tuple[Path, Any]:
     output = Path(args.output).expanduser()
-    format = args.format or _FORMAT_OF_SUFFIX.get(output.suffix)
+    return output, args.format or _FORMAT_OF_SUFFIX.get(output.suffix)
+
+
+def check(args: argparse.Namespace) -> None:
+    output, format = _output_and_format(args)
     if format is None:
         raise ValueError(f"{output} does not show a format; add --format=timm or --format=transformers.")
     if format == "keras" and output.suffix != ".keras":
@@ -44,12 +49,15 @@ def run(args: argparse.Namespace) -> None:
             f"{output} exists, so nothing was written. Choose another path, or delete it first."
         )
 
+
+def run(args: argparse.Namespace) -> None:
     from keras_vit import checkpoints, models
     from keras_vit.config import ViTConfig, variant_of
     from keras_vit.files import atomic_path
     from keras_vit.models.adapt import adapt
     from keras_vit.models.graph.lookup import policy_of
 
+    output, format = _output_and_format(args)
     with warnings.catch_warnings():
         # Nothing is predicted here, so a release without a head is no surprise.
         warnings.filterwarnings("ignore", message=".* has no usable head")

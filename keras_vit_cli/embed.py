@@ -23,12 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", help="an .npz file for the arrays `features` and `sources`")
 
 
-def run(args: argparse.Namespace) -> None:
+def check(args: argparse.Namespace) -> None:
     if not (args.out or args.json):
         raise ValueError("Say where the features go: --out features.npz, or --json to print them.")
     if args.out and (not args.out.endswith(".npz") or Path(args.out).expanduser().is_dir()):
         raise ValueError(f"--out={args.out} must name an .npz file, such as features.npz.")
     model_flags.check_images(args)
+
+
+def run(args: argparse.Namespace) -> None:
     from keras_vit.inference import iter_embed
 
     warnings.filterwarnings("ignore", ".* has no usable head")

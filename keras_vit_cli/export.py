@@ -27,8 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def check(args: argparse.Namespace) -> None:
     model_flags.check_paths(args.images or [])
+
+
+def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
 
     kv.export.check_target(Path(args.out).expanduser(), args.format, args.quantize)

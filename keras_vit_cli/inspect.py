@@ -30,8 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def check(args: argparse.Namespace) -> None:
     model_flags.check_paths(args.images)
+
+
+def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     import keras_vit as kv

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
+import functools
 import importlib
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from absl import app, logging
 from absl.flags import argparse_flags
 
-from keras_vit_cli import backends, messages
+from keras_vit_cli import messages, startup
 
 COMMANDS = (
     *("classify", "embed", "predict", "finetune", "pretrain"),
@@ -42,15 +42,19 @@ def build_parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--quiet", action="store_true", help="show only results, warnings and errors")
         flags = {flag[2:] for action in command._actions for flag in action.option_strings}
-        command.set_defaults(run=module.run, flags=flags)
+        command.set_defaults(run=module.run, check=getattr(module, "check", None), flags=flags)
     return parser
 
 
-def execute(args: argparse.Namespace) -> int:
-    """Run a parsed command and return its exit status."""
+def execute(args: argparse.Namespace, start: Callable[[argparse.Namespace], None] | None = None) -> int:
+    """Run a parsed command and return its exit status. `start` follows the checks that need no Keras."""
     wording = messages.Wording(args.flags, getattr(args, "renamed", {}))
     try:
         with wording.for_warnings("keras-vit: warning: "):
+            if args.check:
+                args.check(args)
+            if start:
+                start(args)
             status = args.run(args) or 0
         sys.stdout.flush()
         return status
@@ -68,30 +72,11 @@ def execute(args: argparse.Namespace) -> int:
         return 1
 
 
-def _keep_compiled_programs() -> None:
-    """Let JAX reuse what an earlier command compiled. Set JAX_ENABLE_COMPILATION_CACHE=0 to stop that."""
-    # As keras_vit.files.cache_folder, whose import would load the backend before this is set.
-    home = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "keras_vit")
-    folder = os.path.expanduser(os.environ.get("KERAS_VIT_CACHE") or home)
-    with contextlib.suppress(OSError):
-        os.makedirs(folder, exist_ok=True)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and os.access(folder, os.W_OK):
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(folder, "xla")
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # absl would show every library's information lines; --verbosity=1 brings them back, with tracebacks.
     logging.set_verbosity(logging.WARNING)
-
-    def parse(arguments: list[str]) -> Any:
-        args = build_parser().parse_args(arguments[1:])
-        _keep_compiled_programs()
-        if getattr(args, "trains", False):
-            backends.prefer_for_training(args.run_dir)
-        if args.quiet:
-            os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-        return args
-
-    app.run(execute, argv=None if argv is None else ["keras-vit", *argv], flags_parser=parse)
+    app.run(
+        functools.partial(execute, start=startup.start),
+        argv=None if argv is None else ["keras-vit", *argv],
+        flags_parser=lambda arguments: build_parser().parse_args(arguments[1:]),
+    )

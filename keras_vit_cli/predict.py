@@ -14,8 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_model_arguments(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def check(args: argparse.Namespace) -> None:
     model_flags.check_images(args)
+
+
+def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from keras_vit.inference import iter_predict
