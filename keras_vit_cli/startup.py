@@ -5,12 +5,16 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import sys
+
+from absl import logging
 
 from keras_vit_cli import backends
 
 
 def start(args: argparse.Namespace) -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # TensorFlow and XLA log what is no error, or repeat one that they also raise.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1" if logging.level_debug() else "3")
     if args.quiet:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if getattr(args, "trains", False):
@@ -22,6 +26,27 @@ def start(args: argparse.Namespace) -> None:
 
     if keras.backend.backend() == "jax":
         _keep_compiled_programs(cache_folder())
+    if keras.backend.backend() != "tensorflow":
+        # Where a file or data set does need TensorFlow, only this stops its note on oneDNN.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+        if args.command != "export":
+            _keep_keras_from_tensorflow()
+
+
+def _keep_keras_from_tensorflow() -> None:
+    """Keras imports an installed TensorFlow just to recognise its types, which takes seconds and is noisy.
+
+    It looks once, so it is made to look while TensorFlow is hidden. Our own readers can still import it.
+    """
+    import keras
+    import numpy as np
+
+    if "tensorflow" not in sys.modules:
+        sys.modules["tensorflow"] = None  # type: ignore[assignment]
+        try:
+            keras.saving.serialize_keras_object(np.zeros(1))
+        finally:
+            del sys.modules["tensorflow"]
 
 
 def _keep_compiled_programs(folder: os.PathLike[str]) -> None:

@@ -144,15 +144,32 @@ def test_advice_names_the_flag(library, shown):
     assert messages.Wording(flags).line(library) == (shown or library)
 
 
+def fresh_environment():
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("TF_", "JAX_ENABLE"))}
+    return kept | {"PYTHONPATH": str(ROOT), "KERAS_VIT_CACHE": "cache"}
+
+
 @pytest.mark.backends("jax")
-def test_ctrl_c_ends_a_run_cleanly_and_only_our_lines_are_printed(command):
+def test_on_jax_a_command_starts_no_tensorflow_and_keeps_what_it_compiled(command):
+    pytest.importorskip("tensorflow")
+    code = (
+        "import atexit, sys; atexit.register(lambda: print('tensorflow' in sys.modules));"
+        "from keras_vit_cli.main import main; main('classify photos --model=tiny.keras --quiet'.split())"
+    )
+    environment = fresh_environment() | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr, done.stdout.split()[-1]) == (0, "", "False")
+    assert list(Path("cache/xla").glob("*-cache"))
+
+
+@pytest.mark.backends("jax")
+def test_ctrl_c_ends_a_run_cleanly(command):
     line = (
         "finetune photos --model=tiny.keras --run_dir=run --steps=100000 --batch_size=2 --checkpoint_every=5"
     )
-    environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
     with subprocess.Popen(
         [sys.executable, "-m", "keras_vit_cli", *line.split(), "--quiet"],
-        env=environment | {"PYTHONPATH": str(ROOT), "KERAS_VIT_CACHE": "cache"},
+        env=fresh_environment(),
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
