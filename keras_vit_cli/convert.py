@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image_size", type=model_flags.image_size, help="resize the positions, to 384 or to 256x512"
     )
-    model_flags.add_pixel_max_argument(parser)
+    model_flags.add_checkpoint_arguments(parser)
     parser.add_argument("--drop_head", action="store_true", help="leave out the head and pre_logits")
     parser.set_defaults(default_weights="imagenet")
 
@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> None:
     from keras_vit.models.graph.lookup import policy_of
 
     output, format = _output_and_format(args)
+    args.needs_head = not args.drop_head
     with warnings.catch_warnings():
         # Nothing is predicted here, so a release without a head is no surprise.
         warnings.filterwarnings("ignore", message=".* has no usable head")

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder of class folders, a CSV or a TFDS name; its held-out split if it has one",
     )
     model_flags.add_model_arguments(parser)
+    parser.set_defaults(needs_head=True)
     add("--threshold", type=float, default=0.5, help="for multi-label data (default: %(default)s)")
     add(
         "--split",

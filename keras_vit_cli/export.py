@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", help="an .onnx, .tflite or .xml (OpenVINO) file, or a folder for a SavedModel")
     model_flags.add_model_arguments(parser)
+    parser.set_defaults(needs_head=True)
     model_flags.add_merging_argument(parser)
     add("--quantize", choices=["int8"], help="for .onnx and .tflite")
     add("--format", choices=["onnx", "litert", "openvino", "saved_model"], help="(default: by OUT's suffix)")

@@ -31,12 +31,16 @@ def add_model_arguments(
         type=image_size,
         help=f"384, or height x width as 256x512 (default: {image_size_default})",
     )
-    add_pixel_max_argument(parser)
+    add_checkpoint_arguments(parser)
     parser.set_defaults(default_weights=weights)
 
 
-def add_pixel_max_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what a checkpoint or a picture may not tell").add_argument
+    add("--key", help="which model to read from a PyTorch file that holds several, such as teacher")
+    add("--heads", type=int, help="the attention heads of a file that has no config")
+    add("--pooling", choices=("avg", "first", "token", "pooler"), help="what the checkpoint's head reads")
+    add(
         "--pixel_max",
         type=int,
         help="the value that is white in 16-bit files, such as 4095 for 12 bits (default: the model's)",
@@ -108,7 +112,13 @@ def open_model_or_export(args: argparse.Namespace) -> Any:
 
     if not runtimes.format_of(args.model):
         return open_model(args)
-    if args.weights or args.image_size or args.pixel_max or getattr(args, "merge_tokens", None):
+    if (
+        args.weights
+        or args.image_size
+        or args.pixel_max
+        or _reading(args)
+        or getattr(args, "merge_tokens", None)
+    ):
         raise ValueError(f"--model={args.model} is an export, and cannot be changed; export the model again.")
     return runtimes.load_exported(args.model)
 
@@ -120,6 +130,10 @@ def add_merging_argument(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help="merge R tokens in each block: faster, a little less accurate",
     )
+
+
+def _reading(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in ("key", "heads", "pooling") if (value := getattr(args, name)) is not None}
 
 
 def open_model(args: argparse.Namespace, **options: Any) -> Any:
@@ -141,6 +155,8 @@ def _open(args: argparse.Namespace, **options: Any) -> Any:
 
     constructors = kv.applications.CONSTRUCTORS
     if variant := variant_chosen(args):
+        if _reading(args):
+            raise ValueError(f"--{min(_reading(args))} is for a checkpoint; give the file itself as --model.")
         weights = args.weights or args.default_weights
         if args.image_size:
             options["input_shape"] = (*args.image_size, 3)
@@ -152,5 +168,20 @@ def _open(args: argparse.Namespace, **options: Any) -> Any:
         )
     if args.weights:
         raise ValueError(f"--model={args.model} brings its own weights; drop --weights, or name a variant.")
-    model = kv.load_pretrained(args.model, **options)
+    model = _load(args, options)
     return kv.with_resolution(model, args.image_size) if args.image_size else model
+
+
+def _load(args: argparse.Namespace, options: dict[str, Any]) -> Any:
+    import keras_vit as kv
+
+    reading = _reading(args)
+    try:
+        return kv.load_pretrained(
+            kv.checkpoints.read(args.model, **reading) if reading else args.model, **options
+        )
+    except kv.checkpoints.CheckpointError:
+        if getattr(args, "needs_head", False) or kv.checkpoints.keras_file.find(args.model):
+            raise
+    # A head that cannot be rebuilt is no obstacle to a command that does not use it.
+    return kv.load_pretrained(kv.checkpoints.read(args.model, include_top=False, **reading), **options)

@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     model_flags.add_model_arguments(parser)
+    parser.set_defaults(needs_head=True)
 
 
 def check(args: argparse.Namespace) -> None:

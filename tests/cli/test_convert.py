@@ -59,3 +59,19 @@ def test_errors_are_one_line(convert, tmp_path, line, cause):
     (tmp_path / "mine.keras").write_text("mine")
     status, out, err = convert(line)
     assert (status, out, err.count("\n")) == (1, "", 1) and cause in err
+
+
+def test_a_training_checkpoint_is_read_by_key_and_without_a_head_that_cannot_be_rebuilt(convert):
+    torch, timm = pytest.importorskip("torch"), pytest.importorskip("timm")
+    sizes = dict(img_size=16, patch_size=8, embed_dim=24, depth=1, num_heads=3, num_classes=0)
+    models = {name: timm.models.VisionTransformer(**sizes) for name in ("left", "right")}
+    for model in models.values():
+        model.head = torch.nn.Sequential(torch.nn.Linear(24, 7), torch.nn.ReLU(), torch.nn.Linear(7, 2))
+    torch.save({name: model.state_dict() for name, model in models.items()}, "both.pth")
+    assert "--key=" in convert("both.pth a.npz")[2]
+    assert "--heads=..." in convert("both.pth a.npz --key=right --drop_head")[2]
+    assert "keras-vit finetune" in convert("both.pth a.npz --key=right --heads=3")[2]
+    assert convert("both.pth a.npz --key=right --heads=3 --drop_head")[0] == 0
+    found = read("a.npz")
+    assert (found.config.heads, found.config.classes) == (3, 0)
+    assert (found.arrays["class_token/token"] == models["right"].cls_token.detach().numpy()).all()

@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("always::UserW
 
 LIBRARY = Path(kv.__file__).parent
 ADVICE = re.compile(r"\b(?i:pass|try|take|use|with|or) ([a-z_]+)=")
-# Arguments of functions that no command lets its user reach.
-PYTHON_ONLY = {"download", "file_format"}
+# Advice that only a Python program can follow.
+PYTHON_ONLY = {"download", "file_format", "include_preprocessing"}
 
 
 def messages_in(*patterns):
@@ -36,7 +36,13 @@ def messages_in(*patterns):
 
 
 READING = ("data/readers/*.py", "data/images/*.py", "data/dataset.py", "data/labels.py")
-PREDICTING = ("inference.py", "applications.py", "data/images/de*.py", "models/graph/description.py")
+PREDICTING = (
+    "checkpoints/**/*.py",
+    "inference.py",
+    "applications.py",
+    "data/images/de*.py",
+    "models/graph/description.py",
+)
 TRAINING = (*READING, "data/*.py", "data/augment/*.py", "training/*.py", "training/[dr]*/*.py")
 
 

@@ -89,7 +89,7 @@ def allocate_too_much():
 
 @pytest.mark.parametrize("allocate", [allocate_too_much, lambda: np.ones(2**50)])
 def test_running_out_of_memory_is_one_line(allocate, capsys):
-    args = build_parser().parse_args(["classify", "photos"])
+    args = build_parser().parse_args(["classify", "."])
     args.run = lambda _: allocate()
     assert execute(args) == 1
     assert (
@@ -134,6 +134,8 @@ def test_a_devices_memory_errors_are_told_from_others(error, is_memory):
         ("learning_rate=0.5 or another run_dir.", "--learning_rate=0.5 or another --run_dir."),
         ('pass loss="sigmoid" or randaugment=None.', "pass --set loss=sigmoid or --set randaugment=none."),
         ("pass root=... for it, or label_columns=...", "pass --root=... for it, or --label_columns=..."),
+        ("as in load_pretrained(checkpoints.read(path, key='ema')).", "as in --key=ema."),
+        ("checkpoints.read(path, key=...) chooses", "--key=... chooses"),
         # Users' own text.
         ("Cannot read runs/seed=3/a.png or seed=3/a.png", None),
         ("The class 'my batch_size=3 class' is in run_dir/x", None),
@@ -167,12 +169,13 @@ def test_ctrl_c_ends_a_run_cleanly(command):
     line = (
         "finetune photos --model=tiny.keras --run_dir=run --steps=100000 --batch_size=2 --checkpoint_every=5"
     )
+    # A test run in the background inherits a SIGINT that is ignored.
+    code = "import signal; signal.signal(2, signal.default_int_handler); import keras_vit_cli.__main__"
     with subprocess.Popen(
-        [sys.executable, "-m", "keras_vit_cli", *line.split(), "--quiet"],
+        [sys.executable, "-c", code, *line.split(), "--quiet"],
         env=fresh_environment(),
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as child:
         try:
             while child.poll() is None and not list(Path("run").glob("checkpoints/0*")):
