@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from keras_vit.checkpoints.errors import CheckpointError
+from keras_vit.checkpoints.formats.content import CONFIG
 from keras_vit.checkpoints.sources.download import has_hash
 
 
@@ -56,7 +57,7 @@ class HubRepository(Folder):
         if self.hashes:
             return None
         cached = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.revision)
-        if isinstance(cached, str) or not self.find(["config.json"]) or self._online:
+        if isinstance(cached, str) or not self.find([CONFIG]) or self._online:
             return self.find([name], optional=True)
         return None
 
@@ -111,6 +112,9 @@ class HubRepository(Folder):
         except Exception as error:
             # The hub reports a busy or refusing server as a missing entry, with the answer as its cause.
             answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+            # Mirrors answer for an absent file without the hub's own error code.
+            if (optional or name == CONFIG) and any(each.response.status_code == 404 for each in answers):
+                return None
             cause = " ".join(str([*answers, error.__cause__ or error][0]).split())[:300].rstrip(".")
             if answers or getattr(error, "errno", None):
                 raise OSError(

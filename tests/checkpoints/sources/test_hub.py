@@ -62,6 +62,16 @@ def test_absent_files_are_remembered_too(server, publish):
     assert server.requests == []
 
 
+def test_a_mirrors_plain_404_means_that_an_optional_file_is_absent(server, publish):
+    publish(FIRST)
+    server.missing = lambda path: (404, {})
+    assert read(NAME).config.width == VIT.width
+    server.requests.clear()
+    assert read(NAME).config.width == VIT.width and server.requests == []
+    with pytest.raises(OSError, match=r"cannot be fetched .*404"):
+        read("someone/else")
+
+
 def test_a_named_branch_is_looked_up_again(publish, monkeypatch):
     publish(FIRST)
     read(NAME)
