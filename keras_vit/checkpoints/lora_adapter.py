@@ -61,12 +61,14 @@ def _alphas(settings: Settings) -> Callable[[str], float]:
     for key in given.values:
         try:
             # Repetitions that are many or nested can take for ever to match.
-            if len(key) > 300 or len(re.findall(r"[*+?{]", key)) > 3 or re.search(r"\)[*+{]", key):
+            if len(key) > 300 or len(re.findall(r"[*+?{(]", key)) > 4 or re.search(r"\)[*+{]", key):
                 raise re.error("it is too intricate")
             patterns[re.compile(rf"(.*\.)?({key})$")] = given.get(key, float, default)
         except (re.error, OverflowError) as error:
             raise ValueError(f"{given.name} has the pattern {brief(key)}: {error}. {_MERGE_IT}") from error
-    return lambda layer: next((alpha for pattern, alpha in patterns.items() if pattern.match(layer)), default)
+    return lambda layer: next(
+        (alpha for pattern, alpha in patterns.items() if pattern.match(layer[-100:])), default
+    )
 
 
 def _merged_weight(base: Tensor, parts: Tensors, scale: float) -> np.ndarray:

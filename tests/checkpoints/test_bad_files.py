@@ -218,6 +218,14 @@ def test_an_archive_is_called_one(tmp_path, kind, name):
         read(shutil.make_archive(source, kind, tmp_path, "model"))
 
 
+def test_a_data_sets_zip_is_called_an_archive_whatever_its_size(tmp_path):
+    with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
+        for index in range(limits.TENSORS + 1):
+            archive.writestr(f"cats/{index}.jpg", b"")
+    with pytest.raises(CheckpointError, match="it is a zip archive"):
+        read(tmp_path / "photos.zip")
+
+
 def test_folders_of_training_runs_get_their_cause(tmp_path):
     (tmp_path / "checkpoint-500").mkdir()
     with pytest.raises(CheckpointError, match="one checkpoint in it: checkpoint-500"):

@@ -279,6 +279,12 @@ def test_an_unusual_width_needs_its_heads(tmp_path):
         read(path, heads=4, pooling="avg")
 
 
+def test_the_architectures_name_gives_the_heads(tmp_path):
+    peer = timm.create_model("deit3_medium_patch16_224", depth=1, img_size=32, mlp_ratio=0.125, num_classes=2)
+    path = saved(tmp_path, {"arch": "deit3_medium_patch16_224", "state_dict": randomize(peer).state_dict()})
+    assert_loads_as(path, peer, pixels((32, 32)))
+
+
 def test_a_scripts_own_config_is_not_taken_for_the_models(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "vit_tiny", "lr": 0.1}')
     assert read(saved(tmp_path, from_timm().state_dict())).config.classes == 3

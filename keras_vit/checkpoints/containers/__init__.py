@@ -12,7 +12,7 @@ from keras_vit.checkpoints.containers.npz_file import open_npz
 from keras_vit.checkpoints.containers.safetensors_file import open_safetensors
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.containers.torch_file import open_torch_stream, open_torch_zip, pickle_of
-from keras_vit.checkpoints.errors import DAMAGED, blaming, brief, some
+from keras_vit.checkpoints.errors import DAMAGED, CheckpointError, blaming, brief, some
 
 # An offset, and the bytes there.
 _ARCHIVES = {
@@ -57,7 +57,15 @@ def _open(path: Path) -> Container:
     with path.open("rb") as file:
         start = file.read(512)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return _open_zip(Archive(path))
+        try:
+            archive = Archive(path)
+        except CheckpointError:
+            # A data set's zip is past the limits, which is not the fault to report.
+            first = start[30:][: int.from_bytes(start[26:28], "little")].decode(errors="replace")
+            if first.lower().endswith(("/", ".jpg", ".jpeg", ".png", ".csv")):
+                raise ValueError(f"it is a zip archive (of {brief(first)} and more), {_UNPACK}") from None
+            raise
+        return _open_zip(archive)
     if start[8:9] == b"{":
         return Container(open_safetensors(path))
     if start.startswith(b"\x80"):

@@ -112,7 +112,7 @@ BIG_VISION_BIT = Table(
 # Optimiser state, and the text tower of a two-tower model, sit outside these prefixes.
 _USUAL_PREFIXES = ("params/img/", "params/", "opt/target/", "")
 _MODEL = re.compile(r"((?:[^/]*/)*?)(?:Transformer|resnet|root_block)/")
-_HEAD = re.compile(r"(resnet/)?(\w*head|pre_logits)\w*/")
+_HEAD = re.compile(r"(resnet/)?(\w{0,40}head|pre_logits)\w*/")
 _SCANNED = "Transformer/encoderblock/"
 
 

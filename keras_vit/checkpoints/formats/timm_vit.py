@@ -225,7 +225,10 @@ def infer(content: Content) -> tuple[ViTConfig, Table, Tensors, Preprocessing]:
         if rows == ((size[0] // patch[0]) * (size[1] // patch[0]) if size else math.isqrt(rows) ** 2):
             tensors = tensors | {"pos_embed": with_zero_rows(tensors["pos_embed"], prefix_tokens)}
 
-    heads = content.request.heads or given.count("num_heads", 0, minimum=0)
+    name = script["model"].partition(".")[0] if isinstance(script.get("model"), str) else ""
+    named = ARCHITECTURES.get(name, {})
+    usual = named["num_heads"] if tensors[NAMING.signature].shape[:1] == (named.get("embed_dim"),) else 0
+    heads = content.request.heads or given.count("num_heads", usual, minimum=0)
     config = infer_vit(Shapes(table, tensors), size, conventions.TORCH_RESNET, heads, **stated)
     changes: dict[str, Any] = {"positions": "learned"}
     pooling = given.values.get("global_pool") or script.get("gp")
@@ -233,8 +236,7 @@ def infer(content: Content) -> tuple[ViTConfig, Table, Tensors, Preprocessing]:
         pooling = Settings(content.arguments.name, {"gp": pooling}).choice("gp", _POOLINGS, None)
         after = fc_norm and pooling in _OVER_PATCHES
         changes |= dict(pooling=pooling, class_token=config.has_class_token, norm_after_pooling=after)
-    name = script.get("model")
-    deit = config.distillation_token or scaled or (isinstance(name, str) and name.startswith("deit"))
+    deit = config.distillation_token or scaled or name.startswith("deit")
     preprocessing = conventions.timm_vit(config.image_size[0], deit=deit)
     return dataclasses.replace(config, **changes), table, tensors, preprocessing
 
