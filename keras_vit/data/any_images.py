@@ -11,9 +11,10 @@ import numpy as np
 from PIL import Image
 
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.images.decode import as_numpy, is_encoded, name_of
+from keras_vit.data.images.decode import is_encoded, name_of
 from keras_vit.data.images.find import refuse_archive, walk_images
 from keras_vit.tables import escaped
+from keras_vit.tensors import to_numpy
 
 
 def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any]]:
@@ -105,7 +106,7 @@ def _flatten(images: Any, channels: int) -> Iterator[Any]:
     elif isinstance(images, Dataset):
         yield from map(images.raw, range(len(images)))
     elif _is_array(images):
-        array = as_numpy(images)
+        array = to_numpy(images)
         yield from array if _is_batch(array.shape, channels) else [array]
     elif isinstance(images, Iterable) and not isinstance(images, Mapping):
         for item in images:

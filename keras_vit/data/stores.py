@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from keras_vit.data.images.decode import as_numpy, is_encoded, name_of
+from keras_vit.data.images.decode import is_encoded, name_of
+from keras_vit.tensors import to_numpy
 
 
 class Store(Protocol):
@@ -77,4 +78,4 @@ class MemoryStore:
             return bytes(image)
         if is_encoded(image):
             return FileStore(paths=[os.fsdecode(image)]).signature(0)
-        return np.ascontiguousarray(as_numpy(image)).tobytes()
+        return np.ascontiguousarray(to_numpy(image)).tobytes()

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterator
 from typing import IO, Any
 
-import keras
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
@@ -18,6 +17,7 @@ from keras_vit.checks import whole_number
 from keras_vit.data.images.depth import WhiteLevel
 from keras_vit.extras import require
 from keras_vit.tables import escaped
+from keras_vit.tensors import to_numpy
 
 # A PIL image in mode L or RGB, or a (height, width, channels) array of uint8 or float32.
 # Each step keeps the form it was given, because a conversion costs as much as a cheap transform.
@@ -90,7 +90,7 @@ def _decode(source: Any, channels: int, min_side: int | None, white: WhiteLevel)
         image.format = source.format
         return _from_pil(image, channels, white)
     if not is_encoded(source):
-        return _from_array(as_numpy(source), channels, white)
+        return _from_array(to_numpy(source), channels, white)
     with _binary_file(source) as file:
         image = _open(file)
         _check_size(image.size)
@@ -119,15 +119,6 @@ def name_of(source: Any) -> str | None:
     if hasattr(source, "read"):
         name = getattr(source, "name", None)
     return os.fsdecode(name) if name and isinstance(name, str | os.PathLike) else None
-
-
-def as_numpy(values: Any) -> np.ndarray:
-    """An array or any framework's tensor as a NumPy array."""
-    if hasattr(values, "detach"):  # torch, whichever backend Keras runs on
-        values = values.detach().cpu()
-    elif not isinstance(values, np.ndarray) and keras.ops.is_tensor(values):
-        values = keras.ops.convert_to_numpy(values)
-    return np.asarray(values)
 
 
 def size_of(pixels: Pixels) -> tuple[int, int]:

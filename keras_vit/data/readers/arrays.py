@@ -11,11 +11,11 @@ import numpy as np
 
 from keras_vit.data.any_images import ScaleCheck, iter_images
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.images.decode import as_numpy
 from keras_vit.data.labels import LabelCollector, SparseLabels, check_class_names
 from keras_vit.data.readers.train_val import split_if_asked
 from keras_vit.data.stores import FileStore, MemoryStore, Store
 from keras_vit.tables import escaped
+from keras_vit.tensors import to_numpy
 
 
 @overload
@@ -88,7 +88,7 @@ def _store_of(images: Any) -> MemoryStore:
     if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Iterable):
         raise ValueError("images must be an array or a list of images; for a folder, use from_folder.")
     if len(getattr(images, "shape", ())) > 1:
-        images = as_numpy(images)
+        images = to_numpy(images)
         if images.ndim not in (3, 4) or not images.size:
             raise ValueError(f"images has the shape {images.shape}; pass (images, height, width, channels).")
     else:
@@ -105,7 +105,7 @@ def _listed(images: Iterable[Any]) -> list[Any]:
     listed = [
         x.read()
         if hasattr(x, "read")
-        else as_numpy(x)
+        else to_numpy(x)
         if hasattr(x, "shape") and not isinstance(x, str)
         else x
         for x in images
@@ -120,7 +120,7 @@ def _read_labels(labels: Any, class_names: Sequence[str] | None) -> tuple[Sparse
         raise ValueError(
             f"labels={labels!r} must have one entry per image; without labels, use unlabelled()."
         )
-    labels = as_numpy(labels) if hasattr(labels, "shape") else list(labels)
+    labels = to_numpy(labels) if hasattr(labels, "shape") else list(labels)
     if (matrix := _as_matrix(labels, class_names)) is not None:
         names = check_class_names(range(matrix.shape[1]) if class_names is None else class_names)
         if len(names) != matrix.shape[1]:
@@ -131,7 +131,7 @@ def _read_labels(labels: Any, class_names: Sequence[str] | None) -> tuple[Sparse
         return SparseLabels.of_sizes(np.count_nonzero(matrix, axis=1), np.nonzero(matrix)[1]), names
     collector = LabelCollector()
     for position, entry in enumerate(labels.tolist() if isinstance(labels, np.ndarray) else labels):
-        entry = as_numpy(entry).tolist() if hasattr(entry, "shape") else entry
+        entry = to_numpy(entry).tolist() if hasattr(entry, "shape") else entry
         several = isinstance(entry, Iterable) and not isinstance(entry, str | bytes)
         collector.add([_one_label(x, position) for x in (entry if several else [entry])], f"Image {position}")
     return collector.finish(class_names)
