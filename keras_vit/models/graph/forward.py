@@ -53,9 +53,9 @@ class _JaxFunction:
         def step(values: list[Any], images: Any) -> Any:
             # All variables in one list, whose order stays when layers are frozen.
             model: Any = reference()
-            value_of = dict(zip(map(id, model.variables), values, strict=True))
-            groups = model.trainable_variables, model.non_trainable_variables
-            return model.predict_step([[value_of[id(v)] for v in group] for group in groups], (images,))[0]
+            pairs = list(zip(model.variables, values, strict=True))
+            state = [[value for v, value in pairs if v.trainable == flag] for flag in (True, False)]
+            return model.predict_step(state, (images,))[0]
 
         self._eager, self._compiled = step, jax.jit(step)
 
