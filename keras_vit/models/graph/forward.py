@@ -53,8 +53,10 @@ class _JaxFunction:
         def step(values: list[Any], images: Any) -> Any:
             # All variables in one list, whose order stays when layers are frozen.
             model: Any = reference()
-            pairs = list(zip(model.variables, values, strict=True))
-            state = [[value for v, value in pairs if v.trainable == flag] for flag in (True, False)]
+            flags = [variable.trainable and model.trainable for variable in model.variables]
+            state = [
+                [x for x, flag in zip(values, flags, strict=True) if flag == kind] for kind in (True, False)
+            ]
             return model.predict_step(state, (images,))[0]
 
         self._eager, self._compiled = step, jax.jit(step)

@@ -72,9 +72,9 @@ def test_any_count_up_to_32_takes_one_of_six_compilations():
 @pytest.mark.backends("jax")
 def test_the_compiled_function_follows_the_model_and_does_not_keep_it():
     model = small(keras.layers.Dense(3))
-    for frozen in (-1, -2):  # Layers of one shape, whose weights must not change places.
-        model.trainable = True
-        model.layers[frozen].trainable = False
+    for thawed in (-1, -2):  # Layers of one shape, whose weights must not change places.
+        model.trainable = False
+        model.layers[thawed].trainable = True
         np.testing.assert_allclose(forward(model, X), model(X), atol=1e-6)
     model.add(keras.layers.Softmax())
     np.testing.assert_allclose(forward(model, X).sum(axis=1), 1, atol=1e-6)
