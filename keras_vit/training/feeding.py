@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_vit.data.streams import opened
 from keras_vit.models.graph.forward import forward
+from keras_vit.tensors import to_numpy
 from keras_vit.training.distributed import cluster, collectives
 from keras_vit.training.prefetch import Batches, Prefetcher
 
@@ -159,12 +160,11 @@ def predict(model: keras.Model, images: np.ndarray, batch_size: int = 32) -> np.
 
 def _forward_jax(model: keras.Model, share: np.ndarray) -> np.ndarray:
     import jax
-    from jax.experimental import multihost_utils
 
     layout = keras.distribution.distribution().get_data_layout(share.shape).backend_layout
     state = [[v.value for v in group] for group in (model.trainable_variables, model.non_trainable_variables)]
     outputs = _compiled(model)(*state, jax.make_array_from_process_local_data(layout, share))
-    return np.asarray(multihost_utils.process_allgather(outputs, tiled=True))
+    return to_numpy(outputs)
 
 
 @functools.lru_cache(maxsize=1)
@@ -180,7 +180,7 @@ def _forward_torch(model: keras.Model, share: np.ndarray) -> np.ndarray:
     here = cluster.current()
     if here.layout == "data":
         with torch.no_grad():  # predict would wrap the model for training, which a frozen one refuses.
-            own = keras.ops.convert_to_numpy(model(share, training=False))
+            own = to_numpy(model(share, training=False))
     else:
         own = model.predict_on_batch(share)
     return np.concatenate(collectives.gather(own)[:: here.processes // here.shard[1]])

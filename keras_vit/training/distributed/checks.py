@@ -5,6 +5,8 @@ from __future__ import annotations
 import keras
 
 from keras_vit.checks import whole_number
+from keras_vit.layers import PatchEmbedding
+from keras_vit.models.graph.lookup import find_layers
 from keras_vit.training.distributed import cluster, sharding
 
 
@@ -38,7 +40,8 @@ def check_model(model: keras.Model) -> None:
     elif here.processes > 1:
         cluster.check_keras_distributes_torch()
         # The patch embedding's kernel has four axes too, but is applied as a product.
-        filters = [v for v in model.weights if len(v.shape) == 4 and "patch_embedding/" not in v.path]
+        products = {id(v) for layer in find_layers(model, PatchEmbedding) for v in layer.weights}
+        filters = [v for v in model.weights if len(v.shape) == 4 and id(v) not in products]
         if here.layout != "data" and any(v.name == "kernel" for v in filters):
             raise ValueError(
                 f"layout={here.layout!r} cannot train a hybrid or a ResNet on torch, whose convolutions "

@@ -10,6 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit.tensors import to_numpy
+
 _MESSAGE_BYTES = 2000
 
 
@@ -73,21 +75,6 @@ def together() -> Iterator[None]:
 def _share(text: str) -> list[str]:
     data = text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
     return [row.tobytes().decode(errors="ignore").strip() for row in gather(np.frombuffer(data, np.uint8))]
-
-
-def spans_hosts(variable: keras.Variable) -> bool:
-    """Whether this is a JAX variable of which other processes hold parts that this one lacks."""
-    value = variable.value
-    return not getattr(value, "is_fully_addressable", True) and not value.is_fully_replicated
-
-
-def to_numpy(variable: keras.Variable) -> np.ndarray:
-    """The whole value of a variable, wherever its shards are."""
-    if spans_hosts(variable):
-        from jax.experimental import multihost_utils
-
-        return np.asarray(multihost_utils.process_allgather(variable.value, tiled=True))
-    return np.asarray(variable.numpy())
 
 
 def weights_fingerprint(model: keras.Model) -> str:

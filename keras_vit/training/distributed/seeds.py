@@ -5,6 +5,7 @@ from __future__ import annotations
 import keras
 import numpy as np
 
+from keras_vit.tensors import to_numpy
 from keras_vit.training.distributed import collectives
 from keras_vit.training.distributed.cluster import Cluster
 
@@ -25,7 +26,7 @@ def spread_over_replicas(model: keras.Model, cluster: Cluster) -> None:
     if cluster.replicas == 1 or cluster.backend == "jax" or cluster.layout != "data":
         return
     for state in seed_states(model):
-        first = collectives.gather(collectives.to_numpy(state))[0]
+        first = collectives.gather(to_numpy(state))[0]
         if cluster.backend == "torch":
             state.assign(_shifted(first, cluster.process))
         else:

@@ -17,6 +17,7 @@ from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_vit.checks import check_rate, whole_number
+from keras_vit.tensors import to_numpy
 
 _KERAS_SPELLINGS = {
     "global_clipnorm": "clip_norm",
@@ -164,7 +165,7 @@ class _Optimizer(keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Replace the weights by their Polyak average. `fit` calls this as it returns."""
-        if self.polyak and self.built and int(ops.convert_to_numpy(self.iterations)):
+        if self.polyak and self.built and int(to_numpy(self.iterations)):
             for variable in var_list:
                 variable.assign(ops.copy(self._averages[self._get_variable_index(variable)]))
 

@@ -15,8 +15,10 @@ import fsspec
 import keras
 from fsspec.implementations.local import LocalFileSystem
 
+from keras_vit.extras import how_to_install
 from keras_vit.files import atomic_path
 from keras_vit.locks import Lease, LocalLock
+from keras_vit.tensors import to_numpy
 from keras_vit.training.distributed import collectives
 
 FORMAT = 1
@@ -46,8 +48,8 @@ class RunFolder:
             except (ImportError, ValueError) as error:
                 kind = ImportError if isinstance(error, ImportError) else ValueError
                 raise kind(
-                    f"run_dir={self.location} cannot be opened: {error}. For gs:// paths, run "
-                    'pip install ".[scale]" in the clone of keras_vit.'
+                    f"run_dir={self.location} cannot be opened: {error}. For gs:// paths, "
+                    f"{how_to_install('scale')}."
                 ) from error
         self.is_local = isinstance(self._store, LocalFileSystem)
         self._lock: LocalLock | Lease | None = None
@@ -192,7 +194,7 @@ class RunFolder:
                 model.save(path)
             return
         # Only one process may write, but `save` on a distributed model needs them all.
-        arrays = [array for array in map(collectives.to_numpy, model.weights) if rank == 0]
+        arrays = [array for array in map(to_numpy, model.weights) if rank == 0]
         with collectives.together():
             if rank == 0:
                 self._write_copy(model, arrays)

@@ -18,6 +18,7 @@ from collections.abc import Mapping
 import keras
 from tqdm import tqdm
 
+from keras_vit.extras import require
 from keras_vit.training.runs.folder import RunFolder
 
 Row = dict[str, float]
@@ -88,13 +89,9 @@ class LogFiles:
 
 def _has_tensorboard() -> bool:
     try:
-        import tensorboard  # noqa: F401
-    except ImportError:
-        warnings.warn(
-            'TensorBoard logs need the tensorboard package: run pip install ".[scale]" in the clone of '
-            f"keras_vit. {LOG} has the same figures.",
-            stacklevel=2,
-        )
+        require("tensorboard", "scale", "Writing logs for TensorBoard")
+    except ImportError as error:
+        warnings.warn(f"{error} {LOG} has the same metrics.", stacklevel=2)
         return False
     return True
 

@@ -20,6 +20,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit.extras import require
+from keras_vit.tensors import spans_hosts, to_numpy
 from keras_vit.training.distributed import collectives
 from keras_vit.training.runs.folder import FORMAT, RunFolder, check_format
 
@@ -77,7 +79,7 @@ class Checkpoints:
         self._last: str | None = None
         self._before_last: str | None = None
         self._written = False
-        self._sharded = any(map(collectives.spans_hosts, model.weights))
+        self._sharded = any(map(spans_hosts, model.weights))
         if self._sharded:  # Found out now, not at the first save.
             import jax
 
@@ -206,7 +208,7 @@ class Checkpoints:
         if self._sharded:
             self._write_shards(name, variables)
         # One array at a time, so that host memory need not hold the whole state.
-        arrays = map(collectives.to_numpy, [] if self._sharded else variables)
+        arrays = map(to_numpy, [] if self._sharded else variables)
         with collectives.together():
             try:
                 if collectives.is_chief():
@@ -266,11 +268,4 @@ def _describe(variables: list[keras.Variable]) -> list[Any]:
 
 
 def _orbax() -> Any:
-    try:
-        import orbax.checkpoint
-    except ImportError as error:
-        raise ImportError(
-            'Weights sharded across hosts are saved with Orbax; run pip install ".[scale]" in the clone of '
-            "keras_vit."
-        ) from error
-    return orbax.checkpoint
+    return require("orbax.checkpoint", "scale", "Saving weights that are sharded across hosts")
