@@ -54,7 +54,8 @@ def work(folder: str) -> None:
         polyak=0.9,
         augmentation=kv.data.Augmentation(randaugment=kv.data.RandAugment(), mixup=0.5),
     )
-    tick = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: print("batch", flush=True))
+    tick = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: print("batch", flush=True))
+    tick.async_safe = True  # The steps stay unread, as in a run without callbacks.
     model = kv.VisionTransformer(config)
     kv.training.train(
         model, images, held_out, recipe, run_dir=folder, checkpoint_every=3, callbacks=[tick], verbose=0

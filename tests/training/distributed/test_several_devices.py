@@ -108,7 +108,8 @@ def test_sigterm_to_one_process_saves_and_stops_them_all(ran):
     for layout, seen in each_layout(ran):
         assert seen["sigterm"] == "SystemExit: 143"
         orbax = BACKEND == "jax" and ran[0].processes > 1 and layout != "data"
-        assert seen["saved"] == ["00000004.npz", *["00000004.orbax"] * orbax]
+        # The third step was saved before its validation.
+        assert seen["saved"] == [f"0000000{n}.{kind}" for n in (3, 4) for kind in ("npz", *["orbax"] * orbax)]
 
 
 @pytest.mark.backends("jax", "torch")
