@@ -104,6 +104,8 @@ class Supervisor(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         seeds.spread_over_replicas(self.trainee, self._cluster)
+        self._updates_before = int(to_numpy(self.trainee.optimizer.iterations)) - self.progress.step
+        self._scheduled_rate()  # JAX compiles it now, and not while the device waits.
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._begin_row()
@@ -112,7 +114,7 @@ class Supervisor(keras.callbacks.Callback):
         self._interrupts.raise_if_urgent()
         seeds.seed_batch(self.progress.seed, self._batch, self._cluster)
         step, within = divmod(self._batch, self.plan.accumulate)
-        if not within and self._is_planned(step + 1):
+        if not within and self._is_planned(step + 1) and not self._schedule:
             self._rate = self._current_rate()
         read = self._watched or (within + 1 == self.plan.accumulate and self._is_planned(step + 1))
         if self._cluster.backend == "torch" and self._cluster.processes > 1 and not read:
@@ -236,13 +238,23 @@ class Supervisor(keras.callbacks.Callback):
     def _begin_row(self) -> None:
         self._row_began, self._waited = time.monotonic(), self._input.waited
 
+    @property
+    def _schedule(self) -> Any:
+        """That of our optimisers, unless loss scaling may skip updates."""
+        return getattr(self.trainee.optimizer, "schedule", None)
+
+    def _scheduled_rate(self) -> float | None:
+        """The last step's rate, found without the optimiser's state, which JAX is slow to give back."""
+        updates = max(self._updates_before + self.progress.step - 1, 0)
+        return float(to_numpy(self._schedule(ops.convert_to_tensor(updates)))) if self._schedule else None
+
     def _current_rate(self) -> float:
         return float(to_numpy(self.model.optimizer.learning_rate))
 
     def _add_row(self, figures: dict[str, Any]) -> None:
         rows, plan, step = self.progress.rows, self.plan, self.progress.step
         steps = step - (rows[-1]["step"] if rows else 0)
-        rate, self._rate = self._rate, None
+        rate, self._rate = self._scheduled_rate() if self._rate is None else self._rate, None
         if steps:
             seconds = max(time.monotonic() - self._row_began, 1e-9)
             speed = steps * plan.accumulate * plan.batch_size / seconds
