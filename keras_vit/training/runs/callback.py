@@ -357,7 +357,8 @@ class Supervisor(keras.callbacks.Callback):
     def _check_weights(self, step: int) -> None:
         """A loss is computed before its update, so it says nothing of the last one."""
         self.set_model(self.trainee)
-        sums = [ops.sum(v.value) for v in state.state_of(self.model) if "float" in v.dtype]
+        # One at a time: on virtual devices, many sums of sharded weights at once can block each other.
+        sums = (ops.sum(v.value) for v in state.state_of(self.model) if "float" in v.dtype)
         if not all(np.isfinite(to_numpy(total)) for total in sums):
             raise self._diverged("The weights stopped being finite", step)
 
