@@ -14,6 +14,8 @@ import numpy as np
 
 _FUNCTIONS: weakref.WeakKeyDictionary[keras.Model, _JaxFunction] = weakref.WeakKeyDictionary()
 _PREPARING = threading.Lock()
+# Two programs that each wait for all devices can block each other.
+_ON_SEVERAL_DEVICES = threading.Lock()
 
 
 def forward(model: keras.Model, batch: np.ndarray, batch_size: int = 0) -> Any:
@@ -70,10 +72,12 @@ class _JaxFunction:
         layout = distribution and distribution.get_data_layout(batch.shape).backend_layout
         # Many programs use one count only, and so compile once.
         whole = len(batch) == self._first_count or len(batch) >= batch_size
-        for size in [len(batch)] if whole else _shared_sizes(len(batch), batch_size):
-            parts.append(step(values, jax.device_put(_padded(batch[start : start + size], size), layout)))
-            start += size
-        return keras.tree.map_structure(lambda *each: np.concatenate(each), *parts)
+        spread = values and isinstance(values[0], jax.Array) and len(values[0].devices()) > 1
+        with _ON_SEVERAL_DEVICES if spread else contextlib.nullcontext():
+            for size in [len(batch)] if whole else _shared_sizes(len(batch), batch_size):
+                parts.append(step(values, jax.device_put(_padded(batch[start : start + size], size), layout)))
+                start += size
+            return keras.tree.map_structure(lambda *each: np.concatenate(each), *parts)
 
 
 def _shared_sizes(count: int, limit: int) -> Iterator[int]:
