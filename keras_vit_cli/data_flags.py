@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import csv
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,7 +59,14 @@ def validation(text: str) -> float | str | None:
 def held_out(values: Mapping[str, Any]) -> float | str | None:
     """The `validation` of `open_source` among the flags' values."""
     given = values["validation"]
-    return None if given == "0" and not values["split_column"] else given
+    if not (isinstance(given, str) and given.isdecimal()) or values["split_column"]:
+        return given
+    # Only a label file has folds, and there 0 needs --split_column, since it also means none.
+    return (
+        given
+        if int(given) and (os.path.isfile(values["data"]) or os.path.exists(given))
+        else float(given) or None
+    )
 
 
 def open_for_training(values: Mapping[str, Any]) -> tuple[Any, Any]:

@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", ".* has no usable head")
     model = model_flags.open_model(args)
     if not args.quiet:
-        messages.say(f"Found {len(photos):,} image{'s' * (len(photos) != 1)}, and drawing {len(drawn):,}.")
+        messages.say(f"Found {messages.count(len(photos), 'image')}, and drawing {len(drawn):,}.")
     is_vit = any(True for _ in find_layers(model, kv.layers.TransformerBlock))
     result: dict[str, Any] = {"figures": [], "photos": []}
 

@@ -45,6 +45,10 @@ def one_line(message: object) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def say(message: object) -> None:
     print(one_line(message), file=sys.stderr)
 

@@ -80,7 +80,7 @@ def say_images(args: argparse.Namespace) -> None:
     if not args.quiet:
         count = count_images(args.images)
         where = f" in {args.images[0]}" if len(args.images) == 1 and os.path.isdir(args.images[0]) else ""
-        messages.say(f"Found {count:,} image{'s' * (count != 1)}{where}.")
+        messages.say(f"Found {messages.count(count or 0, 'image')}{where}.")
 
 
 def any_readable(results: Iterable[Any]) -> Iterator[Any]:

@@ -24,7 +24,7 @@ def say_recipe(recipe: Any, images: int, model: Any, run_dir: str, processes: in
     steps, found = recipe.total_steps(images), device.current()
     at_a_time = recipe.batch_size // recipe.accumulate // cluster.current().replicas
     messages.say(
-        f"Recipe {recipe.name}: {steps:,} steps of {recipe.batch_size:,} images, "
+        f"Recipe {recipe.name}: {messages.count(steps, 'step')} of {recipe.batch_size:,} images, "
         f"{_epochs(recipe, images):,.1f} epochs, at a learning rate of {recipe.learning_rate:g}."
     )
     numbers = recipe.precision or policy_of(model).name
@@ -33,10 +33,10 @@ def say_recipe(recipe: Any, images: int, model: Any, run_dir: str, processes: in
             numbers += " with TF32" if precision.tf32_allowed() else " without TF32"
     kept = "" if continuing.stored_recipe(run_dir) is None else ", as the run began"
     messages.say(
-        f"Each device ({found}) takes {at_a_time:,} images at a time (--accumulate={recipe.accumulate}), "
+        f"Each device ({found}) takes {messages.count(at_a_time, 'image')} at a time (--accumulate={recipe.accumulate}), "
         f"in {numbers}{kept}."
     )
-    if processes:
+    if processes > 0:
         messages.say(f"{processes} worker processes prepare the images.")
 
 
