@@ -41,6 +41,7 @@ flags.DEFINE_integer("image_size", None, "Side in pixels. Default: the recipe's.
 flags.DEFINE_integer("batch_size", None, "Images per step, over all devices. Default: the recipe's.")
 flags.DEFINE_integer("steps", None, "Default: the recipe's.")
 flags.DEFINE_integer("epochs", None, "In place of --steps.")
+flags.DEFINE_integer("warmup_steps", None, "Default: the recipe's.")
 flags.DEFINE_float("learning_rate", None, "Default: the recipe's.")
 flags.DEFINE_integer("accumulate", None, "Cut a step into this many batches. Default: the fewest that fit.")
 flags.DEFINE_enum("precision", None, PRECISIONS, "Default: mixed_bfloat16 if the accelerator has it.")
@@ -62,7 +63,7 @@ for option, text in data_flags.TEXT_OPTIONS.items():
     flags.DEFINE_string(option, None, f"{text[0].upper()}{text[1:]}.")
 
 OVERRIDES = (
-    *("image_size", "batch_size", "steps", "epochs", "learning_rate"),
+    *("image_size", "batch_size", "steps", "epochs", "warmup_steps", "learning_rate"),
     *("accumulate", "precision", "tf32", "remat"),
 )
 

@@ -34,6 +34,7 @@ REWORDED = {
         "keras-vit embed reads its features, and keras-vit finetune gives it a new head"
     ),
     "input_shape= chooses": "image_size= chooses",
+    "Set warmup_steps to": "Pass warmup_steps=... to",
     "open it with load_pretrained": "try again",
     "call keras_vit.merge_lora first": "merge them first with keras-vit convert",
 }

@@ -33,8 +33,8 @@ def say_recipe(recipe: Any, images: int, model: Any, run_dir: str, processes: in
             numbers += " with TF32" if precision.tf32_allowed() else " without TF32"
     kept = "" if continuing.stored_recipe(run_dir) is None else ", as the run began"
     messages.say(
-        f"Each device ({found}) takes {messages.count(at_a_time, 'image')} at a time (--accumulate={recipe.accumulate}), "
-        f"in {numbers}{kept}."
+        f"Each device ({found}) takes {messages.count(at_a_time, 'image')} at a time "
+        f"(--accumulate={recipe.accumulate}), in {numbers}{kept}."
     )
     if processes > 0:
         messages.say(f"{processes} worker processes prepare the images.")

@@ -108,6 +108,7 @@ def test_running_out_of_memory_is_one_line(allocate, capsys):
             RuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error.\nRan out of memory in hbm."),
             True,
         ),
+        (RuntimeError("INTERNAL: YNNPACK operation failed: error"), True),
         (ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer"), True),
         (ValueError("Cannot read out of memory.png"), False),
         (RuntimeError("a fault"), False),

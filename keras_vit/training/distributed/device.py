@@ -36,10 +36,11 @@ _PEAKS: dict[str, tuple[float, float, float]] = {
     "TPU7x": (1155,) * 3,
 }
 _FIRST_CAPABILITY = {"float16": 7, "bfloat16": 8, "tf32": 8}
-# What JAX, TensorFlow, torch, their GPU libraries and onnxruntime say when an allocation fails.
+# What JAX, TensorFlow, torch, their GPU libraries and onnxruntime say when an allocation fails. The
+# library behind JAX's CPU kernels has no closer word for it than "error".
 _NO_MEMORY = re.compile(
     "out of memory|OOM when|RESOURCE_EXHAUSTED|ResourceExhausted|(can't|cannot|failed to) allocate"
-    "|not enough memory|bad.alloc|ALLOC_FAILED|can't start new thread",
+    "|not enough memory|bad.alloc|ALLOC_FAILED|can't start new thread|YNNPACK operation failed: error",
     re.IGNORECASE,
 )
 
