@@ -13,7 +13,7 @@ from keras_vit import checkpoints
 from keras_vit.checkpoints import keras_file
 from keras_vit.checkpoints.reading import read_for
 from keras_vit.checks import check_choice
-from keras_vit.config import VARIANTS, variant_of
+from keras_vit.config import VARIANTS, ViTConfig, variant_of
 from keras_vit.models import Checkpoint, metadata_of, snapshot
 from keras_vit.models.constructors import Classes, ModelArguments, construct
 from keras_vit.models.graph.lookup import policy_of
@@ -100,10 +100,19 @@ def _read(source: Source, arguments: ModelArguments) -> Checkpoint:
     return snapshot(keras_file.load(path, compile=False)) if path else read_for(source, arguments)
 
 
+def _made_for_embedding(checkpoint: Checkpoint) -> bool:
+    """DINO's and MAE's structure is the plain ViT's; that of their successors shows what they are."""
+    config = checkpoint.config
+    return checkpoint.self_supervised or (
+        isinstance(config, ViTConfig)
+        and (config.layer_scale is not None or config.embedding_norm or config.pooling == "map")
+    )
+
+
 def _from_checkpoint(checkpoint: Checkpoint, what: str, arguments: ModelArguments) -> keras.Model:
     model = construct(checkpoint, **arguments)
     metadata = metadata_of(model)
-    if metadata.options.include_top and not metadata.config.classes:
+    if metadata.options.include_top and not metadata.config.classes and not _made_for_embedding(checkpoint):
         warnings.warn(
             f"{what} has no usable head, so the model outputs features, "
             f"(batch, {metadata.config.feature_width}). Pass classes= for a new head, or include_top=False "

@@ -226,6 +226,7 @@ class ViTConfig(_ClassifierConfig):
         normalize_features: Scale what the head sees to length 1, as a zero-shot head needs.
         position_grid: Rows and columns of the learned table, which each call then resizes to the image's.
         rope_base: The longest period of `positions="rope"`, in half sides of the image.
+        final_norm: The layer norm behind the last block, which transformers' CLIP classifier skips.
     """
 
     family: ClassVar[str] = "vit"
@@ -258,6 +259,7 @@ class ViTConfig(_ClassifierConfig):
     normalize_features: bool = added(False, "task")
     position_grid: tuple[int, int] | None = added(None, "option")
     rope_base: float = added(100.0, "numerics")
+    final_norm: bool = added(True, "option")
 
     def __post_init__(self) -> None:
         super().__post_init__()

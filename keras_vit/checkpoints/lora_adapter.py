@@ -16,6 +16,7 @@ from keras_vit.checkpoints.errors import brief, some
 from keras_vit.checkpoints.formats import transformers
 from keras_vit.checkpoints.formats.content import Content
 from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.formats.transformers_families import name_in_files
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -122,7 +123,7 @@ def merge(base: Content, settings: Settings, adapter: Tensors) -> Content:
                 tensor
             )
         else:
-            saved[transformers.name_in_files(name)] = tensor
+            saved[name_in_files(name)] = tensor
     if not layers:
         raise ValueError(
             f"the adapter has no LoRA layers, only {some(list(saved)) or 'nothing'}. {_MERGE_IT}"
@@ -136,7 +137,7 @@ def merge(base: Content, settings: Settings, adapter: Tensors) -> Content:
 
     alpha_of, stabilised = _alphas(settings), settings.get("use_rslora", bool, False)
     for layer, parts in layers.items():
-        stored = transformers.name_in_files(f"{layer}.").removesuffix(".")
+        stored = name_in_files(f"{layer}.").removesuffix(".")
         tensors |= _merged_layer(tensors, stored, parts, alpha_of(layer), stabilised)
     return dataclasses.replace(
         base, tensors=tensors, classes=next((each.shape[0] for each in weights.values()), None)

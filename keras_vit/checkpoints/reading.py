@@ -34,6 +34,7 @@ from keras_vit.checkpoints.unwrapping import unwrap
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import variant_of
 from keras_vit.labels import imagenet_names
+from keras_vit.metadata import Provenance
 from keras_vit.models import Checkpoint
 from keras_vit.models.adapt import adapt, backbone_config
 from keras_vit.models.constructors import ModelArguments
@@ -102,6 +103,23 @@ def _open_path(path: Path) -> Content:
     if is_adapter or path.name in (CONFIG, ADAPTER_CONFIG):
         return _open_with_adapter(Folder(path.parent))
     return open_folder(Folder(path.parent), path)
+
+
+def reopen(provenance: Provenance) -> tuple[Content, Folder]:
+    """All that a checkpoint's source holds, such as a text tower or a decoder, and the folder of its files.
+
+    No values are read, and a repository is opened at the commit that the checkpoint came from.
+    """
+    source = provenance.source
+    if provenance.revision:
+        folder = HubRepository(
+            source, provenance.revision, {WEIGHTS: provenance.sha256} if provenance.sha256 else None
+        )
+        return _open_with_adapter(folder), folder
+    if "://" in source:
+        return open_file(path := download(source, provenance.sha256)), Folder(path.parent)
+    path = Path(source).expanduser()
+    return _open_path(path), Folder(path if path.is_dir() else path.parent)
 
 
 def _from(checkpoint: Checkpoint, **fields: Any) -> Checkpoint:
@@ -191,7 +209,8 @@ def read(
         key: Which model to read from a PyTorch file that holds several, such as `"teacher"`.
         heads: The number of attention heads, for a file that has no config.
         pooling: What the head reads, where the file cannot tell: `"avg"` or `"first"` for big_vision's
-            `pool_type` `"gap"` or `"0"`; `"token"` or `"pooler"` for your own head on a `ViTModel`.
+            `pool_type` `"gap"` or `"0"`; `"token"` or `"pooler"` for your own head on a `ViTModel`;
+            `"avg"` or `"pooler"` for one on CLIP or SigLIP.
 
     Example:
         read("google/vit-base-patch16-224").config.classes  # 1000
@@ -202,8 +221,9 @@ def read(
     checkpoint = _read(source, Request(head=include_top, key=key, heads=heads, pooling=pooling))
     if not include_top:
         checkpoint = adapt(checkpoint, backbone_config(checkpoint.config))
-    for name, given in (("heads", heads), ("pooling", "token" if pooling == "pooler" else pooling)):
-        if given is not None and (found := getattr(checkpoint.config, name, None)) != given:
+    for name, given in (("heads", heads), ("pooling", pooling)):
+        found = getattr(checkpoint.config, name, None)
+        if given not in (None, found) and not (given == "pooler" and found in ("token", "map")):
             raise CheckpointError(f"{source} settles its own {name}, as {found!r}; leave out {name}=.")
     return checkpoint
 

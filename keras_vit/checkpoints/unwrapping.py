@@ -192,11 +192,13 @@ def unwrap(content: Content, namings: Iterable[Naming]) -> tuple[Content, Naming
     prefix = _choose(list(models), tensors)
     naming = models.pop(prefix)
     inner, around = _split(tensors, prefix, list(models))
+    inner = {name: tensor for name, tensor in inner.items() if not name.startswith(naming.unused)}
 
     own = {
         name: tensor
         for name, tensor in inner.items()
-        if _HEAD.match(name) or (_is_weight(name) and not name.startswith(naming.body))
+        if (_HEAD.match(name) or (_is_weight(name) and not name.startswith(naming.body)))
+        and not name.startswith(naming.kept)
     }
     body = {name: tensor for name, tensor in inner.items() if name not in own}
     if not content.request.head:

@@ -38,6 +38,8 @@ from keras_vit.models import Checkpoint, snapshot
 
 # A format that loses one of these, or a field of the role "numerics", still holds the weights.
 _MEANING_OF_OUTPUTS = {"multi_label", "regression"}
+# A writer may fold these into other weights; one that does not finds no place for their tensors.
+_FOLDABLE = {"position_grid", "projection_width"}
 # Stands for a field that has no effect beside the others.
 _MOOT = object()
 _NOT_A_STEMS = {"image_size", "channels", "classes", "multi_label", "pool_pads_with_zeros"}
@@ -58,8 +60,11 @@ def _fields(config: Config) -> dict[str, Any]:
         }
     if isinstance(config, ViTConfig):
         fields["class_token"] = config.has_class_token
+        fields["position_grid"] = config.position_grid or config.grid
         if not config.positions.startswith("learned"):
             fields["position_resize"] = _MOOT
+        if config.swiglu and config.pooling != "map":
+            fields["gelu"] = _MOOT
         if stem := fields.pop("stem"):
             fields |= {
                 f"stem.{name}": value for name, value in _fields(stem).items() if name not in _NOT_A_STEMS
@@ -70,7 +75,7 @@ def _fields(config: Config) -> dict[str, Any]:
 def _dispensable(config: Config) -> set[str]:
     stem = getattr(config, "stem", None)
     of_stem = (f"stem.{name}" for name in (_dispensable(stem) if stem else ()))
-    return {*names_with_role(config, "numerics"), *_MEANING_OF_OUTPUTS, *of_stem}
+    return {*names_with_role(config, "numerics"), *_MEANING_OF_OUTPUTS, *_FOLDABLE, *of_stem}
 
 
 def _preprocessing(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -104,6 +104,8 @@ def encoder(
 def head(z: Tensor, merged: Tensors, config: ViTConfig, metadata: Metadata, dtype: Any) -> Tensor:
     """Equation 4: y = LN(z)[0], or another pooling, and the classifier on it."""
     norm = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, dtype=dtype, name="encoder_norm")
+    if not config.final_norm:
+        norm = keras.layers.Identity(dtype=dtype, name="encoder_norm")
     if metadata.options.gives_every_patch:
         return norm(z)
     pool = _pooling_layer(metadata.options.pooling or config.pooling, config, dtype)
@@ -173,7 +175,8 @@ def shapes(config: ViTConfig) -> Shapes:
         found |= norm_shapes("embedding_norm", width)
     for index in range(config.depth):
         found |= nested(f"block_{index}", transformer_block.shapes(config))
-    found |= norm_shapes("encoder_norm", width)
+    if config.final_norm:
+        found |= norm_shapes("encoder_norm", width)
     if config.pooling == "map":
         found |= nested("pooling", pooling.attention_pooling_shapes(config))
     for name, kernel in _dense_layers(config).items():

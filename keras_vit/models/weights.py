@@ -20,13 +20,18 @@ from keras_vit.tensors import to_numpy
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A config and its float32 arrays, named as `weight_shapes` names them. `arrays` may read on demand."""
+    """A config and its float32 arrays, named as `weight_shapes` names them. `arrays` may read on demand.
+
+    Attributes:
+        self_supervised: The weights were trained without a head, so none is missing.
+    """
 
     config: Config
     arrays: Mapping[str, np.ndarray]
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     class_names: tuple[str, ...] | None = None
     provenance: Provenance = field(default_factory=Provenance)
+    self_supervised: bool = False
 
 
 class LazyArrays(Mapping[str, np.ndarray]):

@@ -162,7 +162,7 @@ def test_archives_that_claim_absurd_sizes(tmp_path, monkeypatch):
         ("transformers", VIT, dict(num_channels=10**9), "input channels"),
         ("transformers", VIT, dict(id2label=None, num_labels=10**12), "wrong shape: classifier"),
         ("transformers", VIT, dict(hidden_size="768"), "hidden_size='768', and it must be a whole number"),
-        ("transformers", VIT, dict(model_type="dinov2"), "a 'dinov2' model"),
+        ("transformers", VIT, dict(model_type="swin"), "a 'swin' model"),
         ("transformers", BIT, dict(depths=[10**6, 1]), "ResNet units"),
         ("timm", VIT, dict(model_args={"depth": 10**6}), "claims 1,000,000 layers"),
         ("timm", VIT, dict(architecture="resnet50"), "timm's 'resnet50'"),

@@ -38,9 +38,6 @@ def test_b16_goes_through_every_format_bit_for_bit(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("source", "kind"), [("facebook/dinov2-small", "dinov2"), ("microsoft/resnet-50", "resnet")]
-)
-def test_other_architectures_are_refused(source, kind):
-    with pytest.raises(CheckpointError, match=f"Cannot read {source}: it is a '{kind}' model"):
-        read(source)
+def test_other_architectures_are_refused():
+    with pytest.raises(CheckpointError, match="Cannot read microsoft/resnet-50: it is a 'resnet' model"):
+        read("microsoft/resnet-50")

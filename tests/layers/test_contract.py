@@ -98,7 +98,7 @@ OPTIONS = [
     (TINY_VIT, dict(distillation_token=True, layer_scale=0.1, image_size=(19, 13), drop_edge=True)),
     (TINY_VIT, dict(registers=2, swiglu=True, positions="rope", pooling="token_avg", projection_width=8)),
     (TINY_VIT, dict(embedding_norm=True, position_grid=(3, 5), gelu="quick", normalize_features=True)),
-    (TINY_VIT, dict(stem_output=(8, 8, 3))),
+    (TINY_VIT, dict(stem_output=(8, 8, 3), final_norm=False)),
     (TINY_VIT, dict(stem=TINY_HYBRID.stem, patch_size=1)),
     (TINY_BIT, dict(units=(1, 2), width_factor=0.25, root_width=8, groups=4, max_pooling=True)),
     (TINY_BIT, dict(preactivation=False, image_size=(40, 48))),

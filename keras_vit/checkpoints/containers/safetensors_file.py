@@ -63,7 +63,10 @@ def safetensors_metadata(path: Path) -> dict[str, str]:
 
 
 def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
-    arrays = {name: np.ascontiguousarray(tensor.read()) for name, tensor in tensors.items()}
+    arrays = {
+        name: np.ascontiguousarray(tensor.read()) if tensor.size else np.zeros(tensor.shape, np.float32)
+        for name, tensor in tensors.items()
+    }
     # The library's own file is private to its owner; a file made here first shows the user's umask.
     path.touch()
     mode = path.stat().st_mode

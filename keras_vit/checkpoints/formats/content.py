@@ -59,6 +59,8 @@ class Naming:
         head: The layers of the library's own head, the classifier first.
         body: What the backbone's names start with, if they share a prefix.
         convolutional: The classifier is a 1x1 convolution.
+        kept: Prefixes of layers that look like a head but belong to the model's embedding.
+        unused: Prefixes of what no image passes through, such as a text tower.
     """
 
     signature: str
@@ -66,3 +68,5 @@ class Naming:
     head: tuple[str, ...]
     body: str = ""
     convolutional: bool = False
+    kept: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()

@@ -14,6 +14,16 @@ TORCH_RESNET: dict[str, Any] = dict(norm_epsilon=1e-5, kernel_epsilon=1e-8, kern
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 GOOGLE = Preprocessing(antialias=False)
+# As transformers' processors have them. SQUASHED is MAE's and DINOv3's.
+SQUASHED = Preprocessing(mean=IMAGENET_MEAN, std=IMAGENET_STD)
+DINO = dataclasses.replace(SQUASHED, keep_aspect=True, crop_fraction=0.875, interpolation="bicubic")
+SIGLIP = Preprocessing(interpolation="bicubic")
+CLIP = Preprocessing(
+    mean=(0.48145466, 0.4578275, 0.40821073),
+    std=(0.26862954, 0.26130258, 0.27577711),
+    keep_aspect=True,
+    interpolation="bicubic",
+)
 
 
 def crop_fraction(size: int, resized: int) -> float:

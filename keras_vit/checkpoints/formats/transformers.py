@@ -1,12 +1,13 @@
-"""Hugging Face transformers: ViT, DeiT and BiT, as base models or classifiers."""
+"""Hugging Face transformers: its ViT families and BiT, as base models or classifiers."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
+import math
 import re
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed, under
 from keras_vit.checkpoints.errors import brief
+from keras_vit.checkpoints.formats import transformers_families as families
 from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, Content, Naming
 from keras_vit.checkpoints.formats.conventions import TORCH_RESNET
 from keras_vit.checkpoints.formats.infer_config import (
@@ -28,34 +30,12 @@ from keras_vit.checkpoints.formats.infer_config import (
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
+from keras_vit.checkpoints.formats.transformers_families import FAMILIES, TWO_TOWERS, name_in_files
 from keras_vit.checkpoints.formats.transformers_processor import read_processor, write_processor
 from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
-from keras_vit.models import Checkpoint
+from keras_vit.models import Checkpoint, weight_shapes
 from keras_vit.models.adapt import adapt
 
-_EMBEDDINGS = {
-    "patch_embedding": "embeddings.patch_embeddings.projection",
-    "class_token/token": "embeddings.cls_token",
-    "distillation_token/token": "embeddings.distillation_token",
-    "position_embedding/table": "embeddings.position_embeddings",
-    "encoder_norm": "layernorm",
-    "pre_logits/dense": "pooler.dense",
-}
-# The names in files, and those of `state_dict()` since transformers 5.
-_BLOCK = {
-    "attention_norm": ("layernorm_before", "layernorm_before"),
-    "attention/query": ("attention.attention.query", "attention.q_proj"),
-    "attention/key": ("attention.attention.key", "attention.k_proj"),
-    "attention/value": ("attention.attention.value", "attention.v_proj"),
-    "attention/out": ("attention.output.dense", "attention.o_proj"),
-    "mlp_norm": ("layernorm_after", "layernorm_after"),
-    "mlp/hidden": ("intermediate.dense", "mlp.fc1"),
-    "mlp/out": ("output.dense", "mlp.fc2"),
-}
-_VIT = _EMBEDDINGS | {
-    f"block_{{i}}/{ours}": f"encoder.layer.{{i}}.{old}" for ours, (old, _) in _BLOCK.items()
-}
-_NEW_VIT = _EMBEDDINGS | {f"block_{{i}}/{ours}": f"layers.{{i}}.{new}" for ours, (_, new) in _BLOCK.items()}
 _UNIT = "encoder.stages.{s}.layers.{u}"
 _BIT = {
     "root/conv": "embedder.convolution",
@@ -64,98 +44,108 @@ _BIT = {
     "stage_{s}_unit_{u}/projection": f"{_UNIT}.downsample.conv",
     "final_norm": "norm",
 }
-_HEADS = {
-    "vit": {"head/dense": "classifier"},
-    "deit": {"head/dense": "cls_classifier", "distillation_head/dense": "distillation_classifier"},
-    "bit": {"head/dense": "classifier.1"},
-}
-_CLASSES = {
-    "vit": ("ViTModel", "ViTForImageClassification"),
-    "deit": ("DeiTModel", "DeiTForImageClassificationWithTeacher"),
-    "bit": ("BitModel", "BitForImageClassification"),
-}
-_GELU = {"gelu": "exact", "gelu_python": "exact"} | dict.fromkeys(
-    ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"), "tanh"
-)
-_NUMERICS: dict[str, Any] = dict(gelu="exact", norm_epsilon=1e-12, position_resize="bicubic")
 _MULTI_LABEL = "multi_label_classification"
-
+# Our note in a DINOv2 classifier's config: its head reads only this half of its input.
+_HALF = "keras_vit_pooling"
 
 _PATCHES = "embeddings.patch_embeddings.projection.weight"
+_TOWER_PATCHES, _DINOV3_PATCHES = "embeddings.patch_embedding.weight", "embeddings.patch_embeddings.weight"
 _VIT_HEADS = ("classifier", "cls_classifier", "distillation_classifier")
+_TEXT = ("text_model.", "text_projection.", "logit_scale", "logit_bias")
 NAMINGS = (
-    *(Naming(body + _PATCHES, body + _PATCHES, _VIT_HEADS, body) for body in ("vit.", "deit.", "")),
+    *(
+        Naming(body + _PATCHES, body + _PATCHES, _VIT_HEADS, body, unused=("decoder.decoder_",))
+        for body in ("vit.", "deit.", "dinov2.", "dinov2_with_registers.", "")
+    ),
+    Naming(_DINOV3_PATCHES, _DINOV3_PATCHES, ("classifier",)),
+    *(
+        Naming(
+            body + _TOWER_PATCHES,
+            body + _TOWER_PATCHES,
+            ("classifier",),
+            body,
+            kept=(
+                "visual_projection.",
+                *(f"head.{part}" for part in ("probe", "attention.", "layernorm.", "mlp.")),
+            ),
+            unused=(*_TEXT, f"{body}embeddings.position_ids"),
+        )
+        for body in ("vision_model.", "")
+    ),
     *(
         Naming(f"{body}embedder.convolution.weight", f"{body}norm.weight", ("classifier.1",), body)
         for body in ("bit.", "")
     ),
 )
-_BODY = re.compile(r"(vit|deit|bit)\.")
+_BODY = re.compile(r"(vit|deit|bit|dinov2|dinov2_with_registers|vision_model)\.")
+# The first of these that a file has shows its family.
+_MARKS = {
+    "embedder.convolution.weight": "bit",
+    "embeddings.distillation_token": "deit",
+    _DINOV3_PATCHES: "dinov3_vit",
+    "embeddings.register_tokens": "dinov2_with_registers",
+    "encoder.layer.0.layer_scale1.lambda1": "dinov2",
+    _PATCHES: "vit",
+    "embeddings.class_embedding": "clip",
+    _TOWER_PATCHES: "siglip",
+}
 
 
-def _table(model_type: str, body: str, new_names: bool = False) -> Table:
+def _table(kind: str, body: str, swiglu: dict[str, str] | None = None) -> Table:
     """A classifier keeps its backbone under `body`."""
-    names = _BIT if model_type == "bit" else _NEW_VIT if new_names else _VIT
-    names = {ours: body + theirs for ours, theirs in names.items()} | _HEADS[model_type]
-    return Table(names, TORCH_SUFFIXES, outputs_first=True)
+    names = _BIT if kind == "bit" else families.names_of(kind, swiglu)
+    head = {"head/dense": "classifier.1"} if kind == "bit" else FAMILIES[kind].head
+    flat = {
+        "position_embedding/table": lambda shape, _: shape[1:],
+        "class_token/*": lambda shape, _: shape[2:],
+    }
+    names = {ours: body + theirs for ours, theirs in names.items()} | head
+    return Table(names, TORCH_SUFFIXES, outputs_first=True, reshapes=flat if kind in TWO_TOWERS else {})
 
 
 def _body_of(tensors: Tensors) -> str:
     return next((found[0] for name in tensors if (found := _BODY.match(name))), "")
 
 
-def name_in_files(name: str) -> str:
-    """A name of `state_dict()` since transformers 5 as files spell it; any other name as it is."""
-    if found := re.match(r"((?:vit\.|deit\.)?)layers\.(\d+)\.(.*)", name):
-        for old, new in _BLOCK.values():
-            if found[3].startswith(f"{new}."):
-                return f"{found[1]}encoder.layer.{found[2]}.{old}{found[3].removeprefix(new)}"
-    return name
+def _zeros(shape: tuple[int, ...]) -> Tensor:
+    return computed(shape, functools.partial(np.zeros, shape, np.float32))
 
 
 def as_base_of(adapter: Tensors, tensors: Tensors) -> Tensors:
     """What `from_pretrained` keeps of a file for the class that an adapter was trained on."""
     tensors = {name_in_files(name): tensor for name, tensor in tensors.items()}
     have, wanted = _body_of(tensors), _body_of(adapter)
-    if have == wanted or _model_type_of(tensors) is None:
+    if have == wanted or _kind_of(tensors) is None:
         return tensors
     body = under(have, tensors)
-    if not wanted and not any(name.startswith(("embed", "encoder.", "layers.")) for name in adapter):
+    if not wanted and not any(
+        name.startswith(("embed", "encoder.", "layers.", "layer.")) for name in adapter
+    ):
         return tensors
     return {
         wanted + name: tensor for name, tensor in body.items() if not name.startswith("pooler.") or not wanted
     }
 
 
-def _model_type_of(tensors: Tensors) -> str | None:
-    marks = {
-        "bit": "embedder.convolution.weight",
-        "deit": "embeddings.distillation_token",
-        "vit": "embeddings.patch_embeddings.projection.weight",
-    }
+def _kind_of(tensors: Tensors) -> str | None:
     body = _body_of(tensors)
-    return next((kind for kind, mark in marks.items() if body + mark in tensors), None)
+    return next((kind for mark, kind in _MARKS.items() if body + mark in tensors), None)
 
 
-def _vit_config(settings: Settings, distilled: bool) -> ViTConfig:
-    image_size, patch_size = settings.pair("image_size", (224, 224)), settings.square("patch_size", 16)
-    return ViTConfig(
-        image_size=image_size,
-        drop_edge=has_edge(image_size, patch_size),
-        channels=settings.count("num_channels", 3),
-        patch_size=patch_size,
-        width=settings.count("hidden_size", 768),
-        depth=settings.count("num_hidden_layers", 12),
-        heads=settings.count("num_attention_heads", 12),
-        mlp_width=settings.count("intermediate_size", 3072),
-        qkv_bias=settings.get("qkv_bias", bool, True),
-        distillation_token=distilled,
-        gelu=settings.choice("hidden_act", _GELU, "gelu"),
-        norm_epsilon=settings.get("layer_norm_eps", float, _NUMERICS["norm_epsilon"]),
-        position_resize=_NUMERICS["position_resize"],
-        dropout_rate=settings.get("hidden_dropout_prob", float, 0.0),
-        attention_dropout_rate=settings.get("attention_probs_dropout_prob", float, 0.0),
-    )
+def _kind_in(settings: Settings) -> str:
+    model_type = settings.get("model_type", str)
+    kind = re.sub(r"^(siglip2?|clip)_vision_model$", r"\1", model_type)
+    if kind == "siglip2":
+        raise ValueError(
+            f"it is a {model_type!r} model, a NaFlex SigLIP 2, which gives each image its own number of "
+            "patches and is not supported. Choose one of fixed size, such as google/siglip2-base-patch16-224."
+        )
+    if kind not in (known := (*FAMILIES, "bit")):
+        raise ValueError(
+            f"it is a {model_type[:80]!r} model, and of transformers' architectures only "
+            f"{', '.join(map(repr, known))} are supported. Choose a checkpoint of one of those."
+        )
+    return kind
 
 
 def _bit_config(settings: Settings) -> ResNetConfig:
@@ -188,22 +178,10 @@ def _bit_config(settings: Settings) -> ResNetConfig:
     )
 
 
-_DESCRIBERS: dict[str, Callable[[Settings], Config]] = {
-    "vit": functools.partial(_vit_config, distilled=False),
-    "deit": functools.partial(_vit_config, distilled=True),
-    "bit": _bit_config,
-}
-
-
 def describe(settings: Settings) -> Config:
     """The model of a `config.json`, whose head is yet to be decided by the tensors."""
-    model_type = settings.get("model_type", str)
-    if model_type not in _HEADS:
-        raise ValueError(
-            f"it is a {model_type[:80]!r} model, and of transformers' architectures only 'vit', 'deit' and "
-            "'bit' are supported. Choose a checkpoint of one of those."
-        )
-    config = _DESCRIBERS[model_type](settings)
+    kind = _kind_in(settings)
+    config = _bit_config(settings) if kind == "bit" else families.vit_config(settings, kind)
     limits.check_config(config)
     return config
 
@@ -244,8 +222,7 @@ def _as_two_heads(name: str, tensor: Tensor) -> Tensors:
     """One classifier on DeiT's class token is exactly the average of twice that head and a zero head."""
     leaf = name.removeprefix("classifier.")
     doubled = dataclasses.replace(computed(tensor.shape, lambda: 2 * tensor.read()), dtype=tensor.dtype)
-    zero = computed(tensor.shape, lambda: np.zeros(tensor.shape, np.float32))
-    return {f"cls_classifier.{leaf}": doubled, f"distillation_classifier.{leaf}": zero}
+    return {f"cls_classifier.{leaf}": doubled, f"distillation_classifier.{leaf}": _zeros(tensor.shape)}
 
 
 def _with_two_heads(tensors: Tensors) -> Tensors:
@@ -256,13 +233,33 @@ def _with_two_heads(tensors: Tensors) -> Tensors:
     return result
 
 
-def _used_tensors(content: Content, model_type: str, has_head: bool) -> Tensors:
-    """Without a pooler that nothing reads, and with DeiT's two heads."""
+def _is_classifier(content: Content) -> bool:
+    """Whether the config names the library's classifier, even if its head is now left out."""
+    return "ForImageClassification" in str(content.config and content.config.values.get("architectures"))
+
+
+def _averages(content: Content, has_head: bool) -> bool:
+    """Whether a CLIP or SigLIP is read as their classifiers are: by the mean of the patches."""
+    pooling = content.request.pooling
+    if has_head and not _is_classifier(content) and pooling not in ("avg", "pooler", "token"):
+        raise ValueError(
+            'it does not show what its head reads. Pass pooling="avg" if it was trained as transformers\' '
+            '...ForImageClassification, or use load_pretrained(checkpoints.read(path, pooling="pooler")) for '
+            "pooler_output."
+        )
+    return _is_classifier(content) or (has_head and pooling == "avg")
+
+
+def _used_tensors(content: Content, kind: str, has_head: bool) -> Tensors:
+    """Under the names in files, without the layers that nothing reads, and with DeiT's two heads."""
     body, pooling = _body_of(content.tensors), content.request.pooling
-    unused = []
-    if f"{body}pooler.dense.weight" in content.tensors:
-        classes = str(content.config.values.get("architectures")) if content.config else ""
-        if has_head and (pooling == "token" or "ForImageClassification" in classes):
+    unused = [f"{body}embeddings.mask_token"]
+    if kind in TWO_TOWERS:
+        unused += ["visual_projection."] * has_head
+        if _averages(content, has_head):
+            unused.append(f"{body}post_layernorm." if kind == "clip" else f"{body}head.")
+    elif f"{body}pooler.dense.weight" in content.tensors:
+        if has_head and (pooling == "token" or _is_classifier(content)):
             unused.append(f"{body}pooler.")
         elif has_head and pooling != "pooler":
             raise ValueError(
@@ -270,15 +267,88 @@ def _used_tensors(content: Content, model_type: str, has_head: bool) -> Tensors:
                 'pooling="token" for last_hidden_state[:, 0], or use '
                 'load_pretrained(checkpoints.read(path, pooling="pooler")) for pooler_output.'
             )
-        elif model_type == "deit" and not has_head:
+        elif kind == "deit" and not has_head:
             unused.append(f"{body}pooler.")
             warnings.warn(
                 "DeiTModel's pooler is left out: DeiT does not train one, and a distilled model has no "
                 "pre_logits.",
                 stacklevel=2,
             )
-    tensors = {name: tensor for name, tensor in content.tensors.items() if not name.startswith(tuple(unused))}
-    return _with_two_heads(tensors) if model_type == "deit" else tensors
+    tensors = {
+        name_in_files(name): tensor
+        for name, tensor in content.tensors.items()
+        if not name.startswith(tuple(unused)) and (tensor.size or not name.endswith("register_tokens"))
+    }
+    return _with_two_heads(tensors) if kind == "deit" else tensors
+
+
+def _inferred(shapes: Shapes, kind: str, heads: int | None) -> Config:
+    """The model of a file that has no config: its family's usual one, at the sizes of its tensors."""
+    if kind == "bit":
+        return infer_bit(shapes, **TORCH_RESNET)
+    usual, size = FAMILIES[kind].usual, None
+    patch_size, _, _, width = shapes.shape("patch_embedding/kernel", 4)
+    if kind in TWO_TOWERS:
+        size = (patch_size * math.isqrt(shapes.shape("position_embedding/table", 2)[0]),) * 2
+    if kind == "dinov3_vit" and width == 1280:
+        heads = heads or 20
+    found = infer_vit(shapes, size, heads=heads)
+    shown = ("image_size", "channels", "patch_size", "width", "depth", "heads", "pre_logits")
+    registers = "register_tokens/tokens"
+    return dataclasses.replace(
+        usual,
+        **{name: getattr(found, name) for name in (*shown, "drop_edge", "classes", "multi_label")},
+        mlp_width=shapes.shape("block_0/mlp/out/kernel", 2)[0],
+        qkv_bias=shapes.has(*(f"block_0/attention/{part}/bias" for part in ("query", "key", "value"))),
+        swiglu=shapes.has("block_0/mlp/gate/kernel"),
+        registers=shapes.shape(registers, 3)[1] if shapes.has(registers) else 0,
+        pooling="avg" if kind == "siglip" and found.pooling != "map" else usual.pooling,
+    )
+
+
+def _ending(content: Content, kind: str, config: ViTConfig, shapes: Shapes) -> dict[str, Any]:
+    """The config fields between the last block and the head."""
+    if kind in TWO_TOWERS and _averages(content, config.classes > 0):
+        return dict(pooling="avg", class_token=kind == "clip", final_norm=kind != "clip")
+    if shapes.has("projection/dense/kernel"):
+        return dict(projection_width=shapes.shape("projection/dense/kernel", 2)[1])
+    if not kind.startswith("dinov2"):
+        return {}
+    # A head of the user's own may read the class token alone.
+    both = (
+        shapes.shape("head/dense/kernel", 2)[0] != config.width if config.classes else _is_classifier(content)
+    )
+    return dict(pooling="token_avg" if both else "token", position_grid=config.grid)
+
+
+def _absent_biases(settings: Settings | None, kind: str, config: Config, table: Table) -> Tensors:
+    """Zeros for the biases that we have and the family, or this member of it, lacks."""
+    absent = ["patch_embedding"] if kind == "clip" else []
+    for layer, key in FAMILIES[kind].optional_biases.items():
+        absent += [layer] if settings is None or not families.has_bias(settings, key) else []
+    endings = tuple(f"{layer}/bias" for layer in absent)
+    shapes = weight_shapes(config).items()
+    return {str(table.stored_name(name)): _zeros(shape) for name, shape in shapes if name.endswith(endings)}
+
+
+def _halved(checkpoint: Checkpoint, pooling: str | None) -> Checkpoint:
+    """Undoes `_as_dinov2_classifier`, unless the other half has been trained since."""
+    config = checkpoint.config
+    if pooling not in ("token", "avg") or not isinstance(config, ViTConfig):
+        return checkpoint
+    if config.pooling != "token_avg":
+        return checkpoint
+    halved = dataclasses.replace(config, pooling=pooling, class_token=True)  # type: ignore[arg-type]
+    if not config.classes:
+        return dataclasses.replace(checkpoint, config=halved)
+    used, other = np.split(checkpoint.arrays["head/dense/kernel"], 2)[:: 1 if pooling == "token" else -1]
+    return checkpoint if other.any() else _changed(checkpoint, halved, {"head/dense/kernel": used})
+
+
+def _changed(checkpoint: Checkpoint, config: Config, arrays: dict[str, np.ndarray]) -> Checkpoint:
+    return dataclasses.replace(
+        checkpoint, config=config, arrays=collections.ChainMap(arrays, checkpoint.arrays)
+    )  # type: ignore[arg-type]
 
 
 def _at_size(checkpoint: Checkpoint, size: tuple[int, int], keep_positions: bool) -> Checkpoint:
@@ -289,13 +359,14 @@ def _at_size(checkpoint: Checkpoint, size: tuple[int, int], keep_positions: bool
     changes: dict[str, Any] = {"image_size": size}
     if isinstance(config, ViTConfig):
         stated = f"{PREPROCESSOR} gives images of {size} and {CONFIG} has {config.image_size}."
-        if config.grid[0] != config.grid[1] or min(size) < config.patch_size:
+        any_size = config.position_grid is not None or config.positions == "rope"
+        if (config.grid[0] != config.grid[1] and not any_size) or min(size) < config.patch_size:
             warnings.warn(f"{stated} transformers cannot run that; the config's size is used.", stacklevel=2)
             return checkpoint
         changes["drop_edge"] = config.drop_edge or has_edge(size, config.patch_size)
-        if keep_positions:
+        if keep_positions and not any_size:
             del changes["image_size"]
-        else:
+        elif not any_size:
             warnings.warn(
                 f"{stated} The positions are resized to the former, as interpolate_pos_encoding=True does; "
                 "input_shape= chooses another size.",
@@ -309,11 +380,13 @@ def _at_size(checkpoint: Checkpoint, size: tuple[int, int], keep_positions: bool
 def read(content: Content) -> Checkpoint:
     settings = content.config
     config = describe(settings) if settings else None
-    model_type = settings.get("model_type", str) if settings else _model_type_of(content.tensors)
-    assert model_type is not None
+    kind = _kind_in(settings) if settings else _kind_of(content.tensors)
+    assert kind is not None
     has_head = any(name.startswith(_VIT_HEADS) for name in content.tensors)
-    tensors, body = _used_tensors(content, model_type, has_head), _body_of(content.tensors)
-    table = _table(model_type, body, any(name.startswith(f"{body}layers.") for name in tensors))
+    tensors = _used_tensors(content, kind, has_head)
+    gates = (families.FUSED_SWIGLU, families.SPLIT_SWIGLU)
+    swiglu = next((each for each in gates if any(each["mlp/gate"] in name for name in tensors)), None)
+    table = _table(kind, _body_of(tensors), swiglu)
     shapes, class_names = Shapes(table, tensors), None
 
     if settings and config:
@@ -322,55 +395,38 @@ def read(content: Content) -> Checkpoint:
             settings.require(pooler_act="tanh")
             head["pre_logits"] = True
         config = dataclasses.replace(config, **head)
-    elif model_type == "bit":
-        config = infer_bit(shapes, **TORCH_RESNET)
     else:
-        config = infer_vit(shapes, heads=content.request.heads, **_NUMERICS)
-        config = dataclasses.replace(config, pooling="token", class_token=None, positions="learned")
+        config = _inferred(shapes, kind, content.request.heads)
+    usual = Preprocessing()
+    if isinstance(config, ViTConfig):
+        config = dataclasses.replace(config, **_ending(content, kind, config, shapes))
+        tensors = _absent_biases(settings, kind, config, table) | tensors
+        usual = FAMILIES[kind].preprocessing.for_channels(config.channels)
 
-    checkpoint = Checkpoint(config, table.read(config, tensors), Preprocessing(), class_names)
+    arrays = table.read(config, tensors)
+    checkpoint = Checkpoint(config, arrays, usual, class_names, self_supervised=kind in ("vit_mae", "siglip"))
     if settings is None:
         warn_of_assumptions(f"The checkpoint has no {CONFIG} of transformers' beside it", checkpoint)
-    elif content.preprocessor is None:
+        return checkpoint
+    checkpoint = _halved(checkpoint, settings.get(_HALF, str))
+    if content.preprocessor is None:
         warnings.warn(
-            f"The checkpoint has no {PREPROCESSOR} beside it. Assuming images squashed to "
-            f"{config.image_size[0]}x{config.image_size[1]} with mean and deviation 0.5.",
+            f"The checkpoint has no {PREPROCESSOR} beside it. Assuming images "
+            f"{'cropped' if usual.keep_aspect else 'squashed'} to {config.image_size[0]}x"
+            f"{config.image_size[1]}, with mean {usual.mean} and deviation {usual.std}.",
             stacklevel=2,
         )
-    else:
-        preprocessing, size = read_processor(content.preprocessor, model_type, config)
-        checkpoint = dataclasses.replace(checkpoint, preprocessing=preprocessing)
-        return _at_size(checkpoint, size, content.request.stored_size)
-    return checkpoint
-
-
-def _vit_settings(config: ViTConfig) -> dict[str, Any]:
-    if config.stem:
-        raise ValueError("transformers has no hybrid model.")
-    if config.pre_logits and config.classes:
-        raise ValueError("a transformers classifier has no place for pre_logits.")
-    if config.pooling != "token" or config.positions != "learned":
-        raise ValueError('transformers has only pooling="token" and positions="learned".')
-    height, width = config.image_size
-    return {
-        "model_type": "deit" if config.distillation_token else "vit",
-        "image_size": height if height == width else [height, width],
-        "patch_size": config.patch_size,
-        "hidden_size": config.width,
-        "num_hidden_layers": config.depth,
-        "num_attention_heads": config.heads,
-        "intermediate_size": config.mlp_width,
-        "qkv_bias": config.qkv_bias,
-        "hidden_act": "gelu" if config.gelu == "exact" else "gelu_pytorch_tanh",
-        "layer_norm_eps": float(config.norm_epsilon),
-        "hidden_dropout_prob": float(config.dropout_rate),
-        "attention_probs_dropout_prob": float(config.attention_dropout_rate),
-    }
+        return checkpoint
+    preprocessing, size = read_processor(content.preprocessor, kind, config)
+    checkpoint = dataclasses.replace(checkpoint, preprocessing=preprocessing)
+    return _at_size(checkpoint, size, content.request.stored_size)
 
 
 def _bit_settings(config: ResNetConfig) -> dict[str, Any]:
     return {
+        "architectures": ["BitForImageClassification" if config.classes else "BitModel"],
         "model_type": "bit",
+        "num_channels": config.channels,
         "layer_type": "preactivation",
         "embedding_size": config.root_channels,
         "hidden_sizes": [4 * config.inner_width(stage) for stage in range(len(config.units))],
@@ -380,18 +436,55 @@ def _bit_settings(config: ResNetConfig) -> dict[str, Any]:
     }
 
 
-_SETTINGS: dict[str, Callable[[Any], dict[str, Any]]] = {"vit": _vit_settings, "resnet": _bit_settings}
+def _as_dinov2_classifier(checkpoint: Checkpoint, config: ViTConfig) -> Checkpoint:
+    """That head reads the class token beside the mean, so a head on one of them gets zeros for the other."""
+    kernel = checkpoint.arrays["head/dense/kernel"]
+    halves = [kernel, np.zeros_like(kernel)][:: 1 if config.pooling == "token" else -1]
+    config = dataclasses.replace(config, pooling="token_avg", class_token=None, norm_after_pooling=False)
+    return _changed(checkpoint, config, {"head/dense/kernel": np.concatenate(halves)})
+
+
+def _vit_content(checkpoint: Checkpoint, config: ViTConfig) -> tuple[Tensors, dict[str, Any]]:
+    """The tensors and the config, just as the family's class expects them."""
+    kind = families.kind_for(config)
+    family, values = FAMILIES[kind], families.vit_settings(config, kind)
+    body = family.body if config.classes or kind in TWO_TOWERS else ""
+    table = _table(kind, body, families.FUSED_SWIGLU if config.swiglu else None)
+    arrays, dropped, added = checkpoint.arrays, [], {}
+    if kind.startswith("dinov2"):
+        added["embeddings.mask_token"] = _zeros((1, config.width))
+        if config.classes and config.pooling in ("token", "avg"):
+            values[_HALF], checkpoint = config.pooling, _as_dinov2_classifier(checkpoint, config)
+    elif kind == "dinov3_vit":
+        added["embeddings.mask_token"] = _zeros((1, 1, config.width))
+        added["embeddings.register_tokens"] = _zeros((1, 0, config.width))
+        for key in dict.fromkeys(family.optional_biases.values()):
+            endings = tuple(f"{layer}/bias" for layer, its in family.optional_biases.items() if its == key)
+            biases = [name for name in arrays if name.endswith(endings)]
+            values[key] = bool(biases) and (key != "key_bias" or any(arrays[name].any() for name in biases))
+            dropped += [] if values[key] else biases
+    elif kind == "clip":
+        # CLIP has no patch bias, which fine-tuning here moves off zero. The patches' positions can hold it.
+        positions = np.array(arrays["position_embedding/table"])
+        positions[:, config.tokens.positioned :] += arrays["patch_embedding/bias"]
+        checkpoint = _changed(checkpoint, config, {"position_embedding/table": positions})
+        dropped.append("patch_embedding/bias")
+        added["post_layernorm.weight"] = computed((config.width,), lambda: np.ones(config.width, np.float32))
+        added["post_layernorm.bias"] = _zeros((config.width,))
+    tensors = {body + name: tensor for name, tensor in added.items()}
+    tensors |= table.write(checkpoint.config, checkpoint.arrays)
+    for name in dropped:
+        del tensors[str(table.stored_name(name))]
+    return tensors, values
 
 
 def write(checkpoint: Checkpoint) -> Content:
     config = checkpoint.config
-    values = _SETTINGS[config.family](config)
-    model_type = values["model_type"]
-    values = {
-        "architectures": [_CLASSES[model_type][config.classes > 0]],
-        "num_channels": config.channels,
-        **values,
-    }
+    if isinstance(config, ViTConfig):
+        tensors, values = _vit_content(checkpoint, config)
+    else:
+        tensors = _table("bit", "bit." if config.classes else "").write(config, checkpoint.arrays)
+        values = _bit_settings(config)
     if config.classes:
         names = checkpoint.class_names or [f"LABEL_{index}" for index in range(config.classes)]
         values["id2label"] = {str(index): name for index, name in enumerate(names)}
@@ -401,6 +494,5 @@ def write(checkpoint: Checkpoint) -> Content:
         # transformers rejects a single-label problem of one class.
         elif config.multi_label or config.classes > 1:
             values["problem_type"] = _MULTI_LABEL if config.multi_label else "single_label_classification"
-    tensors = _table(model_type, f"{model_type}." if config.classes else "").write(config, checkpoint.arrays)
     preprocessing = checkpoint.preprocessing.for_channels(config.channels)
     return Content(tensors, Settings(CONFIG, values), write_processor(preprocessing, config.image_size))

@@ -10,7 +10,7 @@ from typing import Any
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.errors import brief
 from keras_vit.checkpoints.formats.content import PREPROCESSOR
-from keras_vit.checkpoints.formats.conventions import IMAGENET_MEAN, IMAGENET_STD, crop_fraction
+from keras_vit.checkpoints.formats.conventions import CLIP, IMAGENET_MEAN, IMAGENET_STD, crop_fraction
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.config import Config, Preprocessing
 
@@ -21,11 +21,7 @@ _HAMMING = 5
 # What each processor class assumes for a key that its file leaves out.
 _USUAL = dict(image_mean=0.5, image_std=0.5, size=224, crop_size=224, resample=3, default_to_square=True)
 _SHORT_SIDE = dict(_USUAL, default_to_square=False, do_center_crop=True)
-_CLIP = dict(
-    _SHORT_SIDE,
-    image_mean=[0.48145466, 0.4578275, 0.40821073],
-    image_std=[0.26862954, 0.26130258, 0.27577711],
-)
+_CLIP = dict(_SHORT_SIDE, image_mean=CLIP.mean, image_std=CLIP.std)
 _IMAGENET = dict(image_mean=IMAGENET_MEAN, image_std=IMAGENET_STD)
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "vit": dict(_USUAL, resample=2),
@@ -42,7 +38,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "convnext": dict(_USUAL, size=384, default_to_square=False, crop_pct=0.875),
     "levit": dict(_SHORT_SIDE, **_IMAGENET),
     "poolformer": dict(_SHORT_SIDE, **_IMAGENET, crop_pct=0.9),
+    "dinov3vit": dict(_USUAL, **_IMAGENET, resample=2),
 }
+# The processor that transformers takes for a model whose file names none, where their names differ.
+_PROCESSOR_OF = {"vit_mae": "vit", "dinov2": "bit", "dinov2_with_registers": "bit", "dinov3_vit": "dinov3vit"}
 
 Size = tuple[int, int]
 
@@ -109,10 +108,10 @@ def read_processor(settings: Settings, model_type: str, config: Config) -> tuple
     kind, lost = re.sub(r"(imageprocessor|featureextractor).*", "", name[:200].lower()), []
     if kind not in _DEFAULTS:
         lost += [f"any step that only {brief(name)} has"] if kind not in ("", "auto") else []
-        kind = model_type
+        kind = _PROCESSOR_OF.get(model_type, model_type)
     stated = {key: value for key, value in settings.values.items() if value is not None}
     settings = Settings(settings.name, _DEFAULTS[kind] | stated)
-    lost += [key for key in ("do_pad", "do_flip_channel_order") if settings.get(key, bool)]
+    lost += [key for key in ("do_pad", "do_flip_channel_order", "use_square_size") if settings.get(key, bool)]
 
     resized, keep_aspect, size = _geometry(settings, kind, config.image_size, lost)
     fraction = min(crop_fraction(min(size), max(min(resized), 1)), 1.0)

@@ -83,7 +83,7 @@ def embedding_model(model: keras.Model, layer: str) -> keras.Model:
         raise ValueError(f"The model {model.name!r} has several outputs; name one layer with layer=.")
     # What a new head would see is the class token, which the grid has lost.
     before = steps_of(model)[-2] if isinstance(last, layers.PatchGrid) else None
-    is_grid = isinstance(before, keras.layers.LayerNormalization)
+    is_grid = isinstance(before, keras.layers.LayerNormalization | keras.layers.Identity)
     return _pooled(model, last.input[0] if is_grid else model.outputs[0])
 
 

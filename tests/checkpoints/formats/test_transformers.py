@@ -198,7 +198,7 @@ def test_preprocessing_equals_the_processor_in_both_directions(tmp_path, kind, v
 @pytest.mark.parametrize(
     ("class_name", "changes"),
     [
-        ("ViTModel", dict(hidden_act="quick_gelu")),
+        ("ViTModel", dict(hidden_act="relu")),
         ("ViTModel", dict(pooler_act="relu")),
         ("ViTModel", dict(patch_size=[4, 8])),
         ("BitModel", dict(global_padding="SAME")),
