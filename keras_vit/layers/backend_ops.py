@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 _BACKEND = keras.backend.backend()
@@ -25,6 +26,20 @@ def textbook_forms() -> Iterator[None]:
         _textbook = before
 
 
+def constant(values: Any) -> Any:
+    """A list or an array as a float32 tensor. Keras's own copy would make torch wait for the GPU."""
+    if _BACKEND != "torch" or _textbook or _splits_weights():
+        return ops.convert_to_tensor(np.asarray(values, "float32"))
+    import torch
+
+    on_host = torch.tensor(values) if isinstance(values, list) else torch.from_numpy(values)
+    return on_host.float().to(ops.zeros(()).device, non_blocking=True)
+
+
+def _splits_weights() -> bool:
+    return isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+
+
 def is_plain(dense: keras.layers.Dense, x: Any) -> bool:
     """Whether `x @ dense.kernel + dense.bias` may stand in for `dense(x)`."""
     return not (
@@ -33,10 +48,7 @@ def is_plain(dense: keras.layers.Dense, x: Any) -> bool:
         or dense.activity_regularizer
         or dense.compute_dtype != keras.backend.standardize_dtype(x.dtype)
         or hasattr(x, "placements")
-        or (
-            _BACKEND == "torch"
-            and isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
-        )
+        or (_BACKEND == "torch" and _splits_weights())
     )
 
 

@@ -11,6 +11,7 @@ from keras import ops
 from keras_vit.checks import check_choice, height_and_width, whole_number
 from keras_vit.config import PositionResize, Positions
 from keras_vit.layers import initializers
+from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.base import Composite, Shapes
 from keras_vit.layers.interpolation import interpolation_matrix
 
@@ -102,11 +103,12 @@ class PositionEmbedding(Composite):
         return ops.pad(ops.reshape(patches, (-1, self.width)), ((self.prefix_tokens, 0), (0, 0)))
 
     def _matrix(self, axis: int, size: Any) -> Any:
-        return ops.cast(interpolation_matrix(self.grid[axis], size, self.resize), "float32")
+        matrix = interpolation_matrix(self.grid[axis], size, self.resize)
+        return constant(matrix) if isinstance(size, int) else ops.cast(matrix, "float32")
 
     def _waves(self, size: Any) -> Any:
         frequencies = 10_000.0 ** -np.linspace(0, 1, self.width // 4)
-        angles = ops.outer(ops.cast(ops.arange(size), "float32"), frequencies.astype("float32"))
+        angles = ops.outer(ops.cast(ops.arange(size), "float32"), constant(frequencies))
         return ops.concatenate([ops.sin(angles), ops.cos(angles)], axis=1)
 
     def compute_output_shape(self, tokens_shape: Any, images_shape: Any = None) -> Any:

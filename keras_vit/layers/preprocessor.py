@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_vit.config import ViTConfig
+from keras_vit.layers.backend_ops import constant
 from keras_vit.metadata import Metadata
 
 
@@ -32,8 +32,9 @@ class Preprocessor(keras.layers.Layer):
         images = ops.cast(images, self.compute_dtype)
         if not self.metadata.options.include_preprocessing:
             return images
-        mean, std = np.array(rule.mean), np.array(rule.std)
-        scale, offset = (ops.convert_to_tensor(v.astype("float32")) for v in (1 / (255 * std), -mean / std))
+        # Lists, since torch.compile cannot follow NumPy's arrays here.
+        scale = constant([1 / (255 * std) for std in rule.std])
+        offset = constant([-mean / std for mean, std in zip(rule.mean, rule.std, strict=True)])
         return ops.add(ops.multiply(images, scale), offset)
 
     def compute_output_shape(self, input_shape: Any) -> Any:

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.base import Composite
 from keras_vit.tensors import Tensor
 
@@ -42,9 +43,10 @@ class RotaryPositions(Composite):
 
     def _angles(self, side: Any) -> Tensor:
         cells = side // self.patch_size
-        centres = 2 * (ops.cast(ops.arange(cells), "float32") + 0.5) / ops.cast(cells, "float32") - 1
+        count = cells if isinstance(cells, int) else ops.cast(cells, "float32")
+        centres = 2 * (ops.cast(ops.arange(cells), "float32") + 0.5) / count - 1
         frequencies = 2 * math.pi * self.base ** -np.arange(0, 1, 4 / self.head_width)
-        return ops.outer(centres, frequencies.astype("float32"))
+        return ops.outer(centres, constant(frequencies))
 
     def call(self, images: Tensor) -> Tensor:
         _, height, width, _ = ops.shape(images)

@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_vit.checks import whole_number
+from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.residual import Masks
 from keras_vit.layers.transformer_block import TransformerBlock
 
@@ -27,14 +28,14 @@ def merge_tokens(x: Any, sizes: Any, keys: Any, count: int, prefix_tokens: int) 
     similarity = ops.matmul(keys[:, even], ops.transpose(keys[:, odd], (0, 2, 1)))
     _, evens, odds = similarity.shape
     best = ops.max(similarity, axis=-1)
-    partner = ops.min(_constant(np.arange(odds)) + odds * _flag(similarity < best[:, :, None]), axis=-1)
+    partner = ops.min(constant(np.arange(odds)) + odds * _flag(similarity < best[:, :, None]), axis=-1)
 
-    earlier, kept = _constant(np.tri(evens, k=-1)), evens - count
+    earlier, kept = constant(np.tri(evens, k=-1)), evens - count
     own, other = best[:, :, None], best[:, None, :]
     rank = ops.sum(_flag(other > own) + _flag(ops.equal(other, own)) * earlier, axis=-1)
     stays = _flag(rank >= count)
     place = stays * ops.sum(stays[:, None, :] * earlier, axis=-1) + (1 - stays) * (kept + partner)
-    members = _flag(ops.equal(place[:, None, :], _constant(np.arange(kept + odds)[:, None])))
+    members = _flag(ops.equal(place[:, None, :], constant(np.arange(kept + odds)[:, None])))
 
     members = members * sizes[:, None, even]
     odd_sizes = ops.pad(sizes[:, odd], ((0, 0), (kept, 0)))
@@ -52,10 +53,6 @@ def merge_tokens(x: Any, sizes: Any, keys: Any, count: int, prefix_tokens: int) 
 
 def _flag(condition: Any) -> Any:
     return ops.cast(condition, "float32")
-
-
-def _constant(array: np.ndarray) -> Any:
-    return ops.convert_to_tensor(array.astype("float32"))
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")

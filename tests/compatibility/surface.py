@@ -12,6 +12,7 @@ from pathlib import Path
 
 import keras_vit as kv
 from keras_vit.training import feeding
+from keras_vit_cli.data_flags import TEXT_OPTIONS
 from keras_vit_cli.main import build_parser
 
 
@@ -63,7 +64,9 @@ def _flags():
     script = ast.parse((Path(__file__).parents[2] / "examples/train_tpu.py").read_text())
     for node in ast.walk(script):
         if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("flags.DEFINE_"):
-            yield f"train_tpu.py --{node.args[0].value} = {ast.unparse(node.args[1])}"
+            # The readers' options are defined in a loop.
+            for name in [node.args[0].value] if isinstance(node.args[0], ast.Constant) else TEXT_OPTIONS:
+                yield f"train_tpu.py --{name} = {ast.unparse(node.args[1])}"
 
 
 def lines():

@@ -117,3 +117,18 @@ def test_xla_is_on_for_all_but_tiny_vits(tmp_path):
     assert large.jit_compile and not randomized(TINY_VIT).jit_compile
     large.save(tmp_path / "large.keras")
     assert kv.load_pretrained(tmp_path / "large.keras").jit_compile
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("positions", ["sincos2d", "rope"])
+def test_a_step_on_torch_sends_nothing_to_the_device_that_it_would_wait_for(positions, monkeypatch):
+    import torch
+
+    model = randomized(dataclasses.replace(TINY_VIT, positions=positions), classifier_activation=None)
+    loss, images, targets = kv.training.SoftmaxCrossEntropy(), torch.tensor(X), torch.eye(2, 5)
+    weights, as_tensor = torch.tensor([0.5, 2.0]), torch.as_tensor
+    expected = keras.losses.Loss.__call__(loss, targets, model(images), weights)
+    monkeypatch.setattr(
+        torch, "as_tensor", lambda x, **kw: as_tensor(x, **kw) if torch.is_tensor(x) else pytest.fail(repr(x))
+    )
+    assert torch.equal(loss(targets, model(images, training=True), weights), expected)

@@ -16,6 +16,17 @@ class _CrossEntropy(keras.losses.Loss):
         super().__init__(**kwargs)
         self.label_smoothing = label_smoothing
 
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        # Keras copies the batch's size to the GPU to divide by it, which makes torch wait in every step.
+        given = [y_true, y_pred] + [sample_weight] * (sample_weight is not None)
+        plain = keras.backend.backend() == "torch" and all(type(x).__name__ == "Tensor" for x in given)
+        by_row = plain and y_pred.ndim == 2 and all(x.ndim == 1 for x in given[2:])
+        if not by_row or self.reduction != "sum_over_batch_size":
+            return super().__call__(y_true, y_pred, sample_weight)
+        targets, logits, *weights = (ops.cast(x, self.dtype) for x in given)
+        losses = self.call(targets, logits)
+        return (losses * weights[0] if weights else losses).sum() / max(len(losses), 1)
+
     def _smoothed(self, targets: Any, logits: Any) -> Any:
         classes = logits.shape[-1]
         # Class indices would broadcast against the logits and give a wrong loss with no error.
