@@ -3,8 +3,9 @@
     KERAS_BACKEND=jax python -m benchmarks.busy_device
 
 The loop, the decoding of JPEG files, the augmentation and the transfers are real. The step is replaced by a
-sleep, which holds no lock. Unlike a real device it does not queue work, so all of the loop's own time counts
-as waiting. Exits with 1 if it waits 5% of the time or more; that needs a pipeline with CPU to spare.
+wait, which holds no lock. On JAX the stand-in queues its work, as a device does. On the others the step blocks,
+so all of the loop's own time counts as waiting. Exits with 1 if it waits 5% of the time or more; that needs a
+pipeline with CPU to spare.
 """
 
 import sys
@@ -31,6 +32,23 @@ FLAGS = flags.FLAGS
 WARM_UP = 10
 
 
+class Loss:
+    """The result of a step that is over at `end`."""
+
+    def __init__(self, end: float) -> None:
+        self._end = end
+
+    def is_ready(self) -> bool:
+        return time.perf_counter() >= self._end
+
+    def __float__(self) -> float:
+        time.sleep(max(self._end - time.perf_counter(), 0))
+        return 1.0
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return np.array(float(self))
+
+
 class StandIn(keras.callbacks.Callback):
     """Replaces the step of the fit, and records when it was busy."""
 
@@ -39,15 +57,15 @@ class StandIn(keras.callbacks.Callback):
         self.busy: list[tuple[float, float]] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
-        backend, outputs = keras.backend.backend(), {"loss": keras.ops.ones(())}
+        backend = keras.backend.backend()
 
         def step(*arguments: Any) -> Any:
             if backend != "torch":  # There Keras has fetched the batch already.
                 next(arguments[-1])
-            began = time.perf_counter()
-            time.sleep(FLAGS.milliseconds / 1000)
-            self.busy.append((began, time.perf_counter()))
-            return (outputs, arguments[0]) if backend == "jax" else outputs
+            began = max(time.perf_counter(), self.busy[-1][1] if self.busy else 0)
+            self.busy.append((began, began + FLAGS.milliseconds / 1000))
+            loss = Loss(self.busy[-1][1])
+            return ({"loss": loss}, arguments[0]) if backend == "jax" else {"loss": float(loss)}
 
         self.model.trainee.train_function = step
 
