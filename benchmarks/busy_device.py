@@ -3,9 +3,9 @@
     KERAS_BACKEND=jax python -m benchmarks.busy_device
 
 The loop, the decoding of JPEG files, the augmentation and the transfers are real. The step is replaced by a
-wait, which holds no lock. On JAX the stand-in queues its work, as a device does. On the others the step blocks,
-so all of the loop's own time counts as waiting. Exits with 1 if it waits 5% of the time or more; that needs a
-pipeline with CPU to spare.
+wait, which holds no lock. On JAX the stand-in queues its work, as a device does. On the others the step
+blocks, so all of the loop's own time counts as waiting. Exits with 1 if it waits 5% of the time or more; that
+needs a pipeline with CPU to spare.
 """
 
 import sys

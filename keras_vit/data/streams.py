@@ -163,7 +163,7 @@ class Stream:
                 if images is None or images.ndim not in (3, 4) or images.dtype.kind not in "uif":
                     raise ValueError(
                         f"{self._name} must give decoded images, (height, width, channels) or batches of "
-                        f"them, and gave {getattr(images, 'dtype', None)} of shape {np.shape(images)}."
+                        f"them, and gave {'None' if images is None else (images.dtype.name, images.shape)}."
                     )
                 grey_batch = self._spec.channels == 1 and images.shape[1:] == self._spec.size
                 if images.ndim == 3 and grey_batch:

@@ -180,7 +180,7 @@ class _TorchDevice(_Device):
         import torch
 
         def put(array: np.ndarray) -> Any:
-            own = torch.from_numpy(np.require(array, requirements="CW"))
+            own = torch.from_numpy(np.require(array, requirements=["C", "W"]))
             return own.pin_memory().to(self._place, non_blocking=True)
 
         if self._stream is None:

@@ -29,7 +29,7 @@ def can_update(variables: Sequence[Any]) -> bool:
 @torch.compiler.disable  # It is fused already, and tracing every variable would take minutes.
 @torch.no_grad()
 def update(
-    optimizer: Any, batches: Any, grads: Sequence[Any], variables: Sequence[Any], loss_scale: Any = None
+    optimizer: Any, batches: Any, grads: list[Any], variables: Sequence[Any], loss_scale: Any = None
 ) -> Any:
     """Take one batch's gradients and advance the counter `batches`.
 
@@ -146,7 +146,7 @@ def _laid_out_like(value: Any, grad: Any) -> Any:
 
 def _global_norm(shards: list[Any], values: list[Any]) -> Any:
     """The norm of the whole tensors, laid out as `values`, of which these are this process's parts."""
-    groups = collections.defaultdict(list)
+    groups: dict[tuple[Any, Any], list[Any]] = collections.defaultdict(list)
     for norm, value in zip(torch._foreach_norm(shards), values, strict=True):
         groups[getattr(value, "device_mesh", None), getattr(value, "placements", ())].append(norm)
     total: Any = 0.0

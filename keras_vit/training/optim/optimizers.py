@@ -131,7 +131,7 @@ class _Optimizer(keras.optimizers.Optimizer):
             return None
         self._check_variables_are_known(variables)
         grads, variables = self._filter_empty_gradients(grads, variables)
-        return fused.update(self, super().iterations, grads, variables, loss_scale)
+        return fused.update(self, super().iterations, list(grads), variables, loss_scale)
 
     def _combine(self, grads: list[Any], indices: list[int]) -> list[Any]:
         """The clipped mean gradient if an update is due, and otherwise the running sum to keep."""

@@ -81,7 +81,7 @@ def _identity(part: Dataset, stored: dict[str, Any] | None, spec: InputSpec) -> 
     changed = [position for position in then if then[position] != now[position]]
     if changed and len(sizes) == len(now) and part.fingerprint(then) == stored["fingerprint"]:
         # Many sound files that differ are other data under the same names.
-        sound = sum(not isinstance(x, ImageError) for x in read_images(part, changed, spec, min_side=1))
+        sound = sum(not isinstance(x, ImageError) for x in read_images(part, changed, {}, spec, min_side=1))
         if sound <= min(max(2, len(now) // 100), len(now) // 2):
             warnings.warn(
                 f"The run continues, although files were damaged or replaced since it began: "
