@@ -67,6 +67,7 @@ from keras_vit.surgery import (
     with_resolution,
     with_token_merging,
 )
+from keras_vit.text import zero_shot
 
 __version__ = "0.1.0"
 
@@ -130,4 +131,5 @@ __all__ = [
     "with_lora",
     "with_resolution",
     "with_token_merging",
+    "zero_shot",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from keras_vit_cli import model_flags, output
+from keras_vit_cli import model_flags, output, zero_shot_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     model_flags.add_model_arguments(parser)
+    zero_shot_flags.add_arguments(parser)
     parser.set_defaults(needs_head=True)
     parser.add_argument(
         "--top", type=int, help="classes to show for each image (default: 5, or all over --threshold)"

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import model_flags
+from keras_vit_cli import model_flags, zero_shot_flags
 from keras_vit_cli.output import print_json, printable
 
 _FORMAT_OF_SUFFIX = {".npz": "npz", ".keras": "keras"}
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--image_size", type=model_flags.image_size, help="resize the positions, to 384 or to 256x512"
     )
     model_flags.add_checkpoint_arguments(parser)
+    zero_shot_flags.add_arguments(parser)
     parser.add_argument("--drop_head", action="store_true", help="leave out the head and pre_logits")
     parser.set_defaults(default_weights="imagenet")
 

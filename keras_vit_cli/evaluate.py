@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Sequence
+from typing import Any
 
-from keras_vit_cli import data_flags, messages, model_flags, output
+from keras_vit_cli import data_flags, messages, model_flags, output, training_flags, zero_shot_flags
 
 _REAL_IN_TFDS = "imagenet2012_real"
 
@@ -18,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder of class folders, a CSV or a TFDS name; its held-out split if it has one",
     )
     model_flags.add_model_arguments(parser)
+    zero_shot_flags.add_arguments(parser, from_data=True)
     parser.set_defaults(needs_head=True)
     add("--threshold", type=float, default=0.5, help="for multi-label data (default: %(default)s)")
     add(
@@ -41,24 +44,32 @@ def run(args: argparse.Namespace) -> None:
     if args.real or _REAL_IN_TFDS in re.split(r"[:/\\]", args.data):  # Also with a version, or as a folder.
         _score_real(args)
         return
-    model = model_flags.open_model_or_export(args)
-    options = data_flags.reader_options(vars(args))
-    try:
-        dataset = kv.data.open_test_set(args.data, **options)
-    except ValueError as error:
-        # Data of a single class, say, makes sense only beside the model's list of classes.
-        try:
-            dataset = kv.data.open_test_set(
-                args.data, **{"class_names": kv.models.describe(model).class_names} | options
-            )
-        except ValueError:
-            raise error from None
+    if zero_shot_flags.wanted(args):
+        dataset = _open_data(args, None if args.classes is None else list(dict(args.classes)))
+        model = model_flags.open_model_or_export(args, **training_flags.head_arguments(dataset))
+    else:
+        model = model_flags.open_model_or_export(args)
+        dataset = _open_data(args, kv.models.describe(model).class_names)
     if not args.quiet:
         messages.say(f"Scoring {dataset.summary()}.")
     report = kv.evaluation.report(
         model, dataset, threshold=args.threshold, batch_size=args.batch_size, progress=not args.quiet
     )
     output.print_result(report, args.json)
+
+
+def _open_data(args: argparse.Namespace, model_classes: Sequence[str] | None) -> Any:
+    import keras_vit as kv
+
+    options = data_flags.reader_options(vars(args))
+    try:
+        return kv.data.open_test_set(args.data, **options)
+    except ValueError as error:
+        # Data of a single class, say, makes sense only beside the model's list of classes.
+        try:
+            return kv.data.open_test_set(args.data, **{"class_names": model_classes} | options)
+        except ValueError:
+            raise error from None
 
 
 def _score_real(args: argparse.Namespace) -> None:
@@ -71,7 +82,8 @@ def _score_real(args: argparse.Namespace) -> None:
     else:
         dataset = kv.data.imagenet_real(args.data, args.real)
     dataset = kv.evaluation.real.labelled_images(dataset.readable() if args.on_error == "skip" else dataset)
-    model = model_flags.open_model_or_export(args)
+    head = {"classes": dataset.class_names} if zero_shot_flags.wanted(args) else {}
+    model = model_flags.open_model_or_export(args, **head)
     if not args.quiet:
         messages.say(f"Scoring {dataset.summary()}.")
     accuracy = kv.evaluation.real_accuracy(

@@ -9,13 +9,14 @@ import sys
 import warnings
 from pathlib import Path
 
-from keras_vit_cli import model_flags, output
+from keras_vit_cli import model_flags, output, zero_shot_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", help="an .onnx, .tflite or .xml (OpenVINO) file, or a folder for a SavedModel")
     model_flags.add_model_arguments(parser)
+    zero_shot_flags.add_arguments(parser)
     parser.set_defaults(needs_head=True)
     model_flags.add_merging_argument(parser)
     add("--quantize", choices=["int8"], help="for .onnx and .tflite")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 
-from keras_vit_cli import data_flags, model_flags, plan, training_flags
+from keras_vit_cli import data_flags, model_flags, plan, training_flags, zero_shot_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_model_arguments(parser, weights="i21k")
+    zero_shot_flags.add_arguments(parser, from_data=True)
     training_flags.add_arguments(parser, recipe="quick", validation=0.2)
     group = parser.add_argument_group("what is trained")
     data_flags.add_switch(group, "probe", "start the head from a closed-form fit; --epochs=0 stops there")

@@ -35,6 +35,8 @@ REWORDED = {
     ),
     "input_shape= chooses": "image_size= chooses",
     "Set warmup_steps to": "Pass warmup_steps=... to",
+    "as in {'0': 'cat', '1': 'dog'}": "as in --classes 0=cat,1=dog",
+    "pass templates=": "pass template=",
     "open it with load_pretrained": "try again",
     "call keras_vit.merge_lora first": "merge them first with keras-vit convert",
 }

@@ -8,7 +8,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from keras_vit_cli import messages
+from keras_vit_cli import messages, zero_shot_flags
+
+
+class _NotGiven(str):
+    """A default that can be told from the same text typed."""
 
 
 def image_size(text: str) -> tuple[int, int]:
@@ -22,7 +26,7 @@ def add_model_arguments(
 ) -> None:
     parser.add_argument(
         "--model",
-        default="ViTB16",
+        default=_NotGiven("ViTB16"),
         help="a variant, a run folder, a checkpoint or a hub id (default: %(default)s)",
     )
     parser.add_argument("--weights", help=f"for a variant: a tag, a checkpoint or none (default: {weights})")
@@ -106,18 +110,19 @@ def variant_chosen(args: argparse.Namespace) -> str | None:
     return spelled if args.model == spelled or not os.path.exists(args.model) else None
 
 
-def open_model_or_export(args: argparse.Namespace) -> Any:
+def open_model_or_export(args: argparse.Namespace, **options: Any) -> Any:
     """`open_model`, for the commands that only predict and so can run an exported file too."""
     from keras_vit import runtimes
 
     if not runtimes.format_of(args.model):
-        return open_model(args)
+        return open_model(args, **options)
     if (
         args.weights
         or args.image_size
         or args.pixel_max
         or _reading(args)
         or getattr(args, "merge_tokens", None)
+        or zero_shot_flags.wanted(args)
     ):
         raise ValueError(f"--model={args.model} is an export, and cannot be changed; export the model again.")
     return runtimes.load_exported(args.model)
@@ -146,8 +151,18 @@ def open_model(args: argparse.Namespace, **options: Any) -> Any:
         )
     if args.pixel_max is not None:
         options["pixel_max"] = args.pixel_max
-    model, merge = _open(args, **options), getattr(args, "merge_tokens", None)
+    model = _zero_shot(args, options) if zero_shot_flags.wanted(args) else _open(args, **options)
+    merge = getattr(args, "merge_tokens", None)
     return model if merge is None else kv.with_token_merging(model, merge)
+
+
+def _zero_shot(args: argparse.Namespace, options: dict[str, Any]) -> Any:
+    from keras_vit.text.classifier import DEFAULT_SOURCE, zero_shot
+
+    if given := [*_reading(args), *["weights"] * bool(args.weights)]:
+        raise ValueError(f"--{given[0]} does not go with zero-shot; give the SigLIP or CLIP as --model.")
+    source = DEFAULT_SOURCE if isinstance(args.model, _NotGiven) else args.model
+    return zero_shot(source, **zero_shot_flags.arguments(args, options))
 
 
 def _open(args: argparse.Namespace, **options: Any) -> Any:

@@ -16,6 +16,7 @@ from PIL import Image
 
 import keras_vit as kv
 from keras_vit.config import VARIANTS, ViTConfig
+from keras_vit.text.classifier import DEFAULT_SOURCE
 from keras_vit.training import trainer
 from keras_vit_cli.main import build_parser, execute
 from tests.checkpoints.samples import random_checkpoint, save_quietly
@@ -113,8 +114,12 @@ def what_a_reader_has():
     ],
 )
 def test_the_code_runs(page, language, small_world):
-    if page.name == "export.md":
+    if page.name in ("export.md", "zero-shot.md"):
         pytest.importorskip("onnxscript")
+    if any(re.search(r"zero_shot|--classes", code) for _, code, runs in blocks(page) if runs):
+        from tests.text import two_towers
+
+        two_towers.write("siglip", Path(DEFAULT_SOURCE))  # A path that exists wins over a hub id.
     for kind, code, runs in blocks(page):
         if not runs or kind != language:
             continue

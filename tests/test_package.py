@@ -33,7 +33,7 @@ TIERS = [
     {"models"},
     {"checkpoints", "data", "surgery"},
     {"runtimes"},
-    {"applications", "inference"},
+    {"applications", "inference", "text"},
     {"evaluation", "export", "inspection"},
     {"training"},
 ]
@@ -106,6 +106,7 @@ def test_importing_loads_no_optional_package_beyond_those_of_keras():
         "scipy",
         "cv2",
         "timm",
+        "tokenizers",
         "transformers",
     }
     assert "keras_vit" in loaded and not optional & set(loaded)

@@ -46,14 +46,15 @@ def open_safetensors(path: Path) -> Tensors:
             if _identity(path) != identity:
                 raise ValueError("it changed while it was being read. Load it again.")
             view = file.get_slice(name)
-            return file.get_tensor(name) if stop - start == view.get_shape()[0] else view[start:stop]
+            whole = view.get_shape()[:1] in ([], [stop - start])
+            return np.atleast_1d(file.get_tensor(name)) if whole else view[start:stop]
 
     tensors = {}
     with _opened(path) as file:
         for name in file.keys():  # noqa: SIM118  (not a dict)
             view = file.get_slice(name)
             dtype = _DTYPES.get(view.get_dtype(), view.get_dtype())
-            tensors[name] = Tensor(tuple(view.get_shape()), dtype, functools.partial(read_rows, name))
+            tensors[name] = Tensor(tuple(view.get_shape()) or (1,), dtype, functools.partial(read_rows, name))
     return tensors
 
 

@@ -21,7 +21,7 @@ FLOATS: dict[str, np.dtype] = {
 
 @dataclass(frozen=True)
 class Tensor:
-    """`read_rows(start, stop)` gives that range of the first axis, in the stored dtype."""
+    """`read_rows(start, stop)` gives that range of the first axis, in the stored dtype. A scalar is (1,)."""
 
     shape: Shape
     dtype: str

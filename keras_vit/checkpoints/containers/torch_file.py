@@ -81,6 +81,8 @@ def _tensor(name: str, view: tuple[Any, ...], sizes: dict[str, int], read: ReadB
     if not valid or (offset + extent(shape)) * dtype.itemsize > sizes.get(key, -1):
         raise ValueError(f"its tensor {brief(name)} reaches outside the data in the file. {DAMAGED}")
 
+    shape, strides = shape or (1,), strides or (1,)
+
     def read_rows(start: int, stop: int) -> np.ndarray:
         sides = (stop - start, *shape[1:])
         data = read(key, (offset + start * strides[0]) * dtype.itemsize, extent(sides) * dtype.itemsize)

@@ -119,8 +119,8 @@ class Table:
             return (1, 0) if rank == 2 else (3, 2, 0, 1)
         return tuple(range(rank))
 
-    def _slots(self, config: Config) -> dict[str, _Slot]:
-        shapes = weight_shapes(config)
+    def _slots(self, config: Config, shapes: Mapping[str, Shape] | None = None) -> dict[str, _Slot]:
+        shapes = shapes or weight_shapes(config)
         places = {weight: place for weight in shapes if (place := self._locate(weight))}
         if homeless := [weight for weight in shapes if weight not in places]:
             raise ValueError(f"the format has no place for {some(homeless)}.")
@@ -138,10 +138,10 @@ class Table:
             slots[name] = _Slot(weights, shape, axes, part_shape)
         return slots
 
-    def read(self, config: Config, tensors: Tensors) -> LazyArrays:
-        """Check every name, shape and dtype against `config`, then give the weights under our names."""
+    def read(self, config: Config, tensors: Tensors, shapes: Mapping[str, Shape] | None = None) -> LazyArrays:
+        """Check every name, shape and dtype against `config`, or other `shapes`, and give our weights."""
         limits.check_config(config)
-        slots = self._slots(config)
+        slots = self._slots(config, shapes)
         present = {name: tensors[name] for name in slots if name in tensors}
         faults = {
             "missing": [name for name in slots if name not in tensors],

@@ -1,0 +1,132 @@
+"""An image tower with a head made of a text tower's embeddings."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import gc
+import os
+from typing import Unpack
+
+import keras
+import numpy as np
+
+from keras_vit.checkpoints import CheckpointError, keras_file
+from keras_vit.checkpoints.errors import blaming, brief
+from keras_vit.checkpoints.formats.transformers_families import TWO_TOWERS
+from keras_vit.checkpoints.reading import read_for, reopen
+from keras_vit.config import VARIANTS, ViTConfig
+from keras_vit.models import Checkpoint
+from keras_vit.models.constructors import ModelArguments, activation_name, construct
+from keras_vit.models.weights import LazyArrays
+from keras_vit.text.prompts import ClassNames, Templates, make_prompts
+from keras_vit.text.tokenizer import FILE, Tokenizer, tokenizers_library
+from keras_vit.text.tower import TOKENS, TextTower
+
+DEFAULT_SOURCE = "google/siglip-base-patch16-224"
+
+
+def zero_shot(
+    source: str | os.PathLike[str] | Checkpoint,
+    class_names: ClassNames,
+    templates: Templates = None,
+    **arguments: Unpack[ModelArguments],
+) -> keras.Model:
+    """A classifier for classes that are only named. It is an ordinary model, and holds no text tower.
+
+    Args:
+        source: A SigLIP, SigLIP 2 or CLIP in transformers' format, with both towers and `tokenizer.json`:
+            a hub id, a folder, or a `Checkpoint` read from one.
+        class_names: The names in class order, or a dict from each name to the words that describe it.
+            Underscores are read as spaces, and ImageNet's WordNet ids as their words.
+        templates: One or several sentences with `{}` for the name; by default `"a photo of a {}."`. The
+            embeddings of several are averaged.
+        **arguments: As for `keras_vit.ViTB16`, such as `input_shape` and `dtype`. The scores are a softmax
+            over the classes; `classifier_activation="sigmoid"` gives SigLIP's own score for each.
+
+    Example:
+        model = zero_shot("google/siglip-base-patch16-224", ["cat", "dog"])
+        keras_vit.classify(model, "cat.jpg")[0].top
+    """
+    prompts = make_prompts(class_names, templates)
+    for name, usual in (("classes", None), ("pooling", None), ("include_top", True)):
+        if arguments.get(name, usual) != usual:
+            raise ValueError(f"A zero-shot head comes from the class names alone; leave out {name}=.")
+    tokenizers_library()  # Before the download.
+    if not isinstance(source, Checkpoint) and (keras_file.find(source) or source in VARIANTS):
+        raise _no_text_tower(source)
+    image = source if isinstance(source, Checkpoint) else read_for(source, arguments)
+    tower, tokenizer = _text_side(image)
+    if tower.causal and (
+        len(prompts) == 1 or activation_name(arguments.get("classifier_activation")) == "sigmoid"
+    ):
+        raise ValueError(
+            "CLIP's scores only compare classes, and mean nothing for one alone or under a sigmoid. Give two "
+            f"or more classes and keep the softmax, or use a SigLIP, such as {DEFAULT_SOURCE}."
+        )
+
+    ids = _token_ids(prompts, tokenizer, tower.length)
+    with blaming(image.provenance.source):
+        embeddings = tower.embed(ids, tokenizer.pad)
+        directions = _unit(_unit(embeddings).reshape(len(prompts), -1, embeddings.shape[1]).mean(axis=1))
+        kernel = np.exp(tower.arrays["log_scale"]) * directions.T
+        bias = np.zeros(len(prompts), "float32") + tower.arrays.get("logit_bias", 0)
+        if not np.isfinite(kernel + bias).all():
+            raise ValueError("its text tower gives NaN or infinity. Its weights are damaged or diverged.")
+    gc.collect()  # A Keras model holds cycles, and the text tower must go before the image tower comes.
+
+    assert isinstance(image.config, ViTConfig)
+    config = dataclasses.replace(image.config, classes=len(prompts), normalize_features=True)
+    body = {name: functools.partial(image.arrays.__getitem__, name) for name in image.arrays}
+    arrays = LazyArrays(body | {"head/dense/kernel": lambda: kernel, "head/dense/bias": lambda: bias})
+    return construct(
+        Checkpoint(config, arrays, image.preprocessing, tuple(prompts), image.provenance), **arguments
+    )
+
+
+def _no_text_tower(source: object) -> CheckpointError:
+    return CheckpointError(
+        f"{source} has no text tower that can be read. Zero-shot needs both towers of a SigLIP or CLIP in "
+        f"transformers' format, with their config.json, such as {DEFAULT_SOURCE}."
+    )
+
+
+def _text_side(image: Checkpoint) -> tuple[TextTower, Tokenizer]:
+    if not (source := image.provenance.source):
+        raise _no_text_tower("The checkpoint")
+    with blaming(source):
+        content, folder = reopen(image.provenance)
+        kind = content.config.get("model_type", str) if content.config else None
+        if kind not in TWO_TOWERS or TOKENS not in content.tensors:
+            raise _no_text_tower(source)
+        tower = TextTower.read(content, kind, image.config.feature_width)
+        if (path := folder.find([FILE])) is None:
+            raise ValueError(
+                f"it has no {FILE}. Put that of the model it was made from beside its weights, in a folder."
+            )
+    return tower, Tokenizer(path, kind)
+
+
+def _token_ids(prompts: dict[str, list[str]], tokenizer: Tokenizer, length: int) -> list[list[int]]:
+    """The ids of every prompt, class by class. A prompt that was cut short could have lost its name."""
+    found: list[list[int]] = []
+    seen: dict[str, str] = {}
+    for name, texts in prompts.items():
+        encoded = tokenizer.encode(texts)
+        for text, ids in zip(texts, encoded, strict=True):
+            if len(ids) > length:
+                raise ValueError(
+                    f"The prompt {brief(text)} has {len(ids):,} tokens, and this model reads {length}; "
+                    "shorten the class's name or the template."
+                )
+        if (other := seen.setdefault(repr(encoded), name)) != name:
+            raise ValueError(
+                f"The classes {brief(other)} and {brief(name)} are the same text to this model, which "
+                "ignores case and perhaps punctuation; tell them apart in words."
+            )
+        found += encoded
+    return found
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

@@ -1,0 +1,77 @@
+"""The flags that make a classifier from class names alone."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+from pathlib import Path
+from typing import Any
+
+
+def class_list(text: str) -> list[tuple[str, str]]:
+    """Each class's name and its words, from a line of CSV or from a text file."""
+    try:
+        if text.lower().endswith(".txt"):
+            lines = Path(text).expanduser().read_text("utf-8-sig").splitlines()
+            entries = [line for line in lines if line.strip()]
+        else:
+            entries = next(csv.reader([text], skipinitialspace=True))
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise argparse.ArgumentTypeError(
+            f"give names with commas between, or a UTF-8 .txt file with one on each line ({error})"
+        ) from error
+    pairs = [(entry.split("=", 1)[0].strip(), entry.split("=", 1)[-1].strip()) for entry in entries]
+    seen: set[str] = set()
+    for name, _ in pairs:
+        if name in seen:
+            raise argparse.ArgumentTypeError(f"{name!r} is listed twice")
+        seen.add(name)
+    return pairs
+
+
+def add_arguments(parser: argparse.ArgumentParser, from_data: bool = False) -> None:
+    add = parser.add_argument_group(
+        "zero-shot", "--model is then a SigLIP, the default, or a CLIP."
+    ).add_argument
+    if from_data:
+        add("--zero_shot", action="store_true", help="make the head from the names of DATA's classes")
+    add(
+        "--classes",
+        type=class_list,
+        help="make the head from these names: cat,dog, or NAME=WORDS for each, or a .txt file of them",
+    )
+    add(
+        "--template",
+        action="append",
+        help="a sentence with {} for the name; repeat it to average several (default: 'a photo of a {}.')",
+    )
+    add("--sigmoid", action="store_true", help="SigLIP's own score for each class, in place of a softmax")
+
+
+def wanted(args: argparse.Namespace) -> bool:
+    """Whether the model is to be a zero-shot one."""
+    if not hasattr(args, "template"):
+        return False
+    if args.classes is not None or getattr(args, "zero_shot", False):
+        return True
+    if args.template or args.sigmoid:
+        flag, other = (
+            "--template" if args.template else "--sigmoid",
+            " or --zero_shot" * ("zero_shot" in args),
+        )
+        raise ValueError(f"{flag} is for a zero-shot classifier; add --classes{other}, or drop it.")
+    return False
+
+
+def arguments(args: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `zero_shot`. The classes among the constructor's `options` are the data's."""
+    options = dict(options)
+    names = options.pop("classes", ())
+    if args.classes is not None:
+        given = dict(args.classes)
+        names = {name: given[name] for name in names} if set(names) == set(given) else given
+    if args.sigmoid:
+        options["classifier_activation"] = "sigmoid"
+    if args.image_size:
+        options["input_shape"] = (*args.image_size, 3)
+    return {"class_names": names, "templates": args.template, **options}
