@@ -12,6 +12,7 @@ import keras
 from keras_vit import checkpoints
 from keras_vit.checkpoints import keras_file
 from keras_vit.checkpoints.reading import read_for
+from keras_vit.checkpoints.sources.catalog import default_tag
 from keras_vit.checks import check_choice
 from keras_vit.config import VARIANTS, ViTConfig, variant_of
 from keras_vit.models import Checkpoint, metadata_of, snapshot
@@ -24,7 +25,7 @@ _DOCSTRING = """{variant} as a Keras model on 0..255 RGB images, `(batch, height
 
 Args:
     include_top: With the classifier, or the backbone alone.
-    weights: `None` for random values, `"imagenet"`, `"i21k"`, another tag of `list_pretrained()`, or
+    weights: `None` for random values, a tag of `list_pretrained()` such as `"{default}"`, or
         anything that `load_pretrained` takes.
     input_tensor: A Keras tensor to build on, in place of a new input.
     input_shape: `(height, width, channels)`, or `(None, None, 3)` for any size. By default the
@@ -43,7 +44,7 @@ Args:
         model keeps it for training, prediction and export.
 
 Example:
-    model = keras_vit.{variant}(weights="i21k", classes=["cat", "dog"])
+    model = keras_vit.{variant}(weights="{start}", classes=["cat", "dog"])
 """
 
 
@@ -138,11 +139,13 @@ def _weights_of(variant: str, weights: Source, arguments: ModelArguments) -> Che
 
 
 def _constructor(variant: str) -> Constructor:
+    default = default_tag(variant)
+
     # The arguments are spelled out for help() and for editors.
     def constructor(
         *,
         include_top: bool = True,
-        weights: Source | None = "imagenet",
+        weights: Source | None = default,
         input_tensor: Any = None,
         input_shape: Sequence[int | None] | None = None,
         pooling: str | None = None,
@@ -164,7 +167,9 @@ def _constructor(variant: str) -> Constructor:
         )
 
     constructor.__name__ = constructor.__qualname__ = variant
-    constructor.__doc__ = _DOCSTRING.format(variant=variant)
+    constructor.__doc__ = _DOCSTRING.format(
+        variant=variant, default=default, start=default_tag(variant, "i21k")
+    )
     return constructor
 
 
@@ -195,3 +200,21 @@ BiTR152x1 = CONSTRUCTORS["BiTR152x1"]
 BiTR152x2 = CONSTRUCTORS["BiTR152x2"]
 BiTR152x4 = CONSTRUCTORS["BiTR152x4"]
 BiTR200x3 = CONSTRUCTORS["BiTR200x3"]
+ViTS8 = CONSTRUCTORS["ViTS8"]
+ViTSo400m14 = CONSTRUCTORS["ViTSo400m14"]
+DeiT3S16 = CONSTRUCTORS["DeiT3S16"]
+DeiT3B16 = CONSTRUCTORS["DeiT3B16"]
+DeiT3L16 = CONSTRUCTORS["DeiT3L16"]
+DeiT3H14 = CONSTRUCTORS["DeiT3H14"]
+DINOv2S14 = CONSTRUCTORS["DINOv2S14"]
+DINOv2B14 = CONSTRUCTORS["DINOv2B14"]
+DINOv2L14 = CONSTRUCTORS["DINOv2L14"]
+DINOv2G14 = CONSTRUCTORS["DINOv2G14"]
+DINOv3S16 = CONSTRUCTORS["DINOv3S16"]
+DINOv3S16Plus = CONSTRUCTORS["DINOv3S16Plus"]
+DINOv3B16 = CONSTRUCTORS["DINOv3B16"]
+DINOv3L16 = CONSTRUCTORS["DINOv3L16"]
+DINOv3H16Plus = CONSTRUCTORS["DINOv3H16Plus"]
+CLIPB32 = CONSTRUCTORS["CLIPB32"]
+CLIPB16 = CONSTRUCTORS["CLIPB16"]
+CLIPL14 = CONSTRUCTORS["CLIPL14"]

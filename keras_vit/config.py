@@ -383,7 +383,9 @@ _SIZES = {
     "S": (384, 12, 6, 1536),
     "B": (768, 12, 12, 3072),
     "L": (1024, 24, 16, 4096),
+    "So400m": (1152, 27, 16, 4304),
     "H": (1280, 32, 16, 5120),
+    "G": (1536, 40, 24, 4096),
 }
 _R26, _R50, _R101, _R152, _R200 = (2, 2, 2, 2), (3, 4, 6, 3), (3, 4, 23, 3), (3, 8, 36, 3), (3, 24, 36, 3)
 # R50 with its last stage folded into the third, which halves the stride.
@@ -397,6 +399,16 @@ def _vit(size: str, patch_size: int, units: tuple[int, ...] | None = None) -> Vi
         patch_size=patch_size, width=width, depth=depth, heads=heads, mlp_width=mlp_width, stem=stem
     )
 
+
+def _later(size: str, patch_size: int, **options: Any) -> ViTConfig:
+    return dataclasses.replace(
+        _vit(size, patch_size), **dict(gelu="exact", position_resize="bicubic") | options
+    )
+
+
+_DEIT3: dict[str, Any] = dict(layer_scale=1e-6, position_resize="bicubic_antialias")
+_DINOV3: dict[str, Any] = dict(layer_scale=1e-5, positions="rope", registers=4, norm_epsilon=1e-5)
+_CLIP: dict[str, Any] = dict(embedding_norm=True, gelu="quick", norm_epsilon=1e-5)
 
 VARIANTS: dict[str, Config] = {
     "ViTTi16": _vit("Ti", 16),
@@ -424,12 +436,31 @@ VARIANTS: dict[str, Config] = {
     "BiTR152x2": ResNetConfig(units=_R152, width_factor=2),
     "BiTR152x4": ResNetConfig(units=_R152, width_factor=4),
     "BiTR200x3": ResNetConfig(units=_R200, width_factor=3),
+    "ViTS8": _vit("S", 8),
+    "ViTSo400m14": _vit("So400m", 14),
+    "DeiT3S16": _later("S", 16, **_DEIT3),
+    "DeiT3B16": _later("B", 16, **_DEIT3),
+    "DeiT3L16": _later("L", 16, **_DEIT3),
+    "DeiT3H14": _later("H", 14, **_DEIT3),
+    "DINOv2S14": _later("S", 14, layer_scale=1e-5),
+    "DINOv2B14": _later("B", 14, layer_scale=1e-5),
+    "DINOv2L14": _later("L", 14, layer_scale=1e-5),
+    "DINOv2G14": _later("G", 14, layer_scale=1e-5, swiglu=True),
+    "DINOv3S16": _later("S", 16, **_DINOV3),
+    "DINOv3S16Plus": _later("S", 16, **_DINOV3, swiglu=True),
+    "DINOv3B16": _later("B", 16, **_DINOV3),
+    "DINOv3L16": _later("L", 16, **_DINOV3),
+    "DINOv3H16Plus": _later("H", 16, **_DINOV3, swiglu=True, heads=20),
+    "CLIPB32": _later("B", 32, **_CLIP),
+    "CLIPB16": _later("B", 16, **_CLIP),
+    "CLIPL14": _later("L", 14, **_CLIP),
 }
 
 
 def structure_of(config: Config) -> list[object]:
     """What a variant's models share. An optional part, such as layer scale, counts by its presence."""
-    found: list[object] = [config.family]
+    # Rotary positions act inside every block. They are all that tells DINOv3 from DeiT III.
+    found: list[object] = [config.family, getattr(config, "positions", None) == "rope"]
     for name in names_with_role(config, "structure"):
         value, optional = getattr(config, name), getattr(type(config), name) is None
         found.append(

@@ -172,7 +172,7 @@ def _open(args: argparse.Namespace, **options: Any) -> Any:
     if variant := variant_chosen(args):
         if _reading(args):
             raise ValueError(f"--{min(_reading(args))} is for a checkpoint; give the file itself as --model.")
-        weights = args.weights or args.default_weights
+        weights = args.weights or kv.checkpoints.sources.catalog.default_tag(variant, args.default_weights)
         if args.image_size:
             options["input_shape"] = (*args.image_size, 3)
         return constructors[variant](weights=None if weights.lower() == "none" else weights, **options)

@@ -7,6 +7,8 @@ import dataclasses
 
 from keras_vit_cli import model_flags, output
 
+_RESTRICTED = " (restricted)"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("variant", nargs="?", help="show each release of this variant, such as ViTB16")
@@ -42,14 +44,18 @@ def run(args: argparse.Namespace) -> None:
                     r.classes,
                     r.accuracy or "",
                     "yes" if r.verified else "no",
-                    r.license,
+                    r.license + _RESTRICTED * r.restricted,
                     r.source,
                 )
                 for r in releases
             ),
         )
     else:
-        tags = {name: " ".join(kv.checkpoints.tags_of(name)) or "(none released)" for name in costs}
+        tags = {
+            name: " ".join(r.tag + _RESTRICTED * r.restricted for r in kv.list_pretrained(name))
+            or "(none released)"
+            for name in costs
+        }
         output.print_table(
             ("variant", "parameters", "GFLOPs", "weights"),
             (

@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import keras_vit as kv
 from benchmarks import plain_fit
@@ -72,6 +73,41 @@ def test_21k_features_equal_transformers(variant, size, photos, record_property)
     assert_close(run(model, kv.prepare(model, photos[:1])), expected.pooler_output, record_property)
     with pytest.raises(ValueError, match="no head"):
         kv.classify(model, photos[0])
+
+
+@pytest.mark.filterwarnings("error:.*usable head")
+@pytest.mark.parametrize(
+    ("source", "processor", "kind", "options"),
+    [
+        ("facebook/dinov2-small", "Bit", "Dinov2Model", {}),
+        ("google/siglip-base-patch16-224", "Siglip", "SiglipVisionModel", {}),
+        ("facebook/vit-mae-base", "ViT", "ViTMAEModel", {"mask_ratio": 0.0}),
+    ],
+)
+def test_later_families_embed_as_transformers_does(source, processor, kind, options, photos, record_property):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model, some = kv.load_pretrained(source), photos[::125]
+    revision = kv.metadata_of(model).provenance.revision
+    prepare = getattr(transformers, f"{processor}ImageProcessorPil").from_pretrained(
+        source, revision=revision
+    )
+    peer = getattr(transformers, kind).from_pretrained(source, revision=revision, **options)
+
+    def expected(**sizes):
+        with torch.no_grad():
+            output = peer(
+                **prepare([Image.open(photo).convert("RGB") for photo in some], return_tensors="pt", **sizes)
+            )
+        return output.get("pooler_output", output.last_hidden_state[:, 0])
+
+    assert_close(kv.embed(model, some), expected(), record_property)
+    if kind == "Dinov2Model":
+        # The photo covers 128x224, which is the crop over 0.875.
+        some = some[:1]
+        width, height = kv.load_image(some[0]).size
+        size = {"height": 224 * height // width, "width": 224}
+        wide = expected(size=size, crop_size={"height": 112, "width": 196})
+        assert_close(kv.embed(kv.with_resolution(model, (112, 196)), some), wide, record_property)
 
 
 @pytest.mark.backends("torch")

@@ -149,6 +149,8 @@ def _read_listed(release: Release) -> Checkpoint:
         )
     if config.classes == 1000 and checkpoint.class_names is None:
         checkpoint = dataclasses.replace(checkpoint, class_names=imagenet_names())
+    if not release.classes and "i21k" not in release.tag:
+        checkpoint = dataclasses.replace(checkpoint, self_supervised=True)
     return _from(checkpoint, license=release.license, tag=release.tag)
 
 

@@ -18,6 +18,16 @@ PARAMETERS = dict(
     BiTR50x3=217_319_080, BiTR101x1=44_541_480, BiTR101x3=387_934_888, BiTR152x1=60_185_128,
     BiTR152x2=236_335_208, BiTR152x4=936_533_224, BiTR200x3=568_633_000,
 )  # fmt: skip
+# timm's counts. Ours add the zeros that it leaves out: DeiT III's class position, DINOv3's key biases and
+# CLIP's patch bias. Its So400m has no class token.
+LATER = dict(
+    ViTS8=22_055_272, ViTSo400m14=413_595_352 + 2 * 1152, DeiT3S16=22_059_496 + 384,
+    DeiT3B16=86_585_320 + 768, DeiT3L16=304_374_760 + 1024, DeiT3H14=632_126_440 + 1280,
+    DINOv2S14=22_013_800, DINOv2B14=86_493_928, DINOv2L14=304_252_904, DINOv2G14=1_136_306_664,
+    DINOv3S16=21_981_160 + 12 * 384, DINOv3S16Plus=29_077_480 + 12 * 384, DINOv3B16=86_428_648 + 12 * 768,
+    DINOv3L16=304_153_576 + 24 * 1024, DINOv3H16Plus=841_872_360 + 32 * 1280, CLIPB32=88_225_000 + 768,
+    CLIPB16=86_568_424 + 768, CLIPL14=304_204_776 + 1024,
+)  # fmt: skip
 # The paper's Table 6: epochs on 303 million images, exaFLOPs by formula, and as printed.
 TABLE_6 = [
     ("ViTB32", 7, 56.1, 55), ("ViTB16", 7, 223.5, 224), ("ViTL32", 7, 195.7, 196), ("ViTL16", 7, 783.3, 783),
@@ -29,7 +39,13 @@ TABLE_6 = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+def test_later_variants_have_timms_counts():
+    assert {*PARAMETERS, *LATER} == set(VARIANTS)
+    for variant, count in LATER.items():
+        assert (cost(VARIANTS[variant]).parameters, variant_of(VARIANTS[variant])) == (count, variant)
+
+
+@pytest.mark.parametrize("variant", [*PARAMETERS, "DINOv3S16Plus"])
 def test_parameter_counts_equal_the_reference(variant):
     # The scope gives variables their shapes and no values.
     with keras.StatelessScope(initialize_variables=False):
@@ -37,7 +53,7 @@ def test_parameter_counts_equal_the_reference(variant):
     # Or Keras would draw them when the next such scope ends.
     keras.backend.clear_session(free_memory=False)
     config = VARIANTS[variant]
-    assert model.count_params() == cost(config).parameters == PARAMETERS[variant]
+    assert model.count_params() == cost(config).parameters == (PARAMETERS | LATER)[variant]
     assert {name: tuple(v.shape) for name, v in named_weights(model).items()} == weight_shapes(config)
     assert variant_of(dataclasses.replace(config, image_size=448, classes=3)) == variant
 

@@ -404,7 +404,9 @@ def read(content: Content) -> Checkpoint:
         usual = FAMILIES[kind].preprocessing.for_channels(config.channels)
 
     arrays = table.read(config, tensors)
-    checkpoint = Checkpoint(config, arrays, usual, class_names, self_supervised=kind in ("vit_mae", "siglip"))
+    # A ViTModel without a pooler is how DINO was published.
+    headless = kind != "bit" and not has_head and not shapes.has("pre_logits/dense/kernel")
+    checkpoint = Checkpoint(config, arrays, usual, class_names, self_supervised=headless)
     if settings is None:
         warn_of_assumptions(f"The checkpoint has no {CONFIG} of transformers' beside it", checkpoint)
         return checkpoint

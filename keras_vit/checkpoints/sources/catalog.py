@@ -25,6 +25,7 @@ class Release:
         accuracy: Published ImageNet top-1, in percent.
         verified: Whether the real file was loaded and compared with its own library. The other entries
             follow the publishers' listings.
+        restricted: The licence forbids commercial use or has terms of its own; read it before you ship.
     """
 
     variant: str
@@ -38,6 +39,7 @@ class Release:
     preprocessing: Preprocessing
     accuracy: float | None = None
     verified: bool = False
+    restricted: bool = False
 
 
 _BUCKETS = "https://storage.googleapis.com"
@@ -55,6 +57,18 @@ _VERIFIED = {
     "google/vit-large-patch16-224-in21k": (
         "6074eaf2211423e928c93b93ef773d5da618aa7e",
         "bb92f203dc94f76fa1eb2cd9e19016ab0cd8fef300da5cd2bf350800ef2a91b9",
+    ),
+    "facebook/dinov2-small": (
+        "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+        "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
+    ),
+    "google/siglip-base-patch16-224": (
+        "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
+        "2c63cb7d1f2e95ba501893cbb8faeb4ea9a3af295498d35097126228659c2af8",
+    ),
+    "facebook/vit-mae-base": (
+        "25b184bea5538bf5c4c852c79d221195fdd2778d",
+        "479dcef4bd5df06259399027b789f21e9d9a1b79f37155a64176d55bc26fdae8",
     ),
 }
 
@@ -142,6 +156,50 @@ _BIT = {
     "152x4": (480, 84.94),
 }
 
+# DeiT III: timm's name, and accuracy at 224 px with and without pre-training on ImageNet-21k.
+_DEIT3 = {
+    "DeiT3S16": ("small_patch16", 83.1, 81.4),
+    "DeiT3B16": ("base_patch16", 85.7, 83.8),
+    "DeiT3L16": ("large_patch16", 87.0, 84.9),
+    "DeiT3H14": ("huge_patch14", 87.2, 85.2),
+}
+
+_DINOV2 = {"DINOv2S14": "small", "DINOv2B14": "base", "DINOv2L14": "large", "DINOv2G14": "giant"}
+_DINOV3 = {f"DINOv3{size}": size.lower() for size in ("S16", "S16Plus", "B16", "L16", "H16Plus")}
+_SIGLIP = {
+    "ViTB16": ("base-patch16", 224, 384),
+    "ViTL16": ("large-patch16", 256, 384),
+    "ViTSo400m14": ("so400m-patch14", 224, 384),
+}
+# Releases without a head: tag, source, each variant's name in it, licence and preprocessing.
+_HEADLESS: list[tuple[str, str, dict[str, str], str, Preprocessing]] = [
+    (
+        "dino",
+        "timm/vit_{}_224.dino",
+        dict(ViTS16="small_patch16", ViTS8="small_patch8", ViTB16="base_patch16", ViTB8="base_patch8"),
+        "apache-2.0",
+        conventions.timm_vit(224, deit=True),
+    ),
+    (
+        "mae",
+        "facebook/vit-mae-{}",
+        dict(ViTB16="base", ViTL16="large", ViTH14="huge"),
+        "cc-by-nc-4.0",
+        conventions.SQUASHED,
+    ),
+    ("dinov2", "facebook/dinov2-{}", _DINOV2, "apache-2.0", conventions.DINO),
+    ("registers", "facebook/dinov2-with-registers-{}", _DINOV2, "apache-2.0", conventions.DINO),
+    ("dinov3", "facebook/dinov3-vit{}-pretrain-lvd1689m", _DINOV3, "dinov3-license", conventions.SQUASHED),
+    (
+        "openai",
+        "openai/clip-vit-{}",
+        dict(CLIPB32="base-patch32", CLIPB16="base-patch16", CLIPL14="large-patch14"),
+        "mit",
+        conventions.CLIP,
+    ),
+]
+_RESTRICTED = ("cc-by-nc-4.0", "dinov3-license")
+
 # The short tags of a variant that the paper lacks, or released at 384 px only, take the first of these.
 _STAND_INS = {
     "i21k": ("augreg_i21k",),
@@ -165,7 +223,8 @@ def _release(
 ) -> Release:
     if source in _VERIFIED:
         fields |= dict(revision=_VERIFIED[source][0], sha256=_VERIFIED[source][1], verified=True)
-    fields |= dict(image_size=size, accuracy=accuracy, preprocessing=_preprocessing(source, size))
+    fields.setdefault("preprocessing", _preprocessing(source, size))
+    fields |= dict(image_size=size, accuracy=accuracy, restricted=fields.get("license") in _RESTRICTED)
     return Release(variant=variant, tag=tag, source=source, **fields)
 
 
@@ -216,6 +275,26 @@ def _published() -> Iterator[Release]:
         yield _release(variant, "i1k", f"{_BUCKETS}/bit_models/BiT-S-R{name}.npz")
 
 
+def _later_families() -> Iterator[Release]:
+    for variant, (name, from_21k, alone) in _DEIT3.items():
+        uncropped = conventions.timm_vit(384, deit=True)
+        for size in (224,) if variant == "DeiT3H14" else (224, 384):
+            source, known = f"timm/deit3_{name}_{size}.fb_", size == 224
+            tuned = f"{source}in22k_ft_in1k", size, from_21k if known else None
+            yield _release(variant, _sized("imagenet", size), *tuned, preprocessing=uncropped)
+            yield _release(variant, _sized("i1k", size), f"{source}in1k", size, alone if known else None)
+    for tag, source, names, license, rule in _HEADLESS:
+        for variant, name in names.items():
+            yield _release(variant, tag, source.format(name), classes=0, license=license, preprocessing=rule)
+    clip: dict[str, Any] = dict(classes=0, license="mit", preprocessing=conventions.CLIP)
+    yield _release("CLIPL14", "openai_336", "openai/clip-vit-large-patch14-336", 336, **clip)
+    for tag, rule in (("siglip", conventions.SIGLIP), ("siglip2", Preprocessing())):
+        for variant, (name, *sizes) in _SIGLIP.items():
+            for size in sizes:
+                source = f"google/{tag}-{name}-{size}"
+                yield _release(variant, _sized(tag, size), source, size, classes=0, preprocessing=rule)
+
+
 def _by_tag(variant: str, published: list[Release]) -> dict[str, Release]:
     own = {release.tag: release for release in published if release.variant == variant}
     short = {}
@@ -225,7 +304,8 @@ def _by_tag(variant: str, published: list[Release]) -> dict[str, Release]:
     return short | own
 
 
-_PUBLISHED = list(_published())
+_FIRST, _LATER = list(_published()), list(_later_families())
+_PUBLISHED = _FIRST + _LATER
 _CATALOG = {variant: _by_tag(variant, _PUBLISHED) for variant in VARIANTS}
 
 
@@ -243,6 +323,13 @@ def list_pretrained(variant: str | None = None) -> list[Release]:
 def tags_of(variant: str) -> list[str]:
     """The values of `weights=` that name a release of `variant`."""
     return [release.tag for release in list_pretrained(variant)]
+
+
+def default_tag(variant: str, usual: str = "imagenet") -> str:
+    """`usual`, or else the first tag of a variant that only a later family released."""
+    tags = tags_of(variant)
+    is_later = tags and not any(release.variant == variant for release in _FIRST)
+    return tags[0] if is_later and usual not in (*tags, "none") else usual
 
 
 def find_release(variant: str, tag: str) -> Release:

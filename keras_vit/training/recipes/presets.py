@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from keras_vit.config import VARIANTS
 from keras_vit.data import Augmentation, RandAugment
 from keras_vit.training.recipes.recipe import Recipe
 
@@ -183,12 +184,13 @@ _JFT_RATES = {
     "BiTR152x1": 6e-4,
     "BiTR152x2": 6e-4,
 }
+_PATCH_14 = [name for name, config in VARIANTS.items() if config.stride == 14]
 _BY_VARIANT: dict[tuple[str, str | None], dict[str, Any]] = {
     **{("jft", variant): {"learning_rate": rate} for variant, rate in _JFT_RATES.items()},
     ("jft", "ViTH14"): {"learning_rate": 3e-4, "epochs": 14},
     # Patches of 14 pixels divide neither 384 nor 512.
-    **{(recipe.name, "ViTH14"): {"image_size": 392} for recipe in _FINE_TUNING},
-    ("finetune_imagenet_polyak", "ViTH14"): {"image_size": 518},
+    **{(recipe.name, variant): {"image_size": 392} for recipe in _FINE_TUNING for variant in _PATCH_14},
+    **{("finetune_imagenet_polyak", variant): {"image_size": 518} for variant in _PATCH_14},
 }
 
 

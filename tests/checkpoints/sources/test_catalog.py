@@ -1,14 +1,20 @@
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
+from keras_vit.applications import CONSTRUCTORS
 from keras_vit.checkpoints import list_pretrained, read_release, tags_of
+from keras_vit.checkpoints.sources.catalog import default_tag
 from keras_vit.config import VARIANTS
+from keras_vit_cli import models
+from keras_vit_cli.main import build_parser
 
 pytestmark = pytest.mark.one_backend
 
 RELEASES = {(release.variant, release.tag): release for release in list_pretrained()}
+HEADLESS = re.compile("dino|registers|mae|siglip|openai")
 MANUAL = Path(__file__).parents[3] / "docs" / "weights.md"
 
 
@@ -31,12 +37,38 @@ def test_only_files_that_were_seen_are_pinned():
     assert len(RELEASES) == len(list_pretrained())
     for release in RELEASES.values():
         assert release.verified == bool(release.revision) == bool(release.sha256)
-        assert (release.classes == 1000) == ("i21k" not in release.tag)
+        assert (release.classes == 1000) == ("i21k" not in release.tag and not HEADLESS.match(release.tag))
     assert [key for key, release in RELEASES.items() if release.verified] == [
         ("ViTB16", "i21k"),
         ("ViTB16", "imagenet"),
+        ("ViTB16", "mae"),
+        ("ViTB16", "siglip"),
         ("ViTL16", "i21k"),
+        ("DINOv2S14", "dinov2"),
     ]
+
+
+def test_restricted_licences_are_marked(capsys):
+    restricted = {(release.tag, release.license) for release in RELEASES.values() if release.restricted}
+    assert restricted == {("mae", "cc-by-nc-4.0"), ("dinov3", "dinov3-license")}
+    assert {release.license for release in RELEASES.values() if not release.restricted} == {
+        "apache-2.0",
+        "mit",
+    }
+    for arguments, text in ((["models"], "mae (restricted)"), (["models", "ViTB16"], "nc-4.0 (restricted)")):
+        models.run(build_parser().parse_args(arguments))
+        assert text in capsys.readouterr().out
+
+
+def test_a_later_variant_needs_no_argument():
+    defaults = {
+        variant: inspect.signature(make).parameters["weights"].default
+        for variant, make in CONSTRUCTORS.items()
+    }
+    assert list(defaults.values())[:25] == ["imagenet"] * 25
+    for variant, tag in list(defaults.items())[25:]:
+        assert tag in tags_of(variant) and default_tag(variant, "i21k") == tag
+    assert (defaults["DINOv2S14"], defaults["DeiT3B16"]) == ("dinov2", "imagenet")
 
 
 def test_weights_that_do_not_exist_are_explained():
@@ -45,7 +77,7 @@ def test_weights_that_do_not_exist_are_explained():
     ]
     for variant, tag, message in [
         ("ViTL16", "JFT-300M", "never released weights pre-trained on JFT.*Its tags are 'i21k', 'imagenet'"),
-        ("ViTH14", "imagenet", "No 'imagenet' weights were released for ViTH14. Its tags are 'i21k';"),
+        ("ViTH14", "imagenet", "No 'imagenet' weights were released for ViTH14. Its tags are 'i21k', 'mae';"),
         ("ViTB16", "imagenett", "not a tag of ViTB16"),
         ("BiTR200x3", "imagenet", "no released weights at all; weights=None"),
         ("ViT-B", "i21k", "variant='ViT-B' is not known"),
