@@ -39,7 +39,12 @@ for _flag, _known in ((WORK, ("predict", "train")), (BACKEND_NAMES, BACKENDS), (
     )
 flags.register_validator("sizes", lambda sizes: all(map(str.isdigit, sizes)), "use whole numbers")
 
-_PEERS_HAVE = {"vit": _LIBRARIES, "bit": (*TORCH_PEERS, OURS), "hybrid": ("timm", OURS)}
+_PEERS_HAVE = {
+    "vit": _LIBRARIES,
+    "bit": (*TORCH_PEERS, OURS),
+    "hybrid": ("timm", OURS),
+    "dinov2": ("transformers", OURS),
+}
 
 
 def cases_of(family: str, work: str, **shared: Any) -> list[Case]:
