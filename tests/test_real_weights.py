@@ -104,7 +104,7 @@ def test_later_families_embed_as_transformers_does(source, processor, kind, opti
     if kind == "Dinov2Model":
         # The photo covers 128x224, which is the crop over 0.875.
         some = some[:1]
-        width, height = kv.load_image(some[0]).size
+        height, width, _ = kv.load_image(some[0]).shape
         size = {"height": 224 * height // width, "width": 224}
         wide = expected(size=size, crop_size={"height": 112, "width": 196})
         assert_close(kv.embed(kv.with_resolution(model, (112, 196)), some), wide, record_property)

@@ -266,7 +266,11 @@ def test_catalogue_entries_agree_with_timms_registry():
         cfg = json.loads(json.dumps(timm.models.get_pretrained_cfg(name, allow_unregistered=False).to_dict()))
         assert (cfg["hf_hub_id"], cfg["license"]) == (release.source, release.license)
         settings = Settings("config.json", {"architecture": name.split(".")[0], "pretrained_cfg": cfg})
-        checkpoint = timm_format.read(Content(_content_for(timm_format.describe(settings)).tensors, settings))
+        tensors = _content_for(config := timm_format.describe(settings)).tensors
+        if name.startswith("deit3"):  # Its class token has no position.
+            shape = (1, config.tokens.patches, config.width)
+            tensors["pos_embed"] = dataclasses.replace(tensors["pos_embed"], shape=shape)
+        checkpoint = timm_format.read(Content(tensors, settings))
         config = checkpoint.config
         assert (variant_of(config), config.classes) == (release.variant, release.classes), name
         assert (config.image_size[0], checkpoint.preprocessing) == (
