@@ -75,7 +75,7 @@ def open_for_training(values: Mapping[str, Any]) -> tuple[Any, Any]:
     from keras_vit.training.runs import continuing
 
     def read(on_error: str) -> tuple[Any, Any]:
-        options = reader_options(values) | {"on_error": on_error}
+        options: dict[str, Any] = reader_options(values) | {"on_error": on_error}
         return kv.data.open_source(
             values["data"], validation=held_out(values), seed=values["seed"], **options
         )
