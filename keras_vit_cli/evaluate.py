@@ -67,7 +67,8 @@ def _open_data(args: argparse.Namespace, model_classes: Sequence[str] | None) ->
     except ValueError as error:
         # Data of a single class, say, makes sense only beside the model's list of classes.
         try:
-            return kv.data.open_test_set(args.data, **{"class_names": model_classes} | options)
+            options.setdefault("class_names", model_classes)
+            return kv.data.open_test_set(args.data, **options)
         except ValueError:
             raise error from None
 
