@@ -166,7 +166,7 @@ def test_archives_that_claim_absurd_sizes(tmp_path, monkeypatch):
         ("transformers", BIT, dict(depths=[10**6, 1]), "ResNet units"),
         ("timm", VIT, dict(model_args={"depth": 10**6}), "claims 1,000,000 layers"),
         ("timm", VIT, dict(architecture="resnet50"), "timm's 'resnet50'"),
-        ("timm", VIT, dict(architecture="vit_base_patch16_clip_224"), "timm's 'vit_base_patch16_clip_224'"),
+        ("timm", VIT, dict(architecture="beit3_base_patch16_224"), "timm's 'beit3_base_patch16_224'"),
     ],
 )
 def test_configs_that_are_absurd_or_foreign(tmp_path, format, config, changes, cause):

@@ -228,7 +228,7 @@ def test_a_backbone_loads_whatever_the_head(tmp_path):
 
 
 def test_unknown_tensors_of_the_backbone_are_never_left_out(tmp_path):
-    for change, name in ((dict(pre_norm=True), "norm_pre"), (dict(qk_norm=True), "k_norm")):
+    for change, name in ((dict(scale_mlp_norm=True), "mlp.norm"), (dict(qk_norm=True), "k_norm")):
         with pytest.raises(CheckpointError, match=f"unexpected: .*{name}"):
             read(saved(tmp_path, from_timm(**change).state_dict()), include_top=False)
 

@@ -49,6 +49,10 @@ def computed(shape: Shape, compute: Callable[[], np.ndarray]) -> Tensor:
     return Tensor(shape, "float32", lambda start, stop: compute().reshape(shape)[start:stop])
 
 
+def zeros(shape: Shape) -> Tensor:
+    return computed(shape, lambda: np.zeros(shape, "float32"))
+
+
 def under(prefix: str, tensors: Tensors) -> Tensors:
     """The tensors whose names start with `prefix`, without it."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

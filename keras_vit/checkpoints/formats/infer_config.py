@@ -23,7 +23,7 @@ from keras_vit.models.adapt import adapt
 I21K_CLASSES = 21_843
 
 _HEADS_OF_WIDTH = {
-    config.width: config.heads for config in VARIANTS.values() if isinstance(config, ViTConfig)
+    config.width: config.heads for config in reversed(VARIANTS.values()) if isinstance(config, ViTConfig)
 }
 
 
@@ -169,7 +169,9 @@ def has_edge(image_size: Sequence[int], patch_size: int) -> bool:
 def warn_of_assumptions(cause: str, checkpoint: Checkpoint) -> None:
     config, rule = checkpoint.config, checkpoint.preprocessing
     height, width = config.image_size
-    heads = f"{config.heads} attention heads, " if isinstance(config, ViTConfig) else ""
+    unseen = ("gelu", "norm_epsilon", "pooling") if isinstance(config, ViTConfig) else ()
+    fields = "".join(f"{name}={getattr(config, name)!r}, " for name in unseen)
+    heads = f"{fields}{config.heads} attention heads, " if isinstance(config, ViTConfig) else ""
     warnings.warn(
         f"{cause}. Assuming the library's usual numerics, {heads}{height}x{width} px, mean {rule.mean} and "
         f"deviation {rule.std}. If it was trained otherwise, change the config or the preprocessing of what "

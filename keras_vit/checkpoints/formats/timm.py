@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from types import ModuleType
 from typing import Any
 
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.errors import brief
-from keras_vit.checkpoints.formats import conventions, timm_bit, timm_vit
+from keras_vit.checkpoints.formats import conventions, timm_bare, timm_bit, timm_dinov3, timm_names, timm_vit
 from keras_vit.checkpoints.formats.content import CONFIG, Content
 from keras_vit.checkpoints.formats.infer_config import (
     I21K_CLASSES,
@@ -17,14 +18,15 @@ from keras_vit.checkpoints.formats.infer_config import (
     without_erased_head,
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.config import Config, Preprocessing
+from keras_vit.config import Config, Preprocessing, ViTConfig
 from keras_vit.metadata import Provenance
 from keras_vit.models import Checkpoint
 
-# One module for each family of configs, with the names that `timm_vit` has.
-_FAMILIES: dict[str, ModuleType] = {"vit": timm_vit, "resnet": timm_bit}
-ARCHITECTURES = {name: family for family in _FAMILIES.values() for name in family.ARCHITECTURES}
-NAMINGS = tuple(family.NAMING for family in _FAMILIES.values())
+# One module for each of timm's classes, with the names that `timm_vit` has.
+ARCHITECTURES: dict[str, ModuleType] = {
+    name: family for family in (timm_vit, timm_dinov3, timm_bit) for name in family.ARCHITECTURES
+}
+NAMINGS = (timm_vit.NAMING, timm_bit.NAMING)
 
 _ANY_VALUE = {"img_size", "num_classes", "dynamic_img_size", "weight_init", "fix_init"}
 _INTERPOLATIONS = {name: name for name in ("nearest", "bilinear", "bicubic", "lanczos")} | {"box": "area"}
@@ -35,15 +37,20 @@ def _pretrained_cfg(settings: Settings) -> Settings:
     return settings.section("pretrained_cfg") if "pretrained_cfg" in settings else settings
 
 
+def _unsupported(name: str) -> ValueError:
+    which = f", which has {what}," if (what := timm_names.lacking(name)) else ","
+    return ValueError(
+        f"it is timm's {brief(name)}{which} and only its ViT, DeiT, DINO, CLIP, SigLIP, hybrid and BiT "
+        "architectures, such as vit_base_patch16_224 and resnetv2_50x1_bit, are supported. Choose a "
+        "checkpoint of one of those."
+    )
+
+
 def _arguments(settings: Settings, with_head: bool = False) -> Settings:
     """The arguments timm builds the model with."""
     name = settings.get("architecture", str)
     if name not in ARCHITECTURES:
-        raise ValueError(
-            f"it is timm's {brief(name)}, and only its plain ViT, DeiT, hybrid and BiT architectures, such "
-            "as vit_base_patch16_224 and resnetv2_50x1_bit, are supported. Choose a checkpoint of one of "
-            "those."
-        )
+        raise _unsupported(name)
     family, given = ARCHITECTURES[name], settings.section("model_args")
     defaults = family.ARCHITECTURES[name]
     given.require(**family.FIXED)
@@ -118,7 +125,7 @@ def _read_described(settings: Settings, content: Content) -> Checkpoint:
     regression = as_described and settings.values.get("problem_type") == "regression"
     multi_label = classes == I21K_CLASSES and not regression
     config = dataclasses.replace(config, classes=classes, multi_label=multi_label, regression=regression)
-    family = _FAMILIES[config.family]
+    family = ARCHITECTURES[settings.get("architecture", str)]
     config, tensors = family.complete(config, given, tensors)
     arrays = family.table_of(config, given).read(config, tensors)
     cfg = _pretrained_cfg(settings)
@@ -146,29 +153,64 @@ def _as_trained(usual: Preprocessing, script: dict[str, Any]) -> Preprocessing:
 
 def _read_bare(content: Content) -> Checkpoint:
     content = dataclasses.replace(content, arguments=_poolable(content.arguments, "gp", content.request.head))
-    family = next(family for family in _FAMILIES.values() if family.NAMING.signature in content.tensors)
-    config, table, tensors, usual = family.infer(content)
-    checkpoint = Checkpoint(config, table.read(config, tensors), _as_trained(usual, content.arguments.values))
+    name, keywords = timm_bare.script_of(content)
+    if timm_names.lacking(name):
+        raise _unsupported(name)
+    if name in timm_dinov3.ARCHITECTURES:
+        script = content.arguments
+        size = {"img_size": script.values["img_size"]} if "img_size" in script else {}
+        head = content.tensors.get("head.bias")
+        values = dict(architecture=name, model_args=size | keywords, num_classes=head.size if head else 0)
+        values["pretrained_cfg"] = {"crop_pct": 1.0, "input_size": script.values.get("input_size")}
+        checkpoint = _read_described(Settings(script.name, values), content)
+    else:
+        infer = timm_bare.infer if timm_vit.NAMING.signature in content.tensors else timm_bit.infer
+        config, table, tensors, usual = infer(content)
+        checkpoint = Checkpoint(config, table.read(config, tensors), usual)
+    rule = _as_trained(checkpoint.preprocessing, content.arguments.values)
+    checkpoint = dataclasses.replace(checkpoint, preprocessing=rule)
     warn_of_assumptions(f"The checkpoint has no {CONFIG} of timm's beside it", checkpoint)
     return checkpoint
 
 
+def _warn_of_quick_gelu(settings: Settings, config: Config) -> None:
+    """timm's `_clip_quickgelu_` names share the repositories, and so the configs, of the `_clip_` ones."""
+    native = "quickgelu" in str(_pretrained_cfg(settings).values.get("notes")).lower()
+    if native and not config.classes and getattr(config, "gelu", None) == "exact":
+        warnings.warn(
+            f"These weights were trained with quick GELU, and their {CONFIG} makes timm run exact GELU, as "
+            'the model now does. For the original results, use keras_vit.with_config(model, gelu="quick").',
+            stacklevel=2,
+        )
+
+
 def read(content: Content) -> Checkpoint:
     checkpoint = _read_described(content.config, content) if content.config else _read_bare(content)
+    if content.classes is None:  # A head that a script replaced is a classifier.
+        checkpoint = timm_vit.with_projection(checkpoint)
+    if content.config:
+        _warn_of_quick_gelu(content.config, checkpoint.config)
     # timm's first copies of Google's ImageNet-21k files kept both pre_logits and the erased head.
     return without_erased_head(checkpoint) if "pre_logits/dense/kernel" in checkpoint.arrays else checkpoint
 
 
 def write(checkpoint: Checkpoint) -> Content:
-    config, family = checkpoint.config, _FAMILIES[checkpoint.config.family]
+    checkpoint = timm_vit.storable(checkpoint)
+    config = checkpoint.config
     require_32_groups(config)
-    candidates = family.candidates(config)
+    family: ModuleType = timm_bit
+    outputs = config.classes
+    if isinstance(config, ViTConfig):
+        family, outputs = (
+            timm_dinov3 if config.positions == "rope" else timm_vit,
+            config.projection_width or outputs,
+        )
     changes = {
         name: {key: value for key, value in wanted.items() if value != family.ARCHITECTURES[name][key]}
-        for name, wanted in candidates.items()
+        for name, wanted in family.candidates(checkpoint).items()
     }
     name, model_args = min(changes.items(), key=lambda item: len(item[1]))
-    table = family.table_of(config, Settings(CONFIG, candidates[name]))
+    given = Settings(CONFIG, family.ARCHITECTURES[name] | model_args)
     preprocessing = checkpoint.preprocessing.for_channels(config.channels)
     cfg = {
         "custom_load": False,
@@ -180,14 +222,14 @@ def write(checkpoint: Checkpoint) -> Content:
         "crop_mode": "center" if preprocessing.keep_aspect else "squash",
         "mean": list(preprocessing.mean),
         "std": list(preprocessing.std),
-        "num_classes": config.classes,
-        **family.layer_roles(config, table),
+        "num_classes": outputs,
+        **family.layer_roles(config, family.table_of(config, given)),
     }
     if checkpoint.provenance.license:
         cfg["license"] = checkpoint.provenance.license
     values: dict[str, Any] = {
         "architecture": name,
-        "num_classes": config.classes,
+        "num_classes": outputs,
         "num_features": config.width,
     }
     if checkpoint.class_names:
@@ -196,4 +238,4 @@ def write(checkpoint: Checkpoint) -> Content:
         values["problem_type"] = "regression"
     if model_args:
         values["model_args"] = model_args
-    return Content(table.write(config, checkpoint.arrays), Settings(CONFIG, values | {"pretrained_cfg": cfg}))
+    return Content(family.stored(checkpoint, given), Settings(CONFIG, values | {"pretrained_cfg": cfg}))

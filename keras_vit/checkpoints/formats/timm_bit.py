@@ -12,6 +12,7 @@ from keras_vit.checkpoints.formats.infer_config import Shapes, bit_widths, infer
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
 from keras_vit.config import Preprocessing, ResNetConfig
+from keras_vit.models import Checkpoint
 
 NAMING = Naming("stages.0.blocks.0.conv3.weight", "norm.weight", ("head.fc",), convolutional=True)
 
@@ -75,7 +76,9 @@ def infer(content: Content) -> tuple[ResNetConfig, Table, Tensors, Preprocessing
     return config, _TABLE, content.tensors, conventions.timm_bit(config.image_size[0])
 
 
-def candidates(config: ResNetConfig) -> dict[str, dict[str, Any]]:
+def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    config = checkpoint.config
+    assert isinstance(config, ResNetConfig)
     widths = [4 * config.inner_width(stage) for stage in range(len(config.units))]
     found = {
         name: dict(
@@ -92,6 +95,10 @@ def candidates(config: ResNetConfig) -> dict[str, dict[str, Any]]:
     if not found:
         raise ValueError(f"timm has no architecture whose ResNet has the units {config.units} at this width.")
     return found
+
+
+def stored(checkpoint: Checkpoint, given: Settings) -> Tensors:
+    return _TABLE.write(checkpoint.config, checkpoint.arrays)
 
 
 def layer_roles(config: ResNetConfig, table: Table) -> dict[str, Any]:

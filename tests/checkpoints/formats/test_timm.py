@@ -1,6 +1,7 @@
 """timm writes, we read; we write, timm reads."""
 
 import dataclasses
+import inspect
 import json
 
 import numpy as np
@@ -13,7 +14,7 @@ from keras_vit.checkpoints.formats import timm as timm_format
 from keras_vit.checkpoints.formats.content import Content
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.config import VARIANTS, variant_of
-from keras_vit.models import Checkpoint
+from keras_vit.models import Checkpoint, weight_shapes
 from tests.checkpoints.peers import TOLERANCE, assert_agree, randomize, run_torch, timm, torch
 from tests.checkpoints.samples import VIT, assert_same_arrays, edit_json, random_checkpoint, save_quietly
 from tests.tiny import pixels
@@ -198,7 +199,7 @@ def test_class_names_and_old_configs(tmp_path):
     "arguments",
     [
         {"qk_norm": True},
-        {"reg_tokens": 4},
+        {"scale_mlp_norm": True},
         {"norm_layer": "rmsnorm"},
         {"global_pool": "avgmax"},
         {"pool_include_prefix": True},
@@ -212,15 +213,19 @@ def test_options_that_would_change_the_answer_are_refused(tmp_path, arguments):
         read(tmp_path)
 
 
-def _content_for(config):
-    return timm_format.write(Checkpoint(config, {}))
+def _content_for(config, zero=False):
+    """Zero weights are written without the position rows and key biases that some architectures lack."""
+    arrays = {
+        name: np.broadcast_to(np.float32(not zero), shape) for name, shape in weight_shapes(config).items()
+    }
+    return timm_format.write(Checkpoint(config, arrays))
 
 
 @pytest.mark.one_backend
 def test_every_architecture_has_timms_sizes(monkeypatch):
     """Compares the arguments that timm's entry points pass on, which is far quicker than building them."""
     calls = []
-    for module in ("vision_transformer", "vision_transformer_hybrid", "deit", "resnetv2"):
+    for module in ("vision_transformer", "vision_transformer_hybrid", "deit", "eva", "resnetv2"):
         monkeypatch.setattr(
             f"timm.models.{module}.build_model_with_cfg", lambda cls, *_, **given: calls.append((cls, given))
         )
@@ -233,14 +238,23 @@ def test_every_architecture_has_timms_sizes(monkeypatch):
             assert (config.units, config.width_factor) == (tuple(given["layers"]), given["width_factor"])
             continue
         sizes = (
-            *map(given.get, ("patch_size", "embed_dim", "depth", "num_heads")),
-            int(config.width * given.get("mlp_ratio", 4)),
+            given.get("patch_size", 16),
+            *map(given.get, ("embed_dim", "depth", "num_heads")),
+            int(config.width * given.get("mlp_ratio", 4)) // (2 if "mlp_layer" in given else 1),
         )
         assert (config.patch_size, config.width, config.depth, config.heads, config.mlp_width) == sizes, name
         assert (config.stem and config.stem.units) == (
             given["embed_layer"].keywords["backbone"] if "embed_layer" in given else None
         )
-        assert config.layer_scale == given.get("init_values")
+        assert config.layer_scale == given.get("init_values"), name
+        family = timm_format.ARCHITECTURES[name]
+        defaults = inspect.signature(timm.models.Eva if "dinov3" in name else timm.models.VisionTransformer)
+        for key, value in (family.ARCHITECTURES[name] | family.FIXED).items():
+            if key not in ("img_size", "mlp_ratio", "act_layer"):
+                assert value == given.get(key, defaults.parameters[key].default), (name, key)
+        gelu = {"gelu_tanh": "tanh", "quick_gelu": "quick"}.get(given.get("act_layer"), "exact")
+        epsilon = given["norm_layer"].keywords["eps"] if "norm_layer" in given else 1e-6
+        assert (config.gelu, config.norm_epsilon) == (gelu, epsilon), name
         assert config.distillation_token == cls.__name__.endswith("Distilled")
         assert config.image_size == timm.models.get_pretrained_cfg(name).input_size[1:]
 
@@ -266,11 +280,8 @@ def test_catalogue_entries_agree_with_timms_registry():
         cfg = json.loads(json.dumps(timm.models.get_pretrained_cfg(name, allow_unregistered=False).to_dict()))
         assert (cfg["hf_hub_id"], cfg["license"]) == (release.source, release.license)
         settings = Settings("config.json", {"architecture": name.split(".")[0], "pretrained_cfg": cfg})
-        tensors = _content_for(config := timm_format.describe(settings)).tensors
-        if name.startswith("deit3"):  # Its class token has no position.
-            shape = (1, config.tokens.patches, config.width)
-            tensors["pos_embed"] = dataclasses.replace(tensors["pos_embed"], shape=shape)
-        checkpoint = timm_format.read(Content(tensors, settings))
+        content = _content_for(timm_format.describe(settings), zero="deit3" in name or "dinov3" in name)
+        checkpoint = timm_format.read(Content(content.tensors, settings))
         config = checkpoint.config
         assert (variant_of(config), config.classes) == (release.variant, release.classes), name
         assert (config.image_size[0], checkpoint.preprocessing) == (
