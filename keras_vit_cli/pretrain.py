@@ -1,4 +1,4 @@
-"""Train a model from scratch, on labels, on a teacher's outputs or on masked patches."""
+"""Train a model from scratch, on labels, on a teacher's outputs, on masked patches or by MAE."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     variant = model_flags.variant_chosen(args)
     recipe = kv.training.get_recipe(name, variant, **overrides)
     training_flags.begin(args)
-    if recipe.objective == "masked_patches":
+    if recipe.objective != "labels":
         train, val = _images_alone(args)
         arguments: dict[str, Any] = {"include_top": False}
     else:

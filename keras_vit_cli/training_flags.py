@@ -184,6 +184,8 @@ def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any,
             }
         )
         return
-    if val is not None:
+    if val is not None and recipe.objective == "mae":
+        print(f"Loss on {len(val):,} held-out images: {history['val_loss'][-1]:.4f}")
+    elif val is not None:
         print(f"Accuracy on {len(val):,} held-out images: {history['val_accuracy'][-1]:.1%}")
     print(f"Saved {output.printable(path)}")

@@ -1,5 +1,7 @@
 """Tiny models for tests."""
 
+import dataclasses
+
 import keras
 import numpy as np
 
@@ -14,6 +16,22 @@ TINY_HYBRID = ViTConfig(
 )
 TINY_BIT = ResNetConfig(image_size=32, units=(2, 1), width_factor=0.125, groups=2, classes=5)
 FAMILIES = {"vit": TINY_VIT, "hybrid": TINY_HYBRID, "bit": TINY_BIT}
+# Every option of the later families. DeiT III is DINOv2's layer scale alone, and MAE is the plain ViT.
+LATER = {
+    name: dataclasses.replace(TINY_VIT, position_resize="bicubic", **options)
+    for name, options in {
+        "dinov2": dict(layer_scale=1.0, registers=2, swiglu=True, position_grid=5, pooling="token_avg"),
+        "dinov3": dict(layer_scale=1.0, registers=3, positions="rope", gelu="exact", norm_epsilon=1e-5),
+        "siglip_clip": dict(
+            pooling="map",
+            drop_edge=True,
+            image_size=18,
+            embedding_norm=True,
+            gelu="quick",
+            projection_width=24,
+        ),
+    }.items()
+}
 
 
 def randomize(model, seed=0):

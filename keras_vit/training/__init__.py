@@ -8,6 +8,7 @@ from keras_vit.training.experiments.vtab import vtab
 from keras_vit.training.head_init import start_from_probe
 from keras_vit.training.objectives.distillation import Distiller
 from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
+from keras_vit.training.objectives.mae import MaskedAutoencoder
 from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
 from keras_vit.training.objectives.pseudo_labels import with_pseudo_labels
 from keras_vit.training.optim.layerwise import freeze_all_but_last, layer_rate_scales
@@ -23,6 +24,7 @@ __all__ = [
     "AdamW",
     "Distiller",
     "Diverged",
+    "MaskedAutoencoder",
     "MaskedPatchPredictor",
     "Momentum",
     "Recipe",

@@ -49,7 +49,9 @@ def open_parts(
     if recipe.objective == "labels":
         _check_labels(train, val, model, teacher, class_weights)
     elif teacher is not None or class_weights is not None:
-        raise ValueError("Masked patch prediction uses no labels; leave out teacher and class_weights.")
+        raise ValueError(
+            f"objective={recipe.objective!r} uses no labels; leave out teacher and class_weights."
+        )
     return parts
 
 
@@ -71,7 +73,7 @@ def _check_labels(
     train: Part, val: Part | None, model: ModelDescription, teacher: keras.Model | None, class_weights: Any
 ) -> None:
     if not train.labelled and teacher is None:
-        raise ValueError('train has no labels; pass teacher=, or use the recipe "masked_patches".')
+        raise ValueError('train has no labels; pass teacher=, or use the recipe "masked_patches" or "mae".')
     if val is not None and not val.labelled:
         raise ValueError("val has no labels to be scored on; pass labelled images or None.")
     named = [part for part in (train, val) if isinstance(part, data.Dataset)]

@@ -24,6 +24,7 @@ from keras_vit.training import head_init, inputs
 from keras_vit.training.distributed import cluster, collectives, precision
 from keras_vit.training.objectives.distillation import Distiller
 from keras_vit.training.objectives.losses import accuracy_metric
+from keras_vit.training.objectives.mae import MaskedAutoencoder
 from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
 from keras_vit.training.optim import layerwise
 from keras_vit.training.optim.optimizers import LossScaling
@@ -263,7 +264,8 @@ def _peak_images_per_second(model: keras.Model, recipe: Recipe, teacher: keras.M
     """The speed at which the devices would run at their peak, if that and the work of a step are known."""
     peak = precision.peak_flops(policy_of(model).compute_dtype)
     # Frozen weights, adapters and dropped patches make a step cheaper than the usual count.
-    if not peak or recipe.patch_dropout_rate or not all(weight.trainable for weight in model.weights):
+    drops_patches = recipe.patch_dropout_rate or recipe.objective == "mae"
+    if not peak or drops_patches or not all(weight.trainable for weight in model.weights):
         return None
     try:
         flops = cost(metadata_of(model).config).training_flops(1)
@@ -299,8 +301,8 @@ def _compiled(
     if dtype == "float16":
         optimizer = LossScaling(optimizer)
 
-    if recipe.objective == "masked_patches":
-        trainee = MaskedPatchPredictor(model, recipe.mask_rate)
+    if recipe.objective != "labels":
+        trainee = _self_supervised(model, recipe)
         trainee.compile(optimizer)
         return trainee
     train, scored = parts["train"], parts.get("val", parts["train"])
@@ -313,6 +315,16 @@ def _compiled(
     accuracy = accuracy_metric(multi_label, scored.labelled and not scored.multi_label)
     trainee.compile(optimizer, recipe.make_loss(multi_label), weighted_metrics=[accuracy])
     return trainee
+
+
+def _self_supervised(backbone: keras.Model, recipe: Recipe) -> keras.Model:
+    if recipe.objective == "masked_patches":
+        return MaskedPatchPredictor(backbone, recipe.mask_rate)
+    decoder = recipe.decoder_width, recipe.decoder_depth
+    autoencoder = MaskedAutoencoder(backbone, recipe.mask_rate, *decoder, recipe.normalize_targets)
+    for block in blocks_of(autoencoder.decoder):
+        block.remat = recipe.remat
+    return autoencoder
 
 
 @contextlib.contextmanager

@@ -90,6 +90,15 @@ def test_masked_pretraining_needs_no_class_folders_and_feeds_finetune(command):
         np.testing.assert_array_equal(ours, theirs)
 
 
+def test_mae_pretraining_reports_its_loss_and_stores_the_encoder_alone(command):
+    line = "pretrain photos/red --run_dir pre --model ViTTi16 --recipe mae --validation 0.2 --steps 2"
+    status, out, _ = command(f"{line} --batch_size 4 --set decoder_width=32 --set decoder_depth=1")
+    assert status == 0 and "Loss on 2 held-out images: " in out
+    model = kv.load_pretrained("pre")
+    assert set(kv.models.named_weights(model)) == set(kv.models.weight_shapes(kv.metadata_of(model).config))
+    assert (model.get_layer("encoder_norm").gamma.numpy() != 1).any()
+
+
 def test_masked_pretraining_reads_train_and_val_folders_without_classes(command, tmp_path):
     (tmp_path / "plain").mkdir()
     for colour, side in (("red", "train"), ("blue", "val")):

@@ -17,9 +17,12 @@ from keras_vit.tensors import to_numpy
 from keras_vit.training.optim.optimizers import AdamW, LossScaling
 from keras_vit.training.optim.schedules import WarmupDecay
 from keras_vit.training.runs import resumable_fit
-from tests.tiny import TINY_VIT, pixels, randomized
+from tests.tiny import LATER, TINY_VIT, pixels, randomized
 
 ONE_BLOCK = dataclasses.replace(TINY_VIT, depth=1)
+EVERY_OPTION = dataclasses.replace(
+    LATER["dinov3"], depth=1, swiglu=True, pooling="token_avg", embedding_norm=True, projection_width=24
+)
 
 
 def images(count, seed):
@@ -61,6 +64,13 @@ def train_vit(model, **options):
         verbose=0,
     )
     return resumable_fit.run(model, **defaults | options)
+
+
+def later_family():
+    """The later families' options in one model, after a step."""
+    model = compiled(randomized(EVERY_OPTION, classifier_activation=None))
+    train_vit(model, steps=1, validation=None)
+    return model
 
 
 def linear(optimizer=None, width=3):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
 from keras_vit.config import Config, ResNetConfig, ViTConfig
 from keras_vit.models import cost
+from keras_vit.training.objectives import mae
 from keras_vit.training.recipes.recipe import Recipe
 
 # The rest is for the libraries' scratch space and for gaps between arrays.
@@ -45,8 +47,12 @@ def footprint(
         footprint(VARIANTS["ViTB16"], get_recipe("deit", precision="mixed_bfloat16")).images_in(16 * 2**30)
     """
     size = 2 if (recipe.precision or "").startswith("mixed") else 4
-    blocks = _blocks(config, size, fused_attention)
+    encoder, *decoders = trained_parts(config, recipe)
+    blocks = _blocks(encoder, size, fused_attention)
     trained = blocks if recipe.last_blocks is None else blocks[max(len(blocks) - recipe.last_blocks, 0) :]
+    share = len(trained) / len(blocks) if not recipe.lora_rank else 0.25
+    decoding = [block for decoder in decoders for block in _blocks(decoder, size, fused_attention)]
+    blocks, trained = blocks + decoding, trained + decoding
     kept = sum(block.between if recipe.remat else block.inside + block.between for block in trained)
     # One block is being computed, and as much again holds its gradients.
     per_image = kept + 2 * max(block.inside for block in blocks) + _input_and_output(config)
@@ -54,15 +60,26 @@ def footprint(
     # Gradients, their sum over an update's batches, the moments, and any average with its stand-in.
     copies = 2 + (2 if recipe.optimizer == "adamw" else 1) + (2 if recipe.polyak else 0)
     parameters = cost(config).parameters
-    share = len(trained) / len(blocks) if not recipe.lora_rank else 0.25
     # The weights are there twice, in the caller's model and in the copy that has the recipe's precision.
     fixed = 4 * parameters * (2 + copies * share) / weight_shards
     if size == 2 or weight_shards > 1:  # A rounded or gathered copy may last until the backward pass.
         fixed += size * parameters
+    for decoder in decoders:
+        fixed += (4 * (1 + copies) + size) * cost(decoder).parameters
+        per_image += _input_and_output(config)  # Its pixels, their targets and their gradients.
     if teacher is not None:
         fixed += 4 * cost(teacher).parameters
         per_image += max(block.inside for block in _blocks(teacher, 4, fused_attention))
     return Footprint(math.ceil(fixed), per_image)
+
+
+def trained_parts(config: Config, recipe: Recipe) -> list[Config]:
+    """Models that do the work of a step: `config` or, under MAE, one of the kept patches and the decoder."""
+    if recipe.objective != "mae" or not mae.is_plain_vit(config):
+        return [config]
+    size = config.patch_size, config.patch_size * mae.kept_patches(config, recipe.mask_rate)
+    decoder = mae.decoder_config(config, recipe.decoder_width, recipe.decoder_depth)
+    return [dataclasses.replace(config, image_size=size), decoder]
 
 
 def fewest_batches(batch_size: int, replicas: int, images: int) -> int:
@@ -90,7 +107,7 @@ def _blocks(config: Config, size: int, fused_attention: bool) -> list[_Block]:
     tokens = config.tokens.count
     pairs = config.heads * tokens
     # Norms and the softmax work in float32 under any precision.
-    inside = config.width * (7 * size + 16) + 4 * size * config.mlp_width
+    inside = config.width * (7 * size + 16) + (6 if config.swiglu else 4) * size * config.mlp_width
     if config.attention_dropout_rate or not fused_attention:
         inside += pairs * (4 + size)
     masks = (2 * config.width + config.mlp_width if config.dropout_rate else 0) + (

@@ -20,7 +20,7 @@ _LEVELS = 8
 def patch_colours(images: Any, side: int) -> Any:
     """Each patch's mean colour at 3 bits a channel, `64 R + 8 G + B`: 0..255 images to (batch, patches)."""
     channels = images.shape[-1]
-    patches = _to_patches(ops.cast(images, "float32"), side)
+    patches = to_patches(ops.cast(images, "float32"), side)
     means = ops.mean(ops.reshape(patches, (-1, patches.shape[1], side * side, channels)), axis=2)
     levels = ops.cast(ops.clip(ops.floor(means * _LEVELS / 256), 0, _LEVELS - 1), "int32")
     return sum(levels[..., c] * _LEVELS ** (channels - 1 - c) for c in range(channels))
@@ -88,10 +88,10 @@ class MaskedPatchPredictor(keras.Model):
         training: bool = True,
     ) -> Any:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        return loss(y_pred["colours"], y_pred["logits"], _patch_weights(y_pred, sample_weight))
+        return loss(y_pred["colours"], y_pred["logits"], patch_weights(y_pred, sample_weight))
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        weights = _patch_weights(y_pred, sample_weight)
+        weights = patch_weights(y_pred, sample_weight)
         self.colour_accuracy.update_state(y_pred["colours"], y_pred["logits"], weights)
         return self.get_metrics_result()
 
@@ -107,7 +107,7 @@ class MaskedPatchPredictor(keras.Model):
         return cls(**config | {"backbone": keras.layers.deserialize(config["backbone"])})
 
 
-def _patch_weights(outputs: dict[str, Any], image_weights: Any) -> Any:
+def patch_weights(outputs: dict[str, Any], image_weights: Any) -> Any:
     """Weights under which a mean over all patches is the mean over the selected ones."""
     weights = outputs["selected"] / ops.mean(outputs["selected"], axis=1, keepdims=True)
     return weights if image_weights is None else weights * ops.cast(image_weights, "float32")[:, None]
@@ -122,7 +122,7 @@ def _masking_network(backbone: keras.Model, rate: float) -> keras.Model:
         x = layer(*args, **kwargs)
         if not isinstance(layer, layers.Preprocessor if on_pixels else layers.PatchEmbedding):
             return x
-        patches, flags = masking(_to_patches(x, config.stride) if on_pixels else x)
+        patches, flags = masking(to_patches(x, config.stride) if on_pixels else x)
         selected.append(flags)
         return _from_patches(patches, config.stride, x.shape) if on_pixels else patches
 
@@ -135,7 +135,7 @@ def _masking_network(backbone: keras.Model, rate: float) -> keras.Model:
     return keras.Model(encoder.input, [logits, selected[-1]])
 
 
-def _to_patches(images: Any, side: int) -> Any:
+def to_patches(images: Any, side: int) -> Any:
     _, height, width, channels = images.shape
     rows, columns = height // side, width // side
     cut = ops.transpose(ops.reshape(images, (-1, rows, side, columns, side * channels)), (0, 1, 3, 2, 4))

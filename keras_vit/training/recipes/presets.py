@@ -167,10 +167,24 @@ _DEIT = Recipe(
 
 _DEIT_DISTILLED = _DEIT.replace(name="deit_distilled", architecture={"distillation_token": True})
 
+# The authors' rate is 1.5e-4 for each 256 images of the batch.
+_MAE = Recipe(
+    name="mae",
+    objective="mae",
+    mask_rate=0.75,
+    epochs=800,
+    batch_size=4096,
+    learning_rate=2.4e-3,
+    warmup_fraction=40 / 800,
+    weight_decay=0.05,
+    beta_2=0.95,
+    augmentation=Augmentation(min_crop_area=0.2, interpolation="bicubic"),
+)
+
 _ALL = (
     *(_QUICK, _QUICK_ZERO_HEAD, _SMALL_IMAGES),
     *(_JFT, _IMAGENET_21K, _IMAGENET, _MASKED_PATCHES, *_FINE_TUNING),
-    *(*_AUGREG, _PLAIN_S16, _DEIT, _DEIT_DISTILLED),
+    *(*_AUGREG, _PLAIN_S16, _DEIT, _DEIT_DISTILLED, _MAE),
 )
 RECIPES: Mapping[str, Recipe] = MappingProxyType({recipe.name: recipe for recipe in _ALL})
 

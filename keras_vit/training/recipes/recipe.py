@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
 import warnings
@@ -45,11 +46,14 @@ class Recipe:
         batch_size: Images in one update, over all devices.
         accumulate: Cut each update into this many smaller batches, to save memory.
         start_rate, end_rate: The learning rate before the warm-up and after the decay.
+        beta_2: The decay of AdamW's second moment.
         polyak: The decay of a moving average that replaces the weights at the end.
         loss: `"auto"` follows the model's head.
         probe: Start an untrained head from the closed-form probe.
         probe_images: Fit the probe on a stratified sample of about this many images.
-        objective: Learn the `"labels"`, or the colours of `"masked_patches"`, a `mask_rate` of them.
+        objective: Learn the `"labels"`, or hide a `mask_rate` of the patches and learn their colours
+            (`"masked_patches"`) or their pixels (`"mae"`).
+        decoder_width, decoder_depth, normalize_targets: Of `"mae"`; see `MaskedAutoencoder`.
         distillation: How a teacher, if `train` is given one, is learned from; see `Distiller`.
         architecture: Config fields that the recipe was written for; `configure` and `adapt` apply them.
         patch_dropout_rate: Leave this share of a ViT's patches out of each training image, to save time.
@@ -79,6 +83,7 @@ class Recipe:
     start_rate: float = 0.0
     end_rate: float = 0.0
     weight_decay: float = 0.0
+    beta_2: float = added(0.999)
     clip_norm: float | None = None
     polyak: float | None = None
 
@@ -87,8 +92,11 @@ class Recipe:
     augmentation: Augmentation = field(default_factory=Augmentation)
     probe: bool = False
     probe_images: int | None = None
-    objective: Literal["labels", "masked_patches"] = "labels"
+    objective: Literal["labels", "masked_patches", "mae"] = "labels"
     mask_rate: float = 0.5
+    decoder_width: int = added(512)
+    decoder_depth: int = added(8)
+    normalize_targets: bool = added(True)
     distillation: Literal["hard", "soft"] = "hard"
     distillation_weight: float = 0.5
     temperature: float = 1.0
@@ -140,14 +148,20 @@ class Recipe:
         if self.image_size is not None:
             height_and_width("image_size", self.image_size)
         check_rate("mask_rate", self.mask_rate)
+        check_rate("beta_2", self.beta_2)
+        for name in ("decoder_width", "decoder_depth"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        check_choice("normalize_targets", self.normalize_targets, (True, False))
         check_choice("remat", self.remat, (True, False))
         if self.patch_dropout_rate and self.objective == "masked_patches":
             raise ValueError("Masked patch prediction needs every patch; leave out patch_dropout_rate.")
+        if self.patch_dropout_rate and self.objective == "mae":
+            raise ValueError("MAE drops patches itself; set mask_rate, and leave out patch_dropout_rate.")
         check_choice("optimizer", self.optimizer, ("adamw", "momentum"))
         check_choice("decay", self.decay, get_args(Decay))
         check_choice("loss", self.loss, ("auto", "softmax", "sigmoid"))
         check_choice("probe", self.probe, (True, False))
-        check_choice("objective", self.objective, ("labels", "masked_patches"))
+        check_choice("objective", self.objective, ("labels", "masked_patches", "mae"))
         check_choice("distillation", self.distillation, ("hard", "soft"))
         check_choice("precision", self.precision, (None, "float32", "mixed_bfloat16", "mixed_float16"))
         check_choice("tf32", self.tf32, (None, True, False))
@@ -197,13 +211,17 @@ class Recipe:
         """
         if self.layer_decay is not None and model is None:
             raise ValueError("layer_decay depends on the model's depth; call make_optimizer(steps, model).")
-        return (AdamW if self.optimizer == "adamw" else Momentum)(
+        scales = None if self.layer_decay is None else layer_rate_scales(model, self.layer_decay)
+        if scales and self.objective == "mae":
+            scales["decoder"] = 1.0  # Its blocks have the names of the encoder's.
+        make: Any = functools.partial(AdamW, beta_2=self.beta_2) if self.optimizer == "adamw" else Momentum
+        return make(
             self.make_schedule(steps),
             weight_decay=self.weight_decay,
             clip_norm=self.clip_norm,
             accumulate=self.accumulate,
             polyak=self.polyak,
-            rate_scales=None if self.layer_decay is None else layer_rate_scales(model, self.layer_decay),
+            rate_scales=scales,
         )
 
     def make_loss(self, multi_label: bool = False) -> keras.losses.Loss:

@@ -44,7 +44,7 @@ def working_copy(model: keras.Model, recipe: Recipe) -> keras.Model:
             f"lora_rank={lora_rank}, but the model has adapters of rank {metadata.options.lora_rank}. "
             "Leave lora_rank out to train those, or call keras_vit.merge_lora first."
         )
-    headless = recipe.objective == "masked_patches" and not is_grid_backbone(model)
+    headless = recipe.objective != "labels" and not is_grid_backbone(model)
     if not (rates or dtype or lora_rank or headless):
         return model
     try:

@@ -9,6 +9,7 @@ import jax
 
 import keras_vit as kv
 from keras_vit.training import feeding
+from tests.training.jobs import EVERY_OPTION
 from tests.training.toys import NAMES, SHALLOW, colours
 
 VIT = dataclasses.replace(SHALLOW["vit"], dropout_rate=0.1, drop_path_rate=0.1)
@@ -18,6 +19,7 @@ FAMILIES = {
     "bit": (SHALLOW["bit"], {}),
     "distilled": (dataclasses.replace(SHALLOW["vit"], distillation_token=True), {}),
     "masked_patches": (SHALLOW["vit"], dict(objective="masked_patches")),
+    "mae": (EVERY_OPTION, dict(objective="mae", decoder_width=64, decoder_depth=1, remat=True)),
 }
 
 

@@ -13,7 +13,7 @@ def test_every_family_lowers_for_tpu_and_cuda_in_every_layout(tmp_path):
     output = launch(["-m", "tests.training.distributed.lowering"], tmp_path, XLA_FLAGS=flags)
     seen = json.loads(output.splitlines()[-1])
     assert "finds no weight of this model to split" in seen.pop("bit tensor")
-    assert len(seen) == 14
+    assert len(seen) == 17
     expected = {"float64": False, "calls": [], "kept": 0, "uint8": True, "partitions": 4}
     for name, lowered in seen.items():
         assert lowered == {"tpu": expected, "cuda": expected}, name

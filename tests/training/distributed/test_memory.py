@@ -42,6 +42,12 @@ def settle(monkeypatch):
     ("config", "margin"),
     [
         (kv.ViTConfig(image_size=96, patch_size=8, width=64, depth=3, heads=2, mlp_width=256), 3),
+        (
+            kv.ViTConfig(
+                image_size=32, patch_size=8, width=64, depth=3, heads=2, mlp_width=1024, swiglu=True
+            ),
+            3,
+        ),
         (kv.ResNetConfig(image_size=96, units=(2, 1)), 5),
     ],
 )
@@ -104,6 +110,15 @@ def test_the_optimiser_and_a_teacher_take_room():
     assert memory.footprint(config, recipe.replace(optimizer="adamw")).fixed - plain.fixed == weights
     taught = memory.footprint(config, recipe, teacher=config)
     assert taught.fixed - plain.fixed == weights and taught.per_image > plain.per_image
+
+
+def test_mae_counts_the_kept_patches_and_the_decoder():
+    config, recipe = VARIANTS["ViTL16"], get_recipe("mae")
+    encoder, decoder = memory.trained_parts(config, recipe)
+    assert (encoder.tokens.count, decoder.tokens.count) == (50, 197)
+    whole = memory.footprint(config, recipe.replace(objective="labels"))
+    assert memory.footprint(config, recipe).per_image < whole.per_image / 2
+    assert memory.footprint(config, recipe).fixed > whole.fixed + 4 * 4 * 25e6
 
 
 def test_a_step_is_cut_evenly_into_the_fewest_batches_that_fit():

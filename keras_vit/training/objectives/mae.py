@@ -1,0 +1,202 @@
+"""Masked autoencoding (MAE; He et al., 2022): self-supervised pre-training on a few of the patches."""
+
+from __future__ import annotations
+
+from typing import Any, TypeGuard
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_vit.checks import check_choice, whole_number
+from keras_vit.config import Config, ViTConfig
+from keras_vit.layers import initializers
+from keras_vit.layers.backend_ops import constant
+from keras_vit.layers.seeds import Seeds
+from keras_vit.metadata import Options
+from keras_vit.models import blocks_of, metadata_of, vit
+from keras_vit.models.graph.lookup import policy_of, steps_of
+from keras_vit.tensors import Tensor
+from keras_vit.training.objectives.masked_patches import is_grid_backbone, patch_weights, to_patches
+
+_HEAD_WIDTH = 32
+
+
+def is_plain_vit(config: Config) -> TypeGuard[ViTConfig]:
+    return isinstance(config, ViTConfig) and not (config.stem or config.stem_output)
+
+
+def kept_patches(config: ViTConfig, mask_rate: float) -> int:
+    """How many patches the encoder sees."""
+    return max(int(config.tokens.patches * (1 - mask_rate)), 1)
+
+
+def decoder_config(config: ViTConfig, width: int, depth: int) -> ViTConfig:
+    """The authors' decoder for that encoder: plain blocks, with heads of 32 channels."""
+    if whole_number("decoder_width", width) % _HEAD_WIDTH:
+        raise ValueError(f"decoder_width={width} must be a multiple of {_HEAD_WIDTH}, the width of a head.")
+    return ViTConfig(
+        image_size=config.grid,
+        patch_size=1,
+        classes=0,
+        width=width,
+        depth=whole_number("decoder_depth", depth),
+        heads=width // _HEAD_WIDTH,
+        mlp_width=4 * width,
+        gelu=config.gelu,
+        norm_epsilon=config.norm_epsilon,
+    )
+
+
+@keras.saving.register_keras_serializable(package="keras_vit")
+class MaskedAutoencoder(keras.Model):
+    """Trains `backbone`, in place, to redraw the patches that it is not shown. It needs no labels or loss.
+
+    The encoder sees its class token, its registers and the kept patches. A light decoder gets those, with
+    a learned token in each gap, and gives the pixels. Outside training every call makes the same draw.
+
+    Args:
+        backbone: A plain ViT, built with `include_top=False`.
+        mask_rate: The share of each image's patches that is hidden.
+        normalize_targets: Standardise each patch's pixels before comparing, the authors' `norm_pix_loss`.
+
+    Example:
+        backbone = kv.ViTB16(weights=None, include_top=False)
+        autoencoder = MaskedAutoencoder(backbone)
+        autoencoder.compile(AdamW(1.5e-4, beta_2=0.95, weight_decay=0.05))
+        autoencoder.fit(images)
+        classifier = kv.with_head(backbone, 10)
+    """
+
+    def __init__(
+        self,
+        backbone: keras.Model,
+        mask_rate: float = 0.75,
+        decoder_width: int = 512,
+        decoder_depth: int = 8,
+        normalize_targets: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**({"dtype": "float32"} | kwargs))
+        config = _plain_config(metadata_of(backbone).config)
+        if not is_grid_backbone(backbone) or metadata_of(backbone).options.dynamic_size:
+            raise ValueError(
+                "MAE needs a keras_vit model of a fixed size, built with include_top=False and no pooling."
+            )
+        if not 0 < mask_rate < 1:
+            raise ValueError(f"mask_rate={mask_rate!r} must be above 0 and below 1.")
+        check_choice("normalize_targets", normalize_targets, (True, False))
+        self.backbone, self.mask_rate, self.normalize_targets = backbone, mask_rate, normalize_targets
+        self.decoder_width, self.decoder_depth = decoder_width, decoder_depth
+        self.encoder_config, self.seed_generator = config, Seeds()
+
+        # The rescaled image, and what the first block is given: the tokens and any rotation.
+        taps = [steps_of(backbone)[0].output, *keras.tree.flatten(blocks_of(backbone)[0].input)]
+        self.embedding = keras.Model(backbone.input, taps, name="embedding")
+        decoder, policy = decoder_config(config, decoder_width, decoder_depth), policy_of(backbone)
+        with keras.name_scope("decoder"):
+            self.decoder_embedding = _dense(decoder_width, dtype=policy, name="decoder_embedding")
+            self.decoder_embedding.build((None, config.width))
+            self.decoder = _decoder(decoder, config, policy)
+        self.mask_token = self.add_weight(
+            name="mask_token", shape=(decoder_width,), initializer=initializers.normal(0.02)
+        )
+        self.built = True
+
+    def call(self, images: Tensor, training: bool = False) -> dict[str, Tensor]:
+        """`pixels` and `targets`, (batch, patches, values), and `selected`, 1 for the hidden patches."""
+        config = self.encoder_config
+        prefix, patches = config.tokens.prefix, config.tokens.patches
+        kept, batch = kept_patches(config, self.mask_rate), ops.shape(images)[0]
+        seed = self.seed_generator if training else 0
+        order = ops.argsort(keras.random.uniform((batch, patches), dtype="float32", seed=seed), axis=1)
+        places = ops.argsort(order, axis=1)
+
+        rescaled, z, *rotations = self.embedding(images, training=training)
+        z, options = _pick(z, prefix, order[:, :kept]), {}
+        for rotation in rotations:
+            rotation = ops.broadcast_to(rotation, (batch, *rotation.shape[1:]))
+            options["rotation"] = _pick(rotation, prefix, order[:, :kept])
+        for block in blocks_of(self.backbone):
+            z = block(z, training=training, **options)
+        z = self.decoder_embedding(steps_of(self.backbone)[-2](z))
+
+        gaps = ops.broadcast_to(ops.cast(self.mask_token, z.dtype), (batch, patches - kept, z.shape[2]))
+        z = _pick(ops.concatenate([z, gaps], axis=1), prefix, places)
+        z = z + ops.cast(constant(_positions(config, self.decoder_width)), z.dtype)
+        return {
+            "pixels": self.decoder(z, training=training),
+            "targets": self._targets(rescaled),
+            "selected": ops.cast(places >= kept, "float32"),
+        }
+
+    def _targets(self, rescaled: Tensor) -> Tensor:
+        (rows, columns), side = self.encoder_config.grid, self.encoder_config.patch_size
+        targets = to_patches(rescaled[:, : rows * side, : columns * side], side)
+        if not self.normalize_targets:
+            return targets
+        centred = targets - ops.mean(targets, axis=2, keepdims=True)
+        variance = ops.sum(ops.square(centred), axis=2, keepdims=True) / max(targets.shape[2] - 1, 1)
+        return centred * ops.rsqrt(variance + 1e-6)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        weights = patch_weights(y_pred, sample_weight)
+        return keras.losses.MeanSquaredError()(y_pred["targets"], y_pred["pixels"], weights)
+
+    def get_config(self) -> dict[str, Any]:
+        names = "name", "mask_rate", "decoder_width", "decoder_depth", "normalize_targets"
+        return {name: getattr(self, name) for name in names} | {
+            "backbone": keras.layers.serialize(self.backbone)
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> MaskedAutoencoder:
+        return cls(**config | {"backbone": keras.layers.deserialize(config["backbone"])})
+
+
+def _plain_config(config: Config) -> ViTConfig:
+    if not is_plain_vit(config):
+        kind = "a hybrid" if isinstance(config, ViTConfig) else "a BiT ResNet"
+        raise ValueError(
+            f"MAE needs a plain ViT, and this is {kind}, whose convolutions would see the hidden patches; "
+            'use the recipe "masked_patches".'
+        )
+    if config.tokens.patches < 2:
+        raise ValueError("MAE needs two patches or more, and this model has one; use larger images.")
+    return config
+
+
+def _pick(tokens: Tensor, prefix: int, indices: Tensor) -> Tensor:
+    """The prefix, and behind it each image's patches at its `indices`."""
+    picked = ops.take_along_axis(tokens[:, prefix:], indices[:, :, None], axis=1)
+    picked = ops.reshape(picked, (-1, indices.shape[1], tokens.shape[2]))
+    return ops.concatenate([tokens[:, :prefix], picked], axis=1) if prefix else picked
+
+
+def _positions(config: ViTConfig, width: int) -> np.ndarray:
+    """The authors' fixed table, whose frequencies stop one short of those of `positions="sincos2d"`."""
+    rows, columns = np.indices(config.grid).reshape(2, -1, 1) * 10_000.0 ** -np.linspace(
+        0, 1, width // 4, endpoint=False
+    )
+    table = np.concatenate([np.sin(columns), np.cos(columns), np.sin(rows), np.cos(rows)], axis=1)
+    return np.pad(table, ((config.tokens.prefix, 0), (0, 0))).astype("float32")
+
+
+def _dense(units: int, **kwargs: Any) -> keras.layers.Dense:
+    return keras.layers.Dense(units, kernel_initializer=initializers.xavier(), **kwargs)
+
+
+def _decoder(config: ViTConfig, encoder: ViTConfig, policy: Any) -> keras.Model:
+    tokens = keras.Input((encoder.tokens.count, config.width), dtype=policy.compute_dtype)
+    outputs, _ = vit.encoder(tokens, config, Options(include_top=False), policy)
+    z = list(outputs.values())[-1][:, encoder.tokens.prefix :]
+    z = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, dtype=policy, name="decoder_norm")(z)
+    values = encoder.patch_size**2 * encoder.channels
+    return keras.Model(tokens, _dense(values, dtype="float32", name="pixel_head")(z), name="decoder")
