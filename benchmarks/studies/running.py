@@ -16,6 +16,7 @@ from benchmarks.studies.tables import Run
 from keras_vit.config import Config
 from keras_vit.data import Dataset
 from keras_vit.data.readers.any_source import open_train_and_test
+from keras_vit.training.distributed.memory import trained_parts
 
 # isort: split
 import keras
@@ -84,7 +85,11 @@ def carry_out(run: Run, data: Data, seed: int, folder: str | None) -> dict[str, 
         )
         result |= {
             "images": len(images),
-            "flops": kv.models.cost(kv.metadata_of(model).config).training_flops(steps * recipe.batch_size),
+            "flops": sum(
+                kv.models.cost(part).training_flops(steps * recipe.batch_size)
+                for part in trained_parts(kv.metadata_of(model).config, recipe)
+            ),
+            "pretraining_cpu_seconds": round(time.process_time() - began, 1),
             "upstream_accuracy": history.get("val_accuracy", [None])[-1],
         }
         if probe:

@@ -127,10 +127,14 @@ def _small_compute() -> list[Run]:
 
 
 def _small_masked() -> list[Run]:
-    pretraining, tuning = _SMALL.replace(epochs=4), _SMALL.replace(epochs=12, learning_rate=1e-3)
-    return _objectives(
-        _vit(96, 4), pretraining.replace(objective="masked_patches"), pretraining, tuning, tuning
+    pretraining, tuning = _SMALL.replace(steps=625), _SMALL.replace(epochs=6, learning_rate=1e-3)
+    config, masked = _vit(96, 4), pretraining.replace(objective="masked_patches")
+    # Equal time: on a CPU a step of masked patches takes as long as 1.8 of these.
+    mae = _SMALL.replace(
+        objective="mae", steps=1125, mask_rate=0.75, beta_2=0.95, decoder_width=64, decoder_depth=1
     )
+    runs = _objectives(config, masked, pretraining, tuning, tuning)
+    return [*runs[:2], Run("mae", "MAE", config, mae, tuning), runs[2]]
 
 
 TABLES: dict[str, dict[str, Callable[[], list[Run]]]] = {
