@@ -40,7 +40,9 @@ __all__ = [
 ]
 
 # Each view compiles once, so it is kept for as long as its model lives.
-_VIEWS: weakref.WeakKeyDictionary[keras.Model, dict[str, keras.Model]] = weakref.WeakKeyDictionary()
+_VIEWS: weakref.WeakKeyDictionary[keras.Model, dict[tuple[str, bool], keras.Model]] = (
+    weakref.WeakKeyDictionary()
+)
 _VIEWING = threading.Lock()
 
 
@@ -144,14 +146,18 @@ def iter_classify(
         )
 
 
-def predict(model: keras.Model, images: Any, batch_size: int = 32, progress: bool = False) -> np.ndarray:
+def predict(
+    model: keras.Model, images: Any, batch_size: int = 32, progress: bool = False, on_error: str = "raise"
+) -> np.ndarray:
     """The model's output as it is, float32 `(images, outputs)`: for a regression head, its values.
+
+    With `on_error="skip"` an unreadable image's row is NaN, as in `embed`.
 
     Example:
         predict(keras_vit.load_pretrained("age_model/"), "photos/")[:, 0]
     """
-    rows = [output.values for output in iter_predict(model, images, batch_size, progress=progress)]
-    return np.array(rows) if rows else np.zeros((0, describe(model).classes), "float32")
+    outputs = iter_predict(model, images, batch_size, on_error, progress)
+    return _stacked(outputs, lambda: (describe(model).classes,))
 
 
 def iter_predict(
@@ -162,20 +168,35 @@ def iter_predict(
 
 
 def embed(
-    model: keras.Model, images: Any, layer: str = "pre_logits", batch_size: int = 32, progress: bool = False
+    model: keras.Model,
+    images: Any,
+    layer: str = "pre_logits",
+    batch_size: int = 32,
+    progress: bool = False,
+    on_error: str = "raise",
+    grid: bool = False,
 ) -> np.ndarray:
-    """One float32 vector for each image, `(images, width)`.
+    """One float32 vector for each image, `(images, width)`, or one for each of its patches.
 
-    `layer="pre_logits"` is the head's input, whether or not the model has that layer. Any other layer's
-    name, such as `"block_5"` or `"encoder_norm"`, gives its class token, or else its mean over positions.
+    Args:
+        layer: `"pre_logits"` is the head's input, whether or not the model has that layer. Any other layer's
+            name, such as `"block_5"` or `"encoder_norm"`, gives its class token, or else its mean patch.
+        on_error: `"skip"` gives an unreadable image a row of NaN, so that the rows stay in the images' order,
+            and counts them in a warning.
+        grid: Give `(images, rows, columns, width)`, without class token or registers: the patches after the
+            final norm, or those of `layer`.
 
     Example:
         embed(keras_vit.ViTB16(), "photos/")  # (images, 768)
     """
-    rows = [output.values for output in iter_embed(model, images, layer, batch_size, progress=progress)]
-    return (
-        np.array(rows) if rows else np.zeros((0, _embedding_view(model, layer).output_shape[-1]), "float32")
-    )
+
+    def shape() -> tuple[int, ...]:
+        view, spec = _embedding_view(model, layer, grid), InputSpec.of(model)
+        if None in view.output_shape[1:]:
+            return forward(view, np.zeros((1, *spec.size, spec.channels), "float32")).shape[1:]
+        return view.output_shape[1:]
+
+    return _stacked(iter_embed(model, images, layer, batch_size, on_error, progress, grid), shape)
 
 
 def iter_embed(
@@ -185,11 +206,19 @@ def iter_embed(
     batch_size: int = 32,
     on_error: str = "raise",
     progress: bool = False,
+    grid: bool = False,
 ) -> Iterator[Output]:
-    """`embed`, yielding each image's vector as it comes and keeping none."""
-    return iter_outputs(
-        _embedding_view(model, layer), InputSpec.of(model), images, batch_size, on_error, progress
-    )
+    """`embed`, yielding each image's vector or grid as it comes and keeping none."""
+    view, spec = _embedding_view(model, layer, grid), InputSpec.of(model)
+    return iter_outputs(view, spec, images, batch_size, on_error, progress, rank=4 if grid else 2)
+
+
+def _stacked(outputs: Iterator[Output], shape: Callable[[], tuple[int, ...]]) -> np.ndarray:
+    """One row for each image, NaN if it was skipped. `shape` is asked only if no image tells it."""
+    rows = [output.values for output in outputs]
+    found = next((row.shape for row in rows if row is not None), None) or shape()
+    skipped = np.full(found, np.nan, "float32")
+    return np.array([skipped if row is None else row for row in rows], "float32").reshape(-1, *found)
 
 
 def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
@@ -200,17 +229,17 @@ def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
     return powers / powers.sum(axis=-1, keepdims=True)
 
 
-def _embedding_view(model: keras.Model, layer: str) -> keras.Model:
+def _embedding_view(model: keras.Model, layer: str, grid: bool) -> keras.Model:
     if isinstance(model, Exported):
-        if layer != "pre_logits" or model.description.output != "features":
+        if grid or layer != "pre_logits" or model.description.output != "features":
             raise ValueError(
                 f"{model.name} has only its output; to embed with a file, export a pooled backbone."
             )
         return model
     with _VIEWING:
-        view = _VIEWS.get(model, {}).get(layer) or embedding_model(model, layer)
+        view = _VIEWS.get(model, {}).get((layer, grid)) or embedding_model(model, layer, grid)
         if view is not model:
-            _VIEWS.setdefault(model, {})[layer] = view
+            _VIEWS.setdefault(model, {})[layer, grid] = view
     return view
 
 
@@ -239,6 +268,7 @@ def iter_outputs(
     on_error: str = "raise",
     progress: bool | str = False,
     run: Callable[[keras.Model, np.ndarray, int], Any] | None = None,
+    rank: int = 2,
 ) -> Iterator[Output]:
     """The one loop from images to a model's outputs.
 
@@ -264,7 +294,7 @@ def iter_outputs(
                 for row, (source, image) in zip(batch, chunk, strict=False)
             ]
             values = (run or in_one_process)(model, batch, limit)
-            if getattr(values, "ndim", None) != 2:
+            if getattr(values, "ndim", None) != rank:
                 raise ValueError(
                     f"The model {model.name!r} must have one output, of shape (batch, classes); pool it."
                 )

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_merging_argument(parser)
     model_flags.add_model_arguments(parser, weights="i21k")
     parser.add_argument("--layer", default="pre_logits", help="a layer's name (default: the head's input)")
+    parser.add_argument("--grid", action="store_true", help="one vector for each patch, as rows and columns")
     parser.add_argument("--out", help="an .npz file for the arrays `features` and `sources`")
 
 
@@ -38,37 +39,40 @@ def run(args: argparse.Namespace) -> None:
     model = model_flags.open_model_or_export(args)
     model_flags.say_images(args)
     results = model_flags.any_readable(
-        iter_embed(model, args.images, args.layer, args.batch_size, args.on_error, not args.quiet)
+        iter_embed(model, args.images, args.layer, args.batch_size, args.on_error, not args.quiet, args.grid)
     )
     if not args.out:
         output.print_json_list(output.vector_as_json(result, "features") for result in results)
         return
-    images, width = _write(Path(args.out).expanduser(), results)
+    images, (*grid, width) = _write(Path(args.out).expanduser(), results)
     if args.json:
-        output.print_json({"out": args.out, "images": images, "width": width})
+        output.print_json(
+            {"out": args.out, "images": images, "width": width} | ({"grid": grid} if grid else {})
+        )
     else:
-        print(output.printable(f"Wrote {images:,} vectors of {width} values to {args.out}"))
+        what = f"grids of {grid[0]}x{grid[1]} vectors" if grid else "vectors"
+        print(output.printable(f"Wrote {images:,} {what} of {width} values to {args.out}"))
 
 
-def _write(path: Path, results: Iterable[Any]) -> tuple[int, int]:
+def _write(path: Path, results: Iterable[Any]) -> tuple[int, tuple[int, ...]]:
     import numpy as np
 
     from keras_vit.files import atomic_path
 
-    sources, width = [], 0
+    sources, shape = [], (0,)
     # The vectors wait on disk: an array's header needs their number, and they may not fit in memory.
     with atomic_path(path) as temporary, tempfile.TemporaryFile(dir=temporary.parent) as rows:
         for result in results:
             if result.values is not None:
                 rows.write(result.values.astype("<f4").tobytes())
                 sources.append(result.source)
-                width = len(result.values)
+                shape = result.values.shape
         rows.seek(0)
         with zipfile.ZipFile(temporary, "w") as archive:
             with archive.open("features.npy", "w", force_zip64=True) as file:
-                header = {"descr": "<f4", "fortran_order": False, "shape": (len(sources), width)}
+                header = {"descr": "<f4", "fortran_order": False, "shape": (len(sources), *shape)}
                 np.lib.format.write_array_header_1_0(file, header)
                 shutil.copyfileobj(rows, file)
             with archive.open("sources.npy", "w", force_zip64=True) as file:
                 np.save(file, np.array(sources, str))
-    return len(sources), width
+    return len(sources), shape

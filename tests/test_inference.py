@@ -9,7 +9,7 @@ from PIL import Image
 
 import keras_vit as kv
 from keras_vit import inference
-from tests.tiny import TINY_BIT, TINY_VIT, pixels, randomize, randomized, run
+from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomize, randomized, run
 
 NAMES = list("abcde")
 X = pixels((16, 16), count=7)
@@ -140,6 +140,35 @@ def test_embed_gives_the_heads_input(config):
     model, x = randomized(config, classifier_activation=None), pixels(config.image_size)
     kernel, bias = model.get_layer("head").get_weights()
     np.testing.assert_allclose(kv.embed(model, x) @ kernel + bias, run(model, x), atol=1e-5)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    "config",
+    [dataclasses.replace(TINY_HYBRID, depth=1, distillation_token=True), TINY_BIT],
+    ids=["hybrid", "bit"],
+)
+def test_a_classifiers_grid_is_its_backbones_output(config):
+    model, x = randomized(config), pixels(config.image_size)
+    expected = run(randomized(config, include_top=False), x)
+    wrapped = keras.Sequential([keras.layers.RandomFlip(), model])
+    np.testing.assert_allclose(kv.embed(wrapped, x, grid=True), expected, atol=1e-5)
+    assert kv.embed(model, [], grid=True).shape == (0, *expected.shape[1:])
+    with pytest.raises(ValueError, match=r"layer='head' .* has no grid"):
+        kv.embed(model, x, "head", grid=True)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("function", [kv.embed, kv.predict])
+def test_a_skipped_image_keeps_its_row_as_nan(function, model, photos):
+    expected = function(model, photos)
+    photos[2].write_text("no")
+    with pytest.raises(kv.data.ImageError, match=r"2\.png"):
+        function(model, photos)
+    expected[2] = np.nan
+    with pytest.warns(UserWarning, match="Skipped 1 of"):
+        np.testing.assert_allclose(function(model, photos, on_error="skip"), expected, atol=1e-6)
+        np.testing.assert_array_equal(function(model, photos[2], on_error="skip"), expected[2:3])
 
 
 @pytest.mark.one_backend

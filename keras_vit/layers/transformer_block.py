@@ -137,10 +137,12 @@ class TransformerBlock(ResidualBlock):
             masks = self.observer(self, x, rotation) or masks
         return self.feed_forward(self.attend(x, masks, rotation=rotation)[0], masks)
 
-    def attend(self, x: Any, masks: Masks, bias: Any = None, rotation: Any = None) -> tuple[Any, Any]:
+    def attend(
+        self, x: Any, masks: Masks, bias: Any = None, rotation: Any = None, every_token: bool = False
+    ) -> tuple[Any, Any]:
         """Equation 2, and the keys that it used."""
         tokens = queries = self.attention_norm(x)
-        if self.output_tokens:
+        if self.output_tokens and not every_token:
             x, queries = x[:, : self.output_tokens], tokens[:, : self.output_tokens]
         if self.causal:
             later = 1 - np.tri(queries.shape[1], tokens.shape[1], dtype="float32")

@@ -50,6 +50,10 @@ def test_embed_writes_features_beside_their_sources(command, model, tmp_path):
     with np.load("f.npz") as file:
         np.testing.assert_allclose(file["features"], expected, atol=1e-5)
         assert [source[-5:] for source in file["sources"]] == [f"{i}.png" for i in range(4)]
+    _, out, _ = command("embed photos/b --model tiny.keras --out g.npz --grid --quiet")
+    assert out == "Wrote 2 grids of 4x4 vectors of 32 values to g.npz\n"
+    with np.load("g.npz") as file:
+        np.testing.assert_allclose(file["features"], kv.embed(model, "photos/b", grid=True), atol=1e-5)
 
 
 def test_evaluate_scores_the_whole_folder(command, model):
