@@ -15,7 +15,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.models.graph.lookup import find_layers
-from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomize, randomized, run
+from tests.tiny import LATER, TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomize, randomized, run
 
 X = pixels((32, 32))
 BACKENDS = ("jax", "tensorflow", "torch")
@@ -48,6 +48,17 @@ def nested():
     return model
 
 
+def later_families():
+    configs = [
+        dataclasses.replace(config, image_size=32, patch_size=14, drop_edge=True, depth=1, classes=0)
+        for config in LATER.values()
+    ]
+    towers = [randomized(config, seed) for seed, config in enumerate(configs)]
+    towers[0].get_layer("block_0").mlp.gate.trainable = False
+    images, head = keras.Input((32, 32, 3)), keras.layers.Dense(32, "sigmoid")
+    return keras.Model(images, head(keras.layers.Concatenate()([tower(images) for tower in towers])))
+
+
 def state_of(model):
     return {
         "outputs": run(model, X).tolist(),
@@ -60,7 +71,7 @@ def state_of(model):
 
 def save_then_load_the_others(folder):
     backend = keras.backend.backend()
-    for make in (flat, nested):
+    for make in (flat, nested, later_families):
         model = make()
         model.compile("adam", "binary_crossentropy")
         model.train_on_batch(X, np.eye(2, 32, dtype="float32"))
@@ -98,7 +109,7 @@ def test_a_model_saved_on_one_backend_loads_whole_on_the_others(tmp_path):
     assert statuses == [0, 0, 0]
 
     loaded = list(tmp_path.glob("*_on_*.json"))
-    assert len(loaded) == 12
+    assert len(loaded) == 18
     for path in loaded:
         found = json.loads(path.read_text())
         saved = json.loads((tmp_path / f"{path.stem.partition('_on_')[0]}.json").read_text())

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from keras_vit.inference import iter_prepared
-from keras_vit.inspection.encoder import encoder_of, run_eagerly, watch_attention
+from keras_vit.inspection.encoder import covered_size, encoder_of, run_eagerly, vit_in, watch_attention
 
 
 def attention_maps(
@@ -71,7 +71,8 @@ def attention_distance(
         plots.distances(attention_distance(model, "photos/"))
     """
     encoder = encoder_of(model, vit)
-    stride = encoder.size[0] / encoder.tokens.grid[0], encoder.size[1] / encoder.tokens.grid[1]
+    height, width = covered_size(vit_in(model, vit), encoder.size)
+    stride = height / encoder.tokens.grid[0], width / encoder.tokens.grid[1]
     reduce = functools.partial(
         mean_distance, grid=encoder.tokens.grid, stride=stride, renormalize=renormalize
     )

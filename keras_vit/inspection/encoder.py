@@ -58,6 +58,13 @@ def scaled_to_one(maps: np.ndarray) -> np.ndarray:
     return (maps / np.where(peaks > 0, peaks, 1)).astype("float32")
 
 
+def covered_size(model: keras.Model, size: tuple[int, int]) -> tuple[int, int]:
+    """The part of an input of that size that the patches cover: all of it, but for a dropped edge."""
+    found = find_layers(model, layers.PatchEmbedding) if isinstance(model, keras.Model) else ()
+    side = next((layer.patch_size for layer in found if layer.drop_edge), 1)
+    return size[0] // side * side, size[1] // side * side
+
+
 def holders(model: keras.Model, kind: type) -> Iterator[keras.Model]:
     """`model` and the models nested in it, if they have such a layer at their own top level."""
     if any(isinstance(layer, kind) for layer in model.layers):
@@ -104,6 +111,8 @@ def _declared_layout(model: keras.Model, metadata: Metadata) -> tuple[TokenLayou
     size, grid, read = config.image_size, config.grid, config.tokens.read
     if options.dynamic_size and (size := InputSpec.of(model).size) != config.image_size:
         grid = grid[0] * size[0] // config.image_size[0], grid[1] * size[1] // config.image_size[1]
+        if config.drop_edge:
+            grid = size[0] // config.stride, size[1] // config.stride
     if not config.classes:  # Only the second head reads DeiT's distillation token.
         read = min(read, 1)
     # A user's head on the patch grid never sees the class token.

@@ -10,6 +10,7 @@ import numpy as np
 from keras_vit.data import InputSpec
 from keras_vit.data.images.decode import decode, size_of
 from keras_vit.data.images.preprocess import seen_part
+from keras_vit.inspection.encoder import covered_size
 
 
 def on_photo(model: keras.Model, photo: Any, grid: np.ndarray) -> np.ndarray:
@@ -24,6 +25,8 @@ def on_photo(model: keras.Model, photo: Any, grid: np.ndarray) -> np.ndarray:
     spec = InputSpec.of(model)
     size = size_of(decode(photo, spec.channels, pixel_max=spec.preprocessing.pixel_max))
     top, left, height, width = seen_part(size, spec)
+    covered = covered_size(model, spec.size)
+    height, width = height * (covered[0] / spec.size[0]), width * (covered[1] / spec.size[1])
     return (
         _spread(size[0], top, height, grid.shape[0]) @ grid @ _spread(size[1], left, width, grid.shape[1]).T
     )

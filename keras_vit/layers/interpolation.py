@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from keras_vit.layers.backend_ops import constant
+
 
 def _triangle(distance: Any, xp: Any) -> Any:
     return xp.maximum(1 - distance, 0.0)
@@ -43,3 +45,10 @@ def interpolation_matrix(old: int, new: Any, method: str) -> Any:
     weights = _cubic(distances, -0.75, xp) if method.endswith("bicubic") else _triangle(distances, xp)
     # Taps beyond an edge read the edge.
     return xp.matmul(weights, np.eye(old, dtype="float32")[np.clip(taps, 0, old - 1)])
+
+
+def cell_indices(count: Any) -> Any:
+    """0 to `count - 1` in float32: a constant if the count is known, since JAX cannot export `arange`."""
+    if isinstance(count, int):
+        return constant(np.arange(count, dtype="float32"))
+    return ops.cast(ops.arange(count), "float32")

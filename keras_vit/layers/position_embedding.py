@@ -13,7 +13,7 @@ from keras_vit.config import PositionResize, Positions
 from keras_vit.layers import initializers
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.base import Composite, Shapes
-from keras_vit.layers.interpolation import interpolation_matrix
+from keras_vit.layers.interpolation import cell_indices, interpolation_matrix
 
 
 def shapes(kind: str, grid: tuple[int, int], prefix_tokens: int, width: int) -> Shapes:
@@ -108,7 +108,7 @@ class PositionEmbedding(Composite):
 
     def _waves(self, size: Any) -> Any:
         frequencies = 10_000.0 ** -np.linspace(0, 1, self.width // 4)
-        angles = ops.outer(ops.cast(ops.arange(size), "float32"), constant(frequencies))
+        angles = ops.outer(cell_indices(size), constant(frequencies))
         return ops.concatenate([ops.sin(angles), ops.cos(angles)], axis=1)
 
     def compute_output_shape(self, tokens_shape: Any, images_shape: Any = None) -> Any:

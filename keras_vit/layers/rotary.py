@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.base import Composite
+from keras_vit.layers.interpolation import cell_indices
 from keras_vit.tensors import Tensor
 
 
@@ -44,7 +45,7 @@ class RotaryPositions(Composite):
     def _angles(self, side: Any) -> Tensor:
         cells = side // self.patch_size
         count = cells if isinstance(cells, int) else ops.cast(cells, "float32")
-        centres = 2 * (ops.cast(ops.arange(cells), "float32") + 0.5) / count - 1
+        centres = 2 * (cell_indices(cells) + 0.5) / count - 1
         frequencies = 2 * math.pi * self.base ** -np.arange(0, 1, 4 / self.head_width)
         return ops.outer(centres, constant(frequencies))
 

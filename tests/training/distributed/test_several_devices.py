@@ -90,6 +90,14 @@ def test_weights_and_the_optimisers_state_are_split_as_the_layout_says(ran):
             assert [seen["shapes"][kernel], *shapes] == [part] * 5, (layout, kernel)
 
 
+@pytest.mark.backends("jax", "torch")
+def test_the_later_families_options_split_and_equal_one_device(ran):
+    for seen in ran[2] if "tensor" in ran[0].kernels else ():
+        later = seen["tensor"]["later"]
+        assert later["gate"] == [32, 32]
+        np.testing.assert_allclose(later["weights"], jobs.weights(jobs.later_family()), atol=1e-5, rtol=0)
+
+
 def test_nine_samples_evaluate_and_predict_exactly(ran, one_device):
     model, _ = one_device
     nine = jobs.images(9, 2)

@@ -178,6 +178,10 @@ def main(layouts, flags):
             seen["dropout"] = dropout()
         if layout == "data" and collectives.rank_and_count()[1] > 1:
             seen["quiet"] = quiet_steps()
+        if layout == "tensor":
+            later = jobs.later_family()
+            gate = local_shape(later.get_layer("block_0").mlp.gate.kernel)
+            seen[layout]["later"] = {"weights": jobs.weights(later).tolist(), "gate": gate}
         if layout != "data" and BACKEND == "torch":
             scaled = jobs.vit(scaled=True)
             jobs.train_vit(scaled)
