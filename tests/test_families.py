@@ -131,10 +131,21 @@ def test_merging_equal_patches_changes_nothing_or_is_refused(model, config):
         kv.embed(merging, images, grid=True)
 
 
-def test_onnx(model, config, images, tmp_path):
+# Exporting is slow, so each backend's converter gets one family.
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=pytest.mark.backends(backend))
+        for family, backend in zip(LATER, ("tensorflow", "jax", "torch"), strict=True)
+    ],
+)
+def test_onnx(family, tmp_path):
     pytest.importorskip("onnxruntime")
     converter = {"jax": "jax2onnx", "tensorflow": "tf2onnx", "torch": "onnxscript"}
     pytest.importorskip(converter[keras.backend.backend()])
-    shallow = randomized(dataclasses.replace(config, depth=1))
+    shallow, images = (
+        randomized(dataclasses.replace(LATER[family], depth=1)),
+        pixels(LATER[family].image_size),
+    )
     file = kv.load_exported(kv.export_model(shallow, tmp_path / "model.onnx").path)
     close(file.predict_on_batch(images), reference(shallow, images).scores)
