@@ -21,25 +21,17 @@ import numpy as np
 
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.data import reading
-from keras_vit.data.augment.augmentation import (
-    Augmentation,
-    keeps_8_bits,
-    training_spec,
-)
+from keras_vit.data.augment.augmentation import Augmentation, keeps_8_bits, training_spec
 from keras_vit.data.augment.keras_layers import apply_layers
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.decode import ImageError
 from keras_vit.data.images.preprocess import rescale_in_place
 from keras_vit.data.pieces import Batch, EvaluationRows, Piece, Pieces, Rows, TrainingRows
-from keras_vit.data.reading import check_readable
 from keras_vit.data.shuffle import EpochOrder
 from keras_vit.models.graph.input_spec import InputSpec
 
 if TYPE_CHECKING:
     import grain
-
-__all__ = ["check_readable", "default_processes", "evaluation_batches", "training_batches"]
-
 
 # A larger batch is made in pieces, so that memory does not grow as workers times batch size.
 _PIECE_BYTES = 48 * 2**20
