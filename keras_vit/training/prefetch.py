@@ -54,7 +54,11 @@ class Prefetcher:
 
     def wait_for(self, number: int, give_up: Callable[[], bool]) -> BaseException | None:
         """Wait until batch `number` is ready and the device has room, or return why it never will be."""
-        return self._wait(self._readers[-1], number, give_up)
+        reader = self._readers[-1]
+        if isinstance(self._device, _JaxDevice):
+            # On an accelerator Keras holds that batch already, and takes the next before it runs the step.
+            number = max(number, reader.taken)
+        return self._wait(reader, number, give_up)
 
     def _wait(self, reader: _Reader, number: int, give_up: Callable[[], bool]) -> BaseException | None:
         while True:

@@ -116,7 +116,8 @@ class Supervisor(keras.callbacks.Callback):
         step, within = divmod(self._batch, self.plan.accumulate)
         if not within and self._is_planned(step + 1) and not self._schedule:
             self._rate = self._current_rate()
-        read = self._watched or (within + 1 == self.plan.accumulate and self._is_planned(step + 1))
+        due = self._save_due or self._is_planned(step + 1)  # A long validation may leave a save due.
+        read = self._watched or (within + 1 == self.plan.accumulate and due)
         if self._cluster.backend == "torch" and self._cluster.processes > 1 and not read:
             # Keras's step would sum the metrics over the processes.
             vars(self.trainee)["get_metrics_result"] = dict

@@ -163,6 +163,21 @@ def test_a_batch_that_fails_costs_neither_the_model_nor_a_step(tmp_path, bad):
     np.testing.assert_array_equal(jobs.weights(model), jobs.weights(jobs.train_linear(steps=bad)[0]))
 
 
+@pytest.mark.backends("jax")
+def test_a_batch_that_fails_leaves_a_checkpoint_where_keras_reads_ahead(tmp_path, monkeypatch):
+    def batch(step):
+        if step == 4:
+            raise OSError("gone")
+        return jobs.rows_at(step)
+
+    monkeypatch.setattr("jax.default_backend", lambda: "tpu")
+    with pytest.raises(OSError, match="gone"):
+        jobs.train_linear(batch=batch, run_dir=tmp_path, checkpoint_every=None)
+    assert os.listdir(tmp_path / "checkpoints") == ["00000003.npz"]
+    resumed, _ = jobs.train_linear(run_dir=tmp_path, checkpoint_every=None)
+    np.testing.assert_array_equal(jobs.weights(resumed), jobs.weights(jobs.train_linear()[0]))
+
+
 def test_the_run_is_saved_before_it_is_validated(tmp_path):
     saved = []
 
