@@ -85,7 +85,8 @@ def has_fused_attention(q: Any, bias: Any = None) -> bool:
 def _has_cudnn_attention() -> bool:
     import jax
 
-    if jax.default_backend() != "gpu":
+    chosen = jax.config.jax_default_device  # A device or a platform, as in `keras.device("cpu")`.
+    if jax.default_backend() != "gpu" or getattr(chosen, "platform", chosen) == "cpu":
         return False
     # AMD's GPUs give a name here, such as gfx90a.
     major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]

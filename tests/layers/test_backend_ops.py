@@ -81,6 +81,8 @@ def test_cudnn_attention_trains_with_a_class_token_from_ampere_on(capability, re
     text = jax.jit(gradient).trace(weights).lower(lowering_platforms=("cuda",)).as_text()
     assert ("__cudnn$fmhaSoftmaxBackward" in text) == ("__cudnn$" in text) == fused
     assert "accumulation_type" not in text  # Older GPUs lack the products that JAX's own attention asks for.
+    with keras.device("cpu"):
+        assert not backend_ops.has_fused_attention(keras.ops.zeros((1, 2, 1, 8), "bfloat16"))
 
 
 @pytest.mark.backends("torch")
