@@ -11,6 +11,7 @@ from keras import ops
 from keras_vit import layers
 from keras_vit.checks import check_choice
 from keras_vit.data import InputSpec
+from keras_vit.layers.backend_ops import constant
 from keras_vit.models.graph.logits import logits_of
 from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
 
@@ -167,4 +168,4 @@ def _each_head(student: keras.Model) -> keras.Model:
 
 def _pixel_statistics(spec: InputSpec) -> list[Any]:
     rule = spec.preprocessing
-    return [ops.convert_to_tensor(255 * np.array(values, "float32")) for values in (rule.mean, rule.std)]
+    return [constant(255 * np.array(values, "float32")) for values in (rule.mean, rule.std)]

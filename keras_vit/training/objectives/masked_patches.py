@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_vit import layers
 from keras_vit.checks import check_divisible
 from keras_vit.config import ViTConfig
+from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.patch_masking import PatchMasking
 from keras_vit.models import metadata_of
 
@@ -71,7 +71,7 @@ class MaskedPatchPredictor(keras.Model):
         metadata = metadata_of(self.backbone)
         if not metadata.options.include_preprocessing:
             rule = metadata.preprocessing
-            mean, std = (np.array(values, "float32") for values in (rule.mean, rule.std))
+            mean, std = (constant(list(values)) for values in (rule.mean, rule.std))
             images = 255 * ops.add(ops.multiply(images, std), mean)
         return {
             "logits": logits,
@@ -88,7 +88,9 @@ class MaskedPatchPredictor(keras.Model):
         training: bool = True,
     ) -> Any:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        return loss(y_pred["colours"], y_pred["logits"], patch_weights(y_pred, sample_weight))
+        return mean_over_patches(
+            loss, y_pred["colours"], y_pred["logits"], patch_weights(y_pred, sample_weight)
+        )
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         weights = patch_weights(y_pred, sample_weight)
@@ -105,6 +107,13 @@ class MaskedPatchPredictor(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> MaskedPatchPredictor:
         return cls(**config | {"backbone": keras.layers.deserialize(config["backbone"])})
+
+
+def mean_over_patches(loss: keras.losses.Loss, targets: Any, outputs: Any, weights: Any) -> Any:
+    """`loss(targets, outputs, weights)`, for which torch would wait to copy the count to the GPU."""
+    if keras.backend.backend() != "torch":
+        return loss(targets, outputs, weights)
+    return ops.sum(loss.call(targets, ops.cast(outputs, "float32")) * weights) / weights.numel()
 
 
 def patch_weights(outputs: dict[str, Any], image_weights: Any) -> Any:

@@ -6,7 +6,8 @@ import keras_vit as kv
 from keras_vit.layers.patch_masking import PatchMasking
 from keras_vit.training import AdamW, MaskedPatchPredictor, fine_tune, train
 from keras_vit.training.objectives.masked_patches import patch_colours
-from tests.tiny import pixels, randomize, randomized
+from tests.tiny import TINY_VIT, pixels, randomize, randomized
+from tests.training.jobs import torch_operations
 from tests.training.toys import NAMES, SHALLOW, changed, classifier, colours, weights_of
 
 
@@ -98,3 +99,17 @@ def test_the_recipe_trains_a_classifiers_encoder_which_then_fine_tunes(tmp_path)
     ] == [1]
     with pytest.raises(ValueError, match="include_top=False"):
         MaskedPatchPredictor(model)
+
+
+@pytest.mark.backends("torch")
+def test_the_loss_equals_keras_mean_and_copies_nothing_to_the_device():
+    predictor = MaskedPatchPredictor(randomized(TINY_VIT, include_top=False))
+    outputs = predictor(pixels((16, 16)))
+    outputs["logits"] = keras.random.normal(outputs["logits"].shape, seed=0)
+    with torch_operations() as seen:
+        loss = predictor.compute_loss(y_pred=outputs)
+    assert "lift_fresh" not in seen
+    mean = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    assert loss.item() == pytest.approx(
+        mean(outputs["colours"], outputs["logits"], 2 * outputs["selected"]).item()
+    )
