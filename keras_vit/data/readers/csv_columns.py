@@ -38,7 +38,7 @@ def label_columns(table: Table, options: Options) -> list[int]:
     if len(others) < 2 and all(SPLIT_HEADER.fullmatch(table.title(c)) for c in others):
         raise ValueError(f"{table.name} has no column beside the images; add labels, or use unlabelled().")
     if table.header:
-        chosen = _by_header(table, others, multi_label)
+        chosen = _by_header(table, others, options)
     elif len(others) > 1 and are_flags(table, others):
         raise ValueError(f"{table.name} has columns of zeros and ones but no header; name each one's class.")
     else:
@@ -53,7 +53,7 @@ def label_columns(table: Table, options: Options) -> list[int]:
     return chosen
 
 
-def _by_header(table: Table, others: list[int], multi_label: bool | None) -> list[int]:
+def _by_header(table: Table, others: list[int], options: Options) -> list[int]:
     def titled(*patterns: re.Pattern[str]) -> list[int]:
         return [c for c in others if any(pattern.fullmatch(table.title(c)) for pattern in patterns)]
 
@@ -74,10 +74,12 @@ def _by_header(table: Table, others: list[int], multi_label: bool | None) -> lis
         return sorted({*flags, *plain}) if only_flags else flags if chosen == flags else []
     if not chosen and (len(plain) == 1 or are_flags(table, plain)):
         chosen = plain
+    if not chosen and not named and options.uncertain:  # CheXpert's findings follow the sex and the age.
+        chosen = [c for c in plain if c in flags]
     # Otherwise a column of 0 and 1 called "label" or "fold" among others like it could be a class or not.
     rest = set(flags) - {*chosen, *markers}
     if rest and set(chosen) & set(flags) and not is_one_hot(chosen):
-        if only_flags and (len(chosen) + len(rest) > 2 or multi_label):
+        if only_flags and (len(chosen) + len(rest) > 2 or options.multi_label):
             return []
         if len(chosen) + len(rest) > 2:
             warnings.warn(

@@ -13,7 +13,14 @@ from keras_vit.data.images.find import is_image, refuse_archive, visible_entries
 from keras_vit.data.labels import LabelCollector, preview
 from keras_vit.data.readers.csv import LabelFile
 from keras_vit.data.readers.options import Options, refuse_label_file_options
-from keras_vit.data.readers.own_splits import RowSplits, label_files, own_splits, role_of, without_repeat
+from keras_vit.data.readers.own_splits import (
+    RowSplits,
+    has_labels,
+    label_files,
+    own_splits,
+    role_of,
+    without_repeat,
+)
 from keras_vit.data.readers.train_val import paired, split_if_asked
 from keras_vit.data.stores import FileStore
 from keras_vit.tables import escaped
@@ -66,11 +73,11 @@ def read_folder(
     named = os.fspath(validation) if isinstance(validation, str | os.PathLike) else None
     if not any(map(label_files, own.values())) and (file := carried_file(root, options)):
         if named and os.path.isdir(named) and not any(column.rows(named) for column in file.splits):
-            return paired(file.sets(None, seed), _read(named, options.for_validation()))
+            return paired(file.sets(None, seed), _read(_inside_repeat(named), options.for_validation()))
         return file.sets(validation, seed, held_out)
     roots = [own.get("train", root)]
     if named:
-        roots.append(_existing(split_folder(root, named) or named))
+        roots.append(split_folder(root, named) or _inside_repeat(_existing(named)))
     elif validation is None and len(own) > 1 and not held_out:
         other = os.path.relpath(own.get("validation") or own["test"], root).split(os.sep)[0]
         raise ValueError(
@@ -98,6 +105,12 @@ def read_folder(
         return paired(*datasets)
     assert not isinstance(validation, str | os.PathLike)
     return split_if_asked(datasets[0], validation, seed)
+
+
+def _inside_repeat(folder: str) -> str:
+    """`seg_test/seg_test` for `seg_test`, unless that is a lone class."""
+    inner = without_repeat(folder)
+    return inner if role_of(os.path.basename(inner))[0] and has_labels(inner) else folder
 
 
 def split_folder(root: str, name: str) -> str | None:
@@ -221,6 +234,9 @@ def _warn_of_other_layouts(root: str, folders: set[str], masks: list[str]) -> No
                     f"{escaped(root)} holds the splits {preview(list(marked))} rather than classes; pass one."
                 )
             splits += [os.path.join(folder, name) for name, role in marked.items() if role]
+    # A class's images lie in its own folder. Beside pred/ or unlabelled/, train/ holds the classes.
+    nested = [name for name in sorted(inside[""] - folders) if len(inside[name]) > 1]
+    splits += [name for name in nested if role_of(name)[0] and name not in splits]
     for paths, kind in ((masks, "segmentation masks"), (splits, "splits")):
         if paths:
             warnings.warn(

@@ -17,20 +17,24 @@ from keras_vit.tables import escaped
 LABEL_FILES = ("metadata.csv", "metadata.jsonl", "_classes.csv")
 SPLIT_HEADER = re.compile(r"is[ _-]?(train|training|val|valid|validation|test)|split|k?fold", re.IGNORECASE)
 # These may also hold labels.
-_OTHER_SPLIT_HEADER = re.compile(r"(data)?[ _-]?(set|split)|subset|partition|usage|phase", re.IGNORECASE)
+_OTHER_SPLIT_HEADER = re.compile(
+    r"(.*[ _-]|data)?(set|split|subset|partition|usage|phase)([ _-].*)?|train.*(test|val).*|is[ _-]train.*",
+    re.IGNORECASE,
+)
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
 # In order of preference.
 _ROLES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval", "evaluation"], "validation"),
-    **dict.fromkeys(["test", "testing", "holdout"], "test"),
+    **dict.fromkeys(["train", "training", "trn", "trainval"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "eval", "evaluation"], "validation"),
+    **dict.fromkeys(["test", "testing", "tst", "holdout"], "test"),
 }
 _FILLER = re.compile(r"(data)?sets?$|(data|images?|imgs?|photos|files|split|folder|dir)$")
 
 
 def role_of(name: str) -> tuple[str | None, list[str]]:
     """Which of "train", "validation" and "test" a word of `name` says, and its other telling words."""
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = re.findall(r"[^\W\d_]+", re.sub(r"train[ _+-]?val(id)?\b", "trainval", name))
     words = [word for word in (_FILLER.sub("", word) for word in words) if word]
     roles = {_ROLES[word] for word in words if word in _ROLES}
     return roles.pop() if len(roles) == 1 else None, [word for word in words if word not in _ROLES]
@@ -49,7 +53,7 @@ def own_splits(root: str) -> dict[str, str]:
         if role:
             families.setdefault(() if alike else tuple(rest), {}).setdefault(role, []).append(name)
     # "train" is also a vehicle: beside other classes and without a second split, it is one of them.
-    alone = len(folders) == 1 and _has_labels(os.path.join(root, folders[0]))
+    alone = len(folders) == 1 and has_labels(os.path.join(root, folders[0]))
     found = [family for family in families.values() if "train" in family and (len(family) > 1 or alone)]
     if not found:
         return {}
@@ -63,7 +67,7 @@ def own_splits(root: str) -> dict[str, str]:
         raise ValueError(f"{escaped(root)} holds several training folders, {preview(rivals)}; pass one.")
     paths = {role: without_repeat(os.path.join(root, name)) for role, name in names.items()}
     # A competition's test images come without labels.
-    return {role: path for role, path in paths.items() if role != "test" or _has_labels(path)}
+    return {role: path for role, path in paths.items() if role != "test" or has_labels(path)}
 
 
 def without_repeat(folder: str) -> str:
@@ -81,7 +85,7 @@ def _folders(root: str) -> list[str]:
     return [entry.name for entry in visible_entries(root) if os.path.isdir(entry)]
 
 
-def _has_labels(folder: str) -> bool:
+def has_labels(folder: str) -> bool:
     return bool(_folders(folder) or label_files(folder))
 
 

@@ -398,3 +398,18 @@ def test_control_characters_stay_text(save, content):
     with pytest.raises((ValueError, OSError)) as caught:
         from_csv(save(content, "a\x1b[2J\n.csv"))
     assert str(caught.value).isprintable()
+
+
+@pytest.mark.parametrize("header", ["train_test", "split_name", "official split", "is_training_image"])
+def test_longer_headers_of_a_split_column(save, header):
+    values = ["1", "1", "1", "0"] if header.startswith("is") else ["train", "train", "train", "test"]
+    rows = zip(CLEAN.splitlines(), [header, *values], strict=True)
+    with pytest.warns(UserWarning, match=f"split_column='{header}'"):
+        assert listed(from_csv(save("\n".join(map(",".join, rows))))) == SINGLE
+
+
+def test_uncertain_picks_the_findings_from_among_other_columns(save):
+    cells = ["Male,61,1.0,-1.0", "Female,35,,1.0", "Male,48,0.0,", "Male,70,1.0,0.0"]
+    rows = map(",".join, zip(FILES, cells, strict=True))
+    path = save("\n".join(["Path,Sex,Age,cat,dog", *rows]))
+    assert listed(from_csv(path, uncertain="positive")) == SEVERAL

@@ -289,3 +289,24 @@ def test_control_characters_in_folder_names_stay_text(tmp_path):
     with pytest.raises(ValueError) as caught:
         from_folder(write(tmp_path / "\x1b[2J", ["a\n/1.png"]), class_names=["b"])
     assert str(caught.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    "pair", ["trainval test", "train_val test", "TrainVal Test", "trn tst", "Train Validate"]
+)
+def test_rarer_names_of_splits(tmp_path, pair):
+    write(tmp_path, [f"{split}/{name}" for split in pair.split() for name in CLEAN])
+    for data, split in zip(open_source(tmp_path), pair.split(), strict=True):
+        assert listed(data, tmp_path / split) == by_folder(CLEAN)
+
+
+def test_a_validation_folder_unpacked_into_its_own_name(tmp_path):
+    write(tmp_path, [f"{split}/{split}/{name}" for split in ("seg_train", "seg_test") for name in CLEAN])
+    _, val = from_folder(tmp_path / "seg_train", validation=tmp_path / "seg_test")
+    assert listed(val, tmp_path / "seg_test/seg_test") == by_folder(CLEAN)
+
+
+def test_a_training_folder_beside_images_to_predict_is_pointed_out(tmp_path):
+    write(tmp_path, [*(f"train/{name}" for name in CLEAN), "predict/1.png"])
+    with pytest.warns(UserWarning, match="'train' in .* look like splits"):
+        from_folder(tmp_path)
