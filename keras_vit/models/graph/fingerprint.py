@@ -18,9 +18,14 @@ from keras_vit.models.graph.lookup import steps_of
 _INCIDENTAL = ("name", "seed", "trainable", "shared_object_id", "source", "keras_history")
 
 
-def fingerprint(model: keras.Model, to_numpy: Callable[[keras.Variable], Any] = tensors.to_numpy) -> str:
-    """A hash of every weight, and of the kinds, settings and precision of the layers."""
-    digest = hashlib.sha256(json.dumps(list(_settings(model)), default=lambda x: type(x).__name__).encode())
+def fingerprint(
+    model: keras.Model,
+    to_numpy: Callable[[keras.Variable], Any] = tensors.to_numpy,
+    ignoring: tuple[str, ...] = (),
+) -> str:
+    """A hash of every weight, and of the kinds, settings and precision of the layers but `ignoring`."""
+    settings = _essential(list(_settings(model)), ignoring)
+    digest = hashlib.sha256(json.dumps(settings, default=lambda x: type(x).__name__).encode())
     for variable in model.weights:
         digest.update(np.ascontiguousarray(to_numpy(variable)).tobytes())
     return digest.hexdigest()
@@ -46,7 +51,7 @@ def _settings(model: keras.Model) -> Iterator[Any]:
             continue
 
 
-def _essential(value: Any) -> Any:
+def _essential(value: Any, ignoring: tuple[str, ...] = _INCIDENTAL) -> Any:
     if isinstance(value, dict):
-        return {str(key): _essential(item) for key, item in value.items() if key not in _INCIDENTAL}
-    return [_essential(item) for item in value] if isinstance(value, list | tuple) else value
+        return {str(key): _essential(item, ignoring) for key, item in value.items() if key not in ignoring}
+    return [_essential(item, ignoring) for item in value] if isinstance(value, list | tuple) else value

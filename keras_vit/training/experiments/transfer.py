@@ -57,8 +57,9 @@ def open_ledger(
     if frozen := [index for index, variable in enumerate(model.weights) if not variable.trainable]:
         settings["frozen_weights"] = frozen
     described = {name: recipe_and_options(model, recipe, options)[0] for name, recipe in recipes.items()}
+    identity = fingerprint(model, ignoring=(manifest.ROUNDING,))
     values = manifest.plain(
-        {"model": fingerprint(model), "class_weights": options.get("class_weights")} | described | settings
+        {"model": identity, "class_weights": options.get("class_weights")} | described | settings
     )
     for name in recipes:
         del values[name]["remat"]  # It is exact, so a suite that ran out of memory may continue with it.

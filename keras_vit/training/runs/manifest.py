@@ -25,6 +25,8 @@ from keras_vit.training.recipes.recipe import Recipe
 
 # The fingerprints still identify a larger data set, whose list would run to many megabytes.
 _MAX_LISTED_IMAGES = 200_000
+# Not recorded: older runs read the same big_vision files without it, and it moves a side by a pixel at most.
+ROUNDING = "round_long_side"
 
 
 def settings(
@@ -40,6 +42,7 @@ def settings(
     }
     with contextlib.suppress(ValueError):
         described |= metadata_of(model).to_dict()
+        described["preprocessing"].pop(ROUNDING, None)
     values = {
         "recipe": recipe,
         "model": described,

@@ -10,8 +10,11 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
+from keras_vit.models.graph.fingerprint import fingerprint
 from keras_vit.training.optim.optimizers import AdamW
+from keras_vit.training.runs import manifest
 from keras_vit.training.runs.continuing import kept_settings, stored_recipe
+from tests.tiny import TINY_VIT
 from tests.training import jobs
 from tests.training.runs import released
 
@@ -156,3 +159,14 @@ def test_smaller_batches_go_on_from_the_same_optimiser_state(tmp_path, old, new)
     with pytest.warns(match="ran out of memory"):
         continued = run(*new, run_dir=tmp_path, on_fresh_start=pytest.fail)
     np.testing.assert_allclose(continued, run(*old), atol=1e-6)
+
+
+def test_runs_and_suites_that_began_before_the_long_side_was_rounded_continue():
+    old, new = (
+        kv.VisionTransformer(TINY_VIT, preprocessing=kv.Preprocessing(keep_aspect=True, round_long_side=x))
+        for x in (False, True)
+    )
+    new.set_weights(old.get_weights())
+    recipe = kv.training.get_recipe("quick")
+    assert manifest.settings(recipe, new, {}, None) == manifest.settings(recipe, old, {}, None)
+    assert fingerprint(new, ignoring=(manifest.ROUNDING,)) == fingerprint(old) != fingerprint(new)
