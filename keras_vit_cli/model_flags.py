@@ -11,10 +11,6 @@ from typing import Any
 from keras_vit_cli import messages, zero_shot_flags
 
 
-class _NotGiven(str):
-    """A default that can be told from the same text typed."""
-
-
 def image_size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)(?:[x,]([1-9]\d*))?", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 384 or 256x512")
@@ -26,7 +22,7 @@ def add_model_arguments(
 ) -> None:
     parser.add_argument(
         "--model",
-        default=_NotGiven("ViTB16"),
+        default="ViTB16",
         help="a variant, a run folder, a checkpoint or a hub id (default: %(default)s)",
     )
     parser.add_argument("--weights", help=f"for a variant: a tag, a checkpoint or none (default: {weights})")
@@ -157,11 +153,13 @@ def open_model(args: argparse.Namespace, **options: Any) -> Any:
 
 
 def _zero_shot(args: argparse.Namespace, options: dict[str, Any]) -> Any:
-    from keras_vit.text.classifier import DEFAULT_SOURCE, zero_shot
+    from keras_vit import zero_shot
+    from keras_vit.checkpoints.sources.catalog import find_release
 
-    if given := [*_reading(args), *["weights"] * bool(args.weights)]:
-        raise ValueError(f"--{given[0]} does not go with zero-shot; give the SigLIP or CLIP as --model.")
-    source = DEFAULT_SOURCE if isinstance(args.model, _NotGiven) else args.model
+    variant = variant_chosen(args)
+    if given := [*_reading(args), *["weights"] * bool(args.weights and not variant)]:
+        raise ValueError(f"--{given[0]} does not go with zero-shot from --model={args.model}; drop it.")
+    source = find_release(variant, args.weights).source if variant and args.weights else variant or args.model
     return zero_shot(source, **zero_shot_flags.arguments(args, options))
 
 

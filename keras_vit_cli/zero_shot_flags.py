@@ -31,7 +31,7 @@ def class_list(text: str) -> list[tuple[str, str]]:
 
 def add_arguments(parser: argparse.ArgumentParser, from_data: bool = False) -> None:
     add = parser.add_argument_group(
-        "zero-shot", "--model is then a SigLIP, the default, or a CLIP."
+        "zero-shot", "--model is then a SigLIP or a CLIP; a variant takes such weights by default."
     ).add_argument
     if from_data:
         add("--zero_shot", action="store_true", help="make the head from the names of DATA's classes")

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import gc
 import os
+import re
 from typing import Unpack
 
 import keras
 import numpy as np
 
-from keras_vit.checkpoints import CheckpointError, keras_file
+from keras_vit.checkpoints import CheckpointError, keras_file, list_pretrained
 from keras_vit.checkpoints.errors import blaming, brief
 from keras_vit.checkpoints.formats.transformers_families import TWO_TOWERS
 from keras_vit.checkpoints.reading import read_for, reopen
@@ -36,7 +37,7 @@ def zero_shot(
 
     Args:
         source: A SigLIP, SigLIP 2 or CLIP in transformers' format, with both towers and `tokenizer.json`:
-            a hub id, a folder, or a `Checkpoint` read from one.
+            a hub id, a folder, a `Checkpoint` read from one, or a variant such as `"ViTB16"` or `"CLIPB32"`.
         class_names: The names in class order, or a dict from each name to the words that describe it.
             Underscores are read as spaces, and ImageNet's WordNet ids as their words.
         templates: One or several sentences with `{}` for the name; by default `"a photo of a {}."`. The
@@ -53,7 +54,9 @@ def zero_shot(
         if arguments.get(name, usual) != usual:
             raise ValueError(f"A zero-shot head comes from the class names alone; leave out {name}=.")
     tokenizers_library()  # Before the download.
-    if not isinstance(source, Checkpoint) and (keras_file.find(source) or source in VARIANTS):
+    if isinstance(source, str) and source in VARIANTS:
+        source = _release_of(source)
+    if not isinstance(source, Checkpoint) and keras_file.find(source):
         raise _no_text_tower(source)
     image = source if isinstance(source, Checkpoint) else read_for(source, arguments)
     tower, tokenizer = _text_side(image)
@@ -89,6 +92,13 @@ def _no_text_tower(source: object) -> CheckpointError:
         f"{source} has no text tower that can be read. Zero-shot needs both towers of a SigLIP or CLIP in "
         f"transformers' format, with their config.json, such as {DEFAULT_SOURCE}."
     )
+
+
+def _release_of(variant: str) -> str:
+    for release in list_pretrained(variant):
+        if re.match(r"google/siglip|openai/clip", release.source):
+            return release.source
+    raise _no_text_tower(variant)
 
 
 def _text_side(image: Checkpoint) -> tuple[TextTower, Tokenizer]:

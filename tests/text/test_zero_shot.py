@@ -9,7 +9,7 @@ from PIL import Image
 
 import keras_vit as kv
 from keras_vit.text import tower
-from keras_vit.text.classifier import DEFAULT_SOURCE
+from keras_vit.text.classifier import DEFAULT_SOURCE, _release_of
 from keras_vit.text.tokenizer import Tokenizer
 from keras_vit_cli.main import build_parser, execute
 from tests.checkpoints.peers import assert_agree, torch, transformers
@@ -136,6 +136,11 @@ def test_sources_without_a_text_tower_are_named(written, tmp_path):
 
 
 @one_backend
+def test_a_variant_stands_for_its_release_with_a_text_tower():
+    assert [*map(_release_of, ("ViTB16", "CLIPB32"))] == [DEFAULT_SOURCE, "openai/clip-vit-base-patch32"]
+
+
+@one_backend
 def test_a_folder_whose_files_do_not_fit_is_refused(siglip, written, monkeypatch):
     def refused(message, error=kv.checkpoints.CheckpointError):
         with pytest.raises(error, match=message):
@@ -187,7 +192,7 @@ def test_the_commands_classify_score_save_and_train(command, tmp_path):
     scores = [{each["name"]: each["score"] for each in result["top"]} for result in results]
     np.testing.assert_allclose([[row["x"], row["dog"]] for row in scores], expected, atol=1e-5)
     report = kv.evaluation.report(model, kv.data.from_folder("photos")).to_dict()
-    assert command("evaluate photos --zero_shot", *flags) == report
+    assert command("evaluate photos --zero_shot --weights siglip", *flags) == report
 
     (tmp_path / "names.txt").write_text("\ufeffa_cat\r\n\r\ndog\r\n", "utf-8")
     command(f"convert {DEFAULT_SOURCE} pets.keras --classes names.txt", *flags)
@@ -201,7 +206,8 @@ def test_the_commands_errors_name_flags(command):
     assert "add --classes, or drop it" in command("classify photos --template {}")
     assert "--classes 0=cat,1=dog" in (error := command("classify photos --classes 0,1"))
     assert "--template='the number {}.'" in error
-    assert "ViTB16 has no text tower" in command("classify photos --classes a,b --model ViTB16")
+    assert "ViTS16 has no text tower" in command("classify photos --classes a,b --model ViT-S/16")
+    assert "--weights does not go" in command("classify photos --classes a,b --model photos --weights siglip")
     with pytest.raises(SystemExit):
         command("classify photos --classes cat,dog,cat")
 
