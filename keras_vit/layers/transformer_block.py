@@ -11,6 +11,7 @@ import numpy as np
 from keras_vit.config import ViTConfig
 from keras_vit.layers import attention, mlp
 from keras_vit.layers.attention import Attention
+from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.base import Shapes, nested, norm_shapes
 from keras_vit.layers.layer_scale import LayerScale
 from keras_vit.layers.mlp import Mlp
@@ -146,7 +147,7 @@ class TransformerBlock(ResidualBlock):
             x, queries = x[:, : self.output_tokens], tokens[:, : self.output_tokens]
         if self.causal:
             later = 1 - np.tri(queries.shape[1], tokens.shape[1], dtype="float32")
-            bias = keras.ops.convert_to_tensor(-3e4 * later[None, None]) + (0 if bias is None else bias)
+            bias = constant(-3e4 * later[None, None]) + (0 if bias is None else bias)
         mixed, keys = self.attention.attend(tokens, queries, masks.get("probabilities"), bias, rotation)
         return x + self._finish(mixed, "attention", masks), keys
 

@@ -81,7 +81,7 @@ def _by_header(table: Table, others: list[int], options: Options) -> list[int]:
     if rest and set(chosen) & set(flags) and not is_one_hot(chosen):
         if only_flags and (len(chosen) + len(rest) > 2 or options.multi_label):
             return []
-        if len(chosen) + len(rest) > 2:
+        if len(chosen) + len(rest) > 2 or not named:
             warnings.warn(
                 f"The labels of {table.name} are read from {table.titles(chosen)} alone; if "
                 f"{table.titles(sorted(rest))} are classes too, pass label_columns=... with all of them.",

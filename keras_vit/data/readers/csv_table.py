@@ -110,6 +110,8 @@ def read_table(path: str, options: Options) -> Table:
                 for line, cells in table.rows
                 if cells != table.header and (cells[0][:1] != "#" or finder.is_name(cell(cells, image)))
             ]
+            if delimiter == " " and not table.header and image == 0:
+                rows = _spaced_labels(name, rows, options)
             root, files = locate([cell(cells, image) for _, cells in rows], finders[index:])
             return Table(name, table.header, rows, image, root, files)
     named = [x for rows in samples.values() for _, cells in rows for x in cells if has_image_suffix(x)]
@@ -118,6 +120,23 @@ def read_table(path: str, options: Options) -> Table:
         f"{f', not even {named[0][:200]!r}' if named else ''}; correct the paths, or pass root=... "
         "for the folder they start from, or encoding=... if the file is not UTF-8."
     )
+
+
+def _spaced_labels(name: str, rows: list[Row], options: Options) -> list[Row]:
+    """In a list such as `0001 Boeing 707`, the words after the image may be one name or several tags."""
+    several = next((cells[1:] for _, cells in rows if len(cells) > 2), None)
+    if several is None or options.label_columns is not None or options.multi_label:
+        return rows
+    if len({len(cells) for _, cells in rows} - {1}) == 1:  # Columns, of which the user must choose one.
+        return rows
+    if options.multi_label is False:
+        return [(line, [cells[0], " ".join(cells[1:])]) for line, cells in rows]
+    if not "".join(several).isdecimal():
+        raise ValueError(
+            f"{' '.join(several)[:200]!r} in {name} could be one label or several; "
+            "pass multi_label=True for several and multi_label=False for one."
+        )
+    return rows
 
 
 def _merit(delimiter: str, rows: list[Row]) -> tuple[bool, bool, int]:

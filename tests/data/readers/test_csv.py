@@ -413,3 +413,16 @@ def test_uncertain_picks_the_findings_from_among_other_columns(save):
     rows = map(",".join, zip(FILES, cells, strict=True))
     path = save("\n".join(["Path,Sex,Age,cat,dog", *rows]))
     assert listed(from_csv(path, uncertain="positive")) == SEVERAL
+
+
+def test_words_after_the_image_in_a_bare_list_are_one_name_or_tags_as_asked(save):
+    path = save("img/a.png Boeing 707\nimg/d.png A300\n")
+    with pytest.raises(ValueError, match="one label or several"):
+        from_csv(path)
+    assert from_csv(path, multi_label=False).class_names == ("A300", "Boeing 707")
+    assert sorted(from_csv(path, multi_label=True).class_names) == ["707", "A300", "Boeing"]
+
+
+def test_a_fold_that_could_be_a_second_class_draws_a_warning(save):
+    with pytest.warns(UserWarning, match="'Fold' are classes too"):
+        from_csv(save("image,Fold,crack\nimg/a.png,1,1\nimg/d.png,0,0\nimg/é.png,1,0\n"))
