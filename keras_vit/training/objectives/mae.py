@@ -17,7 +17,12 @@ from keras_vit.metadata import Options
 from keras_vit.models import blocks_of, metadata_of, vit
 from keras_vit.models.graph.lookup import policy_of, steps_of
 from keras_vit.tensors import Tensor
-from keras_vit.training.objectives.masked_patches import is_grid_backbone, patch_weights, to_patches
+from keras_vit.training.objectives.masked_patches import (
+    is_grid_backbone,
+    mean_over_patches,
+    patch_weights,
+    to_patches,
+)
 
 _HEAD_WIDTH = 32
 
@@ -148,7 +153,9 @@ class MaskedAutoencoder(keras.Model):
         training: bool = True,
     ) -> Tensor:
         weights = patch_weights(y_pred, sample_weight)
-        return keras.losses.MeanSquaredError()(y_pred["targets"], y_pred["pixels"], weights)
+        return mean_over_patches(
+            keras.losses.MeanSquaredError(), y_pred["targets"], y_pred["pixels"], weights
+        )
 
     def get_config(self) -> dict[str, Any]:
         names = "name", "mask_rate", "decoder_width", "decoder_depth", "normalize_targets"
