@@ -165,12 +165,13 @@ def _zero_shot(args: argparse.Namespace, options: dict[str, Any]) -> Any:
 
 def _open(args: argparse.Namespace, **options: Any) -> Any:
     import keras_vit as kv
+    from keras_vit.checkpoints.sources.catalog import default_tag
 
     constructors = kv.applications.CONSTRUCTORS
     if variant := variant_chosen(args):
         if _reading(args):
             raise ValueError(f"--{min(_reading(args))} is for a checkpoint; give the file itself as --model.")
-        weights = args.weights or kv.checkpoints.sources.catalog.default_tag(variant, args.default_weights)
+        weights = args.weights or default_tag(variant, args.default_weights)
         if args.image_size:
             options["input_shape"] = (*args.image_size, 3)
         return constructors[variant](weights=None if weights.lower() == "none" else weights, **options)
