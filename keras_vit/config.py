@@ -401,9 +401,8 @@ def _vit(size: str, patch_size: int, units: tuple[int, ...] | None = None) -> Vi
 
 
 def _later(size: str, patch_size: int, **options: Any) -> ViTConfig:
-    return dataclasses.replace(
-        _vit(size, patch_size), **dict(gelu="exact", position_resize="bicubic") | options
-    )
+    usual = dataclasses.replace(_vit(size, patch_size), gelu="exact", position_resize="bicubic")
+    return dataclasses.replace(usual, **options)
 
 
 _DEIT3: dict[str, Any] = dict(layer_scale=1e-6, position_resize="bicubic_antialias")

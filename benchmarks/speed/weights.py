@@ -21,8 +21,8 @@ def random_checkpoint(model: str, size: int) -> kv.models.Checkpoint:
     config = dataclasses.replace(VARIANTS[model], image_size=(size, size), classes=1000)
     if isinstance(config, kv.ViTConfig):
         config = dataclasses.replace(config, gelu="exact", norm_epsilon=1e-6, pre_logits=False)
-    if model.startswith("DINOv2"):
-        config = dataclasses.replace(config, pooling="token_avg", position_grid=(37, 37))  # As released.
+        if model.startswith("DINOv2"):
+            config = dataclasses.replace(config, pooling="token_avg", position_grid=(37, 37))  # As released.
     rng, arrays = np.random.default_rng(0), {}
     for name, shape in weight_shapes(config).items():
         scale = math.prod(shape[:-1]) ** -0.5 if name.endswith("kernel") else 0.1

@@ -125,7 +125,7 @@ def head(z: Tensor, merged: Tensors, config: ViTConfig, metadata: Metadata, dtyp
 def _block(index: int, config: ViTConfig, options: Options, **others: Any) -> layers.TransformerBlock:
     # Nothing reads the last block's patches in a class-token classifier.
     read = config.tokens.read if options.include_top and index == config.depth - 1 else 0
-    arguments = _forwarded(layers.TransformerBlock, config, options) | {
+    arguments: dict[str, Any] = _forwarded(layers.TransformerBlock, config, options) | {
         "drop_path_rate": config.drop_path_rate * index / max(config.depth - 1, 1),
         "output_tokens": read or None,
         "name": f"block_{index}",

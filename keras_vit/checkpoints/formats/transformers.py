@@ -346,9 +346,8 @@ def _halved(checkpoint: Checkpoint, pooling: str | None) -> Checkpoint:
 
 
 def _changed(checkpoint: Checkpoint, config: Config, arrays: dict[str, np.ndarray]) -> Checkpoint:
-    return dataclasses.replace(
-        checkpoint, config=config, arrays=collections.ChainMap(arrays, checkpoint.arrays)
-    )  # type: ignore[arg-type]
+    merged = collections.ChainMap(arrays, checkpoint.arrays)  # type: ignore[arg-type]
+    return dataclasses.replace(checkpoint, config=config, arrays=merged)
 
 
 def _at_size(checkpoint: Checkpoint, size: tuple[int, int], keep_positions: bool) -> Checkpoint:

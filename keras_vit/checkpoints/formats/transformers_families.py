@@ -73,7 +73,7 @@ class Family:
 
 
 def _usual(**fields: Any) -> ViTConfig:
-    return ViTConfig(**dict(classes=0, gelu="exact", position_resize="bicubic") | fields)
+    return dataclasses.replace(ViTConfig(classes=0, gelu="exact", position_resize="bicubic"), **fields)
 
 
 _SIZES = dict(channels="num_channels", width="hidden_size", depth="num_hidden_layers")
@@ -208,7 +208,7 @@ def has_bias(settings: Settings, key: str) -> bool:
 def vit_config(settings: Settings, kind: str) -> ViTConfig:
     """The backbone that a `config.json` describes."""
     family, settings = FAMILIES[kind], tower(settings, "vision")
-    usual, fields = family.usual, {}
+    usual, fields = family.usual, dict[str, Any]()
     for name, key in family.keys.items():
         default = getattr(usual, name)
         is_count = type(default) is int
