@@ -190,7 +190,7 @@ def watch_attention(
     weights = np.tile(encoder.output_weights(), (len(batch), 1))
 
     def observe(layer: Any, x: Tensor, rotation: Tensor = None) -> None:
-        if layer is encoder.attention_pooling:
+        if isinstance(layer, layers.AttentionPooling):
             probabilities = to_numpy(layer.attention_probabilities(x), "float32").mean(axis=(1, 2))
             weights[:, -probabilities.shape[1] :] = probabilities
         elif tuple(x.shape[:2]) == weights.shape and encoder.blocks.index(layer) == len(reduced):
