@@ -19,7 +19,8 @@ def spans_hosts(value: Tensor) -> bool:
 
 def to_numpy(value: Tensor, dtype: str | None = None) -> np.ndarray:
     """The whole of a tensor or variable, wherever its shards are. It may share the tensor's memory."""
-    value = value.value if isinstance(value, keras.Variable) else value
+    if isinstance(value, keras.Variable):  # Only its own method reads TensorFlow's mirrored variables.
+        value = value.value if spans_hosts(value) else value.numpy()
     if spans_hosts(value):
         from jax.experimental import multihost_utils
 

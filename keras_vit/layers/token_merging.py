@@ -24,7 +24,8 @@ def merge_tokens(x: Any, sizes: Any, keys: Any, count: int, prefix_tokens: int) 
     even = slice(prefix_tokens + prefix_tokens % 2, None, 2)
     odd = slice(prefix_tokens + 1 - prefix_tokens % 2, None, 2)
     keys = ops.stop_gradient(ops.cast(keys, "float32"))
-    keys = keys * ops.rsqrt(ops.sum(keys * keys, axis=-1, keepdims=True) + 1e-20)
+    # Not rsqrt, which TensorFlow approximates, so that equal keys would no longer tie.
+    keys = keys / ops.sqrt(ops.sum(keys * keys, axis=-1, keepdims=True) + 1e-20)
     similarity = ops.matmul(keys[:, even], ops.transpose(keys[:, odd], (0, 2, 1)))
     _, evens, odds = similarity.shape
     best = ops.max(similarity, axis=-1)
