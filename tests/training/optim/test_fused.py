@@ -9,7 +9,7 @@ from keras_vit.training.optim.optimizers import AdamW, LossScaling, Momentum
 from keras_vit.training.optim.schedules import WarmupDecay
 from tests.training.jobs import torch_operations
 
-pytestmark = pytest.mark.skipif(keras.backend.backend() != "torch", reason="a torch code path")
+pytestmark = pytest.mark.backends("torch")
 
 
 @pytest.fixture(autouse=True)
