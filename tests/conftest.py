@@ -6,6 +6,7 @@ and with KERAS_VIT_TEST_STRICT=1, as in CI, a skip fails the run.
 
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,8 @@ os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "0")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Tiny models spend their time compiling, not running.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tracing makes millions of small objects, and each full collection walks all that three backends imported.
 gc.set_threshold(100_000, 20, 50)
 
