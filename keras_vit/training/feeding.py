@@ -51,8 +51,11 @@ def _as_tf_dataset(source: Iterable[Any]) -> Iterator[Any]:
             raise
 
     signature = keras.tree.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), first)
+    # There is nothing to tune, and an iterator that is dropped waits for the tuner's sleep of up to a minute.
+    options = tf.data.Options()
+    options.autotune.enabled = False
     try:
-        yield tf.data.Dataset.from_generator(generate, output_signature=signature)
+        yield tf.data.Dataset.from_generator(generate, output_signature=signature).with_options(options)
     except tf.errors.OpError:
         if errors:  # TensorFlow buries an unreadable image's message in an error of its own.
             raise errors[0] from None

@@ -12,10 +12,13 @@ from keras_vit.checkpoints import CheckpointError, read, save
 from keras_vit.checkpoints.formats import timm as timm_format
 from keras_vit.checkpoints.formats import timm_names
 from keras_vit.models.adapt import adapt
-from tests.checkpoints.formats.test_timm import assert_both_directions, reopened, run_timm, written
 from tests.checkpoints.peers import assert_agree, randomize, timm, torch
 from tests.checkpoints.samples import VIT, assert_same_arrays, edit_json, random_checkpoint, save_quietly
 from tests.tiny import pixels
+
+# isort: split
+# After `peers`, which skips this file where that module would be left half imported.
+from tests.checkpoints.formats.test_timm import assert_both_directions, reopened, run_timm, written
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* has no usable head")
 

@@ -12,10 +12,13 @@ import keras_vit as kv
 from keras_vit.checkpoints import CheckpointError, read, save
 from keras_vit.checkpoints.containers.tensor import Tensor
 from keras_vit.checkpoints.reading import reopen
-from tests.checkpoints.formats.test_transformers import NAMES, reopened
 from tests.checkpoints.peers import TOLERANCE, assert_agree, randomize, run_torch, torch, transformers
 from tests.checkpoints.samples import assert_same_arrays, edit_json, random_checkpoint
 from tests.tiny import pixels, run
+
+# isort: split
+# After `peers`, which skips this file where that module would be left half imported.
+from tests.checkpoints.formats.test_transformers import NAMES, reopened
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:keras_vit", "error:.*usable head")
 one_backend = pytest.mark.one_backend
