@@ -57,10 +57,12 @@ class StandIn(keras.callbacks.Callback):
         self.busy: list[tuple[float, float]] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
-        backend = keras.backend.backend()
+        backend, real = keras.backend.backend(), self.model.trainee.train_function
 
         def step(*arguments: Any) -> Any:
-            if backend != "torch":  # There Keras has fetched the batch already.
+            if backend == "tensorflow" and not self.busy:  # Its metrics are built in the first step.
+                real(*arguments)
+            elif backend != "torch":  # There Keras has fetched the batch already.
                 next(arguments[-1])
             began = max(time.perf_counter(), self.busy[-1][1] if self.busy else 0)
             self.busy.append((began, began + FLAGS.milliseconds / 1000))

@@ -44,4 +44,8 @@ def seed_batch(seed: int, batch: int, cluster: Cluster) -> None:
         import torch
 
         replica = cluster.process if cluster.layout == "data" else 0
-        torch.manual_seed(int(np.random.SeedSequence([seed, batch, replica]).generate_state(1)[0]))
+        value = int(np.random.SeedSequence([seed, batch, replica]).generate_state(1)[0])
+        # torch.manual_seed takes milliseconds: it records a traceback for each kind of device not in use.
+        torch.default_generator.manual_seed(value)
+        if cluster.platform != "cpu":
+            torch.get_device_module().manual_seed(value)
