@@ -40,6 +40,10 @@ def work(folder: str) -> None:
     import keras
     import numpy as np
 
+    if keras.backend.backend() == "torch":
+        import torch
+
+        torch.use_deterministic_algorithms(torch.cuda.is_available(), warn_only=True)
     keras.utils.set_random_seed(0)
     pixels = np.random.default_rng(0).integers(0, 256, (48, 16, 16, 3), dtype="uint8")
     images, held_out = kv.data.from_arrays(pixels, np.arange(48) % 3, validation=0.2)
@@ -72,8 +76,15 @@ def started(folder: Path) -> Iterator["subprocess.Popen[str]"]:
         "JAX_COMPILATION_CACHE_DIR": f"{folder}_cache",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
+    # A GPU repeats itself bit for bit only when asked to.
+    exact = {
+        "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true",
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    }
     command = [sys.executable, __file__, f"--worker={folder}", f"--kills={FLAGS.kills}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | cache) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | cache | exact
+    ) as process:
         try:
             yield process
         finally:
