@@ -88,9 +88,13 @@ def _has_cudnn_attention() -> bool:
     chosen = jax.config.jax_default_device  # A device or a platform, as in `keras.device("cpu")`.
     if jax.default_backend() != "gpu" or getattr(chosen, "platform", chosen) == "cpu":
         return False
-    # AMD's GPUs give a name here, such as gfx90a.
-    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
-    return major.isdigit() and int(major) >= 8
+    return (compute_capability(jax.local_devices()[0]) or 0) >= 8
+
+
+def compute_capability(jax_device: Any) -> int | None:
+    """An NVIDIA GPU's major version. AMD's GPUs give a name instead, such as gfx90a."""
+    major = str(getattr(jax_device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else None
 
 
 def _cudnn_attention(q: Any, k: Any, v: Any) -> Any:

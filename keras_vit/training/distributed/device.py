@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import keras
 
+from keras_vit.layers.backend_ops import compute_capability
 from keras_vit.training.distributed import cluster
 
 # The makers' dense TFLOP/s in half precision, TF32 and float32, by a pattern of the device's name. The first
@@ -109,10 +110,8 @@ def _on_jax(platform: str) -> Device:
     import jax
 
     device = jax.local_devices()[0]
-    # AMD's GPUs give a name here, such as gfx90a.
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     memory = (device.memory_stats() or {}).get("bytes_limit")
-    return Device(platform, device.device_kind, memory, int(major) if major.isdigit() else None)
+    return Device(platform, device.device_kind, memory, compute_capability(device))
 
 
 def _on_torch(platform: str) -> Device:
