@@ -120,15 +120,16 @@ def test_concurrent_downloads_share_one_transfer(server, url, tmp_path):
 
 
 def test_a_killed_download_leaves_neither_a_bad_file_nor_a_stale_lock(server, url, tmp_path):
-    go_on = threading.Event()
-    server.faults[PATH] = lambda stream, body: (stream.write(body[:100]), go_on.wait(120))
+    begun, go_on = threading.Event(), threading.Event()
+    server.faults[PATH] = lambda stream, body: (stream.write(body[:100]), begun.set(), go_on.wait(120))
     script = "import sys, keras_vit; keras_vit.checkpoints.read(sys.argv[1])"
     environment = os.environ | {
         "HF_HUB_OFFLINE": "0",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     with subprocess.Popen([sys.executable, "-c", script, url], env=environment) as process:
-        wait_for(lambda: cached(tmp_path) or process.poll() is not None)
+        # The partial file exists before the request is made, and an unspent fault would hit the next one.
+        wait_for(lambda: begun.is_set() or process.poll() is not None)
         process.kill()
     go_on.set()
     assert process.returncode == -signal.SIGKILL and "R50+ViT.npz" not in cached(tmp_path)
