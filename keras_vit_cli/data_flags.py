@@ -14,6 +14,8 @@ TEXT_OPTIONS = {
     "image_column": "the header or position of the column that names the images",
     "label_columns": "the headers or positions of the columns that hold labels, with commas between",
     "split_column": "the header of the column that says which split a row belongs to",
+    "group_column": "the header of the column whose equal values no split may divide, such as a part's id",
+    "group_pattern": r"the same from each path, by a regular expression such as 'part(\d+)_'",
     "separator": "what stands between several labels in one cell",
     "uncertain": "what -1 means in a column of ones and zeros: negative, positive or skip",
     "root": "the folder that holds a label file's images, if they are not beside it",
@@ -31,7 +33,9 @@ def add_switch(parser: Any, name: str, help: str) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading DATA", "Needed only where DATA can be read in several ways.")
+    group = parser.add_argument_group(
+        "reading DATA", "For groups, and where DATA can be read in several ways."
+    )
     add_switch(group, "multi_label", "an image may have any number of classes (default: as DATA shows)")
     for name, help in TEXT_OPTIONS.items():
         group.add_argument(f"--{name}", help=help)

@@ -5,6 +5,7 @@ from keras_vit.data.augment.augmentation import Augmentation
 from keras_vit.data.augment.randaugment import RandAugment
 from keras_vit.data.batches import default_processes, evaluation_batches, training_batches
 from keras_vit.data.dataset import Dataset
+from keras_vit.data.duplicates import find_duplicates
 from keras_vit.data.images.decode import ImageError, load_image
 from keras_vit.data.images.preprocess import prepare_image
 from keras_vit.data.readers.any_source import open_source, open_test_set
@@ -28,6 +29,7 @@ __all__ = [
     "count_images",
     "default_processes",
     "evaluation_batches",
+    "find_duplicates",
     "from_arrays",
     "from_csv",
     "from_folder",

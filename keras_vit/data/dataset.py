@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import numbers
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checks import whole_number
+from keras_vit.data.groups import Groups, read_groups
 from keras_vit.data.images.decode import ImageError, decode, to_array
 from keras_vit.data.images.find import composed
 from keras_vit.data.labels import SparseLabels, check_class_names, preview
-from keras_vit.data.stores import Store
-from keras_vit.data.stratify import held_out
+from keras_vit.data.stores import FileStore, Store
+from keras_vit.data.stratify import deal_groups, held_out
 
 # Reading this many images keeps a fingerprint quick at any size.
 _FINGERPRINT_SAMPLE = 1024
@@ -36,6 +38,8 @@ class Dataset:
         train, val = from_folder("parts/").split(0.2, seed=0)
     """
 
+    _groups: Groups | None = None
+
     def __init__(
         self,
         store: Store,
@@ -46,8 +50,9 @@ class Dataset:
         labelled: bool = True,
         rows: np.ndarray | None = None,
         origin: str = "",
+        groups: Groups | None = None,
     ) -> None:
-        self._store, self._labels, self._rows = store, labels, rows
+        self._store, self._labels, self._rows, self._groups = store, labels, rows, groups
         self.class_names = tuple(class_names)
         self.multi_label = multi_label
         self.labelled = labelled
@@ -62,8 +67,11 @@ class Dataset:
 
     def summary(self) -> str:
         """One line on what was read: images, classes with their counts, and a label file's columns."""
+        images = f"{len(self):,} images"
+        if self.groups is not None:
+            images += f" ({len(np.unique(self.groups)):,} groups)"
         if not self.labelled:
-            return f"{len(self):,} images without labels"
+            return f"{images} without labels"
         counts = [
             f"{name!r} {count:,}"
             for name, count in zip(self.class_names[:10], self.class_counts(), strict=False)
@@ -71,7 +79,7 @@ class Dataset:
         if more := len(self.class_names) - len(counts):
             counts[-1] += f" and {more:,} more"
         kind, origin = ", multi-label" * self.multi_label, self.origin and f"; from {self.origin}"
-        return f"{len(self):,} images in {len(self.class_names):,} classes{kind}: {', '.join(counts)}{origin}"
+        return f"{images} in {len(self.class_names):,} classes{kind}: {', '.join(counts)}{origin}"
 
     @property
     def store(self) -> Store:
@@ -99,6 +107,16 @@ class Dataset:
         if self.multi_label or not self.labelled:
             raise ValueError(f"{self!r} has no single label per image; use targets(indices).")
         return self._labels.values.astype(np.int64)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """Each image's group as an index into `group_names`, (images,), or `None`. Subsets keep it."""
+        return None if self._groups is None else self._groups.ids
+
+    @property
+    def group_names(self) -> tuple[str, ...]:
+        """The name of each group. It is empty for an image that was given none, and so is alone."""
+        return () if self._groups is None else self._groups.names
 
     def targets(self, indices: Any) -> np.ndarray:
         """One-hot or multi-hot rows, float32 (len(indices), classes)."""
@@ -135,7 +153,34 @@ class Dataset:
         """The images at `indices` (positions, a slice or a mask), in that order, with the same classes."""
         positions = self._positions(indices)
         rows = positions if self._rows is None else self._rows[positions]
-        return self._over(rows, self._labels.take(positions), self.class_names)
+        groups = self._groups and self._groups.take(positions)
+        return self._replace(rows=rows, labels=self._labels.take(positions), groups=groups)
+
+    def with_groups(self, groups: Any, *, keep: bool = False) -> Dataset:
+        r"""The same images in groups that no split or fold divides, such as the photos of one part.
+
+        Args:
+            groups: A name or number for each image, or `None` for no groups. Or a regular expression
+                that is searched in each path below the folder that was read, with `/` between folders;
+                what its brackets match, or else all of it, names the group.
+            keep: Whether images that share a group now also stay together.
+
+        Returns:
+            A `Dataset`. An image without a value or a match is a group of its own, with a warning.
+
+        Example:
+
+        ```python
+        parts = kv.data.from_folder("parts/").with_groups(r"part(\d+)_")
+        parts = parts.with_groups(kv.data.find_duplicates(parts), keep=True)
+        ```
+        """
+        old = self._groups if keep else None
+        if groups is None:
+            return self._replace(groups=old)
+        name = self._store.relative if isinstance(self._store, FileStore) else self._store.name
+        new = read_groups(groups, [name(self._row(i)).replace(os.sep, "/") for i in range(len(self))])
+        return self._replace(groups=old.joined(new) if old else new)
 
     def with_classes(self, class_names: Sequence[str]) -> Dataset:
         """The same images and labels under another list of classes, matched by name."""
@@ -148,7 +193,7 @@ class Dataset:
             )
         # ImageNet has two classes called "crane", which matching by name would merge.
         values = self._labels.values if names == self.class_names else mapping[self._labels.values]
-        return self._over(self._rows, SparseLabels(self._labels.offsets, values), names)
+        return self._replace(labels=SparseLabels(self._labels.offsets, values), class_names=names)
 
     def split(self, validation: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Training and validation sets, with that fraction of each class and at least one image held out."""
@@ -156,16 +201,40 @@ class Dataset:
             raise ValueError(
                 f"validation={validation!r} must be a fraction above 0 and below 1, such as 0.2."
             )
-        mask = held_out(self._labels, validation, whole_number("seed", seed, minimum=0))
+        mask = held_out(self._labels, validation, whole_number("seed", seed, minimum=0), self.groups)
+        unit = "images" if self.groups is None else "groups"
         if not mask.any():
             raise ValueError(
-                f"{self!r} has too few images per class to hold any out; add more, or do not split."
+                f"{self!r} has too few {unit} per class to hold any out; add more, or do not split."
             )
         train, val = self.subset(~mask), self.subset(mask)
         if (unscored := np.flatnonzero((val.class_counts() == 0) & (train.class_counts() > 0))).size:
             names = preview([self.class_names[index] for index in unscored])
-            warnings.warn(f"Too few images to validate on, so all go to training: {names}.", stacklevel=2)
+            warnings.warn(f"Too few {unit} to validate on, so all go to training: {names}.", stacklevel=2)
         return train, val
+
+    def folds(self, count: int = 5, seed: int = 0) -> np.ndarray:
+        """Stratified folds for cross-validation, which never divide a group.
+
+        Args:
+            count: The number of folds. With fewer groups than that, each group is a fold.
+            seed: The same seed gives the same folds.
+
+        Returns:
+            Each image's fold, counted from 0: int64 (images,).
+
+        Example:
+
+        ```python
+        folds = parts.folds(5)
+        train, val = parts.subset(folds != 0), parts.subset(folds == 0)
+        ```
+        """
+        count, seed = whole_number("count", count, minimum=2), whole_number("seed", seed, minimum=0)
+        groups = np.arange(len(self)) if self.groups is None else self.groups
+        if (count := min(count, len(np.unique(groups)))) < 2:
+            raise ValueError(f"{self!r} is a single group, and folds need two; add images of another.")
+        return deal_groups(self._labels, groups, np.full(count, 1 / count), seed)
 
     def readable(self, channels: int = 3) -> Dataset:
         """Decode every image once and drop those that fail, with a warning that counts and names them."""
@@ -221,16 +290,10 @@ class Dataset:
             for start in range(0, len(positions), 64):
                 yield from pool.map(read, positions[start : start + 64])
 
-    def _over(self, rows: np.ndarray | None, labels: SparseLabels, names: Sequence[str]) -> Dataset:
-        return Dataset(
-            self._store,
-            labels,
-            names,
-            multi_label=self.multi_label,
-            labelled=self.labelled,
-            rows=rows,
-            origin=self.origin,
-        )
+    def _replace(self, **changes: Any) -> Dataset:
+        kept: dict[str, Any] = {"labels": self._labels, "rows": self._rows, "groups": self._groups}
+        kept |= {name: getattr(self, name) for name in ("class_names", "multi_label", "labelled", "origin")}
+        return Dataset(self._store, **kept | changes)
 
     def _row(self, index: int) -> int:
         position = range(len(self))[index]

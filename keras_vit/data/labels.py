@@ -58,7 +58,7 @@ class SparseLabels:
 
     def merged(self, groups: np.ndarray) -> SparseLabels:
         """One row for each group, with the labels of all its rows. `groups` numbers them from 0."""
-        classes = int(self.values.max()) + 1
+        classes = int(self.values.max(initial=0)) + 1
         owners, values = np.divmod(np.unique(groups[self.owners()] * classes + self.values), classes)
         return SparseLabels(np.searchsorted(owners, np.arange(groups.max() + 2)), values.astype(np.int32))
 

@@ -44,16 +44,16 @@ class FileStore:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> str:
-        return os.path.join(self._absolute_root, self._relative(index))
+        return os.path.join(self._absolute_root, self.relative(index))
 
     def name(self, index: int) -> str:
-        return os.path.join(self._root, self._relative(index))
+        return os.path.join(self._root, self.relative(index))
 
     def signature(self, index: int) -> bytes:
         size = os.path.getsize(self[index]) if os.path.exists(self[index]) else None
         return os.fsencode(f"{os.path.basename(self[index])}:{size}")
 
-    def _relative(self, index: int) -> str:
+    def relative(self, index: int) -> str:
         return os.fsdecode(bytes(self._packed[self._ends[index] : self._ends[index + 1]]))
 
 

@@ -46,6 +46,8 @@ def open_source(
     result: Any
     if is_tfds(path):
         refuse_label_file_options(f"the TFDS data set {escaped(path)}", options)
+        if "group_pattern" in options:
+            raise ValueError(f"The TFDS data set {escaped(path)} has no paths; leave out group_pattern.")
         options.pop("scoring", None)
         builder = tfds.open_builder(path, options.get("data_dir"), options.get("download", True))
         own = None if "split" in options else tfds.own_validation_split(builder)

@@ -32,6 +32,7 @@ def from_arrays(  # type: ignore[misc]
     seed: int = 0,
     class_names: Sequence[str] | None = None,
     multi_label: bool | None = None,
+    groups: Any = None,
 ) -> Dataset | tuple[Dataset, Dataset]:
     """A data set of images in memory, or (training, validation) sets if `validation` is a fraction.
 
@@ -58,7 +59,7 @@ def from_arrays(  # type: ignore[misc]
             "give it exactly one, or pass multi_label=True."
         )
     dataset = Dataset(store, sparse, names, multi_label=bool(multi_label or irregular.size))
-    return split_if_asked(dataset, validation, seed)
+    return split_if_asked(dataset.with_groups(groups), validation, seed)
 
 
 def unlabelled(images: Any, class_names: Sequence[str] = ()) -> Dataset:
@@ -69,14 +70,14 @@ def unlabelled(images: Any, class_names: Sequence[str] = ()) -> Dataset:
     """
     names = check_class_names(class_names)
     if isinstance(images, Dataset):
-        return Dataset(
-            images._store, SparseLabels.none(len(images)), names, labelled=False, rows=images._rows
-        )
+        none = SparseLabels.none(len(images))
+        return images._replace(labels=none, class_names=names, multi_label=False, labelled=False, origin="")
     store: Store
     if isinstance(images, str | os.PathLike):
         if not os.path.exists(os.path.expanduser(images)):
             raise FileNotFoundError(f"{escaped(os.fspath(images))} does not exist; pass a folder of images.")
-        store = FileStore(paths=(str(path) for path, _ in iter_images(images)))
+        root = os.path.join(path, "") if os.path.isdir(path := os.path.expanduser(images)) else ""
+        store = FileStore(root, (str(path).removeprefix(root) for path, _ in iter_images(images)))
     elif len(getattr(images, "shape", ())) == 4:
         store = _store_of(images)
     else:

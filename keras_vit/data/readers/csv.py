@@ -12,7 +12,9 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from keras_vit.data.dataset import Dataset
+from keras_vit.data.groups import Groups, read_groups
 from keras_vit.data.labels import LabelCollector, preview
+from keras_vit.data.readers.csv_columns import MISSING
 from keras_vit.data.readers.csv_labels import read_labels
 from keras_vit.data.readers.csv_table import Table, read_table
 from keras_vit.data.readers.options import Column, Options, Path
@@ -41,6 +43,8 @@ def from_csv(  # type: ignore[misc]
     on_error: Literal["raise", "skip"] = "raise",
     uncertain: Literal["negative", "positive", "skip"] | None = None,
     split_column: Column | None = None,
+    group_column: Column | None = None,
+    group_pattern: str | None = None,
 ) -> Dataset | tuple[Dataset, Dataset]:
     """The images that a CSV or JSON Lines file lists, or (training, validation) sets.
 
@@ -61,7 +65,8 @@ def from_csv(  # type: ignore[misc]
         train, val = from_csv("parts/labels.csv", validation=0.2)
     """
     options = (root, image_column, label_columns, separator, encoding, uncertain, split_column)
-    return LabelFile(path, Options(class_names, multi_label, on_error, *options)).sets(validation, seed)
+    checked = Options(class_names, multi_label, on_error, *options, group_column, group_pattern)
+    return LabelFile(path, checked).sets(validation, seed)
 
 
 class LabelFile:
@@ -113,10 +118,28 @@ class LabelFile:
             kept, images = np.unique(owners, return_inverse=True)
             labels = labels.merged(images)
         columns = f"images in column {table.titles([table.image])}, labels in {table.titles(read.columns)}"
+        columns += "" if table.group is None else f", groups in {table.titles([table.group])}"
         dataset = Dataset(
             store, labels, names, multi_label=multi_label, rows=kept, origin=f"{table.name}, {columns}"
         )
+        if table.group is None:
+            dataset = dataset.with_groups(self.options.group_pattern)
+        else:
+            dataset = dataset._replace(groups=_groups(table, rows, owners))
         return dataset.readable() if skip else dataset
+
+
+def _groups(table: Table, rows: list[int], owners: np.ndarray) -> Groups:
+    """The group of each image. `owners` has, for each of `rows`, the first that names the same image."""
+    assert table.group is not None
+    cells = np.array(["" if (x := table.cell(row, table.group)) in MISSING else x for row in rows], object)
+    for index in np.flatnonzero(cells != cells[owners]):
+        raise ValueError(
+            f"Lines {table.rows[rows[owners[index]]][0]} and {table.rows[rows[index]][0]} of {table.name} "
+            f"put {table.cell(rows[index], table.image)!r} in different groups; correct one."
+        )
+    kept, where = np.unique(owners), f"The column {table.titles([table.group])} of {table.name}"
+    return read_groups(cells[kept], [table.cell(rows[index], table.image) for index in kept], where)
 
 
 def _file(table: Table, row: int, may_be_missing: bool) -> str:

@@ -32,7 +32,7 @@ def label_columns(table: Table, options: Options) -> list[int]:
     if wanted is not None and (wanted := [wanted] if isinstance(wanted, Column) else list(wanted)):
         return [table.position("label_columns", column) for column in wanted]
     split = None if options.split_column is None else table.position("split_column", options.split_column)
-    multi_label, taken = options.multi_label, (table.image, split)
+    multi_label, taken = options.multi_label, (table.image, table.group, split)
     # pandas writes its index as a column without a header.
     others = [c for c in range(table.width) if c not in taken and (table.title(c) or not table.header)]
     if len(others) < 2 and all(SPLIT_HEADER.fullmatch(table.title(c)) for c in others):

@@ -49,6 +49,7 @@ class Table:
     image: int = 0
     root: str = ""
     files: list[list[str]] = field(default_factory=list)
+    group: int | None = None
 
     @functools.cached_property
     def width(self) -> int:
@@ -104,6 +105,7 @@ def read_table(path: str, options: Options) -> Table:
             continue
         rows = records or list(_csv_rows(name, text, delimiter, finder))
         table = _with_header(name, rows, finder, delimiter)
+        table.group = _group_column(table, options)
         if (image := _image_column(table, finder, options.image_column)) is not None:
             rows = [
                 (line, cells)
@@ -113,13 +115,23 @@ def read_table(path: str, options: Options) -> Table:
             if delimiter == " " and not table.header and image == 0:
                 rows = _spaced_labels(name, rows, options)
             root, files = locate([cell(cells, image) for _, cells in rows], finders[index:])
-            return Table(name, table.header, rows, image, root, files)
+            return Table(name, table.header, rows, image, root, files, table.group)
     named = [x for rows in samples.values() for _, cells in rows for x in cells if has_image_suffix(x)]
     raise FileNotFoundError(
         f"The first rows of {name} name no image under {escaped(finders[0].root or '.')}"
         f"{f', not even {named[0][:200]!r}' if named else ''}; correct the paths, or pass root=... "
         "for the folder they start from, or encoding=... if the file is not UTF-8."
     )
+
+
+def _group_column(table: Table, options: Options) -> int | None:
+    try:
+        return None if options.group_column is None else table.position("group_column", options.group_column)
+    except ValueError as error:
+        if not options.scoring:
+            raise
+        warnings.warn(f"The images to score are read without groups. {error}", stacklevel=5)
+        return None
 
 
 def _spaced_labels(name: str, rows: list[Row], options: Options) -> list[Row]:
@@ -230,7 +242,7 @@ def _image_column(table: Table, finder: FileFinder, wanted: Column | None) -> in
     sample = {
         c: set(table.cells(c, _SAMPLE_ROWS)) - {"", table.title(c)}
         for c in columns
-        if wanted is not None or not _NO_IMAGE_HEADER.fullmatch(table.title(c))
+        if wanted is not None or not (c == table.group or _NO_IMAGE_HEADER.fullmatch(table.title(c)))
     }
     found = [c for c in sample if any(map(finder.matches, sample[c]))]
     numbers = [c for c in found if all(x.isdecimal() for x in sample[c] if x[0] != "#")]

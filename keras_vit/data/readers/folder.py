@@ -212,6 +212,7 @@ def _read(root: str, options: Options, may_carry_labels: bool = True) -> Dataset
             warnings.warn(f"Left out {what.format(escaped(root))}: {preview(names)}.", stacklevel=5)
     dataset = Dataset(store, *collector.finish(options.class_names), multi_label=bool(options.multi_label))
     _warn_of_other_layouts(root, folders, masks)
+    dataset = dataset.with_groups(options.group_pattern)
     return dataset.readable() if options.on_error == "skip" else dataset
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ LABEL_FILE_OPTIONS = (
     "encoding",
     "uncertain",
     "split_column",
+    "group_column",
 )
 
 
@@ -38,12 +40,18 @@ class Options:
     encoding: str | None = None
     uncertain: str | None = None
     split_column: Column | None = None
+    group_column: Column | None = None
+    group_pattern: str | None = None
     scoring: bool = False
 
     def __post_init__(self) -> None:
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_choice("multi_label", self.multi_label, (None, True, False))
         check_choice("uncertain", self.uncertain, (None, "negative", "positive", "skip"))
+        if self.group_column is not None and self.group_pattern is not None:
+            raise ValueError("group_column and group_pattern each say what the groups are; give only one.")
+        if not isinstance(self.group_pattern, str | re.Pattern | None):
+            raise ValueError("group_pattern must be a regular expression; for a list, use with_groups.")
         if self.class_names is not None:
             object.__setattr__(self, "class_names", check_class_names(self.class_names))
 
@@ -59,7 +67,7 @@ class Options:
         return dataclasses.replace(self, scoring=True, split_column=None)
 
     def for_class_folders(self) -> Options:
-        return Options(self.class_names, self.multi_label, self.on_error, scoring=self.scoring)
+        return dataclasses.replace(self, **dict.fromkeys(LABEL_FILE_OPTIONS))
 
 
 def refuse_label_file_options(source: str, options: dict[str, Any]) -> None:

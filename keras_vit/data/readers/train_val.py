@@ -1,21 +1,16 @@
-"""The two sides of a split: giving them the same classes, and warning of what would bend a score."""
+"""A reader's training and validation sets, with the same classes and groups."""
 
 from __future__ import annotations
 
-import hashlib
-import os
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from keras_vit.data.dataset import Dataset
+from keras_vit.data.groups import Groups
 from keras_vit.data.labels import preview, sorted_names
-from keras_vit.tables import escaped
-
-# Looking for copies touches every file, which would delay the start of a large run.
-_MAX_FILES_COMPARED = 100_000
+from keras_vit.data.leaks import warn_of_copies, warn_of_shared_groups
 
 
 def split_if_asked(dataset: Dataset, validation: float | None, seed: int) -> Any:
@@ -23,7 +18,7 @@ def split_if_asked(dataset: Dataset, validation: float | None, seed: int) -> Any
     if validation is None:
         return dataset
     train, val = dataset.split(validation, seed)
-    _warn_of_copies(train, val)
+    warn_of_copies(train, val)
     return train, val
 
 
@@ -40,47 +35,9 @@ def paired(train: Dataset, val: Dataset) -> tuple[Dataset, Dataset]:
             warnings.warn(
                 f"The {side} set has no image of {preview([names[i] for i in missing])}.", stacklevel=3
             )
-    _warn_of_copies(train, val)
+    if train._groups and val._groups:
+        both = Groups.named(train._groups.of_images() + val._groups.of_images())
+        train._groups, val._groups = both.take(slice(len(train))), both.take(slice(len(train), None))
+    warn_of_shared_groups(train, val)
+    warn_of_copies(train, val)
     return train, val
-
-
-def _warn_of_copies(train: Dataset, val: Dataset) -> None:
-    if len(train) + len(val) > _MAX_FILES_COMPARED or not all(
-        isinstance(x.raw(0), str) for x in (train, val)
-    ):
-        return
-    left, right = (
-        [path for path in map(x.raw, range(len(x))) if isinstance(path, str) and os.path.isfile(path)]
-        for x in (train, val)
-    )
-    # Each test costs more than the one before and sees only what that one let through.
-    tests: tuple[Callable[[str], object], ...] = (os.path.getsize, _middle_hash, _whole_hash)
-    for test in tests:
-        try:
-            left_keys, right_keys = [test(path) for path in left], [test(path) for path in right]
-        except OSError:  # An unreadable file is named when it is decoded.
-            return
-        shared = set(left_keys) & set(right_keys)
-        originals = dict(zip(left_keys, left, strict=True))
-        left = [path for path, key in zip(left, left_keys, strict=True) if key in shared]
-        copies = [
-            (path, originals[key]) for path, key in zip(right, right_keys, strict=True) if key in shared
-        ]
-        right = [path for path, _ in copies]
-    if copies:
-        warnings.warn(
-            f"{len(copies):,} of {len(val):,} validation files are copies of training files, which flatters "
-            f"the score; for example, {escaped(copies[0][0])} equals {escaped(copies[0][1])}.",
-            stacklevel=4,
-        )
-
-
-def _middle_hash(path: str) -> int:
-    with open(path, "rb") as file:
-        file.seek(os.path.getsize(path) // 2)
-        return hash(file.read(4096))
-
-
-def _whole_hash(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

@@ -1,0 +1,109 @@
+"""Warnings of what flatters a score: groups, copies and near-duplicates on both sides of a split."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.duplicates import duplicate_groups, thumbnails
+from keras_vit.data.labels import preview
+from keras_vit.data.reading import is_remote
+from keras_vit.tables import escaped
+
+# Looking for copies touches every file, which would delay the start of a large run.
+_MAX_FILES_COMPARED = 100_000
+# Looking for near-duplicates decodes them.
+_MAX_DECODED = {"train": 4000, "val": 1000}
+
+# The reader and then the trainer see the same pair.
+_REPORTED: weakref.WeakKeyDictionary[Dataset, list[str]] = weakref.WeakKeyDictionary()
+
+
+def warn_of_leaks(train: Any, val: Any) -> None:
+    """Warn of groups and near-duplicates in both sets. Of large ones, a sample is decoded."""
+    if type(train) is not Dataset or type(val) is not Dataset:
+        return
+    warn_of_shared_groups(train, val)
+    if is_remote(train) or is_remote(val):
+        return
+    sampled = len(train) > _MAX_DECODED["train"] or len(val) > _MAX_DECODED["val"]
+    random = np.random.default_rng(0)
+    train, val = (
+        part.subset(np.sort(random.permutation(len(part))[:limit]))
+        for part, limit in zip((train, val), _MAX_DECODED.values(), strict=True)
+    )
+    left, right = np.split(
+        duplicate_groups(np.concatenate([thumbnails(train), thumbnails(val)])), [len(train)]
+    )
+    if (leaked := np.flatnonzero(np.isin(right, left))).size:
+        original = train.source(int(np.argmax(left == right[leaked[0]])))
+        warnings.warn(
+            f"{len(leaked):,} of {len(val):,} validation images have a near-duplicate among "
+            f"{f'a sample of {len(train):,}' if sampled else 'the'} training images, which flatters the "
+            f"score; for example, {escaped(val.source(leaked[0]))} looks like {escaped(original)}. To keep "
+            'them together, pass group_column=... or group_pattern=..., or fine-tune with recipe="auto".',
+            stacklevel=3,
+        )
+
+
+def warn_of_shared_groups(train: Dataset, val: Dataset) -> None:
+    if not train._groups or not val._groups:
+        return
+    known = set(train._groups.of_images()) - {""}
+    shared = [name for name in val._groups.of_images() if name in known]
+    if shared and _REPORTED.get(val) != shared:
+        _REPORTED[val] = shared
+        warnings.warn(
+            f"{len(shared):,} of {len(val):,} validation images share a group with training images, which "
+            f"flatters the score; move each of these groups to one side: {preview(sorted(set(shared)))}.",
+            stacklevel=4,
+        )
+
+
+def warn_of_copies(train: Dataset, val: Dataset) -> None:
+    if len(train) + len(val) > _MAX_FILES_COMPARED or not all(
+        isinstance(x.raw(0), str) for x in (train, val)
+    ):
+        return
+    left, right = (
+        [path for path in map(x.raw, range(len(x))) if isinstance(path, str) and os.path.isfile(path)]
+        for x in (train, val)
+    )
+    # Each test costs more than the one before and sees only what that one let through.
+    tests: tuple[Callable[[str], object], ...] = (os.path.getsize, _middle_hash, _whole_hash)
+    for test in tests:
+        try:
+            left_keys, right_keys = [test(path) for path in left], [test(path) for path in right]
+        except OSError:  # An unreadable file is named when it is decoded.
+            return
+        shared = set(left_keys) & set(right_keys)
+        originals = dict(zip(left_keys, left, strict=True))
+        left = [path for path, key in zip(left, left_keys, strict=True) if key in shared]
+        copies = [
+            (path, originals[key]) for path, key in zip(right, right_keys, strict=True) if key in shared
+        ]
+        right = [path for path, _ in copies]
+    if copies:
+        warnings.warn(
+            f"{len(copies):,} of {len(val):,} validation files are copies of training files, which flatters "
+            f"the score; for example, {escaped(copies[0][0])} equals {escaped(copies[0][1])}.",
+            stacklevel=4,
+        )
+
+
+def _middle_hash(path: str) -> int:
+    with open(path, "rb") as file:
+        file.seek(os.path.getsize(path) // 2)
+        return hash(file.read(4096))
+
+
+def _whole_hash(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
