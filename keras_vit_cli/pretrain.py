@@ -53,11 +53,13 @@ def _images_alone(args: argparse.Namespace) -> tuple[Any, Any]:
         return isinstance(path, str) and os.path.isdir(path) and not is_prepared_folder(path)
 
     def read(path: str) -> Any:
-        images = kv.data.unlabelled(path)
+        images = kv.data.unlabelled(path).with_groups(args.group_pattern)
         return images.readable() if args.on_error == "skip" else images
 
     if not is_plain_folder(args.data):
         return data_flags.open_for_training(vars(args))
+    if args.group_column is not None:
+        raise ValueError("--group_column is for a label file; for a folder, pass --group_pattern.")
     splits, validation = own_splits(args.data), data_flags.held_out(vars(args))
     images = read(splits.get("train", args.data))
     named = validation if isinstance(validation, str) else None

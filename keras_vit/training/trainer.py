@@ -16,6 +16,7 @@ import keras
 from keras_vit import data
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import variant_of
+from keras_vit.data.leaks import warn_of_leaks
 from keras_vit.data.streams import is_stream
 from keras_vit.models import ModelDescription, blocks_of, cost, describe, metadata_of
 from keras_vit.models.graph.logits import logits_of
@@ -26,6 +27,7 @@ from keras_vit.training.objectives.distillation import Distiller
 from keras_vit.training.objectives.losses import accuracy_metric
 from keras_vit.training.objectives.mae import MaskedAutoencoder
 from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
+from keras_vit.training.objectives.pseudo_labels import labelled_part
 from keras_vit.training.optim import layerwise
 from keras_vit.training.optim.optimizers import LossScaling
 from keras_vit.training.recipes.presets import get_recipe
@@ -132,6 +134,8 @@ def train(
             data.check_readable(val, spec)
         if recipe.objective != "labels":
             return
+        if isinstance(train, data.Dataset) and collectives.is_chief():
+            warn_of_leaks(labelled_part(train), val)
         new_head = head_init.has_new_head(working)
         if recipe.probe and parts["train"].labelled and new_head:
             talk = verbose != 0 and collectives.is_chief()
