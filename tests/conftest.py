@@ -18,6 +18,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     HF_HUB_DISABLE_TELEMETRY="1",
     OPENVINO_TELEMETRY_OPTOUT="1",
+    ORT_DISABLE_TELEMETRY="1",
     TF_CPP_MIN_LOG_LEVEL="2",
 )
 # The commands would keep compiled programs in the user's cache.
