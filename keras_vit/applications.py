@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any, Protocol, Unpack
+from typing import Any, Protocol, Unpack, get_args
 
 import keras
 
@@ -14,7 +16,7 @@ from keras_vit.checkpoints import keras_file
 from keras_vit.checkpoints.reading import read_for
 from keras_vit.checkpoints.sources.catalog import default_tag
 from keras_vit.checks import check_choice
-from keras_vit.config import VARIANTS, ViTConfig, variant_of
+from keras_vit.config import VARIANTS, TokenKind, ViTConfig, variant_of
 from keras_vit.models import Checkpoint, metadata_of, snapshot
 from keras_vit.models.constructors import Classes, ModelArguments, construct
 from keras_vit.models.graph.lookup import policy_of
@@ -46,11 +48,25 @@ Args:
 Example:
     model = keras_vit.{variant}(weights="{start}", classes=["cat", "dog"])
 """
+_KIND_OF_STEM = """\
+    tokens_to_token: `"performer"`, or `"transformer"` for the authors' T2T-ViT_t, which `"imagenet"` then
+        names. By default the checkpoint's, or else `"performer"`.
+"""
 
 
 class Constructor(Protocol):
     def __call__(
         self, *, weights: Source | None = ..., **arguments: Unpack[ModelArguments]
+    ) -> keras.Model: ...
+
+
+class T2TConstructor(Protocol):
+    def __call__(
+        self,
+        *,
+        weights: Source | None = ...,
+        tokens_to_token: TokenKind | None = ...,
+        **arguments: Unpack[ModelArguments],
     ) -> keras.Model: ...
 
 
@@ -173,6 +189,39 @@ def _constructor(variant: str) -> Constructor:
     return constructor
 
 
+def _t2t_constructor(variant: str) -> T2TConstructor:
+    """The usual constructor, with one more argument for the kind of stem."""
+    usual = CONSTRUCTORS[variant]
+
+    def constructor(
+        *,
+        weights: Source | None = "imagenet",
+        tokens_to_token: TokenKind | None = None,
+        **arguments: Unpack[ModelArguments],
+    ) -> keras.Model:
+        if tokens_to_token is None:
+            return usual(weights=weights, **arguments)
+        check_choice("tokens_to_token", tokens_to_token, get_args(TokenKind))
+        kind: dict[str, Any] = {"tokens_to_token": tokens_to_token}
+        if weights is None:
+            return construct(Checkpoint(dataclasses.replace(VARIANTS[variant], **kind), {}), **arguments)
+        if (weights, tokens_to_token) == ("imagenet", "transformer"):
+            weights = "transformer_imagenet"
+        checkpoint = _weights_of(variant, weights, arguments)
+        if checkpoint.config != dataclasses.replace(checkpoint.config, **kind):
+            raise ValueError(
+                f"weights={os.fspath(weights)!r} holds the other kind of stem, not {tokens_to_token!r}; "
+                "leave out tokens_to_token, or pass weights=None."
+            )
+        return _from_checkpoint(checkpoint, f"{variant} with weights={weights!r}", arguments)
+
+    ours, signature = inspect.signature(constructor).parameters["tokens_to_token"], inspect.signature(usual)
+    vars(constructor)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), ours])
+    constructor.__name__ = constructor.__qualname__ = variant
+    constructor.__doc__ = (usual.__doc__ or "").replace("\n\nExample:", f"\n{_KIND_OF_STEM}\nExample:")
+    return constructor
+
+
 CONSTRUCTORS = {variant: _constructor(variant) for variant in VARIANTS}
 
 ViTTi16 = CONSTRUCTORS["ViTTi16"]
@@ -218,3 +267,9 @@ DINOv3H16Plus = CONSTRUCTORS["DINOv3H16Plus"]
 CLIPB32 = CONSTRUCTORS["CLIPB32"]
 CLIPB16 = CONSTRUCTORS["CLIPB16"]
 CLIPL14 = CONSTRUCTORS["CLIPL14"]
+T2TViT7 = _t2t_constructor("T2TViT7")
+T2TViT10 = _t2t_constructor("T2TViT10")
+T2TViT12 = _t2t_constructor("T2TViT12")
+T2TViT14 = _t2t_constructor("T2TViT14")
+T2TViT19 = _t2t_constructor("T2TViT19")
+T2TViT24 = _t2t_constructor("T2TViT24")

@@ -21,9 +21,11 @@ from keras_vit.checks import (
 from keras_vit.fields import added, names_with_role, tagged
 
 Pooling = Literal["token", "avg", "map", "max", "first", "token_avg"]
-Positions = Literal["learned", "learned_2d", "sincos2d", "none", "rope"]
+Positions = Literal["learned", "learned_2d", "sincos2d", "none", "rope", "sincos1d"]
 PositionResize = Literal["aligned_bilinear", "bilinear", "bicubic", "bicubic_antialias", "aligned_bicubic"]
 Gelu = Literal["tanh", "exact", "quick"]
+TokenKind = Literal["performer", "transformer"]
+T2T_PATCH_SIZES = (4, 8, 16)
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]
 
 
@@ -227,6 +229,10 @@ class ViTConfig(_ClassifierConfig):
         position_grid: Rows and columns of the learned table, which each call then resizes to the image's.
         rope_base: The longest period of `positions="rope"`, in half sides of the image.
         final_norm: The layer norm behind the last block, which transformers' CLIP classifier skips.
+        tokens_to_token: T2T-ViT's stem in place of plain patches, of the `"performer"` or `"transformer"`
+            kind. `patch_size` is then 16, or 8 or 4 for small images.
+        token_width, performer_dropout_rate: Of that stem; see `layers.TokensToToken`.
+        qk_scale: The factor on the blocks' attention logits; `None` is `(width / heads) ** -0.5`.
     """
 
     family: ClassVar[str] = "vit"
@@ -260,6 +266,10 @@ class ViTConfig(_ClassifierConfig):
     position_grid: tuple[int, int] | None = added(None, "option")
     rope_base: float = added(100.0, "numerics")
     final_norm: bool = added(True, "option")
+    tokens_to_token: TokenKind | None = added(None, "structure")
+    token_width: int = added(64, "option")
+    performer_dropout_rate: float = added(0.1, "training")
+    qk_scale: float | None = added(None, "numerics")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -304,6 +314,17 @@ class ViTConfig(_ClassifierConfig):
 
     def _check_later_options(self) -> None:
         self._make_whole("registers", minimum=0)
+        self._make_whole("token_width", minimum=2)
+        check_rate("performer_dropout_rate", self.performer_dropout_rate)
+        if self.qk_scale is not None:
+            check_positive("qk_scale", self.qk_scale)
+            object.__setattr__(self, "qk_scale", float(self.qk_scale))
+        if self.tokens_to_token is not None:
+            check_choice("tokens_to_token", self.tokens_to_token, get_args(TokenKind))
+            if self.patch_size not in T2T_PATCH_SIZES:
+                raise ValueError(f"tokens_to_token needs a patch_size of 4, 8 or 16, not {self.patch_size}.")
+            if self.stem or self.stem_output:
+                raise ValueError("tokens_to_token is a stem itself; leave out either it or stem.")
         if self.projection_width is not None:
             self._make_whole("projection_width")
         if self.distillation_token and (self.projection_width or self.normalize_features):
@@ -405,6 +426,13 @@ def _later(size: str, patch_size: int, **options: Any) -> ViTConfig:
     return dataclasses.replace(usual, **options)
 
 
+def _t2t(width: int, depth: int, mlp_ratio: int) -> ViTConfig:
+    sizes = dict(width=width, depth=depth, heads=width // 64, mlp_width=mlp_ratio * width)
+    return _later(
+        "S", 16, tokens_to_token="performer", positions="sincos1d", qkv_bias=False, norm_epsilon=1e-5, **sizes
+    )
+
+
 _DEIT3: dict[str, Any] = dict(layer_scale=1e-6, position_resize="bicubic_antialias")
 _DINOV3: dict[str, Any] = dict(layer_scale=1e-5, positions="rope", registers=4, norm_epsilon=1e-5)
 _CLIP: dict[str, Any] = dict(embedding_norm=True, gelu="quick", norm_epsilon=1e-5)
@@ -453,6 +481,12 @@ VARIANTS: dict[str, Config] = {
     "CLIPB32": _later("B", 32, **_CLIP),
     "CLIPB16": _later("B", 16, **_CLIP),
     "CLIPL14": _later("L", 14, **_CLIP),
+    "T2TViT7": _t2t(256, 7, 2),
+    "T2TViT10": _t2t(256, 10, 2),
+    "T2TViT12": _t2t(256, 12, 2),
+    "T2TViT14": _t2t(384, 14, 3),
+    "T2TViT19": _t2t(448, 19, 3),
+    "T2TViT24": _t2t(512, 24, 3),
 }
 
 

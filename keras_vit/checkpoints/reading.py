@@ -15,7 +15,7 @@ from typing import Any
 from keras_vit.checkpoints import lora_adapter
 from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.errors import CheckpointError, blaming, brief, some
-from keras_vit.checkpoints.formats import google, timm, torchvision, transformers
+from keras_vit.checkpoints.formats import google, t2t, timm, torchvision, transformers
 from keras_vit.checkpoints.formats.content import CONFIG, WEIGHT_FILES, WEIGHTS, Content, Request
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.lora_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -41,7 +41,7 @@ from keras_vit.models.constructors import ModelArguments
 
 # The formats that are also written.
 FORMATS: dict[str, ModuleType] = {"npz": google, "timm": timm, "transformers": transformers}
-_NAMINGS = {naming: module for module in (timm, transformers, torchvision) for naming in module.NAMINGS}
+_NAMINGS = {naming: module for module in (timm, transformers, torchvision, t2t) for naming in module.NAMINGS}
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 

@@ -15,6 +15,7 @@ from keras_vit.layers.preprocessor import Preprocessor
 from keras_vit.layers.resnet import ResNetRoot, ResNetUnit, StandardizedConv
 from keras_vit.layers.rotary import RotaryPositions
 from keras_vit.layers.token_merging import MergingBlock
+from keras_vit.layers.tokens_to_token import TokensToToken
 from keras_vit.layers.transformer_block import TransformerBlock
 
 __all__ = [
@@ -43,5 +44,6 @@ __all__ = [
     "RotaryPositions",
     "StandardizedConv",
     "TokenPooling",
+    "TokensToToken",
     "TransformerBlock",
 ]

@@ -34,8 +34,10 @@ class Attention(Composite):
     It is four plain `Dense` layers, which quantise and export well, fed with 2-D input: on JAX, 3-D input
     costs a fifth of the train step. Reshapes leave the batch as -1, the only form that JAX's ONNX converter
     follows. A call's `keep` is the dropout mask of the probabilities, and its `rotation` comes from
-    `RotaryPositions`.
+    `RotaryPositions`. `qk_scale` replaces the usual factor on the logits, `(width / heads) ** -0.5`.
     """
+
+    added_arguments = ("qk_scale",)
 
     def __init__(
         self,
@@ -45,6 +47,7 @@ class Attention(Composite):
         dropout_rate: float = 0.0,
         lora_rank: int = 0,
         lora_scale: float = 1.0,
+        qk_scale: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -56,6 +59,7 @@ class Attention(Composite):
         self.dropout_rate = dropout_rate
         self.lora_rank = lora_rank
         self.lora_scale = lora_scale
+        self.qk_scale = qk_scale
         self.query = self._dense("query", qkv_bias)
         self.key = self._dense("key", qkv_bias)
         self.value = self._dense("value", qkv_bias)
@@ -89,11 +93,13 @@ class Attention(Composite):
     def _queries_and_keys(self, tokens: Any, queries: Any, rotation: Any) -> tuple[Any, Any]:
         """What every form of attention compares. An option that changes them must also clear `_is_plain`."""
         q, k = self._project(queries, self.query, self.query_lora), self._project(tokens, self.key)
+        if self.qk_scale is not None:
+            q = q * (self.qk_scale * (self.width // self.heads) ** 0.5)
         return (q, k) if rotation is None else (rotate(q, rotation), rotate(k, rotation))
 
     def _is_plain(self, tokens: Any, rotation: Any) -> bool:
         """Whether keys and values are bare products of the tokens, which `_mix_for_one` need not form."""
-        bare = rotation is None and self.value_lora is None
+        bare = rotation is None and self.value_lora is None and self.qk_scale is None
         return bare and all(backend_ops.is_plain(dense, tokens) for dense in (self.key, self.value))
 
     def _logits(self, q: Any, k: Any, bias: Any = None) -> Any:

@@ -15,12 +15,25 @@ from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.base import Composite, Shapes
 from keras_vit.layers.interpolation import cell_indices, interpolation_matrix
 
+# The kinds that store a row for each token, and their weight.
+_TABLES = {"learned": "table", "sincos1d": "fixed_table"}
+
 
 def shapes(kind: str, grid: tuple[int, int], prefix_tokens: int, width: int) -> Shapes:
     rows, columns = grid
     if kind == "learned_2d":
         return {"rows": (rows, width // 2), "columns": (columns, width // 2)}
-    return {"table": (1, prefix_tokens + rows * columns, width)} if kind == "learned" else {}
+    return {_TABLES[kind]: (1, prefix_tokens + rows * columns, width)} if kind in _TABLES else {}
+
+
+def _sinusoids(shape: tuple[int, int, int], dtype: Any = None) -> Any:
+    """Channels 2i and 2i + 1 of token p are the sine and cosine of p / 10000^(2i / width)."""
+    _, tokens, width = shape
+    channels = np.arange(width)
+    angles = np.outer(np.arange(tokens), 10_000.0 ** (-2 * (channels // 2) / width))
+    return ops.convert_to_tensor(
+        np.where(channels % 2, np.cos(angles), np.sin(angles))[None].astype("float32"), dtype
+    )
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -29,9 +42,10 @@ class PositionEmbedding(Composite):
 
     Args:
         grid: Rows and columns of patches.
-        prefix_tokens: Tokens in front of the patches. Only `kind="learned"` gives them a position.
+        prefix_tokens: Tokens in front of the patches. Only `"learned"` and `"sincos1d"` give them a position.
         kind: `"learned"`, one table; `"learned_2d"`, half the width for the column and half for the row;
-            `"sincos2d"`, fixed; or `"none"`.
+            `"sincos2d"`, fixed; `"sincos1d"`, a table of waves along the sequence, which is stored and
+            resized like a learned one but never trained; or `"none"`.
         resize: How learned positions follow another grid; see `ViTConfig.position_resize`.
         patch_size: For inputs of changing size: `layer(tokens, images)` then uses the grid of `images`.
 
@@ -65,10 +79,10 @@ class PositionEmbedding(Composite):
                 f"grid={rows, columns} and prefix_tokens={self.prefix_tokens} make {count} tokens, but the "
                 f"input has {tokens_shape[1]}; change either to fit it."
             )
+        learned = self.kind != "sincos1d"
+        start = initializers.normal(0.02) if learned else _sinusoids
         for name, shape in shapes(self.kind, (rows, columns), self.prefix_tokens, self.width).items():
-            setattr(
-                self, name, self.add_weight(name=name, shape=shape, initializer=initializers.normal(0.02))
-            )
+            setattr(self, name, self.add_weight(name=name, shape=shape, initializer=start, trainable=learned))
 
     def call(self, tokens: Any, images: Any = None) -> Any:
         if self.kind == "none":
@@ -83,8 +97,8 @@ class PositionEmbedding(Composite):
 
     def positions(self, rows: Any, columns: Any) -> Any:
         """What is added on a grid of that size: `(prefix_tokens + rows * columns, width)`."""
-        if self.kind == "learned":
-            table = ops.reshape(self.table, (-1, self.width))
+        if self.kind in _TABLES:
+            table = ops.reshape(getattr(self, _TABLES[self.kind]), (-1, self.width))
             if isinstance(rows, int) and isinstance(columns, int) and (rows, columns) == tuple(self.grid):
                 return table
             patches = ops.reshape(table[self.prefix_tokens :], (*self.grid, self.width))

@@ -50,12 +50,13 @@ class TransformerBlock(ResidualBlock):
         layer_scale: The initial value of a learned factor on each branch; `None` for no factor.
         swiglu: Gate the MLP; see `Mlp`.
         causal: A token attends only to itself and to earlier ones, as in CLIP's text tower.
+        qk_scale: The factor on the attention logits; `None` is `(width / heads) ** -0.5`.
 
     Example:
         TransformerBlock(width=768, heads=12, mlp_width=3072)(tokens)  # (batch, 197, 768), as it came
     """
 
-    added_arguments = ("layer_scale", "swiglu", "causal")
+    added_arguments = ("layer_scale", "swiglu", "causal", "qk_scale")
     # Inspection's hook: it is shown each input and rotation, and may give the masks to use.
     observer: Callable[[TransformerBlock, Any, Any], Masks | None] | None = None
 
@@ -77,6 +78,7 @@ class TransformerBlock(ResidualBlock):
         layer_scale: float | None = None,
         swiglu: bool = False,
         causal: bool = False,
+        qk_scale: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -95,12 +97,20 @@ class TransformerBlock(ResidualBlock):
         self.layer_scale = layer_scale
         self.swiglu = swiglu
         self.causal = causal
+        self.qk_scale = qk_scale
         self.input_spec = keras.InputSpec(ndim=3, axes={-1: width})
         self.attention_norm = keras.layers.LayerNormalization(
             epsilon=norm_epsilon, **self.part("attention_norm")
         )
         self.attention = Attention(
-            width, heads, qkv_bias, attention_dropout_rate, lora_rank, lora_scale, **self.part("attention")
+            width,
+            heads,
+            qkv_bias,
+            attention_dropout_rate,
+            lora_rank,
+            lora_scale,
+            qk_scale,
+            **self.part("attention"),
         )
         self.mlp_norm = keras.layers.LayerNormalization(epsilon=norm_epsilon, **self.part("mlp_norm"))
         self.mlp = Mlp(width, mlp_width, gelu, dropout_rate, swiglu, **self.part("mlp"))

@@ -26,6 +26,11 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
     weights that only `config` has are left out instead of refused.
     """
     old, arrays = checkpoint.config, checkpoint.arrays
+    if getattr(old, "tokens_to_token", None) and config.channels != old.channels:
+        raise ValueError(
+            f"A T2T-ViT normalises each window over its {old.channels} channels, so its weights cannot be "
+            f"fitted to {config.channels}; give it {old.channels}, or pass weights=None."
+        )
     before, after = weight_shapes(old), weight_shapes(config)
     absent = {name for name in after if partly and name not in before and not name.startswith(_HEADS)}
     new_head = new_head or config.classes != old.classes

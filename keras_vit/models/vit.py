@@ -9,7 +9,7 @@ import keras
 
 from keras_vit import layers
 from keras_vit.config import ViTConfig
-from keras_vit.layers import pooling, position_embedding, transformer_block
+from keras_vit.layers import pooling, position_embedding, tokens_to_token, transformer_block
 from keras_vit.layers.base import Shapes, arguments_of, dense_shapes, nested, norm_shapes
 from keras_vit.layers.seeds import seeded_dropout
 from keras_vit.metadata import Metadata, Options
@@ -42,9 +42,9 @@ def graph(x: Tensor, config: ViTConfig, metadata: Metadata, dtype: Any) -> Any:
 def embed(image: Tensor, config: ViTConfig, options: Options, dtype: Any) -> Tensor:
     """Equation 1: z = [class token; patches E] + positions."""
     tokens = config.tokens
-    z = layers.PatchEmbedding(
-        **_forwarded(layers.PatchEmbedding, config), dtype=dtype, name="patch_embedding"
-    )(image)
+    layer: Any = layers.TokensToToken if config.tokens_to_token else layers.PatchEmbedding
+    kind = {"kind": config.tokens_to_token} if config.tokens_to_token else {}
+    z = layer(**_forwarded(layer, config), **kind, dtype=dtype, name="patch_embedding")(image)
     if config.distillation_token:
         z = layers.DistillationToken(dtype=dtype, name="distillation_token")(z)
     if config.has_class_token:
@@ -160,7 +160,8 @@ def _forwarded(layer: type, *sources: object) -> dict[str, Any]:
 def shapes(config: ViTConfig) -> Shapes:
     width, tokens = config.width, config.tokens
     found = bit.trunk_shapes(config.stem, config.channels) if config.stem else {}
-    found |= {"patch_embedding/kernel": _patch_kernel(config), "patch_embedding/bias": (width,)}
+    plain = {"kernel": _patch_kernel(config), "bias": (width,)}
+    found |= nested("patch_embedding", tokens_to_token.shapes(config) if config.tokens_to_token else plain)
     if config.distillation_token:
         found["distillation_token/token"] = (1, 1, width)
     if config.has_class_token:
@@ -187,7 +188,8 @@ def shapes(config: ViTConfig) -> Shapes:
 def macs(config: ViTConfig) -> int:
     tokens = config.tokens
     total = bit.trunk_macs(config.stem, config) if config.stem else 0
-    total += tokens.patches * math.prod(_patch_kernel(config))
+    plain = tokens.patches * math.prod(_patch_kernel(config))
+    total += tokens_to_token.macs(config) if config.tokens_to_token else plain
     total += config.depth * transformer_block.macs(config, tokens.count)
     if config.pooling == "map":
         total += pooling.attention_pooling_macs(config, tokens.patches)

@@ -20,11 +20,12 @@ pytestmark = pytest.mark.one_backend
 
 TOKENS, IMAGE, FEATURES = (5, 32), (8, 12, 8), (32,)
 _BLOCK = dict(width=32, heads=4, mlp_width=64, gelu="exact", dropout_rate=0.1, lora_rank=2, layer_scale=0.5)
-_BLOCK |= dict(swiglu=True, causal=True)
+_BLOCK |= dict(swiglu=True, causal=True, qk_scale=0.2)
 # Each layer's arguments, the shapes of its inputs, and that of its first output.
 CASES = {
     layers.Preprocessor: (dict(metadata=Metadata(TINY_VIT)), [(16, 16, 3)], (16, 16, 3)),
     layers.PatchEmbedding: (dict(width=32, patch_size=5, drop_edge=True), [IMAGE], (2, 32)),
+    layers.TokensToToken: (dict(width=32, patch_size=4, token_width=8), [IMAGE], (6, 32)),
     layers.PatchGrid: (dict(patch_size=4), [(7, 32), IMAGE], (2, 3, 32)),
     layers.ClassToken: ({}, [TOKENS], (6, 32)),
     layers.DistillationToken: ({}, [TOKENS], (6, 32)),
@@ -100,6 +101,8 @@ OPTIONS = [
     (TINY_VIT, dict(embedding_norm=True, position_grid=(3, 5), gelu="quick", normalize_features=True)),
     (TINY_VIT, dict(stem_output=(8, 8, 3), final_norm=False)),
     (TINY_VIT, dict(stem=TINY_HYBRID.stem, patch_size=1)),
+    (TINY_VIT, dict(tokens_to_token="performer", token_width=6, positions="sincos1d", depth=1)),
+    (TINY_VIT, dict(tokens_to_token="transformer", patch_size=16, image_size=(32, 16), channels=2, depth=1)),
     (TINY_BIT, dict(units=(1, 2), width_factor=0.25, root_width=8, groups=4, max_pooling=True)),
     (TINY_BIT, dict(preactivation=False, image_size=(40, 48))),
 ]

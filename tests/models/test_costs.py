@@ -1,8 +1,10 @@
 import dataclasses
+import math
 
 import keras
 import pytest
 
+import keras_vit as kv
 from keras_vit.applications import CONSTRUCTORS
 from keras_vit.config import VARIANTS, variant_of
 from keras_vit.models import cost, named_weights, weight_shapes
@@ -28,6 +30,11 @@ LATER = dict(
     DINOv3L16=304_153_576 + 24 * 1024, DINOv3H16Plus=841_872_360 + 32 * 1280, CLIPB32=88_225_000 + 768,
     CLIPB16=86_568_424 + 768, CLIPL14=304_204_776 + 1024,
 )  # fmt: skip
+# What the authors' code trains with the performer, and the GMACs that they print for each kind of stem.
+T2T = dict(
+    T2TViT7=(4_255_694, 1.1, None), T2TViT10=(5_834_702, 1.5, None), T2TViT12=(6_887_374, 1.8, None),
+    T2TViT14=(21_465_806, 4.8, 6.1), T2TViT19=(39_085_070, 8.5, 9.8), T2TViT24=(64_000_974, 13.8, 15.0),
+)  # fmt: skip
 # The paper's Table 6: epochs on 303 million images, exaFLOPs by formula, and as printed.
 TABLE_6 = [
     ("ViTB32", 7, 56.1, 55), ("ViTB16", 7, 223.5, 224), ("ViTL32", 7, 195.7, 196), ("ViTL16", 7, 783.3, 783),
@@ -40,7 +47,7 @@ TABLE_6 = [
 
 
 def test_later_variants_have_timms_counts():
-    assert {*PARAMETERS, *LATER} == set(VARIANTS)
+    assert {*PARAMETERS, *LATER, *T2T} == set(VARIANTS)
     for variant, count in LATER.items():
         assert (cost(VARIANTS[variant]).parameters, variant_of(VARIANTS[variant])) == (count, variant)
 
@@ -56,6 +63,21 @@ def test_parameter_counts_equal_the_reference(variant):
     assert model.count_params() == cost(config).parameters == (PARAMETERS | LATER)[variant]
     assert {name: tuple(v.shape) for name, v in named_weights(model).items()} == weight_shapes(config)
     assert variant_of(dataclasses.replace(config, image_size=448, classes=3)) == variant
+
+
+@pytest.mark.parametrize("variant", T2T)
+def test_t2t_vits_train_what_their_authors_train(variant):
+    count, *printed = T2T[variant]
+    for kind, fewer, gmacs in zip(("performer", "transformer"), (0, 384), printed, strict=True):
+        config = dataclasses.replace(VARIANTS[variant], tokens_to_token=kind)
+        frozen = 197 * config.width + 2 * 32 * 64 * (kind == "performer")
+        assert (cost(config).parameters - frozen, variant_of(config)) == (count - fewer, variant)
+        assert gmacs is None or cost(config).macs / 1e9 == pytest.approx(gmacs, rel=0.05)
+        if variant == "T2TViT7":
+            model = kv.T2TViT7(weights=None, tokens_to_token=kind)
+            model.trainable = False
+            model.trainable = True
+            assert sum(math.prod(each.shape) for each in model.trainable_weights) == count - fewer
 
 
 def test_options_change_the_count_as_the_reference_says():

@@ -17,6 +17,7 @@ GOOGLE = Preprocessing(antialias=False)
 # As transformers' processors have them. SQUASHED is MAE's and DINOv3's.
 SQUASHED = Preprocessing(mean=IMAGENET_MEAN, std=IMAGENET_STD)
 DINO = dataclasses.replace(SQUASHED, keep_aspect=True, crop_fraction=0.875, interpolation="bicubic")
+T2T = dataclasses.replace(DINO, crop_fraction=0.9, round_crop_offset=True)
 SIGLIP = Preprocessing(interpolation="bicubic")
 CLIP = Preprocessing(
     mean=(0.48145466, 0.4578275, 0.40821073),

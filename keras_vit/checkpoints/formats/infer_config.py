@@ -23,7 +23,9 @@ from keras_vit.models.adapt import adapt
 I21K_CLASSES = 21_843
 
 _HEADS_OF_WIDTH = {
-    config.width: config.heads for config in reversed(VARIANTS.values()) if isinstance(config, ViTConfig)
+    config.width: config.heads
+    for config in reversed(VARIANTS.values())
+    if isinstance(config, ViTConfig) and not config.tokens_to_token
 }
 
 
@@ -64,6 +66,9 @@ class Shapes:
             self.tensor("head/dense/bias").size if self.has("head/dense/kernel", "head/dense/bias") else 0
         )
         return dict(classes=classes, multi_label=classes == I21K_CLASSES)
+
+    def depth(self) -> int:
+        return _count(lambda i: self.has(f"block_{i}/mlp/hidden/kernel", f"block_{i}/attention/out/kernel"))
 
     def resnet(self) -> dict[str, Any]:
         def has_unit(stage: int, unit: int) -> bool:
@@ -146,7 +151,7 @@ def infer_vit(
         channels=channels,
         patch_size=patch_size,
         width=width,
-        depth=_count(lambda i: shapes.has(f"block_{i}/mlp/hidden/kernel", f"block_{i}/attention/out/kernel")),
+        depth=shapes.depth(),
         heads=heads,
         mlp_width=shapes.tensor("block_0/mlp/hidden/bias").size,
         stem=stem,

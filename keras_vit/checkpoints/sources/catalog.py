@@ -18,7 +18,7 @@ class Release:
     """One published checkpoint.
 
     Attributes:
-        source: A repository on the Hugging Face Hub, or the address of an `.npz`.
+        source: A repository on the Hugging Face Hub, or the address of a file.
         revision: The repository's commit, where it is pinned.
         sha256: Of the file of weights, where it is pinned.
         classes: 0 for a release without a usable head.
@@ -164,6 +164,14 @@ _DEIT3 = {
     "DeiT3H14": ("huge_patch14", 87.2, 85.2),
 }
 
+# T2T-ViT: depth, resolution and accuracy, which is in each file's name. "t" marks the transformer kind.
+_T2T = [
+    *(("", depth, 224, top) for depth, top in ((7, 71.7), (10, 75.2), (12, 76.5))),
+    *(("", depth, 224, top) for depth, top in ((14, 81.5), (19, 81.9), (24, 82.3))),
+    ("", 14, 384, 83.3),
+    *(("t", depth, 224, top) for depth, top in ((14, 81.7), (19, 82.4), (24, 82.6))),
+]
+
 _DINOV2 = {"DINOv2S14": "small", "DINOv2B14": "base", "DINOv2L14": "large", "DINOv2G14": "giant"}
 _DINOV3 = {f"DINOv3{size}": size.lower() for size in ("S16", "S16Plus", "B16", "L16", "H16Plus")}
 _SIGLIP = {
@@ -295,6 +303,15 @@ def _later_families() -> Iterator[Release]:
                 yield _release(variant, _sized(tag, size), source, size, classes=0, preprocessing=rule)
 
 
+def _t2t() -> Iterator[Release]:
+    folder = "https://github.com/yitu-opensource/T2T-ViT/releases/download/main"
+    shared: dict[str, Any] = dict(license="bsd-3-clause-clear", preprocessing=conventions.T2T)
+    for kind, depth, size, accuracy in _T2T:
+        tag = _sized("transformer_imagenet" if kind else "imagenet", size)
+        source = f"{folder}/{accuracy}_T2T_ViT{kind}_{depth}.pth.tar"
+        yield _release(f"T2TViT{depth}", tag, source, size, accuracy, **shared)
+
+
 def _by_tag(variant: str, published: list[Release]) -> dict[str, Release]:
     own = {release.tag: release for release in published if release.variant == variant}
     short = {}
@@ -304,7 +321,7 @@ def _by_tag(variant: str, published: list[Release]) -> dict[str, Release]:
     return short | own
 
 
-_FIRST, _LATER = list(_published()), list(_later_families())
+_FIRST, _LATER = list(_published()), [*_later_families(), *_t2t()]
 _PUBLISHED = _FIRST + _LATER
 _CATALOG = {variant: _by_tag(variant, _PUBLISHED) for variant in VARIANTS}
 

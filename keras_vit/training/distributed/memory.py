@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 from keras_vit.config import Config, ResNetConfig, ViTConfig
+from keras_vit.layers.tokens_to_token import token_layers
 from keras_vit.models import cost
 from keras_vit.training.objectives import mae
 from keras_vit.training.recipes.recipe import Recipe
@@ -115,6 +116,11 @@ def _blocks(config: Config, size: int, fused_attention: bool) -> list[_Block]:
     )
     block = _Block(tokens * (inside + masks * size), tokens * (config.width * size + masks))
     stem = _resnet_blocks(config.stem, config.image_size, size) if config.stem else []
+    for count, inputs in token_layers(config) if config.tokens_to_token else ():
+        kept = inputs * (2 * size + 8) + config.token_width * (12 * size + 32)
+        if config.tokens_to_token == "transformer" and not fused_attention:
+            kept += count * (4 + size)
+        stem.append(_Block(count * kept // 2, count * kept))  # `remat` does not reach this stem.
     return stem + [block] * config.depth
 
 

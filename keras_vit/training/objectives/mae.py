@@ -28,7 +28,7 @@ _HEAD_WIDTH = 32
 
 
 def is_plain_vit(config: Config) -> TypeGuard[ViTConfig]:
-    return isinstance(config, ViTConfig) and not (config.stem or config.stem_output)
+    return isinstance(config, ViTConfig) and not (config.stem or config.stem_output or config.tokens_to_token)
 
 
 def kept_patches(config: ViTConfig, mask_rate: float) -> int:

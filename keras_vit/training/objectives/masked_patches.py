@@ -37,8 +37,8 @@ def is_grid_backbone(model: keras.Model) -> bool:
 class MaskedPatchPredictor(keras.Model):
     """Trains `backbone`, in place, to name the mean colours of corrupted patches. It needs no labels or loss.
 
-    A ViT's patch embeddings are corrupted, as in the paper. A hybrid's or BiT's pixels are, since its
-    convolutions would carry a patch's colour to its neighbours. `accuracy` counts the selected patches.
+    A ViT's patch embeddings are corrupted, as in the paper. Any other model's pixels are, since its
+    stem would carry a patch's colour to its neighbours. `accuracy` counts the selected patches.
 
     Example:
         backbone = kv.ViTB16(weights=None, include_top=False)
@@ -124,7 +124,7 @@ def patch_weights(outputs: dict[str, Any], image_weights: Any) -> Any:
 
 def _masking_network(backbone: keras.Model, rate: float) -> keras.Model:
     config = metadata_of(backbone).config
-    on_pixels = not isinstance(config, ViTConfig) or config.stem is not None
+    on_pixels = not isinstance(config, ViTConfig) or bool(config.stem or config.tokens_to_token)
     masking, selected = PatchMasking(rate, dtype="float32", name="patch_masking"), []
 
     def call(layer: keras.layers.Layer, *args: Any, **kwargs: Any) -> Any:

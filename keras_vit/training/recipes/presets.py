@@ -167,6 +167,11 @@ _DEIT = Recipe(
 
 _DEIT_DISTILLED = _DEIT.replace(name="deit_distilled", architecture={"distillation_token": True})
 
+# The last 10 of the authors' epochs stay at the end rate. Here the cosine runs through them.
+_T2T = _DEIT.replace(
+    name="t2t", epochs=310, batch_size=512, learning_rate=5e-4, warmup_fraction=10 / 310, repeats=1
+)
+
 # The authors' rate is 1.5e-4 for each 256 images of the batch.
 _MAE = Recipe(
     name="mae",
@@ -184,7 +189,7 @@ _MAE = Recipe(
 _ALL = (
     *(_QUICK, _QUICK_ZERO_HEAD, _SMALL_IMAGES),
     *(_JFT, _IMAGENET_21K, _IMAGENET, _MASKED_PATCHES, *_FINE_TUNING),
-    *(*_AUGREG, _PLAIN_S16, _DEIT, _DEIT_DISTILLED, _MAE),
+    *(*_AUGREG, _PLAIN_S16, _DEIT, _DEIT_DISTILLED, _MAE, _T2T),
 )
 RECIPES: Mapping[str, Recipe] = MappingProxyType({recipe.name: recipe for recipe in _ALL})
 
@@ -202,6 +207,8 @@ _PATCH_14 = [name for name, config in VARIANTS.items() if config.stride == 14]
 _BY_VARIANT: dict[tuple[str, str | None], dict[str, Any]] = {
     **{("jft", variant): {"learning_rate": rate} for variant, rate in _JFT_RATES.items()},
     ("jft", "ViTH14"): {"learning_rate": 3e-4, "epochs": 14},
+    **{("t2t", f"T2TViT{depth}"): {"learning_rate": 1e-3, "weight_decay": 0.03} for depth in (7, 10, 12)},
+    **{("t2t", f"T2TViT{depth}"): {"weight_decay": 0.065} for depth in (19, 24)},
     # Patches of 14 pixels divide neither 384 nor 512.
     **{(recipe.name, variant): {"image_size": 392} for recipe in _FINE_TUNING for variant in _PATCH_14},
     **{("finetune_imagenet_polyak", variant): {"image_size": 518} for variant in _PATCH_14},
