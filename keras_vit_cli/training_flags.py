@@ -15,6 +15,7 @@ from keras_vit_cli.data_flags import add_switch
 _RECIPE_FLAGS = (
     *("epochs", "steps", "batch_size", "accumulate", "learning_rate", "image_size", "crop", "flip"),
     *("probe", "probe_images", "last_blocks", "lora_rank", "layer_decay", "remat", "precision", "tf32"),
+    *("vertical_flip", "quarter_turns", "keep_best", "patience", "metric"),
 )
 
 
@@ -48,6 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser, recipe: str, validation: floa
     add("--recipe", help=f"(default: {recipe})")
     data_flags.add_arguments(parser)
     add_recipe_arguments(parser)
+    group = parser.add_argument_group("the best epoch", "It is chosen on the held-out images.")
+    add_switch(group, "keep_best", "save the best epoch's weights, and not the last one's")
+    group.add_argument("--patience", type=int, help="also stop after this many epochs without a better one")
+    group.add_argument(
+        "--metric",
+        choices=("accuracy", "balanced_accuracy", "f1", "loss"),
+        help="what better means (default: accuracy, or the loss for MAE)",
+    )
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +68,8 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     add("--learning_rate", type=float)
     add_switch(group, "crop", "crop the training images at random")
     add_switch(group, "flip", "mirror half of the training images")
+    add_switch(group, "vertical_flip", "mirror half of them top to bottom")
+    add_switch(group, "quarter_turns", "turn them by 0, 90, 180 or 270 degrees")
     add(
         "--set",
         type=_setting,
@@ -154,7 +165,7 @@ def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any,
         plan.say_recipe(recipe, len(train), model, args.run_dir, args.processes)
     if collectives.is_chief():
         plan.warn_if_too_long(recipe, len(train))
-    history = kv.training.train(
+    trained = kv.training.train(
         model,
         train,
         val,
@@ -168,7 +179,8 @@ def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any,
         processes=args.processes,
         on_error=args.on_error,
         verbose=0 if args.quiet else "auto",
-    ).history
+    )
+    history, kept = trained.history, trained.kept_epoch
     if not collectives.is_chief():
         return
     path = os.path.join(args.run_dir, "model.keras")
@@ -180,12 +192,18 @@ def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any,
                 "class_names": list(train.class_names),
                 "train_images": len(train),
                 "val_images": 0 if val is None else len(val),
+                "kept_epoch": kept,
                 "history": {k: [x if math.isfinite(x) else None for x in v] for k, v in history.items()},
             }
         )
         return
-    if val is not None and recipe.objective == "mae":
-        print(f"Loss on {len(val):,} held-out images: {history['val_loss'][-1]:.4f}")
-    elif val is not None:
-        print(f"Accuracy on {len(val):,} held-out images: {history['val_accuracy'][-1]:.1%}")
+    if val is not None:
+        for name in dict.fromkeys(("loss" if recipe.objective == "mae" else "accuracy", recipe.metric)):
+            if values := history.get(f"val_{name}"):
+                score = format(values[kept], ".4f" if name == "loss" else ".1%")
+                print(f"{name.replace('_', ' ').capitalize()} on {len(val):,} held-out images: {score}")
+    if (recipe.keep_best or recipe.patience) and len(trained.epoch) > 1:
+        print(
+            f"Kept epoch {kept + 1} of {len(trained.epoch)}. These images chose it; new ones may score lower."
+        )
     print(f"Saved {output.printable(path)}")

@@ -24,7 +24,7 @@ from keras_vit.models.graph.lookup import policy_of
 from keras_vit.training import head_init, inputs
 from keras_vit.training.distributed import cluster, collectives, precision
 from keras_vit.training.objectives.distillation import Distiller
-from keras_vit.training.objectives.losses import accuracy_metric
+from keras_vit.training.objectives.losses import ClassMean, accuracy_metric
 from keras_vit.training.objectives.mae import MaskedAutoencoder
 from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
 from keras_vit.training.objectives.pseudo_labels import labelled_part
@@ -32,9 +32,11 @@ from keras_vit.training.optim import layerwise
 from keras_vit.training.optim.optimizers import LossScaling
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
-from keras_vit.training.recipes.working_copy import copy_back, restoring_flags, working_copy
+from keras_vit.training.recipes.working_copy import copy_back, copy_in, restoring_flags, working_copy
 from keras_vit.training.runs import manifest, resumable_fit
+from keras_vit.training.runs.best_epoch import BestEpoch
 from keras_vit.training.runs.continuing import kept_settings, stored_settings
+from keras_vit.training.runs.folder import RunFolder
 from keras_vit.training.user_callbacks import seeing_the_classifier
 
 _STEPS_WITHOUT_EPOCHS = 1000
@@ -106,7 +108,10 @@ def train(
         validate_every: The steps that make one entry of the History; by default, one pass over the images.
         workers, processes: The threads that decode images, and the worker processes; see `training_batches`.
         on_error: `"skip"` gives an unreadable image a weight of 0. A run that one stopped continues with it.
-        overrides: Any field of the recipe or of its augmentation.
+        overrides: Any field of the recipe or of its augmentation, such as `keep_best` or `patience`.
+
+    Returns:
+        The History. Its `kept_epoch` is the index of the entry that describes the model's final weights.
 
     Example:
         train(model, images, held_out, "deit", epochs=100, batch_size=256, run_dir="run")
@@ -121,6 +126,9 @@ def train(
     whole_number("processes", processes, minimum=0)
     if run_dir is None and (checkpoint_every is not None or tensorboard):
         raise ValueError("checkpoint_every and tensorboard write to the run folder; pass run_dir= as well.")
+    keeps_best = recipe.keep_best or recipe.patience
+    if keeps_best and val is None:
+        raise ValueError("keep_best and patience compare epochs on validation images; hold some out.")
     if is_stream(train):
         _check_no_augmentation(overrides)
     seed = whole_number("seed", seed, minimum=0)
@@ -166,6 +174,10 @@ def train(
         restore_flags()  # What the run froze must not be saved as frozen.
         return copy_back(working, model)
 
+    def read_result(folder: RunFolder) -> None:
+        folder.read_weights(model)
+        copy_in(model, working)
+
     with (
         precision.using_tf32(recipe.tf32),
         restoring_flags([model] if teacher is None else [model, teacher]) as restore_flags,
@@ -193,6 +205,8 @@ def train(
                 checkpoint_every=checkpoint_every,
                 callbacks=seeing_the_classifier(callbacks, model, working, restore_flags),
                 result=result,
+                read_result=read_result,
+                best=BestEpoch(working.weights, recipe.metric, recipe.patience) if keeps_best else None,
                 on_fresh_start=start,
                 tensorboard=tensorboard,
                 verbose=verbose,
@@ -316,8 +330,11 @@ def _compiled(
     else:
         how = recipe.distillation, recipe.distillation_weight, recipe.temperature
         trainee = Distiller(model, teacher, *how, multi_label=multi_label, labelled=train.labelled)
-    accuracy = accuracy_metric(multi_label, scored.labelled and not scored.multi_label)
-    trainee.compile(optimizer, recipe.make_loss(multi_label), weighted_metrics=[accuracy])
+    kind = multi_label, scored.labelled and not scored.multi_label
+    metrics = [accuracy_metric(*kind)]
+    if recipe.metric in ("balanced_accuracy", "f1"):
+        metrics.append(ClassMean(recipe.metric, described.classes, *kind))
+    trainee.compile(optimizer, recipe.make_loss(multi_label), weighted_metrics=metrics)
     return trainee
 
 

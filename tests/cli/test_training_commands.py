@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,21 @@ def test_finetune_saves_a_classifier_and_refuses_to_mix_two_runs(command, tmp_pa
     assert "6 held-out images: 100.0%" in command(line)[1]
     status, _, errors = command(f"{line} --learning_rate 0.5")
     assert status == 1 and "learning_rate" in errors
+
+
+def test_finetune_stops_early_and_prints_the_scores_of_the_epoch_that_it_kept(command):
+    # The held-out classes are swapped, so training only makes their loss worse.
+    shutil.copytree("photos", "swapped")
+    for old, new in (("red", "spare"), ("blue", "red"), ("spare", "blue")):
+        Path("swapped", old).rename(Path("swapped", new))
+    line = "finetune photos --run_dir run --model tiny.keras --validation swapped --no_probe --epochs 9"
+    line += " --patience 2 --metric loss --vertical_flip --quarter_turns"
+    out, result = command(line)[1], json.loads(command(f"{line} --json")[1])
+    losses = result["history"]["val_loss"]
+    assert result["kept_epoch"] == np.argmin(losses) == len(losses) - 3
+    assert f"Loss on 30 held-out images: {min(losses):.4f}\nKept epoch {len(losses) - 2} of" in out
+    stored = json.loads(Path("run/settings.json").read_text())["settings"]["recipe"]["augmentation"]
+    assert stored["vertical_flip"] and stored["quarter_turns"]
 
 
 def test_finetune_reads_several_labels_an_image_and_stops_at_the_probe(command, tmp_path):

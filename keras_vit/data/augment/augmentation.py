@@ -23,6 +23,7 @@ from keras_vit.models.graph.input_spec import InputSpec
 
 _CROP_ASPECT = 4 / 3
 _ERASED_AREA, _ERASED_ASPECT = (0.02, 1 / 3), 1 / 0.3
+_TURNS = (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class Augmentation:
     """What happens to training images, in the order of the fields. The default is a crop and a flip.
 
     Attributes:
+        quarter_turns: Turn each image by 0, 90, 180 or 270 degrees, for subjects that have no upright.
         crop: `True` or `"inception"` takes `min_crop_area` to 100% of the area at an aspect of 3:4 to 4:3.
             `"resize"` (BiT) squashes to the input size plus `crop_margin`, then crops. `"pad"` (CIFAR)
             adds half the margin of black on each side, then crops. `False` prepares as for evaluation.
@@ -38,6 +40,7 @@ class Augmentation:
             quarter of the side for `"pad"`.
         interpolation: An antialiased filter in place of the model's own.
         flip: Mirror half of the images left to right.
+        vertical_flip: Mirror half of the images top to bottom.
         erasing: The probability of filling a rectangle with noise.
         mixup, cutmix: The alpha of each; 0 is off. With both, each batch gets one of them.
         layers: Keras or keras-cv augmentation layers, which get batches of 0..255.
@@ -47,12 +50,14 @@ class Augmentation:
         Augmentation(crop=False, flip=False)  # for text, or parts whose handedness matters
     """
 
+    quarter_turns: bool = added(False)
     crop: bool | Literal["inception", "resize", "pad"] = True
     min_crop_area: float = 0.05
     crop_sampler: Literal["torchvision", "tensorflow"] = added("torchvision")
     crop_margin: int | None = None
     interpolation: Interpolation | None = None
     flip: bool = True
+    vertical_flip: bool = added(False)
     randaugment: RandAugment | None = None
     erasing: float = 0.0
     mixup: float = 0.0
@@ -63,7 +68,8 @@ class Augmentation:
     def __post_init__(self) -> None:
         check_choice("crop", self.crop, (True, False, "inception", "resize", "pad"))
         check_choice("crop_sampler", self.crop_sampler, ("torchvision", "tensorflow"))
-        check_choice("flip", self.flip, (True, False))
+        for name in ("quarter_turns", "flip", "vertical_flip"):
+            check_choice(name, getattr(self, name), (True, False))
         check_choice("interpolation", self.interpolation, (None, *get_args(Interpolation)))
         for name, limit in (("min_crop_area", 1), ("erasing", 1), ("mixup", 100), ("cutmix", 100)):
             value = getattr(self, name)
@@ -112,18 +118,28 @@ def side_needed(spec: InputSpec, augmentation: Augmentation) -> int | None:
 
 
 def augment_image(pixels: Pixels, spec: InputSpec, augmentation: Augmentation, rng: Random) -> np.ndarray:
-    """Crop, flip, RandAugment and erase: (height, width, channels) at the model's size."""
+    """Turn, crop, flip, RandAugment and erase: (height, width, channels) at the model's size."""
+    # Before the crop, which gives a turned image the shape of an input that is not square.
+    if augmentation.quarter_turns and (turn := rng.choice((None, *_TURNS))):
+        pixels = _transposed(pixels, turn)
     pixels = _random_crop(pixels, spec, augmentation, rng)
     if augmentation.flip and rng.random() < 0.5:
-        is_pil = isinstance(pixels, Image.Image)
-        pixels = (
-            to_pil(pixels).transpose(Image.Transpose.FLIP_LEFT_RIGHT) if is_pil else to_array(pixels)[:, ::-1]
-        )
+        pixels = _transposed(pixels, Image.Transpose.FLIP_LEFT_RIGHT)
+    if augmentation.vertical_flip and rng.random() < 0.5:
+        pixels = _transposed(pixels, Image.Transpose.FLIP_TOP_BOTTOM)
     if augmentation.randaugment:
         pixels = randaugment(to_pil(pixels), augmentation.randaugment, spec.preprocessing.mean, rng)
     if augmentation.erasing and rng.random() < augmentation.erasing:
         return _erase(to_array(pixels).astype(np.float32), spec, rng)
     return to_array(pixels)
+
+
+def _transposed(pixels: Pixels, how: Image.Transpose) -> Pixels:
+    if isinstance(pixels, Image.Image):
+        return pixels.transpose(how)
+    if how in _TURNS:
+        return np.rot90(pixels, _TURNS.index(how) + 1)
+    return pixels[:, ::-1] if how == Image.Transpose.FLIP_LEFT_RIGHT else pixels[::-1]
 
 
 def inception_box(size: tuple[int, int], min_area: float, rng: Random) -> Box:

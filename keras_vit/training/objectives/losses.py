@@ -90,3 +90,33 @@ def accuracy_metric(multi_label: bool, scored_on_one_label: bool = False) -> ker
         rule = best_class_right if scored_on_one_label else all_labels_right
         return keras.metrics.MeanMetricWrapper(rule, name="accuracy")
     return keras.metrics.CategoricalAccuracy(name="accuracy")
+
+
+class ClassMean(keras.metrics.Metric):
+    """`"balanced_accuracy"`, the mean recall of the classes that have images, or the mean `"f1"`, on logits.
+
+    The other arguments are as in `accuracy_metric`.
+    """
+
+    def __init__(self, name: str, classes: int, multi_label: bool, scored_on_one_label: bool = False) -> None:
+        super().__init__(name=name, dtype="float32")
+        self._multi_label, self._by_threshold = multi_label, multi_label and not scored_on_one_label
+        # Of each class: its images, those that were given it, and those that rightly were.
+        self.counts = self.add_variable((3, classes), "zeros", name="counts")
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        def best(rows: Any) -> Any:
+            return ops.one_hot(ops.argmax(rows, axis=-1), self.counts.shape[1], dtype="float32")
+
+        truth = ops.cast(y_true > 0.5, "float32") if self._multi_label else best(y_true)
+        guess = ops.cast(y_pred >= 0, "float32") if self._by_threshold else best(y_pred)
+        rows = ops.stack([truth, guess, truth * guess])
+        if sample_weight is not None:
+            rows = rows * ops.reshape(ops.cast(sample_weight, "float32"), (1, -1, 1))
+        self.counts.assign_add(ops.sum(rows, axis=1))
+
+    def result(self) -> Any:
+        images, guessed, right = ops.unstack(ops.convert_to_tensor(self.counts))
+        total = (images + guessed) / 2 if self.name == "f1" else images
+        present = ops.sum(ops.cast(total > 0, "float32"))
+        return ops.divide_no_nan(ops.sum(ops.divide_no_nan(right, total)), present)

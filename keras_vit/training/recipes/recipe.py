@@ -28,12 +28,14 @@ from keras_vit.training.optim.optimizers import AdamW, Momentum
 from keras_vit.training.optim.schedules import Decay, WarmupDecay
 
 _Config = TypeVar("_Config", bound=Config)
+Metric = Literal["auto", "accuracy", "balanced_accuracy", "f1", "loss"]
 
 RATES = ("dropout_rate", "drop_path_rate", "patch_dropout_rate")
 # Giving one of a pair drops the other.
 _ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_fraction"))
 # With the largest value of each.
 _ABOVE_ZERO = {"clip_norm": math.inf, "temperature": math.inf, "layer_decay": 1}
+_METRICS_OF = {"masked_patches": ("auto", "accuracy", "loss"), "mae": ("auto", "loss")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,10 @@ class Recipe:
         start_rate, end_rate: The learning rate before the warm-up and after the decay.
         beta_2: The decay of AdamW's second moment.
         polyak: The decay of a moving average that replaces the weights at the end.
+        keep_best: End with the weights of the epoch that scored best on the validation images.
+        patience: Stop after this many epochs in a row without a better score, and keep the best.
+        metric: That score, which is also logged. `"f1"` is the mean over the classes. `"auto"` is the
+            accuracy, or the loss for MAE.
         loss: `"auto"` follows the model's head.
         probe: Start an untrained head from the closed-form probe.
         probe_images: Fit the probe on a stratified sample of about this many images.
@@ -86,6 +92,10 @@ class Recipe:
     beta_2: float = added(0.999)
     clip_norm: float | None = None
     polyak: float | None = None
+
+    keep_best: bool = added(False)
+    patience: int | None = added(None)
+    metric: Metric = added("auto")
 
     loss: Literal["auto", "softmax", "sigmoid"] = "auto"
     label_smoothing: float = 0.0
@@ -127,6 +137,8 @@ class Recipe:
         for name in ("steps", "epochs", "warmup_steps", "last_blocks", "lora_rank"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum=0))
+        if self.patience is not None:
+            object.__setattr__(self, "patience", whole_number("patience", self.patience))
         if self.probe_images is not None:
             whole_number("probe_images", self.probe_images, minimum=2)
         if whole_number("batch_size", self.batch_size) % whole_number("accumulate", self.accumulate):
@@ -162,6 +174,12 @@ class Recipe:
         check_choice("loss", self.loss, ("auto", "softmax", "sigmoid"))
         check_choice("probe", self.probe, (True, False))
         check_choice("objective", self.objective, ("labels", "masked_patches", "mae"))
+        check_choice("keep_best", self.keep_best, (True, False))
+        check_choice("metric", self.metric, get_args(Metric))
+        if self.metric not in _METRICS_OF.get(self.objective, get_args(Metric)):
+            raise ValueError(
+                f'objective={self.objective!r} has no metric={self.metric!r}; pass metric="loss".'
+            )
         check_choice("distillation", self.distillation, ("hard", "soft"))
         check_choice("precision", self.precision, (None, "float32", "mixed_bfloat16", "mixed_float16"))
         check_choice("tf32", self.tf32, (None, True, False))

@@ -23,6 +23,7 @@ from keras_vit.training import feeding
 from keras_vit.training.distributed import cluster, collectives, seeds
 from keras_vit.training.prefetch import Batches, Prefetcher
 from keras_vit.training.runs import logs, state
+from keras_vit.training.runs.best_epoch import BestEpoch
 from keras_vit.training.runs.interrupts import Interrupts, terminated
 
 LOG_EVERY = 50
@@ -49,6 +50,7 @@ class Supervisor(keras.callbacks.Callback):
     files: logs.LogFiles | None
     console: logs.Console
     peak_images_per_second: float | None = None
+    best: BestEpoch | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -186,6 +188,8 @@ class Supervisor(keras.callbacks.Callback):
         if self.callbacks:  # They may save the model.
             self._check_weights(self.progress.step)
         self.validate()
+        if self.is_out_of_patience():
+            self.trainee.stop_training = True
         figures.update(logs.epoch_summaries(self.progress.rows)[-1] if self.progress.rows else {})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -198,6 +202,9 @@ class Supervisor(keras.callbacks.Callback):
         self._save_due |= self._saved_early and bool(self.callbacks)
         if self.progress.step < self.plan.steps and not self.trainee.stop_training:
             self._save_if_due()  # Otherwise the final checkpoint is about to be written.
+
+    def is_out_of_patience(self) -> bool:
+        return self.best is not None and self.best.is_out_of_patience(self.progress.rows)
 
     def _is_logged(self, step: int) -> bool:
         return step % LOG_EVERY == 0 or step == self._next_agreement or self.plan.ends_epoch(step)
@@ -230,7 +237,7 @@ class Supervisor(keras.callbacks.Callback):
         if stopping:
             self._stop = pending or (terminated() if terminating else KeyboardInterrupt())
         self._save_due |= bool(late)
-        self._worth_saving = bool(worth_saving)
+        self._worth_saving = bool(worth_saving and self.plan.steps)
         if steps and self._cluster.processes > 1 and not self._watched:
             ahead = math.ceil(AGREE_SECONDS / max(step_seconds, 1e-6))
             self._next_agreement = step + ahead if ahead < LOG_EVERY else 0
@@ -309,7 +316,7 @@ class Supervisor(keras.callbacks.Callback):
         self._interrupts.raise_if_urgent()
         if self._stop:
             self._save_if_due()
-        self.progress.rows[-1].update({f"val_{k}": float(v) for k, v in figures.items() if np.ndim(v) == 0})
+        self.progress.rows[-1].update(figures)
 
     def _evaluate(self, validation: Callable[..., Iterable[Any]]) -> dict[str, float]:
         model = self.trainee
@@ -327,7 +334,11 @@ class Supervisor(keras.callbacks.Callback):
         try:
             if averaged:
                 take_averages(model)
-            figures = feeding.evaluate(model, validation(shard=self._cluster.shard), [watch])
+            found = feeding.evaluate(model, validation(shard=self._cluster.shard), [watch])
+            figures = {f"val_{name}": float(value) for name, value in found.items() if np.ndim(value) == 0}
+            earlier = self.progress.rows[:-1]
+            if self.best and not self._stop and self.best.index([*earlier, figures]) == len(earlier):
+                self.best.remember()
         finally:
             for variable, value in zip(changed, kept, strict=True):
                 variable.assign(value)

@@ -186,6 +186,14 @@ class RunFolder:
         with self.open(MODEL) as file:
             return zipfile.is_zipfile(file)
 
+    def read_weights(self, model: keras.Model) -> None:
+        """Give `model` the weights of `model.keras`."""
+        with tempfile.TemporaryDirectory() as staging:
+            path = self._path(MODEL) if self.is_local else os.path.join(staging, MODEL)
+            if not self.is_local:
+                self._store.get_file(self._path(MODEL), path)
+            model.load_weights(path)
+
     def write_model(self, model: keras.Model) -> None:
         """Save `model.keras`, whole and loadable on one device. Every process calls this."""
         rank, count = collectives.rank_and_count()

@@ -19,6 +19,7 @@ from keras_vit.data.streams import opened
 from keras_vit.training.distributed import checks, cluster, collectives, device
 from keras_vit.training.prefetch import Batches
 from keras_vit.training.runs import logs, state
+from keras_vit.training.runs.best_epoch import BestEpoch
 from keras_vit.training.runs.callback import Diverged, Supervisor, take_averages
 from keras_vit.training.runs.folder import MODEL, SETTINGS, RunFolder
 from keras_vit.training.runs.state import Plan
@@ -45,8 +46,12 @@ def run(
     tensorboard: bool = False,
     verbose: int | str = "auto",
     peak_images_per_second: float | None = None,
+    best: BestEpoch | None = None,
+    read_result: Callable[[RunFolder], None] | None = None,
 ) -> keras.callbacks.History:
     """Train a compiled model, and return a History with one entry per epoch, earlier starts included.
+
+    Its `kept_epoch` is the index of the entry that describes the final weights.
 
     Args:
         batches: `batches(start_step=, shard=)` gives the batches from number `start_step` on, as
@@ -60,6 +65,8 @@ def run(
         result: Gives the model to store in place of `model`. Called on every process.
         on_fresh_start: Called before the first step, on every process, unless the run is being continued.
         peak_images_per_second: The speed at the devices' peak FLOP/s, for the log's `flops_utilization`.
+        best: End with the best epoch's weights, and stop early if it has a patience.
+        read_result: The reverse of `result`: gives `model` the weights of the folder's `model.keras`.
 
     Raises:
         Diverged: The loss or the weights stopped being finite.
@@ -84,28 +91,38 @@ def run(
     progress = state.Progress(seed=int(collectives.gather(random.randrange(2**31))[0]))
     folder = checkpoints = latest = log_files = None
 
+    def history() -> keras.callbacks.History:
+        found = logs.history_of(progress.rows, model)
+        found.kept_epoch = best.index(logs.epoch_summaries(progress.rows)) if best else len(found.epoch) - 1
+        return found
+
     with contextlib.ExitStack() as cleanup:
         if run_dir is not None:
             folder = RunFolder(run_dir)
-            checkpoints = state.Checkpoints(folder, model, plan)
+            checkpoints = state.Checkpoints(folder, model, plan, best)
             cleanup.callback(folder.unlock)
             cleanup.enter_context(_noting_out_of_memory(checkpoints))
             own = {"backend": keras.backend.backend(), **dataclasses.asdict(plan)}
             latest = _open(folder, checkpoints, {"run": own, "settings": dict(settings or {})}, files or {})
             progress.origin = given = collectives.weights_fingerprint(model)
+            has_model = collectives.gather(folder.has_model()).all()
             if latest:
                 with collectives.together():
-                    progress = checkpoints.restore(latest)
-                # No refusal: a new random start, or the model of an interrupted call, may differ too.
-                if given not in (progress.origin, collectives.weights_fingerprint(model)):
-                    warnings.warn(
-                        f"The run in {folder} began from other weights than those given now, which its "
-                        "checkpoint replaces. To start from these instead, choose another run_dir.",
-                        stacklevel=2,
-                    )
-            if progress.finished and collectives.gather(folder.has_model()).all():
+                    stored, has_weights = checkpoints.restore(latest)
+                    if has_model and not has_weights:
+                        read_result(folder) if read_result else folder.read_weights(model)
+                # A run of no steps that lost its model starts again.
+                progress, latest = (stored, latest) if has_weights or has_model else (progress, None)
+            # No refusal: a new random start, or the model of an interrupted call, may differ too.
+            if latest and given not in (progress.origin, collectives.weights_fingerprint(model)):
+                warnings.warn(
+                    f"The run in {folder} began from other weights than those given now, which its "
+                    "checkpoint replaces. To start from these instead, choose another run_dir.",
+                    stacklevel=2,
+                )
+            if progress.finished and has_model:
                 console.say(f"{folder} holds this run, finished; nothing is left to train.")
-                return logs.history_of(progress.rows, model)
+                return history()
             log_files = logs.LogFiles(folder, tensorboard) if chief else None
         if latest:
             console.say(f"Continuing {folder} from step {progress.step}.")
@@ -123,6 +140,7 @@ def run(
             log_files,
             console,
             peak_images_per_second,
+            best,
         )
         with supervisor.holding_signals():
             if not progress.finished:
@@ -130,7 +148,7 @@ def run(
             supervisor.save()
             if folder:
                 folder.write_model(result() if result else model)
-    model.history = logs.history_of(progress.rows, model)
+    model.history = history()
     return model.history
 
 
@@ -227,8 +245,12 @@ def _train(supervisor: Supervisor, batches: Callable[..., Iterable[Any]]) -> Non
             raise ValueError(f"The training data ended after {position} of {end} batches; it must repeat.")
 
     supervisor.catch_up()
-    if start < end:
+    if start < end and not supervisor.is_out_of_patience():
         supervisor.fit(remaining)
     elif plan.steps:
         take_averages(supervisor.trainee)  # As fit does when it returns.
+    if best := supervisor.best:
+        if progress.step < plan.steps and supervisor.is_out_of_patience():
+            supervisor.console.say(f"Stopping early: no better score in {best.patience} more epochs.")
+        best.put_back()
     progress.finished = True

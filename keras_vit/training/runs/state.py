@@ -3,7 +3,8 @@
 A checkpoint is `checkpoints/<step>.npz`, or `final.npz`: `progress.json` and one array per variable, by
 position, since nested models repeat paths. Nothing is pickled. The archive's index comes last and holds a
 checksum of each member, so a torn or damaged file is always recognised. Weights that are sharded across JAX
-processes go to `<step>.orbax/` first, and the archive then holds the progress alone.
+processes go to `<step>.orbax/` first, and the archive then holds the progress alone. So does the last
+one of a run of no steps, whose weights are those of `model.keras`. Any best epoch's weights follow the state.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import math
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -23,12 +24,15 @@ import numpy as np
 from keras_vit.extras import require
 from keras_vit.tensors import spans_hosts, to_numpy
 from keras_vit.training.distributed import collectives
+from keras_vit.training.runs.best_epoch import BestEpoch
 from keras_vit.training.runs.folder import FORMAT, RunFolder, check_format
 
 FOLDER = "checkpoints"
 _FINAL = "final"
 _PROGRESS = "progress.json"
 _OUT_OF_MEMORY = "out_of_memory.json"
+# Sets a variable to the array at a position of a checkpoint.
+_Reader = Callable[[int, keras.Variable], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +78,10 @@ def checkpoint_names(folder: RunFolder) -> list[str]:
 class Checkpoints:
     """Saves and restores one model in one folder, keeping the last two. Every process calls each method."""
 
-    def __init__(self, folder: RunFolder, model: keras.Model, plan: Plan) -> None:
-        self._folder, self._model, self._plan = folder, model, plan
+    def __init__(
+        self, folder: RunFolder, model: keras.Model, plan: Plan, best: BestEpoch | None = None
+    ) -> None:
+        self._folder, self._model, self._plan, self._best = folder, model, plan, best or BestEpoch([])
         self._last: str | None = None
         self._before_last: str | None = None
         self._written = False
@@ -137,7 +143,8 @@ class Checkpoints:
         except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
             return False
 
-    def restore(self, name: str) -> Progress:
+    def restore(self, name: str) -> tuple[Progress, bool]:
+        """Where the run stood, and whether the checkpoint held the model's state."""
         with self._folder.open(f"{FOLDER}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
             header = json.loads(archive.read(_PROGRESS))
             check_format(header["format"], self._address(name))
@@ -148,21 +155,20 @@ class Checkpoints:
                     f"{self._address(name)} was written for another model or optimiser: its variables differ "
                     "in number, shape or type. Repeat the first command, or choose another run_dir."
                 )
-            if header["orbax"]:
-                self._read_shards(name, variables)
-            else:
-                for position, variable in enumerate(variables):
-                    with archive.open(f"{position}.npy") as member:
-                        array = np.lib.format.read_array(member, allow_pickle=False)
-                    # The .npy format stores bfloat16 as plain bytes.
-                    collectives.assign(
-                        variable, array.view(variable.dtype) if array.dtype.kind == "V" else array
-                    )
+            best = [*self._best.weights] if header.get("best") else []
+            read = self._shard_reader(name, variables + best) if header["orbax"] else _array_reader(archive)
+            # The best weights pass through the model, which lays them out on the devices.
+            for position, variable in enumerate(best, len(variables)):
+                read(position, variable)
+            if best:
+                self._best.remember()
+            for position, variable in enumerate([] if header.get("bare") else variables):
+                read(position, variable)
         self._last = name
         progress = Progress(**header["progress"])
         if plan != self._plan:
             self._move_to_own_plan(progress, plan)
-        return progress
+        return progress, not header.get("bare")
 
     def _stored_variables(self, plan: Plan) -> list[keras.Variable]:
         """What to read each array into. Only a run that accumulates has sums, zero between steps."""
@@ -198,17 +204,21 @@ class Checkpoints:
             return False
         before = self._before_last if name == self._last else self._last
         variables = state_of(self._model)
+        bare = progress.finished and not self._plan.steps and collectives.rank_and_count()[1] == 1
+        values = [] if bare else [*variables, *self._best.values]
         header = {
             "format": FORMAT,
             "orbax": self._sharded,
             "plan": dataclasses.asdict(self._plan),
             "variables": _describe(variables),
             "progress": dataclasses.asdict(progress),
+            "best": bool(self._best.values),
+            "bare": bare,
         }
         if self._sharded:
-            self._write_shards(name, variables)
+            self._write_shards(name, values)
         # One array at a time, so that host memory need not hold the whole state.
-        arrays = map(to_numpy, [] if self._sharded else variables)
+        arrays = map(to_numpy, [] if self._sharded else values)
         with collectives.together():
             try:
                 if collectives.is_chief():
@@ -236,8 +246,8 @@ class Checkpoints:
             if file == _OUT_OF_MEMORY or (match and match[1] not in names):
                 self._folder.remove(f"{FOLDER}/{file}")
 
-    def _write_shards(self, name: str, variables: list[keras.Variable]) -> None:
-        tree = {str(position): variable.value for position, variable in enumerate(variables)}
+    def _write_shards(self, name: str, values: list[Any]) -> None:
+        tree = {str(position): getattr(each, "value", each) for position, each in enumerate(values)}
         # What a killed save left. Orbax's own `force` needs rights on the whole bucket.
         with collectives.together():
             if collectives.is_chief():
@@ -246,7 +256,7 @@ class Checkpoints:
         with _orbax().StandardCheckpointer() as checkpointer:
             checkpointer.save(self._address(name, "orbax"), tree, force=True)
 
-    def _read_shards(self, name: str, variables: list[keras.Variable]) -> None:
+    def _shard_reader(self, name: str, variables: list[keras.Variable]) -> _Reader:
         import jax
 
         wanted = {
@@ -255,8 +265,17 @@ class Checkpoints:
         }
         with _orbax().StandardCheckpointer() as checkpointer:
             tree = checkpointer.restore(self._address(name, "orbax"), wanted)
-        for position, variable in enumerate(variables):
-            variable.assign(tree[str(position)])
+        return lambda position, variable: variable.assign(tree[str(position)])
+
+
+def _array_reader(archive: zipfile.ZipFile) -> _Reader:
+    def read(position: int, variable: keras.Variable) -> None:
+        with archive.open(f"{position}.npy") as member:
+            array = np.lib.format.read_array(member, allow_pickle=False)
+        # The .npy format stores bfloat16 as plain bytes.
+        collectives.assign(variable, array.view(variable.dtype) if array.dtype.kind == "V" else array)
+
+    return read
 
 
 def _inner(model: keras.Model) -> keras.optimizers.Optimizer:

@@ -36,6 +36,16 @@ def test_half_of_the_images_are_mirrored(image):
     assert (mirrored ^ kept).all() and 75 < mirrored.sum() < 125
 
 
+@pytest.mark.parametrize("image", [IMAGE, Image.fromarray(IMAGE)], ids=["array", "pil"])
+def test_vertical_flips_and_quarter_turns_come_equally_often(image):
+    turns = [np.rot90(IMAGE, k) for k in range(4)]
+    for option, views in (("vertical_flip", [IMAGE, IMAGE[::-1]]), ("quarter_turns", turns)):
+        images = augmented(image, **{option: True})
+        counts = np.array([(images == view).all(axis=(1, 2, 3)).sum() for view in views])
+        assert counts.sum() == 200 and (abs(counts - 200 / len(views)) < 25).all()
+    assert augmented(image, InputSpec((8, 12)), 8, quarter_turns=True, crop=True).shape == (8, 8, 12, 3)
+
+
 @pytest.mark.parametrize(
     ("options", "source"),
     [
