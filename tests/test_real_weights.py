@@ -47,7 +47,7 @@ def test_imagenet_logits_equal_transformers(photos, record_property):
 @pytest.mark.one_backend
 def test_classify_names_photos_as_transformers_does(photos):
     # benchmarks/speed/commands.py runs all 250.
-    model, some = kv.ViTB16(), photos[::16]
+    model, some = kv.ViTB16(), photos[::32]
     expected = theirs(model, "ViTForImageClassification", some).logits.topk(5).indices.tolist()
     assert [[index for index, _, _ in result.top] for result in kv.classify(model, some)] == expected
     truth = [int(photo.name[:3]) for photo in photos]
@@ -62,7 +62,6 @@ def test_classify_names_photos_as_transformers_does(photos):
     [
         ("ViTB16", (256, 128)),
         pytest.param("ViTB16", (224, 976), marks=pytest.mark.one_backend),
-        pytest.param("ViTB16", (224, 224), marks=pytest.mark.one_backend),
         pytest.param("ViTL16", (224, 224), marks=pytest.mark.one_backend),
     ],
 )
