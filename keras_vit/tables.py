@@ -1,9 +1,11 @@
-"""Rows as aligned text, and names made safe to show."""
+"""Rows as aligned text or CSV, and names made safe to show."""
 
 from __future__ import annotations
 
+import csv
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # Control characters, line separators, what reorders text, a file name's stray bytes, and what XML forbids.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -18,3 +20,21 @@ def as_table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[escaped(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def as_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Text is quoted, because a spreadsheet may also split at a semicolon or a tab inside a name."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
+    return text.getvalue()
+
+
+def name_cell(name: object, prefix: str = "'") -> str:
+    """A name for a spreadsheet, which would run one that starts like a formula unless it gets `prefix`."""
+    text = escaped(name)
+    return prefix + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def path_cell(path: object) -> str:
+    """`name_cell` for a path, which stays the same path."""
+    return name_cell(path, "./")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from keras_vit_cli import model_flags, output, zero_shot_flags
 
@@ -15,12 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     zero_shot_flags.add_arguments(parser)
     parser.set_defaults(needs_head=True)
     parser.add_argument(
-        "--top", type=int, help="classes to show for each image (default: 5, or all over --threshold)"
+        "--top",
+        type=int,
+        help="classes to show for each image (default: 5, or 1 with --csv, or all over --threshold)",
     )
     parser.add_argument("--threshold", type=float, help="show only classes that score at least this")
+    parser.add_argument("--csv", action="store_true", help="print CSV, with a row for each image and class")
 
 
 def check(args: argparse.Namespace) -> None:
+    if args.csv and args.json:
+        raise ValueError("--csv and --json are two forms of the same result; drop one of them.")
     model_flags.check_images(args)
 
 
@@ -29,12 +36,15 @@ def run(args: argparse.Namespace) -> None:
 
     from keras_vit.inference import iter_classify
 
-    top = 5 if args.top is None and args.threshold is None else args.top
+    top = (1 if args.csv else 5) if args.top is None and args.threshold is None else args.top
     model = model_flags.open_model_or_export(args)
     model_flags.say_images(args)
     results = model_flags.any_readable(
         iter_classify(model, args.images, top, args.threshold, args.batch_size, args.on_error, not args.quiet)
     )
+    if args.csv:
+        output.print_csv(("image", "rank", "prediction", "confidence", "error"), _rows(results))
+        return
     if args.json:
         keys = ("index", "name", "score")
         output.print_json_list(
@@ -46,3 +56,14 @@ def run(args: argparse.Namespace) -> None:
         lines = [f"  {score:6.1%}  {name}" for _, name, score in result.top]
         nothing = f"  skipped: {result.error}" if result.error else "  no class reaches the threshold"
         tqdm.write("\n".join(map(output.printable, [result.source, *(lines or [nothing])])))
+
+
+def _rows(results: Iterable[Any]) -> Iterator[Sequence[object]]:
+    from keras_vit.tables import name_cell, path_cell
+
+    for result in results:
+        image = path_cell(result.source)
+        for rank, (_, name, score) in enumerate(result.top, 1):
+            yield image, rank, name_cell(name), float(f"{score:.6g}"), ""
+        if not result.top:
+            yield image, "", "", "", name_cell(result.error or "")

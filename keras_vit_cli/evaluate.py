@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from keras_vit_cli import data_flags, messages, model_flags, output, training_flags, zero_shot_flags
@@ -32,16 +34,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REAL_JSON",
         help=f"score ImageNet's validation folder by these ReaL labels; the DATA {_REAL_IN_TFDS} needs none",
     )
+    add("--out", metavar="DIR", help="write report.html, report.json and predictions.csv into this folder")
     model_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     data_flags.add_arguments(parser)
     parser.set_defaults(renamed={"validation": "split"})
 
 
+def check(args: argparse.Namespace) -> None:
+    if args.out is None:
+        return
+    if _is_real(args):
+        raise ValueError("ReaL has one score and no report; drop --out.")
+    # Now, and not after every image has been scored.
+    folder = Path(args.out).expanduser().absolute()
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    if not (args.out and nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ValueError(f"--out={args.out} is no folder that can be written; name another.")
+
+
+def _is_real(args: argparse.Namespace) -> bool:
+    return bool(args.real) or _REAL_IN_TFDS in re.split(r"[:/\\]", args.data)  # Also a version or a folder.
+
+
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
 
-    if args.real or _REAL_IN_TFDS in re.split(r"[:/\\]", args.data):  # Also with a version, or as a folder.
+    if _is_real(args):
         _score_real(args)
         return
     if zero_shot_flags.wanted(args):
@@ -55,7 +74,15 @@ def run(args: argparse.Namespace) -> None:
     report = kv.evaluation.report(
         model, dataset, threshold=args.threshold, batch_size=args.batch_size, progress=not args.quiet
     )
-    output.print_result(report, args.json)
+    if args.out is None:
+        output.print_result(report, args.json)
+        return
+    report = report.with_duplicates()
+    page = report.save(args.out, model, facts={"data": args.data, "model": args.model})
+    if args.json:
+        output.print_json(report.to_dict() | {"report": str(page)})
+    else:
+        output.print_report(report, page)
 
 
 def _open_data(args: argparse.Namespace, model_classes: Sequence[str] | None) -> Any:

@@ -1,4 +1,4 @@
-"""Tables and JSON on standard output."""
+"""Tables, CSV and JSON on standard output."""
 
 from __future__ import annotations
 
@@ -26,6 +26,21 @@ def print_result(result: Any, as_json: bool) -> None:
         print_json(result.to_dict())
     else:
         print("\n".join(map(printable, str(result).split("\n"))))
+
+
+def print_report(report: Any, page: object) -> None:
+    """A `Report`'s short table, and where its page is."""
+    print_result(report.summary(), as_json=False)
+    print(printable(f"The report, with pictures of the mistakes, is {page}"))
+
+
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Rows as they come. An error before the first leaves nothing printed."""
+    from keras_vit.tables import as_csv
+
+    for index, row in enumerate(rows):
+        cells = [printable(cell) if isinstance(cell, str) else cell for cell in row]
+        sys.stdout.write(as_csv([cells] if index else [header, cells]))
 
 
 def print_json_list(items: Iterable[Any]) -> None:

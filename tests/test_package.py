@@ -34,7 +34,8 @@ TIERS = [
     {"checkpoints", "data", "surgery"},
     {"runtimes"},
     {"applications", "inference", "text"},
-    {"evaluation", "export", "inspection"},
+    {"inspection"},
+    {"evaluation", "export"},
     {"training"},
 ]
 TIER = {name: number for number, names in enumerate(TIERS) for name in names}

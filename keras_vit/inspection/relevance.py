@@ -73,7 +73,7 @@ def class_map(
             return sum(rows)
 
         grids.append(
-            _through_attention(model, encoder, batch, score) if encoder else _grad_cam(model, batch, score)
+            _through_attention(model, encoder, batch, score) if encoder else grad_cam(model, batch, score)
         )
     if not single and list(itertools.islice(wanted, 1)):
         raise ValueError("classes has more entries than there are images; give one class, or one for each.")
@@ -112,14 +112,14 @@ def _through_attention(model: keras.Model, encoder: Encoder, batch: np.ndarray, 
     tokens = encoder.tokens.count
     shapes = [(len(batch), block.heads, block.output_tokens or tokens, tokens) for block in encoder.blocks]
     flow = start.astype("float64")
-    for gradient in reversed(_gradients(gated, [np.ones(shape, "float32") for shape in shapes])):
+    for gradient in reversed(gradients_at(gated, [np.ones(shape, "float32") for shape in shapes])):
         relevance = gradient.clip(0).mean(axis=1)
         flow = flow + np.einsum("bq,bqk->bk", flow[:, : relevance.shape[1]], relevance)
     # Pooled patches start with a share that is the same for every class, and would hide what this one adds.
     return encoder.as_grids(flow - start)
 
 
-def _grad_cam(model: keras.Model, batch: np.ndarray, score: Score) -> np.ndarray:
+def grad_cam(model: keras.Model, batch: np.ndarray, score: Score) -> np.ndarray:
     candidates = list(_leaves(model))
     seen: list[tuple[int, np.ndarray]] = []
 
@@ -129,7 +129,7 @@ def _grad_cam(model: keras.Model, batch: np.ndarray, score: Score) -> np.ndarray
             seen[:] = [(index, output)]
         return output
 
-    with _intercepting(candidates, record):
+    with intercepting(candidates, record):
         run_eagerly(model, batch)
     if not seen:
         raise ValueError(
@@ -142,15 +142,15 @@ def _grad_cam(model: keras.Model, batch: np.ndarray, score: Score) -> np.ndarray
             output = call(*args, **kwargs)
             return output + ops.cast(shifts[0], output.dtype)
 
-        with _intercepting([candidates[index]], add):
+        with intercepting([candidates[index]], add):
             return score()
 
-    (gradient,) = _gradients(shifted, [np.zeros_like(features)])
+    (gradient,) = gradients_at(shifted, [np.zeros_like(features)])
     return scaled_to_one(np.einsum("bhwc,bc->bhw", features, gradient.mean(axis=(1, 2))).clip(0))
 
 
 @contextlib.contextmanager
-def _intercepting(watched: list[Any], replacement: Callable[..., Any]) -> Iterator[None]:
+def intercepting(watched: list[Any], replacement: Callable[..., Any]) -> Iterator[None]:
     """Within the block, each layer's `call` is `replacement(index, call, *arguments)`: Keras has no hook."""
 
     def replace(index: int, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -176,7 +176,7 @@ def _leaves(model: keras.Model) -> Iterator[keras.layers.Layer]:
             yield layer
 
 
-def _gradients(function: Callable[[list[Any]], Any], arrays: list[np.ndarray]) -> list[np.ndarray]:
+def gradients_at(function: Callable[[list[Any]], Any], arrays: list[np.ndarray]) -> list[np.ndarray]:
     """The gradient of a scalar function at `arrays`. Keras has no call for this."""
     tensors = [ops.convert_to_tensor(array) for array in arrays]
     if keras.backend.backend() == "jax":

@@ -1,0 +1,82 @@
+"""What a classifier answered for each image, and how far its accuracy and its confidence can be trusted."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from keras_vit.data.labels import SparseLabels
+
+LEVEL = 0.95
+_Z = NormalDist().inv_cdf((1 + LEVEL) / 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """One entry for each image, so that 21,843 classes cost no more than two.
+
+    Attributes:
+        confidence: The model's probability that its whole answer is right.
+        label_probability: Its probability of the given label; of several, of the least likely yes or no.
+        disputed: The predicted class; of several, the one that `label_probability` is about.
+    """
+
+    labels: SparseLabels
+    predictions: SparseLabels
+    right: np.ndarray
+    confidence: np.ndarray
+    label_probability: np.ndarray
+    disputed: np.ndarray
+
+    def mistakes(self, by: np.ndarray) -> np.ndarray:
+        """The positions of the wrong answers, lowest `by` first."""
+        wrong = np.flatnonzero(~self.right)
+        return wrong[np.argsort(by[wrong], kind="stable")]
+
+    def calibration(self) -> list[dict[str, float]]:
+        """The mean confidence and the accuracy in each tenth of the confidence that holds an image."""
+        tenths = (self.confidence * 10).astype(int).clip(0, 9)
+        return [
+            {"images": int(kept.sum()), "confidence": float(self.confidence[kept].mean())}
+            | {"accuracy": float(self.right[kept].mean())}
+            for kept in (tenths == tenth for tenth in np.unique(tenths))
+        ]
+
+    def coverage(self) -> list[dict[str, float]]:
+        """The accuracy on the images of at least some confidence, for about each twentieth of them."""
+        cuts = np.quantile(self.confidence, np.arange(20) / 20, method="higher")
+        return [
+            {"min_confidence": float(cut), "answered": float((kept := self.confidence >= cut).mean())}
+            | {"accuracy": float(self.right[kept].mean())}
+            for cut in np.unique(cuts)
+        ]
+
+
+def wilson_interval(share: float, images: float) -> tuple[float, float]:
+    """Wilson's score interval for a share of that many independent images."""
+    pull = _Z**2 / images
+    centre, half = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
+    return low if share > 0 else 0.0, high if share < 1 else 1.0  # Exactly, whatever the rounding.
+
+
+def effective_size(right: np.ndarray, groups: np.ndarray) -> float:
+    """How many independent images would say as much about the accuracy as these groups do."""
+    _, ids, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    images, count, share = len(right), len(sizes), right.mean()
+    # If a group's images were always right or wrong together. Without mistakes, nothing shows otherwise.
+    least = images**2 / float((sizes**2).sum())
+    if count in (1, images) or share in (0, 1):
+        return least
+    spread = ((np.bincount(ids, right) - share * sizes) ** 2).sum() * count / (count - 1)
+    size = share * (1 - share) * images**2 / max(spread, 1e-9) * images / (images - 1)
+    # Few groups give a rough variance, so Korn and Graubard (1998) scale by Student's quantiles.
+    return float(max(min(size, images) * (_student(images - 1) / _student(count - 1)) ** 2, least))
+
+
+def _student(freedom: int) -> float:
+    """The first terms of the series for Student's quantile."""
+    return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)

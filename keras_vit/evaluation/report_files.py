@@ -1,0 +1,101 @@
+"""A report's three files: JSON for programs, CSV for spreadsheets and a page for people."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_vit.evaluation import report_page
+from keras_vit.evaluation.answers import LEVEL
+from keras_vit.files import atomic_path
+from keras_vit.tables import as_csv, name_cell, path_cell
+
+if TYPE_CHECKING:
+    from keras_vit.evaluation.result import Report
+
+FORMAT = 1
+
+
+def write(
+    report: Report, folder: Path, model: Any, heat_maps: int, note: str, facts: Mapping[str, Any]
+) -> Path:
+    """All three are made before any is written, so that an error leaves an earlier report whole."""
+    images = _images(report)
+    values = _values(report, images, note)
+    if taken := [key for key in facts if key in values]:
+        raise ValueError(f"facts has the key {taken[0]!r}, which the report itself fills; rename it.")
+    try:
+        facts = json.loads(json.dumps(dict(facts), allow_nan=False, default=lambda x: x.tolist()))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"facts must hold only JSON values, and no NaN ({error}).") from error
+    table = as_csv(_rows(report, images))
+    contents = {
+        "report.json": json.dumps({"format": FORMAT, **facts, **values}, allow_nan=False).encode(),
+        # Excel reads UTF-8 only after a byte order mark, which other programs take for part of the header.
+        "predictions.csv": table.encode("utf-8" if table.isascii() else "utf-8-sig"),
+        "report.html": report_page.render(report, values, images, facts, model, heat_maps).encode(),
+    }
+    for name, content in contents.items():
+        with atomic_path(folder / name) as temporary:
+            temporary.write_bytes(content)
+    return folder / "report.html"
+
+
+def _images(report: Report) -> list[dict[str, Any]]:
+    """What is said of each image, wherever it is listed."""
+    if (answers := report.answers) is None:
+        raise ValueError("This Report has no answers to save; make it with report or from_probabilities.")
+
+    def named(classes: np.ndarray) -> str | list[str]:
+        names = [report.class_names[each] for each in classes]
+        return names if report.multi_label else names[0]
+
+    return [
+        {
+            "index": index,
+            "image": f"image {index}" if report.dataset is None else report.dataset.source(index),
+            "label": named(answers.labels.of(index)),
+            "prediction": named(answers.predictions.of(index)),
+            "confidence": float(f"{answers.confidence[index]:.6g}"),
+            "label_probability": float(f"{answers.label_probability[index]:.6g}"),
+        }
+        for index in range(report.images)
+    ]
+
+
+def _values(report: Report, images: list[dict[str, Any]], note: str) -> dict[str, Any]:
+    assert report.answers is not None
+    bins, sets = report.answers.calibration(), report_page.duplicate_sets(report)
+    gap = sum(each["images"] * abs(each["accuracy"] - each["confidence"]) for each in bins)
+    copies = [[images[index]["image"] for index in each] for each in sets]
+    return report.to_dict() | {
+        "interval_level": LEVEL,
+        "groups": len(np.unique(report.groups)),
+        "note": note,
+        "calibration_error": gap / report.images,
+        "calibration": bins,
+        "coverage": report.answers.coverage(),
+        "likely_wrong_labels": [images[index] for index in report.suspects],
+        "duplicates": None if report.duplicates is None else copies,
+    }
+
+
+def _rows(report: Report, images: list[dict[str, Any]]) -> Iterator[Sequence[object]]:
+    def cell(names: str | list[str]) -> str:
+        return name_cell(names) if isinstance(names, str) else "|".join(map(name_cell, names))
+
+    ranks = {index: rank for rank, index in enumerate(report.suspects.tolist(), 1)}
+    sets = {i: number for number, each in enumerate(report_page.duplicate_sets(report), 1) for i in each}
+    data, figures = report.dataset, ("confidence", "label_probability")
+    yield "image", "label", "prediction", "correct", *figures, "suspect_rank", "group", "duplicate_set"
+    for index, image in enumerate(images):
+        group = "" if data is None or data.groups is None else data.group_names[data.groups[index]]
+        yield (
+            *(path_cell(image["image"]), cell(image["label"]), cell(image["prediction"])),
+            *(int(index not in ranks), *(image[key] for key in figures)),
+            *(ranks.get(index, ""), name_cell(group), sets.get(index, "")),
+        )

@@ -1,0 +1,151 @@
+"""What `report.html` shows. Every list is cut short, so the page's size does not grow with the data."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import io
+from collections.abc import Mapping
+from importlib import resources
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from keras_vit.data import ImageError, InputSpec
+from keras_vit.data.images.decode import decode, to_pil, to_uint8
+from keras_vit.inspection.heat_maps import heat_maps_of, painted
+from keras_vit.inspection.overlay import on_photo
+from keras_vit.models import describe
+from keras_vit.tables import escaped
+
+if TYPE_CHECKING:
+    from keras_vit.evaluation.result import Report
+
+_PICTURES, _MOST_HEAT_MAPS, _SIDE = 12, 100, 224
+_SETS, _IN_A_SET = 8, 4
+_IN_THE_MATRIX, _IN_THE_TABLE, _CONFUSIONS = 20, 30, 8
+_LONGEST_TEXT = 600
+
+
+def render(
+    report: Report,
+    values: Mapping[str, Any],
+    images: list[dict[str, Any]],
+    facts: Mapping[str, Any],
+    model: Any,
+    heat_maps: int,
+) -> str:
+    """`values` are those of `report.json`, and `images` has an entry for each image."""
+    answers, data = report.answers, report.dataset
+    assert answers is not None
+    spec = None if model is None else InputSpec.of(model)
+
+    @functools.cache
+    def photo(index: int) -> Image.Image | None:
+        try:
+            return None if data is None else _thumbnail(data.raw(index), spec)
+        except ImageError:  # The figures stand, also if a file has gone since it was scored.
+            return None
+
+    def card(index: int) -> dict[str, Any]:
+        disputed = report.class_names[answers.disputed[index]]
+        return images[index] | {"picture": _base64(photo(index)), "disputed": disputed}
+
+    worst = answers.mistakes(-answers.confidence)[: min(max(heat_maps, _PICTURES), _MOST_HEAT_MAPS)].tolist()
+    mistakes = {index: card(index) for index in worst}
+    pictures = {index: found for index in worst[:heat_maps] if spec and (found := photo(index))}
+    if pictures and spec and data is not None:
+        weights = np.equal.outer(answers.disputed[list(pictures)], range(len(report.class_names))) * 1.0
+        if not report.multi_label:  # Only what sets a class apart from the others decides.
+            weights -= weights.mean(axis=1, keepdims=True)
+        # A lone sigmoid scores the second of two classes.
+        grids = heat_maps_of(model, data.subset(list(pictures)), weights[:, -describe(model).classes :])
+        for (index, picture), grid in zip(pictures.items(), grids, strict=True):
+            blank = np.zeros((picture.height, picture.width, spec.channels), "uint8")
+            mistakes[index]["heat"] = _base64(painted(picture, on_photo(model, blank, grid)))
+
+    sets = duplicate_sets(report)
+    differ = [len({str(images[index]["label"]) for index in each}) > 1 for each in sets]
+    shown_sets = [
+        {"size": len(sets[i]), "differ": differ[i], "cards": [card(x) for x in sets[i][:_IN_A_SET]]}
+        for i in sorted(range(len(sets)), key=lambda i: not differ[i])[:_SETS]
+    ]
+    present = np.flatnonzero(report.support + (report.confusion[:, 0, 1] if report.multi_label else 0))
+    weakest = present[np.argsort(report.f1[present], kind="stable")]
+    return _template().render(
+        values,
+        facts=facts,
+        mistakes=list(mistakes.values()),
+        suspects=[card(index) for index in report.suspects[:_PICTURES].tolist()],
+        sets=shown_sets,
+        differing_sets=sum(differ),
+        present=len(present),
+        listed=(present if len(present) <= _IN_THE_TABLE else weakest[:_IN_THE_TABLE]).tolist(),
+        mean_confidence=float(answers.confidence.mean()),
+        **({} if report.multi_label else _confusions(report)),
+    )
+
+
+def duplicate_sets(report: Report) -> list[list[int]]:
+    """The positions in each set of two or more near-duplicates."""
+    sets: dict[int, list[int]] = {}
+    for index, number in enumerate([] if report.duplicates is None else report.duplicates.tolist()):
+        sets.setdefault(number, []).append(index)
+    return [each for each in sets.values() if len(each) > 1]
+
+
+def _confusions(report: Report) -> dict[str, Any]:
+    """The commonest confusions, and the matrix: of many classes, of those in the commonest confusions."""
+    counts = report.confusion_counts
+    wrong = counts[counts[:, 0] != counts[:, 1]]
+    wrong = wrong[np.argsort(-wrong[:, 2], kind="stable")]
+    ranked = list(dict.fromkeys([*wrong[:, :2].ravel().tolist(), *counts[:, 0].tolist()]))
+    whole = len(ranked) <= _IN_THE_MATRIX
+    columns = sorted(ranked) if whole else ranked[:_IN_THE_MATRIX]
+    cells = {(true, guess): count for true, guess, count in counts.tolist()}
+    rows = {i: [cells.get((i, j), 0) for j in columns] for i in columns if report.support[i]}
+    return {"confusions": wrong[:_CONFUSIONS].tolist(), "matrix": rows, "columns": columns, "whole": whole}
+
+
+def _thumbnail(raw: Any, spec: InputSpec | None) -> Image.Image:
+    channels, white = (spec.channels, spec.preprocessing.pixel_max) if spec else (3, None)
+    pixels = decode(raw, 3 if channels == 1 else channels, min_side=_SIDE, pixel_max=white, warn=False)
+    if isinstance(pixels, np.ndarray):  # Of other numbers of bands, the first are shown.
+        pixels = to_uint8(pixels[..., : 3 if pixels.shape[-1] > 2 else 1])
+    picture = to_pil(pixels).convert("RGB")
+    return picture.resize([max(round(side * _SIDE / max(picture.size)), 1) for side in picture.size])
+
+
+def _base64(picture: Image.Image | None) -> str | None:
+    if picture is None:
+        return None
+    picture.save(file := io.BytesIO(), "JPEG", quality=85, comment=b"")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _shown(value: Any) -> Any:
+    """Applied to all that the template prints, before HTML's own escaping."""
+    if hasattr(value, "__html__"):
+        return value
+    text = escaped(value)
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}…{text[-half:]}"
+
+
+@functools.cache
+def _template() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = lambda share, digits=0: f"{share:.{digits}%}"
+    environment.filters["number"] = "{:,}".format
+    return environment.from_string(
+        resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    )
