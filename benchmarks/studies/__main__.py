@@ -16,6 +16,7 @@ from absl import app, flags
 
 import keras_vit as kv
 from benchmarks.studies import figures, running, tables
+from keras_vit.checks import check_choice
 from keras_vit.inspection import plots
 from keras_vit.training.distributed import collectives
 from keras_vit.training.experiments.results import Ledger
@@ -51,6 +52,9 @@ def main(_: list[str]) -> None:
     if options.accumulate > 1:
         runs = [tables.with_settings(run, accumulate=options.accumulate) for run in runs]
     try:
+        for series in options.series:
+            check_choice("--series", series, tuple(dict.fromkeys(run.series for run in runs)))
+        runs = [run for run in runs if run.series in options.series or not options.series]
         train, test = running.read(options.transfer, validation=0.2)
         assert test is not None
         data = running.Data(*running.read(options.data), train, test)
@@ -70,6 +74,7 @@ if __name__ == "__main__":
     flags.DEFINE_integer(
         "seeds", None, "Of each run; by default 3, or 1 at the paper's scale.", lower_bound=1
     )
+    flags.DEFINE_list("series", [], "Run only these lines of the plot, such as ViT,BiT.")
     flags.DEFINE_integer("accumulate", 1, "Cut each batch into this many, to save memory.", lower_bound=1)
     flags.DEFINE_enum("layout", None, ["data", "sharded", "tensor"], "Use every device, in this way.")
     flags.DEFINE_string("tpu", None, "local, or the name of a TPU slice.")

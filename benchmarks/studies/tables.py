@@ -107,10 +107,10 @@ def _hybrid(width: int, depth: int, width_factor: float) -> kv.ViTConfig:
 
 
 def _small_data_size() -> list[Run]:
-    recipe = _SMALL.replace(epochs=3)
-    return _by_fraction(
-        {"ViT": (_vit(64, 3), recipe), "BiT": (_bit(0.25, 1, 1), recipe)}, shots=10, evaluations=3
-    )
+    recipe, vit = _SMALL.replace(epochs=3), _vit(64, 3)
+    t2t = dataclasses.replace(vit, tokens_to_token="performer", token_width=16)
+    models: dict[str, tuple[Config, Recipe]] = {"ViT": (vit, recipe), "BiT": (_bit(0.25, 1, 1), recipe), "T2T": (t2t, recipe)}
+    return _by_fraction(models, shots=10, evaluations=3)
 
 
 def _small_compute() -> list[Run]:

@@ -171,8 +171,9 @@ class MaskedAutoencoder(keras.Model):
 def _plain_config(config: Config) -> ViTConfig:
     if not is_plain_vit(config):
         kind = "a hybrid" if isinstance(config, ViTConfig) else "a BiT ResNet"
+        kind = "a T2T-ViT" if getattr(config, "tokens_to_token", None) else kind
         raise ValueError(
-            f"MAE needs a plain ViT, and this is {kind}, whose convolutions would see the hidden patches; "
+            f"MAE needs a plain ViT, and this is {kind}, whose overlapping filters would see the hidden patches; "
             'use the recipe "masked_patches".'
         )
     if config.tokens.patches < 2:
