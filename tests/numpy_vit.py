@@ -39,7 +39,7 @@ def reference(model, images):
         parts = (queries, "query"), (x, "key"), (x, "value")
         q, k, v = (dense(z, f"{name}/{part}").reshape(count, -1, config.heads, depth) for z, part in parts)
         q, k = (turned(q), turned(k)) if config.positions == "rope" else (q, k)
-        seen.append(softmax(np.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(depth)))
+        seen.append(softmax(np.einsum("bqhd,bkhd->bhqk", q, k) * (config.qk_scale or depth**-0.5)))
         return dense(np.einsum("bhqk,bkhd->bqhd", seen[-1], v).reshape(count, -1, width), f"{name}/out")
 
     def mlp(x, name):
@@ -56,12 +56,36 @@ def reference(model, images):
     def as_grid(z):
         return z[:, prefix:].reshape(count, rows, columns, width)
 
-    cut = (images / 127.5 - 1)[:, : rows * side, : columns * side].reshape(
-        count, rows, side, columns, side, 3
-    )
-    z = np.einsum("bricjk,ijkd->brcd", cut, w["patch_embedding/kernel"]) + w["patch_embedding/bias"]
+    def unfold(x, size, stride, border):
+        padded = np.pad(x, ((0, 0), (border, border), (border, border), (0, 0)))
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (1, 2))[
+            :, ::stride, ::stride
+        ]
+        return np.moveaxis(windows, 3, -1).reshape(*windows.shape[:3], -1)
+
+    def token_layer(grid, name):
+        x = norm(grid.reshape(count, -1, grid.shape[-1]), f"{name}/attention_norm")
+        q, k, v = (dense(x, f"{name}/{part}") for part in ("query", "key", "value"))
+        if (random := w.get(f"{name}/random_features")) is None:
+            weights = softmax(q @ k.swapaxes(1, 2) / np.sqrt(x.shape[-1]))
+        else:
+            q, k = (np.exp(z @ random.T - (z**2).sum(-1, keepdims=True) / 2) for z in (q, k))
+            weights = q @ k.swapaxes(1, 2) / len(random)
+            weights /= weights.sum(-1, keepdims=True) + 1e-8
+        y = v + dense(weights @ v, f"{name}/out")
+        return (y + mlp(norm(y, f"{name}/mlp_norm"), f"{name}/mlp")).reshape(*grid.shape[:3], -1)
+
+    z = (images / 127.5 - 1)[:, : rows * side, : columns * side]
+    if config.tokens_to_token:
+        z = unfold(z, *{16: (7, 4, 2), 8: (3, 2, 1), 4: (3, 1, 1)}[side])
+        for layer in ("first", "second"):
+            z = unfold(token_layer(z, f"patch_embedding/{layer}"), 3, 2, 1)
+        patches = z = dense(z, "patch_embedding/projection")
+    else:
+        cut, kernel = z.reshape(count, rows, side, columns, side, 3), w["patch_embedding/kernel"]
+        patches = z = np.einsum("bricjk,ijkd->brcd", cut, kernel) + w["patch_embedding/bias"]
     first = w.get("class_token/token", np.zeros((1, 0, width)))
-    if (table := w.get("position_embedding/table")) is not None:
+    if (table := w.get("position_embedding/table", w.get("position_embedding/fixed_table"))) is not None:
         stored = config.position_grid or config.grid
         y, x = (interpolation_matrix(a, b, "bicubic") for a, b in zip(stored, (rows, columns), strict=True))
         z = z + np.einsum("ri,cj,ijd->rcd", y, x, table[0, first.shape[1] :].reshape(*stored, width))
@@ -88,6 +112,7 @@ def reference(model, images):
     for layer in attention.mean(axis=2).swapaxes(0, 1)[::-1]:
         read = np.einsum("bq,bqk->bk", read, (layer + np.eye(z.shape[1])) / 2)
     return types.SimpleNamespace(
+        patches=patches,
         positioned=positioned,
         maps=maps,
         attention=attention,

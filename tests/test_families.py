@@ -14,15 +14,20 @@ import pytest
 import keras_vit as kv
 from keras_vit.training import fine_tune
 from tests.numpy_vit import reference
-from tests.tiny import LATER, pixels, randomized, run
+from tests.tiny import LATER, T2T, pixels, randomized, run
 from tests.training.toys import NAMES, changed, colour_images, colours, weights_of
 
 close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+FAMILIES = LATER | T2T
 
 
-@pytest.fixture(scope="module", params=LATER)
+# The authors' checkpoint of the transformer kind runs on the other backends.
+@pytest.fixture(
+    scope="module",
+    params=[*LATER, "performer", pytest.param("transformer", marks=pytest.mark.backends("torch"))],
+)
 def model(request):
-    return randomized(LATER[request.param])
+    return randomized(FAMILIES[request.param])
 
 
 @pytest.fixture
@@ -49,7 +54,8 @@ def test_backbones_and_feature_maps_hold_the_patches_alone(model, config, images
     close(run(backbone, images), reference(backbone, images).grid)
     if config.positions != "rope":  # Here the registers have not joined yet.
         close(kv.embed(model, images, "position_embedding", grid=True), expected.positioned)
-        close(kv.embed(model, images, "position_embedding"), expected.positioned.mean(axis=(1, 2)))
+        if config.pooling != "token":
+            close(kv.embed(model, images, "position_embedding"), expected.positioned.mean(axis=(1, 2)))
 
 
 def test_any_resolution(model, config):
@@ -66,12 +72,12 @@ def test_any_resolution(model, config):
     [
         # Compiling is slow, so JAX and TensorFlow train only the one whose remat sees a rotation.
         pytest.param(*case, marks=[] if case == ("dinov3", 0) else pytest.mark.backends("torch"))
-        for case in itertools.product(LATER, (0, 2))
+        for case in itertools.product(FAMILIES, (0, 2))
     ],
 )
 def test_a_new_head_fine_tunes(family, lora_rank):
     """Wholly, in bfloat16 with remat, or through LoRA."""
-    model = randomized(dataclasses.replace(LATER[family], depth=1))
+    model = randomized(dataclasses.replace(FAMILIES[family], depth=1))
     new = kv.with_head(model, NAMES)
     before, val = weights_of(new), colours(6, seed=1)
     assert changed(weights_of(model), new) == {"head/dense/kernel", "head/dense/bias"}
@@ -79,9 +85,10 @@ def test_a_new_head_fine_tunes(family, lora_rank):
     options |= dict(epochs=3, batch_size=6, learning_rate=0.05, probe=bool(lora_rank), crop=False, verbose=0)
     history = fine_tune(new, colours(12), val, **options).history
     wanted = ("head/", "block_0/attention/query/k", "block_0/attention/value/k") if lora_rank else ("",)
+    never = ("key/bias", "fixed_table", "random_features")
     # A softmax ignores a shift of all its keys.
     assert changed(before, new) - {name for name in before if "key/bias" in name} == {
-        name for name in before if name.startswith(wanted) and "key/bias" not in name
+        name for name in before if name.startswith(wanted) and not name.endswith(never)
     }
     scores = reference(new, kv.prepare(new, val)).scores
     loss = -np.log(scores[np.arange(6), colour_images(6, seed=1)[1]]).mean()
@@ -106,10 +113,7 @@ def test_inspection_takes_no_register_for_a_patch(model, config, images):
         with pytest.raises(ValueError, match="rope"):
             inspection.position_similarity(model)
         return
-    table = (
-        reference(model, np.full_like(images, 127.5)).positioned[0]
-        - weights_of(model)["patch_embedding/bias"]
-    )
+    table = (expected.positioned - expected.patches)[0]
     table /= np.linalg.norm(table, axis=-1, keepdims=True)
     close(inspection.position_similarity(model), np.einsum("abd,ijd->abij", table, table))
 
@@ -119,24 +123,29 @@ def test_merging_equal_patches_changes_nothing_or_is_refused(model, config):
         with pytest.raises(ValueError, match='Token merging does not go with positions="rope"'):
             kv.with_token_merging(model, 3)
         return
+    if config.tokens_to_token:  # Its tokens are equal only far from the border.
+        config = kv.metadata_of(model := kv.with_resolution(model, 32)).config
     merging = kv.with_token_merging(model, 3)
-    table = merging.get_layer("position_embedding").table
+    (table,) = merging.get_layer("position_embedding").weights
     table.assign(np.zeros(table.shape, "float32"))
     # One row of patches differs from the other three, so that their sizes matter.
     images = np.zeros((2, *config.image_size, 3), "float32") + pixels((1, 1))
     images[:, :4] = pixels((1, 1), seed=1)
-    assert merging.get_layer("block_1").output[0].shape[1] == config.tokens.count - 6
+    left = [merging.get_layer(name).output[0].shape[1] for name in ("block_0", "block_1")]
+    assert left == [config.tokens.count - 3, config.tokens.read or config.tokens.count - 6]
     close(run(merging, images), reference(merging, images).scores)
     with pytest.raises(ValueError, match="Merged tokens have no place on the grid"):
         kv.embed(merging, images, grid=True)
 
 
-# Exporting is slow, so each backend's converter gets one family.
+# Exporting is slow, so each backend's converter gets a family or two.
 @pytest.mark.parametrize(
     "family",
     [
         pytest.param(family, marks=pytest.mark.backends(backend))
-        for family, backend in zip(LATER, ("tensorflow", "jax", "torch"), strict=True)
+        for family, backend in zip(
+            [*LATER, "performer"], ("tensorflow", "jax", "torch", "tensorflow"), strict=True
+        )
     ],
 )
 def test_onnx(family, tmp_path):
@@ -144,8 +153,8 @@ def test_onnx(family, tmp_path):
     converter = {"jax": "jax2onnx", "tensorflow": "tf2onnx", "torch": "onnxscript"}
     pytest.importorskip(converter[keras.backend.backend()])
     shallow, images = (
-        randomized(dataclasses.replace(LATER[family], depth=1)),
-        pixels(LATER[family].image_size),
+        randomized(dataclasses.replace(FAMILIES[family], depth=1)),
+        pixels(FAMILIES[family].image_size),
     )
     file = kv.load_exported(kv.export_model(shallow, tmp_path / "model.onnx").path)
     close(file.predict_on_batch(images), reference(shallow, images).scores)

@@ -15,7 +15,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.models.graph.lookup import find_layers
-from tests.tiny import LATER, TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomize, randomized, run
+from tests.tiny import LATER, T2T, TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomize, randomized, run
 
 X = pixels((32, 32))
 BACKENDS = ("jax", "tensorflow", "torch")
@@ -53,6 +53,7 @@ def later_families():
         dataclasses.replace(config, image_size=32, patch_size=14, drop_edge=True, depth=1, classes=0)
         for config in LATER.values()
     ]
+    configs += [dataclasses.replace(T2T["performer"], image_size=32, patch_size=16, depth=1, classes=0)]
     towers = [randomized(config, seed) for seed, config in enumerate(configs)]
     towers[0].get_layer("block_0").mlp.gate.trainable = False
     images, head = keras.Input((32, 32, 3)), keras.layers.Dense(32, "sigmoid")

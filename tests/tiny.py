@@ -32,6 +32,13 @@ LATER = {
         ),
     }.items()
 }
+_T2T = dict(token_width=8, positions="sincos1d", position_resize="bicubic", qkv_bias=False, gelu="exact")
+T2T = {
+    "performer": dataclasses.replace(TINY_VIT, tokens_to_token="performer", qk_scale=0.2, **_T2T),
+    "transformer": dataclasses.replace(
+        TINY_VIT, tokens_to_token="transformer", drop_edge=True, image_size=18, **_T2T
+    ),
+}
 
 
 def randomize(model, seed=0):

@@ -109,7 +109,11 @@ def _hybrid(width: int, depth: int, width_factor: float) -> kv.ViTConfig:
 def _small_data_size() -> list[Run]:
     recipe, vit = _SMALL.replace(epochs=3), _vit(64, 3)
     t2t = dataclasses.replace(vit, tokens_to_token="performer", token_width=16)
-    models: dict[str, tuple[Config, Recipe]] = {"ViT": (vit, recipe), "BiT": (_bit(0.25, 1, 1), recipe), "T2T": (t2t, recipe)}
+    models: dict[str, tuple[Config, Recipe]] = {
+        "ViT": (vit, recipe),
+        "BiT": (_bit(0.25, 1, 1), recipe),
+        "T2T": (t2t, recipe),
+    }
     return _by_fraction(models, shots=10, evaluations=3)
 
 

@@ -106,6 +106,8 @@ def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, list[str]]:
 
     That is found by reading it back, so a field that a writer does not know cannot vanish unnoticed.
     """
+    if getattr(checkpoint.config, "tokens_to_token", None):
+        raise ValueError("it has no place for the stem of a T2T-ViT, and nor have the other formats.")
     content = FORMATS[format].write(checkpoint)
     with warnings.catch_warnings(action="ignore"):
         reread = FORMATS[format].read(content)
@@ -192,8 +194,9 @@ def save(model: keras.Model | Checkpoint, path: str | os.PathLike[str], format: 
         content, lost = _convert(checkpoint, format)
     except ValueError as error:
         without = ", drop or replace the head (pre_logits goes with it)" if "pre_logits" in str(error) else ""
+        other = "Export it" if "T2T-ViT" in str(error) else f"Try another format{without}"
         raise CheckpointError(
-            f"Cannot write this model as {format}: {error} Nothing was written. Try another format{without}, "
+            f"Cannot write this model as {format}: {error} Nothing was written. {other}, "
             "or keep the model as it is in a .keras file."
         ) from error
     # Before writing, so that a caller who makes warnings errors is left with no file.

@@ -173,7 +173,7 @@ def _plain_config(config: Config) -> ViTConfig:
         kind = "a hybrid" if isinstance(config, ViTConfig) else "a BiT ResNet"
         kind = "a T2T-ViT" if getattr(config, "tokens_to_token", None) else kind
         raise ValueError(
-            f"MAE needs a plain ViT, and this is {kind}, whose overlapping filters would see the hidden patches; "
+            f"MAE needs a plain ViT, and this is {kind}, whose stem would see the hidden patches; "
             'use the recipe "masked_patches".'
         )
     if config.tokens.patches < 2:

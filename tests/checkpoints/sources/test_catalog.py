@@ -54,6 +54,7 @@ def test_restricted_licences_are_marked(capsys):
     assert {release.license for release in RELEASES.values() if not release.restricted} == {
         "apache-2.0",
         "mit",
+        "bsd-3-clause-clear",
     }
     for arguments, text in ((["models"], "mae (restricted)"), (["models", "ViTB16"], "nc-4.0 (restricted)")):
         models.run(build_parser().parse_args(arguments))
