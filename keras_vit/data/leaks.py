@@ -39,13 +39,13 @@ def warn_of_leaks(train: Any, val: Any) -> None:
         part.subset(np.sort(random.permutation(len(part))[:limit]))
         for part, limit in zip((train, val), _MAX_DECODED.values(), strict=True)
     )
-    left, right = np.split(
-        duplicate_groups(np.concatenate([thumbnails(train), thumbnails(val)])), [len(train)]
-    )
+    # Stricter than for folds: a look-alike that joins a group does no harm, but a false alarm does.
+    groups = duplicate_groups(np.concatenate([thumbnails(train), thumbnails(val)]), ratio=0.1)
+    left, right = np.split(groups, [len(train)])
     if (leaked := np.flatnonzero(np.isin(right, left))).size:
         original = train.source(int(np.argmax(left == right[leaked[0]])))
         warnings.warn(
-            f"{len(leaked):,} of {len(val):,} validation images have a near-duplicate among "
+            f"At least {len(leaked):,} of {len(val):,} validation images have a near-duplicate among "
             f"{f'a sample of {len(train):,}' if sampled else 'the'} training images, which flatters the "
             f"score; for example, {escaped(val.source(leaked[0]))} looks like {escaped(original)}. To keep "
             'them together, pass group_column=... or group_pattern=..., or fine-tune with recipe="auto".',
