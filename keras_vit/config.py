@@ -27,6 +27,8 @@ Gelu = Literal["tanh", "exact", "quick"]
 TokenKind = Literal["performer", "transformer"]
 T2T_PATCH_SIZES = (4, 8, 16)
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]
+# Among a config's `taps`: what the head reads in a model that has none.
+OWN_FEATURES = "pre_logits"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +84,8 @@ class _ClassifierConfig:
     """Input, head and regularisation, which every family has. `classes=0` means no head.
 
     With `regression`, the head gives `classes` values and no activation follows it.
+    With `taps`, it reads these side by side, standardised: the `"token"`, `"avg"` or `"max"` of blocks, in
+    their order, as in `"block_5/avg"`, and last perhaps the usual features, `"pre_logits"`.
     """
 
     image_size: tuple[int, int] = tagged((224, 224), "task")
@@ -92,6 +96,7 @@ class _ClassifierConfig:
     dropout_rate: float = tagged(0.0, "training")
     drop_path_rate: float = tagged(0.0, "training")
     regression: bool = added(False, "task")
+    taps: tuple[str, ...] = added((), "option")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image_size", height_and_width("image_size", self.image_size))
@@ -99,6 +104,9 @@ class _ClassifierConfig:
         self._make_whole("classes", minimum=0)
         check_rate("dropout_rate", self.dropout_rate)
         check_rate("drop_path_rate", self.drop_path_rate)
+        object.__setattr__(self, "taps", tuple(self.taps))
+        for tap in self.taps[: -1 if OWN_FEATURES in self.taps[-1:] else None]:
+            check_choice(f"The pooling of the tap {tap!r}", tap.partition("/")[2], ("token", "avg", "max"))
         if not self.classes:
             object.__setattr__(self, "regression", False)
         if self.regression and self.multi_label:

@@ -33,6 +33,7 @@ from keras_vit.models.graph.lookup import (
     policy_of,
 )
 from keras_vit.models.shapes import weight_shapes
+from keras_vit.models.taps import tapped_config
 from keras_vit.models.weights import Checkpoint, merge_adapters, weights_as_they_are
 
 
@@ -99,6 +100,15 @@ def with_features(model: keras.Model, blocks: Sequence[int | str]) -> keras.Mode
     chosen = tuple(block if isinstance(block, str) else counted[block] for block in blocks)
     options = dataclasses.replace(options, include_top=False, pooling=None, feature_blocks=chosen)
     return _rebuild(model, adapt(checkpoint, backbone_config(checkpoint.config)), options)
+
+
+def with_taps(model: keras.Model, taps: Sequence[str]) -> keras.Model:
+    """The classifier with a zero head that reads `taps` (see the config), and no blocks behind the last."""
+    checkpoint, options = _take_apart(model)
+    config = tapped_config(checkpoint.config, taps)
+    merging = options.token_merging[: getattr(config, "depth", 0)]
+    new = dataclasses.replace(adapt(checkpoint, config, new_head=True), class_names=checkpoint.class_names)
+    return _rebuild(model, new, dataclasses.replace(options, token_merging=merging))
 
 
 def with_lora(model: keras.Model, rank: int = 8, alpha: float | None = None) -> keras.Model:

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import os
+from typing import Any
 
-from keras_vit_cli import data_flags, model_flags, plan, training_flags, zero_shot_flags
+from keras_vit_cli import data_flags, messages, model_flags, output, plan, training_flags, zero_shot_flags
+
+# Known by identity, so that `auto` can tell it from the same fraction typed by the user.
+_DEFAULT_VALIDATION = 0.2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_flags.add_model_arguments(parser, weights="i21k")
+    model_flags.add_model_arguments(parser, weights="i21k", several="--recipe=auto")
     zero_shot_flags.add_arguments(parser, from_data=True)
-    training_flags.add_arguments(parser, recipe="quick", validation=0.2)
+    training_flags.add_arguments(
+        parser, recipe="quick; auto finds the best classifier", validation=_DEFAULT_VALIDATION
+    )
+    parser.add_argument("--cache_dir", help="where --recipe=auto keeps features (default: the user's cache)")
     group = parser.add_argument_group("what is trained")
     data_flags.add_switch(group, "probe", "start the head from a closed-form fit; --epochs=0 stops there")
     group.add_argument("--probe_images", type=int, help="fit the probe on a sample of about this many images")
@@ -24,6 +32,10 @@ def run(args: argparse.Namespace) -> None:
     from keras_vit.config import variant_of
 
     overrides = training_flags.overrides(args)
+    if args.recipe == "auto":
+        return _auto(args, overrides)
+    if args.cache_dir or len(model_flags.model_names(args.model)) > 1:
+        raise ValueError("Several models, and a cache_dir, are for --recipe=auto; add it, or name one model.")
     name = args.recipe or ("quick" if overrides.get("probe", True) else "quick_zero_head")
     # A mistyped setting is reported now, and not after the download.
     if kv.training.get_recipe(name, **overrides).objective != "labels":
@@ -36,3 +48,36 @@ def run(args: argparse.Namespace) -> None:
     recipe = kv.training.get_recipe(name, variant_of(kv.metadata_of(model).config), **overrides)
     model = recipe.adapt(model)
     training_flags.train_and_report(args, model, train, val, recipe)
+
+
+def _auto(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    import keras_vit as kv
+
+    options.pop("image_size", None)  # The models are built at that size.
+    recipe = kv.training.get_recipe("quick", **options)
+    training_flags.begin(args)
+    held_out = {"validation": None} if args.validation is _DEFAULT_VALIDATION else {}
+    # Its split need not stay the same when a file goes bad, so there is no stored run to look at.
+    train, val = data_flags.open_for_training(vars(args) | held_out | {"run_dir": None})
+    if not args.quiet:
+        messages.say(f"Training on {train.summary()}.")
+        messages.say("Scoring by cross-validation." if val is None else f"Scoring on {val.summary()}.")
+    models = [
+        model_flags.open_model(each, **training_flags.head_arguments(train))
+        for each in model_flags.each_model(args)
+    ]
+    if options.get("epochs") or options.get("steps"):
+        largest = max(
+            (kv.metadata_of(model).config for model in models), key=lambda each: kv.models.cost(each).macs
+        )
+        recipe = training_flags.for_device(args, recipe, largest)
+        options |= {name: getattr(recipe, name) for name in ("accumulate", "precision", "tf32")}
+    names = "run_dir", "cache_dir", "seed", "class_weights", "on_error", "checkpoint_every", "tensorboard"
+    options |= {name: getattr(args, name) for name in (*names, "processes")}
+    options["teacher"] = args.teacher and kv.load_pretrained(args.teacher)
+    result = kv.training.fine_tune(models, train, val, "auto", verbose=0 if args.quiet else "auto", **options)
+    model, page = (os.path.join(args.run_dir, name) for name in ("model.keras", "report.html"))
+    if args.json:
+        output.print_json({"model": model, "report": page, **result.choice, **result.report.to_dict()})
+    else:
+        print(f"{result.report.summary()}\nSaved {output.printable(model)}\nReport: {output.printable(page)}")

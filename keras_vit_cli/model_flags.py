@@ -18,12 +18,19 @@ def image_size(text: str) -> tuple[int, int]:
 
 
 def add_model_arguments(
-    parser: argparse.ArgumentParser, weights: str = "imagenet", image_size_default: str = "the model's"
+    parser: argparse.ArgumentParser,
+    weights: str = "imagenet",
+    image_size_default: str = "the model's",
+    several: str = "",
 ) -> None:
     parser.add_argument(
         "--model",
         default="ViTB16",
-        help="a variant, a run folder, a checkpoint or a hub id (default: %(default)s)",
+        help="a variant, a run folder, a checkpoint or a hub id (default: %(default)s)"
+        + (
+            several
+            and f"; with {several}, several with commas between, such as ViTB16,DINOv2S14,ViTB16:siglip"
+        ),
     )
     parser.add_argument("--weights", help=f"for a variant: a tag, a checkpoint or none (default: {weights})")
     parser.add_argument(
@@ -98,6 +105,21 @@ def variant_named(text: str) -> str | None:
     from keras_vit.config import VARIANTS
 
     return {name.lower(): name for name in VARIANTS}.get(re.sub(r"[-+/_]", "", text).lower())
+
+
+def model_names(text: str) -> list[str]:
+    """The models that --model lists. A path may have a comma of its own."""
+    return [text] if os.path.exists(os.path.expanduser(text)) else [each.strip() for each in text.split(",")]
+
+
+def each_model(args: argparse.Namespace) -> Iterator[argparse.Namespace]:
+    """The flags, once for each of `model_names`. A variant may name its weights after a colon."""
+    for name in model_names(args.model):
+        variant, _, weights = name.partition(":")
+        own = (
+            {"model": variant, "weights": weights} if weights and variant_named(variant) else {"model": name}
+        )
+        yield argparse.Namespace(**vars(args) | own)
 
 
 def variant_chosen(args: argparse.Namespace) -> str | None:

@@ -108,6 +108,8 @@ def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, list[str]]:
     """
     if getattr(checkpoint.config, "tokens_to_token", None):
         raise ValueError("it has no place for the stem of a T2T-ViT, and nor have the other formats.")
+    if checkpoint.config.taps:
+        raise ValueError("its head reads several blocks, which only a .keras file or an export can hold.")
     content = FORMATS[format].write(checkpoint)
     with warnings.catch_warnings(action="ignore"):
         reread = FORMATS[format].read(content)

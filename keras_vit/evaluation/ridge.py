@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,8 @@ from keras_vit.checks import whole_number
 from keras_vit.data.labels import SparseLabels
 
 # The reference's values. The constant feature is large so that the penalty hardly touches the bias.
-_PENALTY = 1024.0
-_CONSTANT_FEATURE = 100.0
+PENALTY = 1024.0
+CONSTANT_FEATURE = 100.0
 _BLOCK_ROWS = 512
 
 
@@ -22,7 +22,7 @@ class Ridge:
     """A linear map whose scores are `features @ kernel + bias`.
 
     Attributes:
-        left_out: The chosen rows' scores, each from the fit to all other rows, (rows, classes).
+        left_out: The chosen rows' scores, each from the fit to all other rows or groups, (rows, classes).
     """
 
     kernel: np.ndarray
@@ -54,6 +54,9 @@ class Targets:
     def one_hot(cls, labels: np.ndarray, classes: int) -> Targets:
         return cls(SparseLabels(np.arange(len(labels) + 1), labels), classes)
 
+    def take(self, rows: np.ndarray) -> Targets:
+        return Targets(self.labels.take(rows), self.classes)
+
     def dense(self, rows: np.ndarray) -> np.ndarray:
         chosen, targets = self.labels.take(rows), np.zeros((len(rows), self.classes))
         targets[chosen.owners(), chosen.values] = 1
@@ -64,34 +67,38 @@ def fit_ridge(
     features: np.ndarray,
     targets: np.ndarray | Targets,
     weights: np.ndarray | None = None,
-    min_deviation: float = 0.0,
+    min_deviation: float | np.ndarray = 0.0,
     leave_out: np.ndarray | None = None,
+    penalty: float = PENALTY,
+    groups: np.ndarray | None = None,
 ) -> Ridge:
     """Fit features (rows, width) to one- or multi-hot targets (rows, classes), with a weight for each row.
 
     Features are standardised by a deviation of at least `min_deviation`, and that is folded into the result.
     Nothing of rows by classes is formed, but `left_out` for the rows `leave_out`, which are all by default.
+    Each is left out with all the rows that have its number in `groups`.
     """
     targets, everything = Targets.of(targets), np.arange(len(features))
     mean, deviation = mean_and_deviation(features)
-    deviation = np.maximum(deviation, min_deviation) + 1e-5
+    # Smaller features are a larger penalty that leaves the bias alone.
+    deviation = (np.maximum(deviation, min_deviation) + 1e-5) * np.sqrt(penalty / PENALTY)
     root = np.ones((len(features), 1)) if weights is None else np.sqrt(weights)[:, None]
 
     def design(rows: np.ndarray) -> np.ndarray:
-        return np.pad(
-            (features[rows] - mean) / deviation, ((0, 0), (0, 1)), constant_values=_CONSTANT_FEATURE
-        )
+        return np.pad((features[rows] - mean) / deviation, ((0, 0), (0, 1)), constant_values=CONSTANT_FEATURE)
 
     def weighted(rows: np.ndarray) -> np.ndarray:
         return design(rows) * root[rows]
 
     # What each row's target adds to the solution: one matrix by either formula. Invert the smaller.
     if len(features) >= (columns := len(mean) + 1):
-        gram = sum(x.T @ x for x in map(weighted, blocks_of_rows(everything)))
-        inverse = np.linalg.inv(gram + _PENALTY * np.eye(columns))
+        gram = np.diag(np.full(columns, PENALTY))
+        for x in map(weighted, blocks_of_rows(everything)):
+            gram += x.T @ x
+        inverse = np.linalg.inv(gram)
     else:
         x, inverse = weighted(everything), None
-        solved = np.linalg.solve(x @ x.T + _PENALTY * np.eye(len(x)), x)
+        solved = np.linalg.inv(x @ x.T + PENALTY * np.eye(len(x))) @ x
 
     def influence(rows: np.ndarray) -> np.ndarray:
         return (solved[rows] if inverse is None else weighted(rows) @ inverse) * root[rows]
@@ -104,19 +111,42 @@ def fit_ridge(
         total += shares.sum(axis=0)
     solution -= total
     kernel = (solution[:, :-1] / deviation).T
-    bias = _CONSTANT_FEATURE * solution[:, -1] - mean @ kernel
+    bias = CONSTANT_FEATURE * solution[:, -1] - mean @ kernel
+
+    def left_out(members: np.ndarray) -> np.ndarray:
+        """Of groups of one size, (groups, size, classes)."""
+        x, shares, truth = (
+            each(members.ravel()).reshape(*members.shape, -1) for each in (design, influence, targets.dense)
+        )
+        errors = x @ solution.T - (signs := 2 * truth - 1)
+        if (size := members.shape[1]) <= columns:
+            return signs + np.linalg.solve(np.eye(size) - x @ shares.mT, errors)
+        return signs + errors + x @ np.linalg.solve(np.eye(columns) - shares.mT @ x, shares.mT @ errors)
 
     rows = everything if leave_out is None else leave_out
-    x = design(rows)
-    leverage = np.einsum("rc,rc->r", x, influence(rows))[:, None]
-    return Ridge(kernel, bias, (x @ solution.T - leverage * (2 * targets.dense(rows) - 1)) / (1 - leverage))
+    scores, place = np.empty((len(rows), targets.classes)), np.full(len(features), -1)
+    place[rows] = np.arange(len(rows))
+    groups = everything if groups is None else groups
+    for members in groups_by_size(groups, np.flatnonzero(np.isin(groups, groups[rows]))):
+        wanted = place[members] >= 0
+        scores[place[members][wanted]] = left_out(members)[wanted]
+    return Ridge(kernel, bias, scores)
+
+
+def groups_by_size(groups: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """These rows in blocks of (groups, size), so that many small groups are solved in one call."""
+    _, numbers, counts = np.unique(groups[rows], return_inverse=True, return_counts=True)
+    order = np.argsort(numbers, kind="stable")
+    for size in np.unique(counts):
+        members = rows[order[counts[numbers[order]] == size]].reshape(-1, size)
+        yield from np.array_split(members, min(len(members), -(-members.size // _BLOCK_ROWS)))
 
 
 def mean_and_deviation(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of each column, in float64, without a float64 copy of all rows."""
-    mean = features.mean(axis=0, dtype=np.float64)
+    """Of each column, in float64, without a copy of all rows."""
+    mean = sum(block.sum(axis=0, dtype=np.float64) for block in blocks_of_rows(features)) / len(features)
     squares = sum(np.square(block - mean).sum(axis=0) for block in blocks_of_rows(features))
-    return mean, np.sqrt(squares / len(features))
+    return np.asarray(mean), np.sqrt(squares / len(features))
 
 
 def few_shot(

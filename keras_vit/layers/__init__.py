@@ -14,6 +14,7 @@ from keras_vit.layers.position_embedding import PositionEmbedding
 from keras_vit.layers.preprocessor import Preprocessor
 from keras_vit.layers.resnet import ResNetRoot, ResNetUnit, StandardizedConv
 from keras_vit.layers.rotary import RotaryPositions
+from keras_vit.layers.standardization import Standardization
 from keras_vit.layers.token_merging import MergingBlock
 from keras_vit.layers.tokens_to_token import TokensToToken
 from keras_vit.layers.transformer_block import TransformerBlock
@@ -42,6 +43,7 @@ __all__ = [
     "ResNetRoot",
     "ResNetUnit",
     "RotaryPositions",
+    "Standardization",
     "StandardizedConv",
     "TokenPooling",
     "TokensToToken",

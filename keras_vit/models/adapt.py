@@ -38,6 +38,8 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
     def maker(name: str, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
         if name.startswith(_HEADS) and new_head:
             return lambda: np.full(shape, config.head_bias if name.endswith("bias") else 0, "float32")
+        if name.startswith("standardization/") and config.taps != old.taps:
+            return lambda: np.full(shape, name.endswith("scale"), "float32")
         if name.startswith("pre_logits/") and name not in before:
             return lambda: lecun().array(shape) if name.endswith("kernel") else np.zeros(shape, "float32")
         if name.startswith("position_embedding/") and name in before:
@@ -70,7 +72,7 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
 
 def backbone_config(config: Config) -> Config:
     """`config` without the layers that only a classifier has."""
-    changes: dict[str, Any] = {"classes": 0, "multi_label": False}
+    changes: dict[str, Any] = {"classes": 0, "multi_label": False, "taps": ()}
     if isinstance(config, ViTConfig):
         changes |= {"pre_logits": False, "projection_width": None, "normalize_features": False}
         if config.pooling == "token_avg":

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from keras_vit.config import Config, ResNetConfig, ViTConfig
 from keras_vit.layers.base import Shapes
 from keras_vit.metadata import Metadata
-from keras_vit.models import bit, vit
+from keras_vit.models import bit, taps, vit
 from keras_vit.tensors import Tensor
 
 
@@ -36,4 +37,12 @@ _FAMILIES = {
 
 
 def family_of(config: Config) -> Family:
-    return _FAMILIES[config.family]
+    family = _FAMILIES[config.family]
+    if not config.taps:
+        return family
+    return Family(
+        family.name,
+        partial(taps.graph, family.graph),
+        partial(taps.shapes, family.shapes),
+        partial(taps.macs, family.shapes, family.macs),
+    )

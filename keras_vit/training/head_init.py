@@ -12,7 +12,7 @@ import numpy as np
 from keras_vit import layers
 from keras_vit.checks import whole_number
 from keras_vit.data import Dataset
-from keras_vit.evaluation.ridge import Targets, blocks_of_rows, fit_ridge, mean_and_deviation
+from keras_vit.evaluation.ridge import PENALTY, Targets, blocks_of_rows, fit_ridge, mean_and_deviation
 from keras_vit.inference import iter_outputs, probabilities
 from keras_vit.models import describe, has_own_head, head_input_model
 from keras_vit.models.graph.lookup import activation_name, is_activation_step, last_model, last_step, steps_of
@@ -82,12 +82,8 @@ def start_from_probe(
     )
     if len(data) > (1.5 * limit if images is None else limit):
         with warnings.catch_warnings(action="ignore"):  # about a validation set, which this is not
-            data = data.split(limit / len(data))[1]
-    if has_own_head(model):
-        body = head_input_model(model)
-    else:
-        head = next(each for each in model.layers if heads[0] in (each, getattr(each, "dense", None)))
-        body = keras.Model(model.inputs[0], head.input)
+            data = data.with_groups(None).split(limit / len(data))[1]
+    body = before_head(model)
     features = np.empty((len(data), heads[0].kernel.shape[0]), "float32")
     read: list[int] = []
     how = batch_size, "skip", verbose and "Probe", feeding.predict
@@ -98,17 +94,32 @@ def start_from_probe(
         elif len(read) == index:  # The loop counts any further ones.
             warnings.warn(f"The probe goes on without an image. {output.error}", stacklevel=2)
     data = data.subset(read)
-    if data.multi_label:
-        targets = Targets.of_blocks(map(data.targets, blocks_of_rows(np.arange(len(data)))))
-    else:
-        targets = Targets.one_hot(data.labels, described.classes)
     kernel, bias = calibrated_head(
         features[: len(read)],
-        targets,
+        targets_of(data),
         None if class_weights is None else data.sample_weights(class_weights),
         multi_label=bool(data.multi_label or described.multi_label),
     )
-    for head in heads:
+    set_head(model, kernel, bias)
+
+
+def before_head(model: keras.Model) -> keras.Model:
+    """A view of the model that gives the input of its `head_layers`."""
+    if has_own_head(model):
+        return head_input_model(model)
+    dense = head_layers(model)[0]
+    head = next(each for each in model.layers if dense in (each, getattr(each, "dense", None)))
+    return keras.Model(model.inputs[0], head.input)
+
+
+def targets_of(data: Dataset) -> Targets:
+    if data.multi_label:
+        return Targets.of_blocks(map(data.targets, blocks_of_rows(np.arange(len(data)))))
+    return Targets.one_hot(data.labels, len(data.class_names))
+
+
+def set_head(model: keras.Model, kernel: np.ndarray, bias: np.ndarray) -> None:
+    for head in head_layers(model):
         head.kernel.assign(kernel.astype("float32"))
         head.bias.assign(bias.astype("float32"))
 
@@ -118,11 +129,15 @@ def calibrated_head(
     targets: np.ndarray | Targets,
     weights: np.ndarray | None = None,
     multi_label: bool = False,
+    penalty: float = PENALTY,
+    groups: np.ndarray | None = None,
+    min_deviation: Any = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The kernel (width, classes) and bias (classes,) of a ridge regression whose scores serve as logits.
 
     Ridge scores lie between -1 and 1, which as logits are far too timid; training would spend its first steps
     on that. One scale, and a shift for each class, minimise the cross-entropy of the leave-one-out scores.
+    With `groups`, a number for each image, whole groups are left out.
     """
     if not all(np.isfinite(block).all() for block in blocks_of_rows(features)):
         raise ValueError("The model's features hold NaN or infinity; check its weights and the images.")
@@ -136,17 +151,17 @@ def calibrated_head(
         rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))[
             : max(_MAX_SCORES // 4 // classes, 256)
         ]
-    # A nearly constant feature would get a huge weight, and throw the logits as soon as training moved it.
-    ridge = fit_ridge(features, targets, weights, 0.1 * float(mean_and_deviation(features)[1].mean()), rows)
+    if min_deviation is None:
+        min_deviation = least_deviation(mean_and_deviation(features)[1])
+    groups = distinct_groups(groups, weights)
+    ridge = fit_ridge(features, targets, weights, min_deviation, rows, penalty, groups)
 
     # Only what the features add to a class's base rate is scaled.
     positive = np.bincount(labels.values, weights[labels.owners()], classes)
+    evidence = ridge.left_out - base_left_out(targets, weights, groups, rows)
     base, truth, weights = 2 * positive / count - 1, targets.dense(rows), weights[rows]
-    evidence = ridge.left_out - (count * base - weights[:, None] * (2 * truth - 1)) / (
-        count - weights[:, None]
-    )
-    # Leaving out the only image of a class leaves no class.
-    alone = truth[:, np.bincount(labels.values, minlength=classes) == 1].any(axis=1)
+    # Leaving out the only group of a class leaves no class.
+    alone = truth[:, np.bincount(labels.merged(groups).values, minlength=classes) == 1].any(axis=1)
     evidence[alone] = ridge.scores(features[rows[alone]]) - base
 
     def smoothed(share: np.ndarray) -> np.ndarray:
@@ -181,6 +196,28 @@ def calibrated_head(
     largest = _MAX_SCALE if classes <= 1000 else 10.0 * classes
     scale = np.exp(_root(slope, np.log(_MIN_SCALE), np.log(largest), halvings=12))
     return scale * ridge.kernel, scale * (ridge.bias - base) + shifts(scale * evidence)
+
+
+def least_deviation(deviations: np.ndarray) -> float:
+    """A nearly constant feature would get a huge weight, and throw the logits once training moved it."""
+    return 0.1 * float(deviations.mean())
+
+
+def distinct_groups(groups: np.ndarray | None, weights: np.ndarray) -> np.ndarray:
+    """The groups numbered from 0. Each image is its own, unless at least two groups have a weight."""
+    if groups is None or len(np.unique(groups[weights > 0])) < 2:
+        return np.arange(len(weights))
+    return np.unique(groups, return_inverse=True)[1]
+
+
+def base_left_out(targets: Targets, weights: np.ndarray, groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For each of `rows`, the mean target of +1 and -1 outside its group, (rows, classes)."""
+    owners, values = targets.labels.owners(), targets.labels.values
+    wanted, places = np.unique(groups[rows], return_inverse=True)
+    inside, among = np.zeros((len(wanted), targets.classes)), np.isin(groups[owners], wanted)
+    np.add.at(inside, (np.searchsorted(wanted, groups[owners[among]]), values[among]), weights[owners[among]])
+    outside = np.bincount(values, weights[owners], targets.classes) - inside[places]
+    return 2 * outside / (weights.sum() - np.bincount(groups, weights)[groups[rows], None]) - 1
 
 
 def _root(rising: Callable[[np.ndarray], np.ndarray], low: Any, high: Any, halvings: int) -> np.ndarray:

@@ -22,6 +22,7 @@ from keras_vit.models import ModelDescription, blocks_of, cost, describe, metada
 from keras_vit.models.graph.logits import logits_of
 from keras_vit.models.graph.lookup import policy_of
 from keras_vit.training import head_init, inputs
+from keras_vit.training.auto import procedure
 from keras_vit.training.distributed import cluster, collectives, precision
 from keras_vit.training.objectives.distillation import Distiller
 from keras_vit.training.objectives.losses import ClassMean, accuracy_metric
@@ -44,7 +45,7 @@ _DISTILLING = ("distillation", "distillation_weight", "temperature")
 
 
 def fine_tune(
-    model: keras.Model,
+    model: keras.Model | Sequence[keras.Model],
     train: data.Dataset | Iterable[Any],
     val: data.Dataset | Iterable[Any] | None = None,
     recipe: str | Recipe | None = None,
@@ -53,14 +54,34 @@ def fine_tune(
     """Train a pretrained model, in place, on a new task. The default suits a few hundred images on a laptop.
 
     An untrained head starts from the closed-form probe, and `epochs=0` stops there. `probe=False` keeps the
-    paper's zero head, at the higher rate that it needs. `options` are those of `train`: `run_dir`,
-    `class_weights`, and any recipe setting such as `epochs`, `learning_rate`, `crop` or `flip`.
+    paper's zero head, at the higher rate that it needs.
+
+    `recipe="auto"` chooses the layers that the head reads by cross-validation, scores the choice on other
+    images, and writes a report. Its classifier may need other layers than `model`, and is the result's
+    `.model`. With `epochs` it also tries fine-tuning, and keeps that if it is better.
+
+    Args:
+        model: A classifier for the data's classes. For `"auto"`, any of our models, or a list to choose from.
+        train, val: As for `train`. `"auto"` needs no `val`, and uses one only for the score.
+        recipe: A `Recipe`, the name of one, or `"auto"`. By default `"quick"`.
+        **options: Those of `train`: `run_dir`, `class_weights`, and any recipe setting such as `epochs`,
+            `learning_rate`, `crop` or `flip`. `"auto"` also takes a `cache_dir` for the features.
+
+    Returns:
+        The History. That of `"auto"` has the classifier as `model`, its `Report` as `report`, and what was
+        chosen as `choice`.
 
     Example:
-        train, val = kv.data.from_folder("parts/", validation=0.2)
-        model = kv.ViTB16(weights="i21k", classes=train.class_names)
-        fine_tune(model, train, val, epochs=5, run_dir="run").history["val_accuracy"]
+
+    ```python
+    train, val = kv.data.from_folder("parts/", validation=0.2)
+    model = kv.ViTB16(weights="i21k", classes=train.class_names)
+    fine_tune(model, train, val, epochs=5, run_dir="run").history["val_accuracy"]
+    best = fine_tune(model, kv.data.from_folder("parts/"), recipe="auto", run_dir="auto").model
+    ```
     """
+    if isinstance(recipe, str) and recipe == "auto":
+        return procedure.run(model, train, val, _train, **options)
     if recipe is None:
         # Without labels there is no probe, and a zero head needs its higher rate.
         probing = (

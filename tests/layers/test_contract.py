@@ -43,6 +43,7 @@ CASES = {
     layers.MergingBlock: (_BLOCK | dict(merge=1), [TOKENS], (4, 32)),
     layers.TokenPooling: (dict(mode="max", index=1), [TOKENS], FEATURES),
     layers.AttentionPooling: (dict(width=32, heads=4, mlp_width=64), [TOKENS], FEATURES),
+    layers.Standardization: ({}, [FEATURES], FEATURES),
     layers.PreLogits: (dict(width=16), [FEATURES], (16,)),
     layers.ClassifierHead: (dict(classes=3, initial_bias=-2.0), [FEATURES], (3,)),
     layers.DistillationHead: (dict(classes=3), [FEATURES], (3,)),
@@ -104,6 +105,9 @@ OPTIONS = [
     (TINY_VIT, dict(tokens_to_token="performer", token_width=6, positions="sincos1d", depth=1)),
     (TINY_VIT, dict(tokens_to_token="transformer", patch_size=16, image_size=(32, 16), channels=2, depth=1)),
     (TINY_BIT, dict(units=(1, 2), width_factor=0.25, root_width=8, groups=4, max_pooling=True)),
+    (TINY_VIT, dict(taps=("block_0/token", "block_0/max", "pre_logits"), projection_width=8)),
+    (TINY_VIT, dict(taps=("block_0/avg", "block_1/max"), distillation_token=True, final_norm=False)),
+    (TINY_BIT, dict(taps=("stage_0_unit_1/avg", "stage_1_unit_0/max"))),
     (TINY_BIT, dict(preactivation=False, image_size=(40, 48))),
 ]
 

@@ -1,0 +1,132 @@
+"""The recipe `auto` on small real tasks: accuracy, the honesty of its score, wrong labels, time and scale.
+
+    python -m benchmarks.auto accuracy labels --data=FOLDER [--models=ViTB16,DINOv2S14,ViTB16:siglip]
+    python -m benchmarks.auto time scale --data=FOLDER
+
+FOLDER holds cifar10.npz, and tasks/NAME with train/ and test/. Test images are only ever scored.
+"""
+
+import argparse
+import os
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import keras_vit as kv
+
+TASKS = ("clothing", "cifar10", "solar", "blood", "tiles")
+
+
+def task(folder, name):
+    if name != "cifar10":
+        return tuple(kv.data.from_folder(folder / "tasks" / name / split) for split in ("train", "test"))
+    arrays = np.load(folder / "cifar10.npz")
+    return tuple(
+        kv.data.from_arrays(arrays[f"x_{split}"][:count], arrays[f"y_{split}"][:count])
+        for split, count in (("train", 100), ("test", 200))
+    )
+
+
+def backbones(args, classes):
+    names = (name.partition(":") for name in args.models.split(","))
+    default = {"ViTB16": "i21k", "DINOv2S14": "facebook/dinov2-small"}
+    return [getattr(kv, name)(weights=tag or default[name], classes=classes) for name, _, tag in names]
+
+
+def auto(args, models, train, val=None, **options):
+    options = {"cache_dir": args.cache_dir, "verbose": 0} | options
+    return kv.training.fine_tune(models, train, val, "auto", **options)
+
+
+def score(report):
+    return f"{100 * report.accuracy:.1f} ({100 * report.interval[0]:.1f} to {100 * report.interval[1]:.1f})"
+
+
+def accuracy(args):
+    found = {}
+    for name in args.tasks:
+        train, test = task(args.data, name)
+        models, readings = backbones(args, train.class_names), {name: train}
+        if name == "tiles":
+            readings["tiles, by tile"] = kv.data.from_csv(
+                args.data / "tasks/tiles/train.csv", label_columns=["label"], group_column="tile"
+            )
+        for title, data in readings.items():
+            reported, tested = auto(args, models, data).report, auto(args, models, data, test)
+            found[title], choice = tested.report.accuracy, tested.choice
+            blocks = " ".join(dict.fromkeys(tap.partition("/")[0] for tap in choice["taps"]))
+            print(
+                f"{title}: reported {score(reported)}, test {score(tested.report)}; "
+                f"{choice['backbone']}, {blocks}, penalty {choice['penalty']}",
+                flush=True,
+            )
+    print(f"Mean test accuracy: {100 * np.mean([found[name] for name in args.tasks]):.1f}")
+
+
+def labels(args):
+    for name in ("clothing", "cifar10"):
+        train, shares = task(args.data, name)[0], []
+        models, classes = backbones(args, train.class_names), len(train.class_names)
+        for seed in range(5):
+            random, given = np.random.default_rng(seed), train.labels
+            swapped = random.choice(len(train), len(train) // 10, replace=False)
+            given[swapped] = (given[swapped] + random.integers(1, classes, len(swapped))) % classes
+            images = [train.raw(index) for index in range(len(train))]
+            report = auto(
+                args, models, kv.data.from_arrays(images, given, class_names=train.class_names)
+            ).report
+            shares.append(float(np.isin(swapped, report.suspects[: 2 * len(swapped)]).mean()))
+        print(f"{name}: {np.mean(shares):.0%} of the swapped labels among twice as many suspects, {shares}")
+
+
+def seconds(function, *arguments, **options):
+    start = time.perf_counter()
+    function(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def timing(args):
+    train = task(args.data, args.tasks[-1])[0]
+    model = backbones(args, train.class_names)[0]
+    one_pass = seconds(kv.predict, model, train, batch_size=16)
+    with tempfile.TemporaryDirectory() as folder:
+        where = {"run_dir": f"{folder}/run", "cache_dir": f"{folder}/cache"}
+        first, second = (seconds(auto, args, model, train, **where) for _ in range(2))
+    print(
+        f"{len(train)} images: a pass {one_pass:.1f} s, auto {first:.1f} s ({first / one_pass:.2f} passes), "
+        f"again {second:.1f} s ({second / first:.2f} of the first)"
+    )
+
+
+def scale(args):
+    arrays = np.load(args.data / "cifar10.npz")
+    # Turned, the 20,000 images are new to the cache and no near-duplicates.
+    images = np.concatenate([np.rot90(arrays["x_train"], turns, (1, 2)) for turns in range(3)])
+    classes = np.tile(arrays["y_train"], 3)
+    config = kv.ViTConfig(image_size=32, patch_size=8, width=32, depth=4, heads=2, mlp_width=64, classes=10)
+    for count in (5000, 50_000):
+        model, data = kv.VisionTransformer(config), kv.data.from_arrays(images[:count], classes[:count])
+        with tempfile.TemporaryDirectory() as folder:
+            taken = seconds(auto, args, model, data, run_dir=f"{folder}/run", cache_dir=f"{folder}/cache")
+            page = os.path.getsize(f"{folder}/run/report.html")
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        print(
+            f"{count:,} images: {taken:.1f} s, a page of {page / 1e6:.2f} MB, a peak of {peak:.2f} GiB",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parts = {"accuracy": accuracy, "labels": labels, "time": timing, "scale": scale}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--models", default="ViTB16")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, help="time takes the last")
+    parser.add_argument("--cache_dir")
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        parts[part](arguments)
