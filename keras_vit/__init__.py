@@ -47,6 +47,15 @@ from keras_vit.applications import (
     DINOv3L16,
     DINOv3S16,
     DINOv3S16Plus,
+    EfficientNetB0,
+    EfficientNetB1,
+    EfficientNetB2,
+    EfficientNetB3,
+    EfficientNetB4,
+    EfficientNetB5,
+    EfficientNetB6,
+    EfficientNetB7,
+    EfficientNetL2,
     R26ViTB32,
     R26ViTS32,
     R50ViTB16,
@@ -75,12 +84,12 @@ from keras_vit.applications import (
     preprocess_input,
 )
 from keras_vit.checkpoints import list_pretrained
-from keras_vit.config import Preprocessing, ResNetConfig, ViTConfig, hybrid_stem
+from keras_vit.config import EfficientNetConfig, Preprocessing, ResNetConfig, ViTConfig, hybrid_stem
 from keras_vit.data import load_image
 from keras_vit.export import export_model
 from keras_vit.inference import classify, embed, predict, prepare
 from keras_vit.labels import decode_predictions
-from keras_vit.models import BiT, VisionTransformer, metadata_of
+from keras_vit.models import BiT, EfficientNet, VisionTransformer, metadata_of
 from keras_vit.runtimes import load_exported
 from keras_vit.surgery import (
     merge_lora,
@@ -122,6 +131,17 @@ __all__ = [
     "DeiT3H14",
     "DeiT3L16",
     "DeiT3S16",
+    "EfficientNet",
+    "EfficientNetB0",
+    "EfficientNetB1",
+    "EfficientNetB2",
+    "EfficientNetB3",
+    "EfficientNetB4",
+    "EfficientNetB5",
+    "EfficientNetB6",
+    "EfficientNetB7",
+    "EfficientNetConfig",
+    "EfficientNetL2",
     "Preprocessing",
     "R26ViTB32",
     "R26ViTS32",

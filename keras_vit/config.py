@@ -186,6 +186,85 @@ class ResNetConfig(_ClassifierConfig):
         return 4 * 2 ** max(len(self.units) - 1, 0)
 
 
+def rounded_width(width: float) -> int:
+    """How timm and transformers round a scaled width: to a multiple of 8, losing at most a tenth."""
+    rounded = max(8, int(min(width, 2**48) + 4) // 8 * 8)
+    return rounded + 8 * (rounded < 0.9 * width)
+
+
+# EfficientNet-B0's stages: blocks, width, kernel size, stride and expansion.
+_B0 = (
+    *((1, 16, 3, 1, 1), (2, 24, 3, 2, 6), (2, 40, 5, 2, 6), (3, 80, 3, 2, 6)),
+    *((3, 112, 5, 1, 6), (4, 192, 5, 2, 6), (1, 320, 3, 1, 6)),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EfficientNetConfig(_ClassifierConfig):
+    """An EfficientNet. The default is B0 with the numerics of Google's code.
+
+    Attributes:
+        width_factor, depth_factor: On B0's channels, and on the blocks in each of its stages.
+        stages: Keep only the first so many of the seven.
+        max_pooling: The head sees each channel's maximum in place of its mean.
+        even_padding: Pad all sides alike, as timm's own weights need, in place of TensorFlow's SAME.
+        norm_momentum: The share of batch norm's stored statistics that outlasts a training batch.
+        frozen_statistics: Train with the stored statistics, and leave them as they are.
+
+    Example:
+        EfficientNetConfig(width_factor=0.5, stages=5, image_size=64, classes=10)
+    """
+
+    family: ClassVar[str] = "efficientnet"
+
+    width_factor: float = tagged(1.0, "structure")
+    depth_factor: float = tagged(1.0, "structure")
+    stages: int = tagged(len(_B0), "structure")
+    max_pooling: bool = tagged(False, "option")
+    even_padding: bool = tagged(False, "numerics")
+    norm_epsilon: float = tagged(1e-3, "numerics")
+    norm_momentum: float = tagged(0.9, "training")
+    frozen_statistics: bool = tagged(False, "training")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._make_whole("stages")
+        check_choice("stages", self.stages, tuple(range(1, len(_B0) + 1)))
+        check_rate("norm_momentum", self.norm_momentum)
+        for name in ("width_factor", "depth_factor", "norm_epsilon"):
+            check_positive(name, getattr(self, name))
+
+    @property
+    def layout(self) -> list[tuple[int, ...]]:
+        """Each stage's blocks, width, kernel size, stride and expansion."""
+        return [
+            (math.ceil(count * self.depth_factor), rounded_width(width * self.width_factor), *rest)
+            for count, width, *rest in _B0[: self.stages]
+        ]
+
+    @property
+    def depth(self) -> int:
+        return sum(stage[0] for stage in self.layout)
+
+    @property
+    def stem_width(self) -> int:
+        return rounded_width(32 * self.width_factor)
+
+    @property
+    def width(self) -> int:
+        """Channels of the last feature map."""
+        return rounded_width(1280 * self.width_factor)
+
+    @property
+    def feature_width(self) -> int:
+        return self.width
+
+    @property
+    def stride(self) -> int:
+        """Image pixels per cell of the last feature map."""
+        return 2 * math.prod(stage[3] for stage in self.layout)
+
+
 @dataclass(frozen=True)
 class TokenLayout:
     """The order of a ViT's tokens: the class token, the distillation token, registers, patches row by row.
@@ -397,7 +476,7 @@ class ViTConfig(_ClassifierConfig):
         return self.image_size[0] // self.stride, self.image_size[1] // self.stride
 
 
-Config = ViTConfig | ResNetConfig
+Config = ViTConfig | ResNetConfig | EfficientNetConfig
 CONFIGS: dict[str, type[Config]] = {kind.family: kind for kind in get_args(Config)}
 
 
@@ -439,6 +518,10 @@ def _t2t(width: int, depth: int, mlp_ratio: int) -> ViTConfig:
     return _later(
         "S", 16, tokens_to_token="performer", positions="sincos1d", qkv_bias=False, norm_epsilon=1e-5, **sizes
     )
+
+
+def _efficientnet(width: float, depth: float, size: int) -> EfficientNetConfig:
+    return EfficientNetConfig(width_factor=width, depth_factor=depth, image_size=(size, size))
 
 
 _DEIT3: dict[str, Any] = dict(layer_scale=1e-6, position_resize="bicubic_antialias")
@@ -495,6 +578,15 @@ VARIANTS: dict[str, Config] = {
     "T2TViT14": _t2t(384, 14, 3),
     "T2TViT19": _t2t(448, 19, 3),
     "T2TViT24": _t2t(512, 24, 3),
+    "EfficientNetB0": _efficientnet(1.0, 1.0, 224),
+    "EfficientNetB1": _efficientnet(1.0, 1.1, 240),
+    "EfficientNetB2": _efficientnet(1.1, 1.2, 260),
+    "EfficientNetB3": _efficientnet(1.2, 1.4, 300),
+    "EfficientNetB4": _efficientnet(1.4, 1.8, 380),
+    "EfficientNetB5": _efficientnet(1.6, 2.2, 456),
+    "EfficientNetB6": _efficientnet(1.8, 2.6, 528),
+    "EfficientNetB7": _efficientnet(2.0, 3.1, 600),
+    "EfficientNetL2": _efficientnet(4.3, 5.3, 800),
 }
 
 

@@ -114,8 +114,9 @@ def with_taps(model: keras.Model, taps: Sequence[str]) -> keras.Model:
 def with_lora(model: keras.Model, rank: int = 8, alpha: float | None = None) -> keras.Model:
     """The model frozen, but for its head and new low-rank adapters scaled by `alpha / rank` (default 1).
 
-    The adapters sit on each query and value projection, or on each convolution of a BiT unit's branch.
-    They start at zero, so the outputs are unchanged. `merge_lora` folds them back in.
+    The adapters sit on each query and value projection, on each convolution of a BiT unit's branch, or on
+    the 1x1 convolutions of an EfficientNet's blocks. They start at zero, so the outputs are unchanged.
+    `merge_lora` folds them back in.
 
     Example:
         with_lora(keras_vit.ViTB16(weights="i21k", classes=10), rank=8)
@@ -160,7 +161,7 @@ def with_token_merging(
     """
     checkpoint, options = _take_apart(model)
     if not isinstance(checkpoint.config, ViTConfig):
-        raise ValueError("A ResNet has no tokens to merge; pass a ViT or a hybrid.")
+        raise ValueError("A ResNet or EfficientNet has no tokens to merge; pass a ViT or a hybrid.")
     depth = checkpoint.config.depth
     if not isinstance(r, Sequence | np.ndarray):
         r = whole_number("r", r, minimum=0)

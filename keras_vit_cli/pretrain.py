@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
-    from keras_vit.config import VARIANTS, ViTConfig, variant_of
+    from keras_vit.config import VARIANTS, variant_of
+    from keras_vit.models.constructors import construct
 
     name, overrides = args.recipe or "imagenet", training_flags.overrides(args)
     variant = model_flags.variant_chosen(args)
@@ -34,8 +35,7 @@ def run(args: argparse.Namespace) -> None:
     if variant and (args.weights or "none").lower() == "none":
         # Built in its final form, because weights cannot follow every change of architecture.
         config = recipe.configure(VARIANTS[variant])
-        build: Any = kv.VisionTransformer if isinstance(config, ViTConfig) else kv.BiT
-        model = build(config, pixel_max=args.pixel_max, **arguments)
+        model = construct(kv.models.Checkpoint(config, {}), pixel_max=args.pixel_max, **arguments)
     else:
         model = model_flags.open_model(args, **arguments)
         recipe = kv.training.get_recipe(name, variant_of(kv.metadata_of(model).config), **overrides)

@@ -5,9 +5,9 @@ import dataclasses
 import keras
 import numpy as np
 
-from keras_vit.config import ResNetConfig, ViTConfig, hybrid_stem
+from keras_vit.config import EfficientNetConfig, ResNetConfig, ViTConfig, hybrid_stem
 from keras_vit.layers.initializers import blank_weights
-from keras_vit.models import BiT, VisionTransformer
+from keras_vit.models import BiT, EfficientNet, VisionTransformer
 
 _ENCODER = dict(width=32, depth=2, heads=4, mlp_width=64, classes=5)
 TINY_VIT = ViTConfig(image_size=16, patch_size=4, **_ENCODER)
@@ -15,6 +15,7 @@ TINY_HYBRID = ViTConfig(
     image_size=32, patch_size=1, stem=hybrid_stem((1, 1), width_factor=0.125, groups=2), **_ENCODER
 )
 TINY_BIT = ResNetConfig(image_size=32, units=(2, 1), width_factor=0.125, groups=2, classes=5)
+TINY_EFFICIENTNET = EfficientNetConfig(image_size=16, width_factor=0.1, stages=2, classes=5)
 FAMILIES = {"vit": TINY_VIT, "hybrid": TINY_HYBRID, "bit": TINY_BIT}
 # Every option of the later families. DeiT III is DINOv2's layer scale alone, and MAE is the plain ViT.
 LATER = {
@@ -47,14 +48,16 @@ def randomize(model, seed=0):
     for variable in model.weights:
         shape = tuple(variable.shape)
         scale = np.prod(shape[:-1]) ** -0.5 if variable.name == "kernel" else 0.2
-        variable.assign((rng.normal(size=shape) * scale + (variable.name == "gamma")).astype("float32"))
+        values = rng.normal(size=shape) * scale + (variable.name == "gamma")
+        variable.assign((np.exp(values) if variable.name == "moving_variance" else values).astype("float32"))
     return model
 
 
 def randomized(config, seed=0, **options):
     """The model of `config` with random weights. It skips the slow draws that they would overwrite."""
     with blank_weights():
-        model = (VisionTransformer if isinstance(config, ViTConfig) else BiT)(config, **options)
+        build = {"vit": VisionTransformer, "resnet": BiT, "efficientnet": EfficientNet}[config.family]
+        model = build(config, **options)
     return randomize(model, seed)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from keras_vit.config import Config, ViTConfig
+from keras_vit.config import Config, ResNetConfig, ViTConfig
 
 MIB = 2**20
 
@@ -49,10 +49,11 @@ def check_config(config: Config) -> None:
     at_most("pixels on a side", max(config.image_size), IMAGE_SIDE)
     at_most("input channels", config.channels, CHANNELS)
     resnet = config.stem if isinstance(config, ViTConfig) else config
-    if resnet is not None:
+    if isinstance(resnet, ResNetConfig):
         at_most("ResNet stages", len(resnet.units), STAGES)
         at_most("ResNet units", sum(resnet.units), BLOCKS)
-    if isinstance(config, ViTConfig):
+    if not isinstance(config, ResNetConfig):
         at_most("layers", config.depth, BLOCKS)
+    if isinstance(config, ViTConfig):
         at_most("patches", config.grid[0] * config.grid[1], TOKENS)
     at_most("features", config.width, WIDTH)

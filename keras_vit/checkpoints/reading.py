@@ -55,8 +55,9 @@ def _interpret(content: Content, request: Request) -> Checkpoint:
     module = _NAMINGS[naming] if naming else format_of(content.config)
     if module is None:
         raise ValueError(
-            f"its tensors ({some(list(content.tensors)) or 'none'}) are not those of a ViT, DeiT, hybrid or "
-            "BiT as Google, timm, transformers or torchvision name them. It is another architecture."
+            f"its tensors ({some(list(content.tensors)) or 'none'}) are not those of a ViT, DeiT, hybrid, "
+            "BiT or EfficientNet as Google, timm, transformers or torchvision name them. It is another "
+            "architecture."
         )
     if module is not format_of(content.config):  # A training script's own config.json, or another model's.
         content = dataclasses.replace(content, config=None, preprocessor=None)

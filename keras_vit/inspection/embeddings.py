@@ -40,7 +40,7 @@ def filter_components(model: keras.Model, count: int = 28, *, vit: str | None = 
     """
     count = whole_number("count", count)
     source = model if vit is None else vit_in(model, vit)
-    kinds = (layers.PatchEmbedding, layers.ResNetRoot, keras.layers.Conv2D)
+    kinds = (layers.PatchEmbedding, layers.ResNetRoot, layers.ConvNorm, keras.layers.Conv2D)
     if (layer := next(find_layers(source, kinds), None)) is None:
         raise ValueError(
             f"The model {model.name!r} has no patch embedding or convolution to read filters from."

@@ -2,6 +2,7 @@
 
 from keras_vit.layers.attention import Attention
 from keras_vit.layers.class_token import ClassToken, DistillationToken, RegisterTokens
+from keras_vit.layers.efficientnet import ConvNorm, MBConv
 from keras_vit.layers.heads import ClassifierHead, DistillationHead, Predictions, PreLogits, Projection
 from keras_vit.layers.layer_scale import LayerScale
 from keras_vit.layers.lora import LowRank
@@ -24,10 +25,12 @@ __all__ = [
     "AttentionPooling",
     "ClassToken",
     "ClassifierHead",
+    "ConvNorm",
     "DistillationHead",
     "DistillationToken",
     "LayerScale",
     "LowRank",
+    "MBConv",
     "MergingBlock",
     "Mlp",
     "PatchDropout",

@@ -1,4 +1,4 @@
-"""What transformer blocks and ResNet units share: dropout, stochastic depth and rematerialisation."""
+"""What the blocks of every family share: dropout, stochastic depth and rematerialisation."""
 
 from __future__ import annotations
 

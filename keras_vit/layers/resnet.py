@@ -33,7 +33,7 @@ def _max_pool(x: Any) -> Any:
     return ops.maximum(ops.maximum(x[:, :, :-2:2], x[:, :, 1:-1:2]), x[:, :, 2::2])
 
 
-def _strided_shape(shape: Any, stride: int, channels: int) -> Any:
+def strided_shape(shape: Any, stride: int, channels: int) -> Any:
     return shape[0], *(None if side is None else math.ceil(side / stride) for side in shape[1:3]), channels
 
 
@@ -95,7 +95,7 @@ class StandardizedConv(Composite):
         )
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        return _strided_shape(input_shape, self.stride, self.filters)
+        return strided_shape(input_shape, self.stride, self.filters)
 
 
 class _ResNetParts(Composite):
@@ -174,7 +174,7 @@ class ResNetRoot(_ResNetParts):
         return _max_pool(x)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        return _strided_shape(input_shape, 4, self.width)
+        return strided_shape(input_shape, 4, self.width)
 
 
 def unit_shapes(given: int, width: int, project: bool, preactivation: bool) -> Shapes:
@@ -264,4 +264,4 @@ class ResNetUnit(_ResNetParts, ResidualBlock):
         return ops.relu(shortcut + drop(self.norm3(self.conv3(y))))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        return _strided_shape(input_shape, self.stride, 4 * self.width)
+        return strided_shape(input_shape, self.stride, 4 * self.width)

@@ -1,7 +1,7 @@
 """Configs to Functional models, and what can be known about either. Nothing here reads or writes a file."""
 
 from keras_vit.models.build import assemble
-from keras_vit.models.constructors import BiT, VisionTransformer
+from keras_vit.models.constructors import BiT, EfficientNet, VisionTransformer
 from keras_vit.models.costs import Cost, cost
 from keras_vit.models.graph.description import ModelDescription, describe
 from keras_vit.models.graph.logits import logits_model
@@ -20,6 +20,7 @@ __all__ = [
     "BiT",
     "Checkpoint",
     "Cost",
+    "EfficientNet",
     "ModelDescription",
     "VisionTransformer",
     "assemble",

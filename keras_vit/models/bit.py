@@ -12,7 +12,6 @@ from keras_vit import layers
 from keras_vit.config import Config, ResNetConfig
 from keras_vit.layers import resnet
 from keras_vit.layers.base import Shapes, dense_shapes, nested, norm_shapes
-from keras_vit.layers.seeds import seeded_dropout
 from keras_vit.metadata import Metadata
 from keras_vit.models import heads
 
@@ -78,14 +77,7 @@ def graph(x: Any, config: ResNetConfig, metadata: Metadata, dtype: Any) -> Any:
             config.groups, epsilon=config.norm_epsilon, dtype=dtype, name="final_norm"
         )(x)
         x = keras.layers.ReLU(dtype=dtype, name="final_relu")(x)
-    pooling = ("max" if config.max_pooling else "avg") if options.include_top else options.pooling
-    if pooling is None:
-        return x
-    pool = keras.layers.GlobalAveragePooling2D if pooling == "avg" else keras.layers.GlobalMaxPooling2D
-    x = pool(data_format="channels_last", dtype=dtype, name="pooling")(x)
-    if config.dropout_rate and config.classes:
-        x = seeded_dropout(config.dropout_rate, dtype=dtype, name="head_dropout")(x)
-    return heads.classify(x, metadata)
+    return heads.pool_map(x, config, metadata, dtype)
 
 
 def trunk_shapes(config: ResNetConfig, channels: int) -> Shapes:

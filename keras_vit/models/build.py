@@ -120,7 +120,8 @@ def _check_pooling(metadata: Metadata) -> None:
             raise ValueError('pooling="token" needs a class token, and this model has none; use "avg".')
     elif pooling in ("token", "tokens"):
         raise ValueError(
-            f'pooling={pooling!r} needs tokens, and a ResNet has none; use None, "avg" or "max".'
+            f"pooling={pooling!r} needs tokens, and a ResNet or EfficientNet has none; "
+            'use None, "avg" or "max".'
         )
 
 

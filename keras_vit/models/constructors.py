@@ -11,7 +11,7 @@ from typing import Any, TypedDict, Unpack
 import keras
 
 from keras_vit.checks import whole_number
-from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
+from keras_vit.config import Config, EfficientNetConfig, Preprocessing, ResNetConfig, ViTConfig
 from keras_vit.metadata import Metadata, Options
 from keras_vit.models.adapt import adapt, backbone_config
 from keras_vit.models.build import assemble, build
@@ -77,6 +77,33 @@ def BiT(
         BiT(ResNetConfig(units=(2, 2, 2, 2), classes=10))
     """
     _check_family(config, ResNetConfig)
+    return construct(
+        Checkpoint(config, {}, preprocessing or Preprocessing(), _names(class_names)), **arguments
+    )
+
+
+def EfficientNet(
+    config: EfficientNetConfig,
+    *,
+    preprocessing: Preprocessing | None = None,
+    class_names: Sequence[str] | None = None,
+    **arguments: Unpack[ModelArguments],
+) -> keras.Model:
+    """A randomly initialised EfficientNet of any size.
+
+    Args:
+        config: The architecture.
+        preprocessing, class_names, **arguments: As for `VisionTransformer`.
+
+    Returns:
+        A model from 0..255 images, `(batch, height, width, channels)`, to `(batch, classes)`.
+
+    Example:
+        ```python
+        model = kv.EfficientNet(kv.EfficientNetConfig(width_factor=0.5, image_size=64, classes=10))
+        ```
+    """
+    _check_family(config, EfficientNetConfig)
     return construct(
         Checkpoint(config, {}, preprocessing or Preprocessing(), _names(class_names)), **arguments
     )

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from keras_vit.config import Config
+from keras_vit.layers.batch_norm import STATISTICS
 from keras_vit.models.families import family_of
 
 
@@ -14,6 +15,7 @@ class Cost:
     """A model's size, and the multiply-adds of its products and convolutions on one image.
 
     The last block is counted in full, as in the paper, although a class-token classifier skips most of it.
+    Batch norm's stored statistics are no parameters, though Keras's `count_params` includes them.
     """
 
     parameters: int
@@ -35,4 +37,5 @@ def cost(config: Config) -> Cost:
         cost(ViTConfig())  # Cost(parameters=86567656, macs=17563828224)
     """
     family = family_of(config)
-    return Cost(sum(map(math.prod, family.shapes(config).values())), family.macs(config))
+    learned = (shape for name, shape in family.shapes(config).items() if not name.endswith(STATISTICS))
+    return Cost(sum(map(math.prod, learned)), family.macs(config))

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from keras_vit.config import Config, ResNetConfig, ViTConfig
+from keras_vit.config import Config, EfficientNetConfig, ResNetConfig, ViTConfig
 from keras_vit.layers.base import Shapes
 from keras_vit.metadata import Metadata
-from keras_vit.models import bit, taps, vit
+from keras_vit.models import bit, efficientnet, taps, vit
 from keras_vit.tensors import Tensor
 
 
@@ -33,6 +33,9 @@ class Family:
 _FAMILIES = {
     ViTConfig.family: Family("vit", vit.graph, vit.shapes, vit.macs),
     ResNetConfig.family: Family("bit", bit.graph, bit.shapes, bit.macs),
+    EfficientNetConfig.family: Family(
+        "efficientnet", efficientnet.graph, efficientnet.shapes, efficientnet.macs
+    ),
 }
 
 

@@ -7,7 +7,22 @@ from typing import Any
 import keras
 
 from keras_vit import layers
+from keras_vit.config import EfficientNetConfig, ResNetConfig
+from keras_vit.layers.seeds import seeded_dropout
 from keras_vit.metadata import Metadata
+
+
+def pool_map(x: Any, config: ResNetConfig | EfficientNetConfig, metadata: Metadata, dtype: Any) -> Any:
+    """From a convolutional network's last map to what `metadata.options` asks for."""
+    options = metadata.options
+    pooling = ("max" if config.max_pooling else "avg") if options.include_top else options.pooling
+    if pooling is None:
+        return x
+    pool = keras.layers.GlobalAveragePooling2D if pooling == "avg" else keras.layers.GlobalMaxPooling2D
+    x = pool(data_format="channels_last", dtype=dtype, name="pooling")(x)
+    if config.dropout_rate and config.classes:
+        x = seeded_dropout(config.dropout_rate, dtype=dtype, name="head_dropout")(x)
+    return classify(x, metadata)
 
 
 def classify(features: Any, metadata: Metadata, distillation_features: Any = None) -> Any:

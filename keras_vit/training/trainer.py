@@ -21,7 +21,7 @@ from keras_vit.data.streams import is_stream
 from keras_vit.models import ModelDescription, blocks_of, cost, describe, metadata_of
 from keras_vit.models.graph.logits import logits_of
 from keras_vit.models.graph.lookup import policy_of
-from keras_vit.training import head_init, inputs
+from keras_vit.training import batch_statistics, head_init, inputs
 from keras_vit.training.auto import procedure
 from keras_vit.training.distributed import cluster, collectives, precision
 from keras_vit.training.objectives.distillation import Distiller
@@ -168,6 +168,8 @@ def train(
         new_head = head_init.has_new_head(working)
         if recipe.probe and parts["train"].labelled and new_head:
             talk = verbose != 0 and collectives.is_chief()
+            if steps:
+                batch_statistics.measure(working, batches, batch_size)
             head_init.start_from_probe(
                 working,
                 inputs.for_the_probe(parts["train"], described, recipe),
@@ -328,6 +330,7 @@ def _compiled(
                 layer.trainable = False  # Only this stops its moving statistics.
             for variable in layer.weights:
                 variable.trainable = False
+    batch_statistics.follow_recipe(model, recipe)
     if recipe.remat:
         if not blocks_of(model):
             raise ValueError(f"remat=True needs keras_vit blocks, and {model.name!r} has none.")

@@ -22,6 +22,10 @@ def randomize(module, seed=0):
             value.copy_(
                 torch.randn(value.shape, generator=generator) * scale + (is_weight and value.ndim == 1)
             )
+        for name, value in module.named_buffers():
+            if ".running_" in name:
+                noise = torch.randn(value.shape, generator=generator) * 0.2
+                value.copy_(noise.exp() if name.endswith("var") else noise)
     return module.eval()
 
 

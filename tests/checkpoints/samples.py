@@ -22,6 +22,7 @@ def random_checkpoint(config, seed=0, **fields):
     for name, shape in weight_shapes(config).items():
         scale = np.prod(shape[:-1]) ** -0.5 if name.endswith("kernel") else 0.2
         arrays[name] = rng.standard_normal(shape, "float32") * np.float32(scale) + name.endswith("gamma")
+        arrays[name] = np.exp(arrays[name]) if name.endswith("moving_variance") else arrays[name]
     return Checkpoint(config, arrays, **fields)
 
 

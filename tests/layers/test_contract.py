@@ -14,7 +14,7 @@ from keras_vit.fields import names_with_role
 from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.layers.base import Composite, arguments_of
 from keras_vit.metadata import Metadata
-from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, randomize, randomized, run
+from tests.tiny import TINY_BIT, TINY_EFFICIENTNET, TINY_HYBRID, TINY_VIT, randomize, randomized, run
 
 pytestmark = pytest.mark.one_backend
 
@@ -49,6 +49,8 @@ CASES = {
     layers.DistillationHead: (dict(classes=3), [FEATURES], (3,)),
     layers.Predictions: (dict(activation="softmax"), [FEATURES], FEATURES),
     layers.StandardizedConv: (dict(filters=4, kernel_size=3, stride=2), [IMAGE], (4, 6, 4)),
+    layers.ConvNorm: (dict(filters=4, kernel_size=3, stride=2, lora_rank=2), [IMAGE], (4, 6, 4)),
+    layers.MBConv: (dict(input_width=8, width=8, expansion=2, drop_path_rate=0.1), [IMAGE], IMAGE),
     layers.ResNetRoot: (dict(width=8, groups=2, preactivation=False), [IMAGE], (2, 3, 8)),
     layers.ResNetUnit: (dict(width=4, stride=2, project=True, groups=2), [IMAGE], (4, 6, 16)),
 }
@@ -108,12 +110,17 @@ OPTIONS = [
     (TINY_VIT, dict(taps=("block_0/token", "block_0/max", "pre_logits"), projection_width=8)),
     (TINY_VIT, dict(taps=("block_0/avg", "block_1/max"), distillation_token=True, final_norm=False)),
     (TINY_BIT, dict(taps=("stage_0_unit_1/avg", "stage_1_unit_0/max"))),
+    (
+        TINY_EFFICIENTNET,
+        dict(width_factor=0.3, depth_factor=0.5, stages=3, max_pooling=True, image_size=(17, 22)),
+    ),
+    (TINY_EFFICIENTNET, dict(taps=("stage_0_unit_0/avg", "pre_logits"))),
     (TINY_BIT, dict(preactivation=False, image_size=(40, 48))),
 ]
 
 
 def test_the_table_has_every_option():
-    for config in (TINY_VIT, TINY_BIT):
+    for config in (TINY_VIT, TINY_BIT, TINY_EFFICIENTNET):
         tried = {name for start, changes in OPTIONS if start is config for name in changes}
         assert not set(names_with_role(config, "structure", "option")) - tried
 
@@ -146,4 +153,5 @@ def test_declared_shapes_and_cost_equal_the_built_models(start, changes):
             products(jax.make_jaxpr(model.call)(np.zeros((n, *model.input_shape[1:]), "float32")).jaxpr)
             for n in (1, 2)
         )
-    assert kv.models.cost(config) == kv.models.Cost(model.count_params(), two - one)
+    statistics = sum(math.prod(shape) for name, shape in found.items() if "/moving_" in name)
+    assert kv.models.cost(config) == kv.models.Cost(model.count_params() - statistics, two - one)

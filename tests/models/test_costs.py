@@ -35,6 +35,12 @@ T2T = dict(
     T2TViT7=(4_255_694, 1.1, None), T2TViT10=(5_834_702, 1.5, None), T2TViT12=(6_887_374, 1.8, None),
     T2TViT14=(21_465_806, 4.8, 6.1), T2TViT19=(39_085_070, 8.5, 9.8), T2TViT24=(64_000_974, 13.8, 15.0),
 )  # fmt: skip
+# timm's counts, which leave out batch norm's statistics.
+LATER |= dict(
+    EfficientNetB0=5_288_548, EfficientNetB1=7_794_184, EfficientNetB2=9_109_994, EfficientNetB3=12_233_232,
+    EfficientNetB4=19_341_616, EfficientNetB5=30_389_784, EfficientNetB6=43_040_704,
+    EfficientNetB7=66_347_960, EfficientNetL2=480_309_308,
+)  # fmt: skip
 # The paper's Table 6: epochs on 303 million images, exaFLOPs by formula, and as printed.
 TABLE_6 = [
     ("ViTB32", 7, 56.1, 55), ("ViTB16", 7, 223.5, 224), ("ViTL32", 7, 195.7, 196), ("ViTL16", 7, 783.3, 783),

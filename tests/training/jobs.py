@@ -13,13 +13,16 @@ import numpy as np
 from PIL import Image
 
 from keras_vit import data
+from keras_vit.surgery import with_head
 from keras_vit.tensors import to_numpy
+from keras_vit.training import fine_tune
 from keras_vit.training.optim.optimizers import AdamW, LossScaling
 from keras_vit.training.optim.schedules import WarmupDecay
 from keras_vit.training.runs import resumable_fit
-from tests.tiny import LATER, TINY_VIT, pixels, randomized
+from tests.tiny import LATER, TINY_EFFICIENTNET, TINY_VIT, pixels, randomized
 
 ONE_BLOCK = dataclasses.replace(TINY_VIT, depth=1)
+BATCH_NORMED = dataclasses.replace(TINY_EFFICIENTNET, stages=1, depth_factor=2)
 EVERY_OPTION = dataclasses.replace(
     LATER["dinov3"], depth=1, swiglu=True, pooling="token_avg", embedding_norm=True, projection_width=24
 )
@@ -70,6 +73,13 @@ def later_family():
     """The later families' options in one model, after a step."""
     model = compiled(randomized(EVERY_OPTION, classifier_activation=None))
     train_vit(model, steps=1, validation=None)
+    return model
+
+
+def batch_normed():
+    """An EfficientNet after its statistics were measured for the probe, and after two recomputed steps."""
+    model = with_head(randomized(dataclasses.replace(BATCH_NORMED, depth_factor=1)), 5)
+    fine_tune(model, images(24, 1), steps=2, batch_size=8, remat=True, polyak=0.5, verbose=0, workers=0)
     return model
 
 

@@ -58,5 +58,11 @@ def torchvision(size: int) -> Preprocessing:
     return dataclasses.replace(usual, interpolation="bicubic")
 
 
+def timm_efficientnet(size: int) -> Preprocessing:
+    """Google crops a margin of 32 pixels, and timm rounds the fractions."""
+    fraction = {475: 0.936, 528: 0.942, 800: 0.96}.get(size, round(size / (size + 32), 3))
+    return dataclasses.replace(timm_vit(size, deit=True), crop_fraction=fraction)
+
+
 def timm_bit(size: int) -> Preprocessing:
     return Preprocessing(keep_aspect=True, crop_fraction=0.875 if size < 384 else 1.0, round_crop_offset=True)

@@ -230,7 +230,8 @@ def write(checkpoint: Checkpoint) -> Content:
     """The original names, which vit_jax, big_vision and timm all read."""
     config = checkpoint.config
     require_32_groups(config)
-    table = {"vit": ORIGINAL, "resnet": BIT}[config.family]
+    if (table := {"vit": ORIGINAL, "resnet": BIT}.get(config.family)) is None:
+        raise ValueError('an EfficientNet is written only as "timm".')
     noted = _Note(config.image_size, config.regression, getattr(config, "pooling", None) == "first")
     note = Settings("its zip comment", {MARK: MARK_VERSION, **stored_dict(noted)})
     return Content(table.write(config, checkpoint.arrays), note=note)

@@ -15,7 +15,7 @@ import numpy as np
 from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed
 from keras_vit.checkpoints.errors import brief
 from keras_vit.checkpoints.formats.name_table import Table
-from keras_vit.config import VARIANTS, Config, ResNetConfig, ViTConfig, hybrid_stem
+from keras_vit.config import VARIANTS, Config, EfficientNetConfig, ResNetConfig, ViTConfig, hybrid_stem
 from keras_vit.models import Checkpoint
 from keras_vit.models.adapt import adapt
 
@@ -89,12 +89,6 @@ def bit_widths(stage_widths: Sequence[int], root_width: int) -> dict[str, Any]:
     if not inner or list(stage_widths) != [4 * inner * 2**stage for stage in range(len(stage_widths))]:
         raise ValueError(f"its stages have the widths {brief(stage_widths)}, and BiT's double at each stage.")
     return dict(width_factor=width_factor(inner), root_width=root_width)
-
-
-def rounded_width(width: float) -> int:
-    """How timm and transformers round a scaled width: to a multiple of 8, losing at most a tenth."""
-    rounded = max(8, int(min(width, 2**48) + 4) // 8 * 8)
-    return rounded + 8 * (rounded < 0.9 * width)
 
 
 def width_factor(inner_width: int) -> float:
@@ -174,9 +168,10 @@ def has_edge(image_size: Sequence[int], patch_size: int) -> bool:
 def warn_of_assumptions(cause: str, checkpoint: Checkpoint) -> None:
     config, rule = checkpoint.config, checkpoint.preprocessing
     height, width = config.image_size
-    unseen = ("gelu", "norm_epsilon", "pooling") if isinstance(config, ViTConfig) else ()
+    unseen: tuple[str, ...] = ("gelu", "norm_epsilon", "pooling") if isinstance(config, ViTConfig) else ()
+    unseen += ("even_padding", "norm_epsilon") if isinstance(config, EfficientNetConfig) else ()
     fields = "".join(f"{name}={getattr(config, name)!r}, " for name in unseen)
-    heads = f"{fields}{config.heads} attention heads, " if isinstance(config, ViTConfig) else ""
+    heads = f"{fields}{config.heads} attention heads, " if isinstance(config, ViTConfig) else fields
     warnings.warn(
         f"{cause}. Assuming the library's usual numerics, {heads}{height}x{width} px, mean {rule.mean} and "
         f"deviation {rule.std}. If it was trained otherwise, change the config or the preprocessing of what "
@@ -205,7 +200,7 @@ def without_erased_head(checkpoint: Checkpoint) -> Checkpoint:
 
 def require_32_groups(config: Config) -> None:
     resnet = config.stem if isinstance(config, ViTConfig) else config
-    if resnet and resnet.groups != 32:
+    if isinstance(resnet, ResNetConfig) and resnet.groups != 32:
         raise ValueError(
             f"its readers always normalise in 32 groups, and the model has groups={resnet.groups}."
         )

@@ -9,7 +9,15 @@ from typing import Any
 
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.errors import brief
-from keras_vit.checkpoints.formats import conventions, timm_bare, timm_bit, timm_dinov3, timm_names, timm_vit
+from keras_vit.checkpoints.formats import (
+    conventions,
+    timm_bare,
+    timm_bit,
+    timm_dinov3,
+    timm_efficientnet,
+    timm_names,
+    timm_vit,
+)
 from keras_vit.checkpoints.formats.content import CONFIG, Content
 from keras_vit.checkpoints.formats.infer_config import (
     I21K_CLASSES,
@@ -18,15 +26,17 @@ from keras_vit.checkpoints.formats.infer_config import (
     without_erased_head,
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.config import Config, Preprocessing, ViTConfig
+from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
 from keras_vit.metadata import Provenance
 from keras_vit.models import Checkpoint
 
 # One module for each of timm's classes, with the names that `timm_vit` has.
 ARCHITECTURES: dict[str, ModuleType] = {
-    name: family for family in (timm_vit, timm_dinov3, timm_bit) for name in family.ARCHITECTURES
+    name: family
+    for family in (timm_vit, timm_dinov3, timm_bit, timm_efficientnet)
+    for name in family.ARCHITECTURES
 }
-NAMINGS = (timm_vit.NAMING, timm_bit.NAMING)
+NAMINGS = (timm_vit.NAMING, timm_bit.NAMING, timm_efficientnet.NAMING)
 
 _ANY_VALUE = {"img_size", "num_classes", "dynamic_img_size", "weight_init", "fix_init"}
 _INTERPOLATIONS = {name: name for name in ("nearest", "bilinear", "bicubic", "lanczos")} | {"box": "area"}
@@ -40,9 +50,9 @@ def _pretrained_cfg(settings: Settings) -> Settings:
 def _unsupported(name: str) -> ValueError:
     which = f", which has {what}," if (what := timm_names.lacking(name)) else ","
     return ValueError(
-        f"it is timm's {brief(name)}{which} and only its ViT, DeiT, DINO, CLIP, SigLIP, hybrid and BiT "
-        "architectures, such as vit_base_patch16_224 and resnetv2_50x1_bit, are supported. Choose a "
-        "checkpoint of one of those."
+        f"it is timm's {brief(name)}{which} and only its ViT, DeiT, DINO, CLIP, SigLIP, hybrid, BiT and "
+        "EfficientNet architectures, such as vit_base_patch16_224, resnetv2_50x1_bit and tf_efficientnet_b0, "
+        "are supported. Choose a checkpoint of one of those."
     )
 
 
@@ -164,8 +174,9 @@ def _read_bare(content: Content) -> Checkpoint:
         values["pretrained_cfg"] = {"crop_pct": 1.0, "input_size": script.values.get("input_size")}
         checkpoint = _read_described(Settings(script.name, values), content)
     else:
-        infer = timm_bare.infer if timm_vit.NAMING.signature in content.tensors else timm_bit.infer
-        config, table, tensors, usual = infer(content)
+        readers = (timm_bare, timm_efficientnet)
+        reader = next((each for each in readers if each.NAMING.signature in content.tensors), timm_bit)
+        config, table, tensors, usual = reader.infer(content)
         checkpoint = Checkpoint(config, table.read(config, tensors), usual)
     rule = _as_trained(checkpoint.preprocessing, content.arguments.values)
     checkpoint = dataclasses.replace(checkpoint, preprocessing=rule)
@@ -198,7 +209,7 @@ def write(checkpoint: Checkpoint) -> Content:
     checkpoint = timm_vit.storable(checkpoint)
     config = checkpoint.config
     require_32_groups(config)
-    family: ModuleType = timm_bit
+    family: ModuleType = timm_bit if isinstance(config, ResNetConfig) else timm_efficientnet
     outputs = config.classes
     if isinstance(config, ViTConfig):
         family, outputs = (

@@ -8,10 +8,10 @@ from typing import Any
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.content import Content, Naming
-from keras_vit.checkpoints.formats.infer_config import Shapes, bit_widths, infer_bit, rounded_width
+from keras_vit.checkpoints.formats.infer_config import Shapes, bit_widths, infer_bit
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
-from keras_vit.config import Preprocessing, ResNetConfig
+from keras_vit.config import Preprocessing, ResNetConfig, rounded_width
 from keras_vit.models import Checkpoint
 
 NAMING = Naming("stages.0.blocks.0.conv3.weight", "norm.weight", ("head.fc",), convolutional=True)

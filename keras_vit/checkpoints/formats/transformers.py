@@ -25,14 +25,13 @@ from keras_vit.checkpoints.formats.infer_config import (
     has_edge,
     infer_bit,
     infer_vit,
-    rounded_width,
     warn_of_assumptions,
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
 from keras_vit.checkpoints.formats.transformers_families import FAMILIES, TWO_TOWERS, name_in_files
 from keras_vit.checkpoints.formats.transformers_processor import read_processor, write_processor
-from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
+from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig, rounded_width
 from keras_vit.models import Checkpoint, weight_shapes
 from keras_vit.models.adapt import adapt
 
@@ -483,9 +482,11 @@ def write(checkpoint: Checkpoint) -> Content:
     config = checkpoint.config
     if isinstance(config, ViTConfig):
         tensors, values = _vit_content(checkpoint, config)
-    else:
+    elif isinstance(config, ResNetConfig):
         tensors = _table("bit", "bit." if config.classes else "").write(config, checkpoint.arrays)
         values = _bit_settings(config)
+    else:
+        raise ValueError('an EfficientNet is written only as "timm".')
     if config.classes:
         names = checkpoint.class_names or [f"LABEL_{index}" for index in range(config.classes)]
         values["id2label"] = {str(index): name for index, name in enumerate(names)}

@@ -172,6 +172,9 @@ _T2T = [
     *(("t", depth, 224, top) for depth, top in ((14, 81.7), (19, 82.4), (24, 82.6))),
 ]
 
+# Noisy Student's EfficientNets, with their accuracy.
+_NOISY_STUDENT = dict(B0=78.7, B1=81.4, B2=82.4, B3=84.1, B4=85.2, B5=86.1, B6=86.5, B7=86.9, L2=88.4)
+
 _DINOV2 = {"DINOv2S14": "small", "DINOv2B14": "base", "DINOv2L14": "large", "DINOv2G14": "giant"}
 _DINOV3 = {f"DINOv3{size}": size.lower() for size in ("S16", "S16Plus", "B16", "L16", "H16Plus")}
 _SIGLIP = {
@@ -211,7 +214,7 @@ _RESTRICTED = ("cc-by-nc-4.0", "dinov3-license")
 # The short tags of a variant that the paper lacks, or released at 384 px only, take the first of these.
 _STAND_INS = {
     "i21k": ("augreg_i21k",),
-    "imagenet": ("imagenet_384", "augreg_imagenet"),
+    "imagenet": ("imagenet_384", "augreg_imagenet", "noisy_student"),
     "imagenet_384": ("augreg_imagenet_384",),
 }
 
@@ -219,6 +222,8 @@ _STAND_INS = {
 def _preprocessing(source: str, size: int) -> Preprocessing:
     if source.startswith("timm/resnetv2"):
         return conventions.timm_bit(size)
+    if source.startswith("timm/tf_efficientnet"):
+        return conventions.timm_efficientnet(size)
     if source.startswith("timm/"):
         return conventions.timm_vit(size, deit=source.startswith("timm/deit"))
     if source.startswith(f"{_BUCKETS}/big_vision"):
@@ -291,6 +296,10 @@ def _later_families() -> Iterator[Release]:
             tuned = f"{source}in22k_ft_in1k", size, from_21k if known else None
             yield _release(variant, _sized("imagenet", size), *tuned, preprocessing=uncropped)
             yield _release(variant, _sized("i1k", size), f"{source}in1k", size, alone if known else None)
+    for name, accuracy in _NOISY_STUDENT.items():
+        variant, source = f"EfficientNet{name}", f"timm/tf_efficientnet_{name.lower()}.ns_jft_in1k"
+        yield _release(variant, "noisy_student", source, VARIANTS[variant].image_size[0], accuracy)
+    yield _release("EfficientNetL2", "noisy_student_475", "timm/tf_efficientnet_l2.ns_jft_in1k_475", 475)
     for tag, source, names, license, rule in _HEADLESS:
         for variant, name in names.items():
             yield _release(variant, tag, source.format(name), classes=0, license=license, preprocessing=rule)

@@ -8,12 +8,12 @@ from typing import Any
 import keras
 
 from keras_vit import layers
-from keras_vit.config import ViTConfig
+from keras_vit.config import ResNetConfig, ViTConfig
 from keras_vit.layers.residual import ResidualBlock
 from keras_vit.metadata import Metadata
 
 _FEATURES = (
-    *(ResidualBlock, layers.ResNetRoot, layers.PatchGrid),
+    *(ResidualBlock, layers.ResNetRoot, layers.ConvNorm, layers.PatchGrid),
     *(layers.TokenPooling, layers.AttentionPooling, layers.Projection, layers.PreLogits),
 )
 # After these, features are still features.
@@ -55,7 +55,7 @@ def policy_of(model: keras.Model) -> keras.DTypePolicy:
 
 
 def blocks_of(model: keras.Model) -> list[ResidualBlock]:
-    """The residual blocks in order: a ResNet's units, a ViT's transformer blocks, or a hybrid's of both."""
+    """The residual blocks in order: a ViT's, a ResNet's or an EfficientNet's, or a hybrid's of two kinds."""
     return list(find_layers(model, ResidualBlock))
 
 
@@ -136,8 +136,10 @@ def is_as_built(model: keras.Model) -> bool:
     kind: Any
     if isinstance(config, ViTConfig):
         kind, count = layers.TransformerBlock, config.depth
-    else:
+    elif isinstance(config, ResNetConfig):
         kind, count = layers.ResNetRoot | layers.ResNetUnit, 1 + sum(config.units)
+    else:
+        kind, count = layers.ConvNorm | layers.MBConv, 2 + config.depth
     blocks = [index for index, step in enumerate(steps) if isinstance(step, kind)]
     if len(blocks) != count or last_step(model) is None:
         return False
@@ -149,7 +151,7 @@ def _backbone_ending(metadata: Metadata) -> list[type]:
     config, options, plain = metadata.config, metadata.options, keras.layers
     if not isinstance(config, ViTConfig):
         pooling = ("max" if config.max_pooling else "avg") if options.include_top else options.pooling
-        norm = [plain.GroupNormalization, plain.ReLU] if config.preactivation else []
+        norm = [plain.GroupNormalization, plain.ReLU] if getattr(config, "preactivation", False) else []
         pool = plain.GlobalAveragePooling2D if pooling == "avg" else plain.GlobalMaxPooling2D
         return [*norm, pool] if pooling else norm
     pooling = config.pooling if options.include_top else options.pooling

@@ -44,8 +44,8 @@ def check_model(model: keras.Model) -> None:
         filters = [v for v in model.weights if len(v.shape) == 4 and id(v) not in products]
         if here.layout != "data" and any(v.name == "kernel" for v in filters):
             raise ValueError(
-                f"layout={here.layout!r} cannot train a hybrid or a ResNet on torch, whose convolutions "
-                'and group norms fail on sharded tensors; use layout="data", or set KERAS_BACKEND=jax.'
+                f"layout={here.layout!r} cannot train a hybrid, a ResNet or an EfficientNet on torch, whose "
+                'convolutions and norms fail on sharded tensors; use layout="data", or set KERAS_BACKEND=jax.'
             )
     if isinstance(active, sharding.FullySharded | sharding.TensorParallel):
         split = [v for v in model.weights if active.split_axis(v) is not None]

@@ -6,9 +6,9 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from keras_vit.config import Config, ResNetConfig, ViTConfig
+from keras_vit.config import Config, EfficientNetConfig, ResNetConfig
 from keras_vit.layers.tokens_to_token import token_layers
-from keras_vit.models import cost
+from keras_vit.models import cost, efficientnet
 from keras_vit.training.objectives import mae
 from keras_vit.training.recipes.recipe import Recipe
 
@@ -60,6 +60,7 @@ def footprint(
 
     # Gradients, their sum over an update's batches, the moments, and any average with its stand-in.
     copies = 2 + (2 if recipe.optimizer == "adamw" else 1) + (2 if recipe.polyak else 0)
+    copies += bool(recipe.keep_best or recipe.patience)  # The best weights so far.
     parameters = cost(config).parameters
     # The weights are there twice, in the caller's model and in the copy that has the recipe's precision.
     fixed = 4 * parameters * (2 + copies * share) / weight_shards
@@ -103,7 +104,9 @@ def _input_and_output(config: Config) -> int:
 
 
 def _blocks(config: Config, size: int, fused_attention: bool) -> list[_Block]:
-    if not isinstance(config, ViTConfig):
+    if isinstance(config, EfficientNetConfig):
+        return _efficientnet_blocks(config, size)
+    if isinstance(config, ResNetConfig):
         return _resnet_blocks(config, config.image_size, size)
     tokens = config.tokens.count
     pairs = config.heads * tokens
@@ -122,6 +125,22 @@ def _blocks(config: Config, size: int, fused_attention: bool) -> list[_Block]:
             kept += count * (4 + size)
         stem.append(_Block(count * kept // 2, count * kept))  # `remat` does not reach this stem.
     return stem + [block] * config.depth
+
+
+def _efficientnet_blocks(config: EfficientNetConfig, size: int) -> list[_Block]:
+    # Each convolution's output is kept as it is, normalised in float32, activated, and padded or gated.
+    each, blocks = 4 * size + 8, list(efficientnet.blocks_in(config))
+    stem = blocks[0].pixels_in * config.stem_width * each
+    top = blocks[-1].pixels_out * config.width * each
+    found = [
+        _Block(
+            (b.given * b.expansion * (b.pixels_in + b.pixels_out) + b.width * b.pixels_out) * each,
+            b.given * b.pixels_in * size,
+        )
+        for b in blocks
+    ]
+    # The top is trained with any block, and is never recomputed.
+    return [_Block(stem, stem), *found[:-1], _Block(found[-1].inside, found[-1].between + top)]
 
 
 def _resnet_blocks(config: ResNetConfig, image_size: tuple[int, int], size: int) -> list[_Block]:

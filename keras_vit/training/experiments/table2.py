@@ -12,7 +12,7 @@ import keras
 
 from keras_vit import data, layers
 from keras_vit.checks import check_choice, whole_number
-from keras_vit.config import variant_of
+from keras_vit.config import VARIANTS, variant_of
 from keras_vit.evaluation import real
 from keras_vit.inference import iter_outputs
 from keras_vit.models import describe, metadata_of
@@ -37,6 +37,7 @@ PUBLISHED: dict[str, tuple[float, ...]] = {
     "B/32-21k": (81.28, 86.63, 98.79, 91.97, 93.02, 99.11),
 }
 _ROW_OF_VARIANT = {"ViTH14": "H/14-JFT", "BiTR152x4": "BiT-L", "ViTB16": "B/16-21k", "ViTB32": "B/32-21k"}
+_ROW_OF_VARIANT |= {name: "NoisyStudent" for name in VARIANTS if name.startswith("EfficientNet")}
 _SOURCES = {
     "imagenet": "imagenet2012",
     "cifar10": "cifar10",

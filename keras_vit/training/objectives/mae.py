@@ -170,7 +170,7 @@ class MaskedAutoencoder(keras.Model):
 
 def _plain_config(config: Config) -> ViTConfig:
     if not is_plain_vit(config):
-        kind = "a hybrid" if isinstance(config, ViTConfig) else "a BiT ResNet"
+        kind = {"vit": "a hybrid", "resnet": "a BiT ResNet", "efficientnet": "an EfficientNet"}[config.family]
         kind = "a T2T-ViT" if getattr(config, "tokens_to_token", None) else kind
         raise ValueError(
             f"MAE needs a plain ViT, and this is {kind}, whose stem would see the hidden patches; "

@@ -14,6 +14,7 @@ from keras_vit.models import assemble, blocks_of, metadata_of, named_weights, sn
 from keras_vit.models.adapt import adapt, backbone_config
 from keras_vit.models.graph.lookup import find_layers, policy_of
 from keras_vit.models.weights import merge_adapters, weights_as_they_are
+from keras_vit.training.batch_statistics import norms_of
 from keras_vit.training.objectives.masked_patches import is_grid_backbone
 from keras_vit.training.recipes.recipe import RATES, Recipe
 
@@ -95,18 +96,20 @@ def copy_in(model: keras.Model, working: keras.Model) -> None:
 
 @contextlib.contextmanager
 def restoring_flags(models: Sequence[keras.Model]) -> Iterator[Callable[[], None]]:
-    """Put back what is trainable and what rematerialises: after the block, or when the result is called."""
+    """Put back what is trainable, rematerialised or averaged: after the block, or on calling the result."""
     norms = [norm for model in models for norm in find_layers(model, keras.layers.BatchNormalization)]
     # Layers first, since setting a layer's flag sets its variables'.
     trainable = [(each, each.trainable) for each in (*norms, *(v for model in models for v in model.weights))]
-    remat = [(block, block.remat) for model in models for block in blocks_of(model)]
+    others: list[tuple[object, str]] = [(block, "remat") for model in models for block in blocks_of(model)]
+    others += [(norm, "average_decay") for model in models for norm in norms_of(model)]
+    settings = [(layer, name, getattr(layer, name)) for layer, name in others]
 
     def restore() -> None:
         for each, flag in trainable:
             if each.trainable != flag:
                 each.trainable = flag
-        for block, flag in remat:
-            block.remat = flag
+        for layer, name, value in settings:
+            setattr(layer, name, value)
 
     try:
         yield restore

@@ -225,7 +225,14 @@ def _content_for(config, zero=False):
 def test_every_architecture_has_timms_sizes(monkeypatch):
     """Compares the arguments that timm's entry points pass on, which is far quicker than building them."""
     calls = []
-    for module in ("vision_transformer", "vision_transformer_hybrid", "deit", "eva", "resnetv2"):
+    for module in (
+        "vision_transformer",
+        "vision_transformer_hybrid",
+        "deit",
+        "eva",
+        "resnetv2",
+        "efficientnet",
+    ):
         monkeypatch.setattr(
             f"timm.models.{module}.build_model_with_cfg", lambda cls, *_, **given: calls.append((cls, given))
         )
@@ -234,6 +241,11 @@ def test_every_architecture_has_timms_sizes(monkeypatch):
         timm.models.model_entrypoint(name)()
         cls, given = calls.pop()
         config = timm_format.describe(Settings("config.json", {"architecture": name}))
+        if "efficientnet" in name:
+            assert (config.width, config.depth) == (given["num_features"], sum(map(len, given["block_args"])))
+            epsilon, padding = given["norm_layer"].keywords.get("eps", 1e-5), given.get("pad_type")
+            assert (config.norm_epsilon, config.even_padding) == (epsilon, padding != "same"), name
+            continue
         if "bit" in name:
             assert (config.units, config.width_factor) == (tuple(given["layers"]), given["width_factor"])
             continue

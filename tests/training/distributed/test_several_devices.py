@@ -98,6 +98,16 @@ def test_the_later_families_options_split_and_equal_one_device(ran):
         np.testing.assert_allclose(later["weights"], jobs.weights(jobs.later_family()), atol=1e-5, rtol=0)
 
 
+@pytest.fixture(scope="module")
+def batch_normed():
+    return jobs.weights(jobs.batch_normed())
+
+
+def test_batch_norm_sees_the_whole_batch_on_every_process(ran, batch_normed):
+    for seen in ran[2]:
+        np.testing.assert_allclose(seen["batch_normed"], batch_normed, atol=1e-3, rtol=1e-3)
+
+
 def test_nine_samples_evaluate_and_predict_exactly(ran, one_device):
     model, _ = one_device
     nine = jobs.images(9, 2)

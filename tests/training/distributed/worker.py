@@ -174,6 +174,8 @@ def main(layouts, flags):
     seen = {}
     for layout in layouts:
         seen[layout] = train(layout)
+        if layout == "data":
+            seen["batch_normed"] = jobs.weights(jobs.batch_normed()).tolist()
         if layout == "data" and BACKEND != "jax":
             seen["dropout"] = dropout()
         if layout == "data" and collectives.rank_and_count()[1] > 1:

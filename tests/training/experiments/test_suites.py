@@ -14,7 +14,7 @@ from keras_vit.training.experiments.results import Ledger
 from keras_vit.training.experiments.sweeps import Runs
 from keras_vit_cli.main import build_parser, execute
 from tests import mock_tfds
-from tests.tiny import TINY_BIT, TINY_VIT, randomized
+from tests.tiny import TINY_BIT, TINY_EFFICIENTNET, TINY_VIT, randomized
 
 # Dozens of runs, none of which depends on the backend; torch needs no compilation for each.
 pytestmark = pytest.mark.backends("torch")
@@ -59,6 +59,13 @@ def test_all_19_tasks_train_and_score(data_dir):
     assert result.complete and list(result.groups) == ["natural", "specialized", "structured"]
     assert all(0 <= runs.mean <= 1 for runs in result.tasks.values())
     assert "mean, 19 of 19" in str(result)
+
+
+def test_an_efficientnet_takes_part_in_table_2(data_dir):
+    model = randomized(TINY_EFFICIENTNET)
+    options = SHORT | dict(row="NoisyStudent", runs=1, learning_rate=0.01, data_dir=data_dir)
+    columns = kv.training.table2(model, ["imagenet"], **options).to_dict()["columns"]
+    assert columns["imagenet"]["published"] == 0.884 and len(columns) == 1
 
 
 def test_the_score_is_the_mean_of_tasks_and_the_papers_figures_add_up():

@@ -1,0 +1,136 @@
+"""timm's EfficientNets, Google's (`tf_`) and its own: their architectures, arguments and tensor names."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from keras_vit.checkpoints.containers.tensor import Tensors
+from keras_vit.checkpoints.formats import conventions, timm_bare
+from keras_vit.checkpoints.formats.content import Content, Naming
+from keras_vit.checkpoints.formats.infer_config import Shapes
+from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
+from keras_vit.config import VARIANTS, EfficientNetConfig, Preprocessing, structure_of
+from keras_vit.models import Checkpoint
+
+NAMING = Naming("blocks.0.0.se.conv_reduce.weight", "bn2.weight", ("classifier",), kept=("conv_head.",))
+
+_SIZES = {
+    name.lower().replace("net", "net_"): config
+    for name, config in VARIANTS.items()
+    if isinstance(config, EfficientNetConfig)
+}
+# Arguments that are reproduced here, and those that may appear only with timm's default value.
+_DEFAULTS: dict[str, Any] = dict(in_chans=3, global_pool="avg", bn_momentum=0.1)
+FIXED: dict[str, Any] = dict(output_stride=32, channel_divisor=8)
+
+ARCHITECTURES = {
+    **{f"tf_{name}": _DEFAULTS | dict(pad_type="same", bn_eps=1e-3) for name in _SIZES},
+    **{name: _DEFAULTS | dict(pad_type="", bn_eps=1e-5) for name in _SIZES},
+}
+
+
+def _conv(ours: str, conv: str, norm: str, block: str = "") -> dict[str, str]:
+    return {ours: block + conv, f"{ours}/norm": block + norm}
+
+
+_UNIT, _BLOCK = "stage_{s}_unit_{u}", "blocks.{s}.{u}."
+_SUFFIXES = TORCH_SUFFIXES | {"moving_mean": ".running_mean", "moving_variance": ".running_var"}
+_NAMES = {
+    **_conv("stem", "conv_stem", "bn1"),
+    **_conv(f"{_UNIT}/expand", "conv_pw", "bn1", _BLOCK),
+    **_conv(f"{_UNIT}/depthwise", "conv_dw", "bn2", _BLOCK),
+    f"{_UNIT}/squeeze": f"{_BLOCK}se.conv_reduce",
+    f"{_UNIT}/excite": f"{_BLOCK}se.conv_expand",
+    **_conv(f"{_UNIT}/project", "conv_pwl", "bn3", _BLOCK),
+    **_conv("top", "conv_head", "bn2"),
+    "head/dense": "classifier",
+}
+# The first stage does not expand, and timm numbers its layers from the start.
+_FIRST_STAGE = Table(
+    _NAMES
+    | _conv(f"{_UNIT}/depthwise", "conv_dw", "bn1", _BLOCK)
+    | _conv(f"{_UNIT}/project", "conv_pw", "bn2", _BLOCK),
+    _SUFFIXES,
+)
+
+
+class _Table(Table):
+    def _locate(self, weight: str) -> tuple[int, str] | None:
+        return _FIRST_STAGE._locate(weight) if weight.startswith("stage_0_") else super()._locate(weight)
+
+
+_TABLE = _Table(
+    _NAMES,
+    _SUFFIXES,
+    outputs_first=True,
+    reshapes={f"*/{name}/kernel": lambda shape, heads: (*shape, 1, 1) for name in ("squeeze", "excite")},
+)
+
+
+def table_of(config: EfficientNetConfig, given: Settings) -> Table:
+    return _TABLE
+
+
+def describe(name: str, given: Settings, **common: Any) -> EfficientNetConfig:
+    usual = _SIZES[name.removeprefix("tf_")]
+    return dataclasses.replace(
+        usual,
+        max_pooling=given.choice("global_pool", {"avg": False, "": False, "max": True}, None),
+        even_padding=given.choice("pad_type", {"same": False, "": True}, None),
+        norm_epsilon=given.get("bn_eps", float),
+        norm_momentum=1 - given.get("bn_momentum", float),
+        **common | {"image_size": given.pair("img_size", usual.image_size)},
+    )
+
+
+def complete(
+    config: EfficientNetConfig, given: Settings, tensors: Tensors
+) -> tuple[EfficientNetConfig, Tensors]:
+    return config, {name: each for name, each in tensors.items() if not name.endswith(".num_batches_tracked")}
+
+
+def infer(content: Content) -> tuple[EfficientNetConfig, Table, Tensors, Preprocessing]:
+    """Tensors do not tell timm's own EfficientNets from Google's, which they are taken for unless named."""
+    shapes = Shapes(_TABLE, content.tensors)
+    found = shapes.tensor("top/norm/gamma").size, sum(n.endswith(".conv_dw.weight") for n in content.tensors)
+    size = next((name for name, config in _SIZES.items() if (config.width, config.depth) == found), None)
+    if size is None:
+        raise ValueError(
+            f"it has {found[1]} blocks and {found[0]} features, unlike EfficientNet-B0 to B7 and L2. "
+            "It is another architecture, or was edited."
+        )
+    named, keywords = timm_bare.script_of(content)
+    name, script = size if named == size else f"tf_{size}", content.arguments
+    stated = {key: script.values[key] for key in ("img_size", "bn_eps", "bn_momentum") if key in script}
+    if "input_size" in script:
+        stated["img_size"] = script.several("input_size", int)[-2:]
+    given = Settings(script.name, ARCHITECTURES[name] | stated | keywords)
+    given.require(act_layer=None, norm_layer=None, aa_layer=None, **FIXED)
+    config = describe(name, given, channels=shapes.shape("stem/kernel", 4)[2], **shapes.head())
+    tensors = complete(config, given, content.tensors)[1]
+    return config, _TABLE, tensors, conventions.timm_efficientnet(config.image_size[0])
+
+
+def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    config = checkpoint.config
+    assert isinstance(config, EfficientNetConfig)
+    size = next((name for name, each in _SIZES.items() if structure_of(each) == structure_of(config)), None)
+    if size is None:
+        raise ValueError("timm has no EfficientNet of this width and depth, only B0 to B7 and L2.")
+    wanted = dict(
+        in_chans=config.channels,
+        global_pool="max" if config.max_pooling else "avg",
+        pad_type="" if config.even_padding else "same",
+        bn_eps=config.norm_epsilon,
+    )
+    return {f"tf_{size}": wanted, size: wanted}
+
+
+def stored(checkpoint: Checkpoint, given: Settings) -> Tensors:
+    return _TABLE.write(checkpoint.config, checkpoint.arrays)
+
+
+def layer_roles(config: EfficientNetConfig, table: Table) -> dict[str, Any]:
+    return {"fixed_input_size": False, "first_conv": "conv_stem", "classifier": "classifier"}
