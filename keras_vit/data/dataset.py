@@ -20,6 +20,7 @@ from keras_vit.data.images.find import composed
 from keras_vit.data.labels import SparseLabels, check_class_names, preview
 from keras_vit.data.stores import FileStore, Store
 from keras_vit.data.stratify import deal_groups, held_out
+from keras_vit.models.graph.input_spec import InputSpec
 
 # Reading this many images keeps a fingerprint quick at any size.
 _FINGERPRINT_SAMPLE = 1024
@@ -238,20 +239,9 @@ class Dataset:
 
     def readable(self, channels: int = 3) -> Dataset:
         """Decode every image once and drop those that fail, with a warning that counts and names them."""
+        from keras_vit.data.reading import unreadable  # It imports this module.
 
-        def problem(index: int) -> str | None:
-            try:
-                decode(self.raw(index), channels, min_side=1, name=self.source(index), warn=False)
-            except ImageError as error:
-                return str(error)
-            return None
-
-        problems: dict[int, str] = {}
-        with ThreadPoolExecutor() as pool:
-            # In blocks, because `map` queues all its work at once.
-            for start in range(0, len(self), 1024):
-                block = range(start, min(start + 1024, len(self)))
-                problems |= {i: text for i, text in zip(block, pool.map(problem, block), strict=True) if text}
+        problems = unreadable(self, InputSpec(1, channels), warn=False)
         if not problems:
             return self
         first = next(iter(problems.values()))

@@ -38,7 +38,12 @@ def request(dataset: Dataset, indices: Iterable[int]) -> Requests:
 
 
 def read_images(
-    dataset: Dataset, indices: Iterable[int], requests: Requests, spec: InputSpec, min_side: int | None = None
+    dataset: Dataset,
+    indices: Iterable[int],
+    requests: Requests,
+    spec: InputSpec,
+    min_side: int | None = None,
+    warn: bool = True,
 ) -> Iterator[Pixels | ImageError]:
     """Each image, or the error that names it."""
     pixel_max = spec.preprocessing.pixel_max
@@ -46,27 +51,30 @@ def read_images(
         name = dataset.source(index)
         try:
             raw = requests[index].result() if requests else dataset.raw(index)
-            yield decode(raw, spec.channels, min_side=min_side, name=name, pixel_max=pixel_max)
+            yield decode(raw, spec.channels, min_side=min_side, name=name, pixel_max=pixel_max, warn=warn)
         except ImageError as error:
             yield error
         except OSError as error:
             yield ImageError(f"{name} is unreadable. {error}")
 
 
-def check_readable(dataset: Dataset, model_or_spec: Any) -> None:
-    """Decode every image, in parallel and as small as its format allows, and name those that fail."""
-    spec = InputSpec.of(model_or_spec)
+def unreadable(dataset: Dataset, spec: InputSpec, warn: bool = True) -> dict[int, ImageError]:
+    """The error of each image that cannot be decoded, by position."""
 
     def errors_from(start: int) -> dict[int, ImageError]:
         block = range(start, min(start + 32, len(dataset)))
-        images = read_images(dataset, block, request(dataset, block), spec, min_side=1)
+        images = read_images(dataset, block, request(dataset, block), spec, min_side=1, warn=warn)
         found = zip(block, images, strict=True)
         return {index: error for index, error in found if isinstance(error, ImageError)}
 
     with ThreadPoolExecutor() as pool:
         blocks = pool.map(errors_from, range(0, len(dataset), 32))
-        errors = {index: error for block in blocks for index, error in block.items()}
-    if errors:
+        return {index: error for block in blocks for index, error in block.items()}
+
+
+def check_readable(dataset: Dataset, model_or_spec: Any) -> None:
+    """Decode every image, in parallel and as small as its format allows, and name those that fail."""
+    if errors := unreadable(dataset, InputSpec.of(model_or_spec)):
         first, names = next(iter(errors.values())), preview([dataset.source(index) for index in errors])
         raise ImageError(
             f"{first} In all, {len(errors):,} of {len(dataset):,} images cannot be read: {names}. "

@@ -11,9 +11,10 @@ from keras_vit.checks import check_choice
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import tfds
 from keras_vit.data.readers.csv import LabelFile
+from keras_vit.data.readers.csv_splits import rows_of
 from keras_vit.data.readers.folder import carried_file, read_folder, split_folder
 from keras_vit.data.readers.options import Options, Path, refuse_label_file_options
-from keras_vit.data.readers.own_splits import label_files, own_splits, rows_of
+from keras_vit.data.readers.own_splits import label_files, own_splits
 from keras_vit.data.readers.train_val import paired
 from keras_vit.tables import escaped
 

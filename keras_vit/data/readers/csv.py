@@ -16,9 +16,9 @@ from keras_vit.data.groups import Groups, read_groups
 from keras_vit.data.labels import LabelCollector, preview
 from keras_vit.data.readers.csv_columns import MISSING
 from keras_vit.data.readers.csv_labels import read_labels
+from keras_vit.data.readers.csv_splits import choose_rows, split_columns
 from keras_vit.data.readers.csv_table import Table, read_table
 from keras_vit.data.readers.options import Column, Options, Path
-from keras_vit.data.readers.own_splits import choose_rows, split_columns
 from keras_vit.data.readers.train_val import paired, split_if_asked
 from keras_vit.data.stores import FileStore
 from keras_vit.tables import escaped
@@ -109,9 +109,8 @@ class LabelFile:
             )
         for index in () if multi_label else np.flatnonzero(labels.values != labels.values[owners]):
             raise ValueError(
-                f"Lines {table.rows[rows[owners[index]]][0]} and {table.rows[rows[index]][0]} of "
-                f"{table.name} give {store.name(int(index))!r} different labels; remove one, or pass "
-                "multi_label=True if it has both."
+                f"{table.where_both(rows[owners[index]], rows[index])} give {store.name(int(index))!r} "
+                "different labels; remove one, or pass multi_label=True if it has both."
             )
         kept = None
         if len(first) < len(rows):  # One row for each image, so that none lands in two splits.
@@ -135,7 +134,7 @@ def _groups(table: Table, rows: list[int], owners: np.ndarray) -> Groups:
     cells = np.array(["" if (x := table.cell(row, table.group)) in MISSING else x for row in rows], object)
     for index in np.flatnonzero(cells != cells[owners]):
         raise ValueError(
-            f"Lines {table.rows[rows[owners[index]]][0]} and {table.rows[rows[index]][0]} of {table.name} "
+            f"{table.where_both(rows[owners[index]], rows[index])} "
             f"put {table.cell(rows[index], table.image)!r} in different groups; correct one."
         )
     kept, where = np.unique(owners), f"The column {table.titles([table.group])} of {table.name}"

@@ -8,9 +8,9 @@ import warnings
 
 import numpy as np
 
+from keras_vit.data.readers.csv_splits import SPLIT_HEADER
 from keras_vit.data.readers.csv_table import LABEL_HEADER, LABELS_HEADER, Table
 from keras_vit.data.readers.options import Column, Options
-from keras_vit.data.readers.own_splits import SPLIT_HEADER
 
 _NUMBERED_HEADER = re.compile(r"(label|class|category|tag)[ _-]?\d+", re.IGNORECASE)
 # What pandas, R and spreadsheets write for an empty cell.

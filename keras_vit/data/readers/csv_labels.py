@@ -12,7 +12,7 @@ from typing import NamedTuple
 from keras_vit.data.images.find import composed
 from keras_vit.data.labels import warn_of_lookalikes
 from keras_vit.data.readers.csv_columns import MISSING, are_flags, flagged, label_columns
-from keras_vit.data.readers.csv_table import LABEL_HEADER, LABELS_HEADER, Table
+from keras_vit.data.readers.csv_table import LABEL_HEADER, LABELS_HEADER, Table, one_or_several
 from keras_vit.data.readers.options import Options
 
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
@@ -132,10 +132,7 @@ def _separators(
     if commas and (multi_label or plural):
         return [","]
     for text in (text for text, parts in commas.items() if any(parts)):
-        raise ValueError(
-            f"{text[:200]!r} in {name} could be one label or several; "
-            "pass multi_label=True for several and multi_label=False for one."
-        )
+        raise one_or_several(text, name)
     if all(re.fullmatch(r"[\d ]*", text) for text in cells):
         return [" "]
     tags = [text for text, parts in spaces.items() if (any if multi_label or plural else all)(parts)]

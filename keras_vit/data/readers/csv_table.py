@@ -2,34 +2,19 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 import io
 import itertools
-import json
 import re
-import sys
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-import charset_normalizer
-
-from keras_vit.data.images.find import refuse_archive
 from keras_vit.data.images.locate import FileFinder, file_finders, has_image_suffix, locate
 from keras_vit.data.labels import preview
+from keras_vit.data.readers.csv_rows import Row, csv_rows, json_rows, read_text
 from keras_vit.data.readers.options import Column, Options
 from keras_vit.tables import escaped
 
-# A line number and the cells on that line.
-Row = tuple[int, list[str]]
-
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-# Only the first characters are judged as prose, since rows of codes look like noise in any encoding.
-_DETECTION: dict[str, Any] = dict(
-    cp_isolation=_ENCODINGS, steps=1, chunk_size=16, threshold=99, preemptive_behaviour=False
-)
 _SAMPLE_ROWS = 200
 _FILE = r"[# ]*(image|img|photo|picture|file|f(?=name|path)|(?=path))[ _.-]?(file)?[ _.-]?"
 _FILE_HEADER = re.compile(_FILE + "(name|path|index)?s?", re.IGNORECASE)
@@ -70,6 +55,9 @@ class Table:
     def where(self, row: int) -> str:
         return f"Line {self.rows[row][0]} of {self.name}"
 
+    def where_both(self, first: int, second: int) -> str:
+        return f"Lines {self.rows[first][0]} and {self.rows[second][0]} of {self.name}"
+
     def position(self, option: str, column: Column) -> int:
         found = [c for c, title in enumerate(self.header) if title == column] or [
             c for c, title in enumerate(self.header) if title.casefold() == str(column).strip().casefold()
@@ -88,14 +76,21 @@ def cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
 
 
+def one_or_several(text: str, file: str) -> ValueError:
+    return ValueError(
+        f"{text[:200]!r} in {file} could be one label or several; "
+        "pass multi_label=True for several and multi_label=False for one."
+    )
+
+
 def read_table(path: str, options: Options) -> Table:
-    name, text = escaped(path), _text(path, options.encoding)
-    records = list(_json_rows(name, text)) if re.match(r'[\s\[]*\{\s*"', text) else []
+    name, text = escaped(path), read_text(path, options.encoding)
+    records = list(json_rows(name, text)) if re.match(r'[\s\[]*\{\s*"', text) else []
     lines = list(itertools.islice(filter(str.strip, io.StringIO(text, newline=None)), _SAMPLE_ROWS))
     if not lines:
         raise ValueError(f"{name} is empty; it needs one row of image path and label per image.")
     # Line by line, so that a stray quote cannot hide the delimiter.
-    samples = {d: [x for line in lines for x in _csv_rows(name, line[:100_000], d)] for d in ",;\t| "}
+    samples = {d: [x for line in lines for x in csv_rows(name, line[:100_000], d)] for d in ",;\t| "}
     ranked = dict(sorted(samples.items(), key=lambda sample: _merit(*sample), reverse=True))
     samples = {"": records[:_SAMPLE_ROWS]} if records else ranked
     finders = file_finders(path, options.root)
@@ -103,7 +98,7 @@ def read_table(path: str, options: Options) -> Table:
         fitting = (d for d, rows in samples.items() if any(finder.matches(x) for _, row in rows for x in row))
         if (delimiter := next(fitting, None)) is None:
             continue
-        rows = records or list(_csv_rows(name, text, delimiter, finder))
+        rows = records or list(csv_rows(name, text, delimiter, finder))
         table = _with_header(name, rows, finder, delimiter)
         table.group = _group_column(table, options)
         if (image := _image_column(table, finder, options.image_column)) is not None:
@@ -144,10 +139,7 @@ def _spaced_labels(name: str, rows: list[Row], options: Options) -> list[Row]:
     if options.multi_label is False:
         return [(line, [cells[0], " ".join(cells[1:])]) for line, cells in rows]
     if not "".join(several).isdecimal():
-        raise ValueError(
-            f"{' '.join(several)[:200]!r} in {name} could be one label or several; "
-            "pass multi_label=True for several and multi_label=False for one."
-        )
+        raise one_or_several(" ".join(several), name)
     return rows
 
 
@@ -156,55 +148,6 @@ def _merit(delimiter: str, rows: list[Row]) -> tuple[bool, bool, int]:
     divided = [cells for _, cells in rows if len(cells) > 1]
     has_header = any(_FILE_HEADER.fullmatch(x) or _ID_HEADER.fullmatch(x) for row in divided[:9] for x in row)
     return bool(divided) and delimiter != " ", has_header, len(divided)
-
-
-def _text(path: str, encoding: str | None) -> str:
-    refuse_archive(path)
-    with open(path, "rb") as file:
-        data = file.read()
-    advice = "save its table as CSV in UTF-8, or pass encoding=..."
-    try:
-        text = data.decode(encoding) if encoding else charset_normalizer.from_bytes(data, **_DETECTION).best()
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(f"Cannot read {escaped(path)} as {encoding!r} ({error}); {advice}") from error
-    if text is None or "\0" in str(text):
-        raise ValueError(f"{escaped(path)} is not text in {encoding or 'UTF-8 or UTF-16'}; {advice}")
-    if getattr(text, "encoding", None) == "cp1252":
-        warnings.warn(f"{escaped(path)} is read as Windows-1252; if names look wrong, {advice}", stacklevel=5)
-    # Files that were joined together have a byte-order mark in the middle too.
-    return str(text).replace("\ufeff", "")
-
-
-def _csv_rows(name: str, text: str, delimiter: str, finder: FileFinder | None = None) -> Iterator[Row]:
-    """The rows that hold anything. A quoted cell may span lines, unless they are rows that name images."""
-    line, reader = 1, csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for raw in reader:
-            pieces = (x for c in raw if "\n" in c and delimiter in c for x in re.split(f"[\n{delimiter}]", c))
-            if finder and reader.line_num > line and any(finder.is_name(x.strip(' "')) for x in pieces):
-                raise csv.Error("a cell takes in other rows")
-            cells = [sys.intern(x.strip().strip("\u200b\x1a")) for x in raw]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"Cannot read line {line} of {name} ({error}); close its quote.") from error
-
-
-def _json_rows(name: str, text: str) -> Iterator[Row]:
-    """JSON Lines, under a header of their keys."""
-    records = []
-    for line, written in enumerate(io.StringIO(text, newline=None), 1):
-        try:
-            records += [(line, {**json.loads(written)})] if written.strip() else []
-        except (ValueError, TypeError, RecursionError):
-            raise ValueError(f"Line {line} of {name} is not a JSON object; write one per line.") from None
-    yield 0, (keys := list(dict.fromkeys(key for _, record in records for key in record)))
-    for line, record in records:
-        values = (record.get(key, "") for key in keys)
-        yield line, [x.strip() if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in values]
 
 
 def _with_header(name: str, rows: list[Row], finder: FileFinder, delimiter: str) -> Table:

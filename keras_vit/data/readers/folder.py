@@ -12,9 +12,9 @@ from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.find import is_image, refuse_archive, visible_entries, walk_images
 from keras_vit.data.labels import LabelCollector, preview
 from keras_vit.data.readers.csv import LabelFile
-from keras_vit.data.readers.options import Options, refuse_label_file_options
+from keras_vit.data.readers.csv_splits import RowSplits
+from keras_vit.data.readers.options import Options, Path, refuse_label_file_options
 from keras_vit.data.readers.own_splits import (
-    RowSplits,
     has_labels,
     label_files,
     own_splits,
@@ -30,17 +30,15 @@ _MASKS = re.compile(
 )
 _IMAGES = re.compile(r"(.*[ _-])?(images?|imgs?)", re.IGNORECASE)
 
-Folder = str | os.PathLike[str]
-
 
 @overload
-def from_folder(folder: Folder, *, validation: None = None, **options: Any) -> Dataset: ...
+def from_folder(folder: Path, *, validation: None = None, **options: Any) -> Dataset: ...
 @overload
-def from_folder(folder: Folder, *, validation: float | Folder, **options: Any) -> tuple[Dataset, Dataset]: ...
+def from_folder(folder: Path, *, validation: float | Path, **options: Any) -> tuple[Dataset, Dataset]: ...
 def from_folder(  # type: ignore[misc]
-    folder: Folder,
+    folder: Path,
     *,
-    validation: float | Folder | None = None,
+    validation: float | Path | None = None,
     seed: int = 0,
     class_names: Sequence[str] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
@@ -66,7 +64,7 @@ def from_folder(  # type: ignore[misc]
 
 
 def read_folder(
-    folder: Folder, validation: float | Folder | None, seed: int, options: Options, held_out: bool = False
+    folder: Path, validation: float | Path | None, seed: int, options: Options, held_out: bool = False
 ) -> Any:
     """`from_folder`. With `held_out`, the folder's own validation or test images come unasked."""
     own = own_splits(root := _existing(folder))
@@ -162,7 +160,7 @@ def _hint_at_lists(root: str) -> str:
     return f" If the labels are in a file, pass that: {preview(lists)}." if lists else ""
 
 
-def _existing(folder: Folder) -> str:
+def _existing(folder: Path) -> str:
     path = os.path.expanduser(os.fspath(folder))
     if not os.path.isdir(path):
         refuse_archive(path)

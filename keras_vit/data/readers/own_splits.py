@@ -1,27 +1,16 @@
-"""The splits that a source declares, by the names of its folders or in a column of its label file."""
+"""The splits that a folder declares by the names of the folders in it."""
 
 from __future__ import annotations
 
 import os
 import re
-import warnings
-from collections.abc import Sequence
 
 from keras_vit.data.images.find import visible_entries
 from keras_vit.data.labels import preview
-from keras_vit.data.readers.csv_table import Table
-from keras_vit.data.readers.options import Column, Path
 from keras_vit.tables import escaped
 
 # Hugging Face's and Roboflow's names for the label file in a folder of images.
 LABEL_FILES = ("metadata.csv", "metadata.jsonl", "_classes.csv")
-SPLIT_HEADER = re.compile(r"is[ _-]?(train|training|val|valid|validation|test)|split|k?fold", re.IGNORECASE)
-# These may also hold labels.
-_OTHER_SPLIT_HEADER = re.compile(
-    r"(.*[ _-]|data)?(set|split|subset|partition|usage|phase)([ _-].*)?|train.*(test|val).*|is[ _-]train.*",
-    re.IGNORECASE,
-)
-_YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
 # In order of preference.
 _ROLES = {
     **dict.fromkeys(["train", "training", "trn", "trainval"], "train"),
@@ -87,107 +76,3 @@ def _folders(root: str) -> list[str]:
 
 def has_labels(folder: str) -> bool:
     return bool(_folders(folder) or label_files(folder))
-
-
-class RowSplits:
-    """The split of each row of a label file: a name such as "val", or a fold's number.
-
-    Only a column that is `chosen` takes effect unasked.
-    """
-
-    def __init__(self, file: str, header: str, values: Sequence[str], chosen: bool) -> None:
-        self._where, self._header, self.chosen = f"The column {header!r} of {file}", header, chosen
-        names = {x: re.sub(r"\.0+$", "", x) for x in set(values)}
-        # fastai's is_valid marks the rows of one split.
-        if (marked := role_of(header)[0]) and {x.lower() for x in names.values()} <= _YES | _NO:
-            other = "test" if marked == "train" else "train"
-            names = {x: marked if name.lower() in _YES else other for x, name in names.items()}
-        self._values = [names[x].lower() for x in values]
-        self._roles = {name.lower(): role_of(name)[0] for name in sorted(names.values())}
-
-    def values(self) -> str:
-        return preview(sorted(self._roles), limit=12)
-
-    def rows(self, split: str) -> list[int]:
-        """The rows with that value or, if there are none, with one that means the same."""
-        role, rest = role_of(split)
-        same = {x for x in self._roles if x == split.lower()} or {
-            x for x in self._roles if role and not rest and self._roles[x] == role
-        }
-        return [row for row, value in enumerate(self._values) if value in same]
-
-    def training_rows(self, held_out: Sequence[int] = ()) -> list[int]:
-        """Those marked for training or, among folds, all that are not held out."""
-        taken, by_name = set(held_out), "train" in self._roles.values()
-        free = [row for row in range(len(self._values)) if row not in taken]
-        rows = [row for row in free if self._roles[self._values[row]] == ("train" if by_name else None)]
-        if not rows or not (by_name or taken or any(self._roles.values())):
-            raise ValueError(
-                f"{self._where} leaves no rows marked for training among {self.values()}; "
-                "pass validation=... with the value of the rows to hold out."
-            )
-        unknown = sorted({self._values[row] for row in free if not self._roles[self._values[row]]})
-        if by_name and unknown:
-            warnings.warn(
-                f"{self._where} also has {preview(unknown)}; those rows are left out.", stacklevel=5
-            )
-        elif len(unknown) > 1 and "fold" not in self._header.lower():
-            warnings.warn(f"{self._where} has {preview(unknown)}, which are all trained on.", stacklevel=5)
-        return rows
-
-    def warn_if_mixed(self, drawing_validation: bool) -> None:
-        held_out = ("test", "validation") if drawing_validation else ("test",)
-        roles = set(self._roles.values())
-        if roles & set(held_out) and roles - {"test", "validation"}:
-            marked = sorted(name for name, role in self._roles.items() if role in held_out)
-            warnings.warn(
-                f"{self._where} marks rows as {preview(marked)}, but they are read with the rest and would "
-                f"be trained on; pass split_column={self._header!r} to keep them apart.",
-                stacklevel=5,
-            )
-
-
-def split_columns(table: Table, wanted: Column | None, labels: list[int]) -> list[RowSplits]:
-    """The column that was asked for, or else those that are titled like one of splits."""
-    patterns = (SPLIT_HEADER, _OTHER_SPLIT_HEADER)
-    columns = [c for c in range(table.width) if any(x.fullmatch(table.title(c)) for x in patterns)]
-    columns = (
-        sorted(set(columns) - set(labels)) if wanted is None else [table.position("split_column", wanted)]
-    )
-    return [RowSplits(table.name, table.title(c), table.cells(c), wanted is not None) for c in columns]
-
-
-def rows_of(file: str, columns: list[RowSplits], split: str) -> tuple[RowSplits, list[int]]:
-    """The one column that has the value `split`, and the rows where it does."""
-    having = [(column, rows) for column in columns if (rows := column.rows(split))]
-    if len(having) != 1:
-        found = f"; its splits are {columns[0].values()}" if len(columns) == 1 else ""
-        raise ValueError(
-            f"{split!r} is no file, and {len(having) or 'no'} columns of {file} mark it as a split{found}; "
-            "correct it, or pass split_column=... for the column that does."
-        )
-    return having[0]
-
-
-def choose_rows(
-    file: str, columns: list[RowSplits], validation: float | Path | None, held_out: bool
-) -> tuple[list[int] | None, list[int] | None, float | None]:
-    """The rows to train on (`None` for all), and the rows or else the fraction to validate on."""
-    chosen = next((column for column in columns if column.chosen), None)
-    named, fraction = (
-        (os.fspath(validation), None) if isinstance(validation, str | os.PathLike) else (None, validation)
-    )
-    if chosen and fraction is not None and fraction == int(fraction):  # The number of a fold.
-        named = str(int(fraction))
-    elif chosen and not named and (held_out or fraction):
-        named = next(filter(chosen.rows, ["validation"] if fraction else ["validation", "test"]), None)
-        if named and not held_out:
-            warnings.warn(
-                f"Validating on the rows that {file} marks rather than on a fraction.", stacklevel=4
-            )
-    if named:
-        column, rows = rows_of(file, columns, named)
-        return column.training_rows(rows), rows, None
-    for column in () if chosen else columns:
-        column.warn_if_mixed(fraction is not None)
-    return chosen.training_rows() if chosen else None, None, fraction
