@@ -18,14 +18,21 @@ from keras_vit.tensors import to_numpy
 
 
 def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any]]:
-    """Yield (path or position, image for `prepare_image`) without decoding anything.
+    """Go through any collection of images one by one, without decoding them.
 
-    `images` is a path, a folder, a file, a PIL image, an array or tensor (one image or a batch), a
-    `Dataset`, or an iterable of those. `channels`, the model's, tells one image with many channels
-    from a batch of greyscale ones.
+    Args:
+        images: A path, a folder, an open file, a PIL image, an array or tensor (one image or a batch), a
+            `Dataset`, or an iterable of those.
+        channels: The model's. It tells one image with many channels from a batch of greyscale ones.
+
+    Yields:
+        Each image's path, or else its position, and the image in a form that `prepare_image` takes.
 
     Example:
-        batch = [prepare_image(image, spec) for _, image in iter_images(["cat.jpg", "dogs/"])]
+
+    ```python
+    batch = [kv.data.prepare_image(x, spec) for _, x in kv.data.iter_images(["cat.jpg", "dogs/"])]
+    ```
     """
     if isinstance(images, Dataset):
         yield from ((images.source(index), images.raw(index)) for index in range(len(images)))
@@ -40,7 +47,21 @@ def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any
 
 
 def count_images(images: Any, channels: int = 3) -> int | None:
-    """How many images `iter_images` will yield, or `None` for a stream that counting would use up."""
+    """Count the images that `iter_images` will yield.
+
+    Args:
+        images: As in `iter_images`.
+        channels: The model's. It tells one image with many channels from a batch of greyscale ones.
+
+    Returns:
+        The number, or `None` for a stream that counting would use up.
+
+    Example:
+
+    ```python
+    total = kv.data.count_images("photos/")
+    ```
+    """
     if isinstance(images, Dataset):
         return len(images)
     if _is_array(images):

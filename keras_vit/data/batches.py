@@ -61,13 +61,16 @@ def training_batches(
     uint8: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
 ) -> grain.IterDataset:
-    """Endless augmented batches of (images, targets, sample weights), reshuffled every epoch.
+    """Make endless augmented batches for `model.fit`, reshuffled every epoch.
 
-    Shapes are (n, height, width, channels), (n, classes) and (n,), all float32. The batch of a step
-    depends on `seed` and the step alone.
+    The batch of a step depends on `seed` and the step alone.
 
     Args:
+        dataset: The images and their labels.
+        model_or_spec: The model that will take the images, or its `InputSpec`.
         batch_size: Of all shards together.
+        augmentation: The random changes to make; by default a crop and a flip.
+        seed: Of the order and the augmentation.
         start_step: The first batch to yield; any step is reached at once.
         shard: (this process, processes). The shards' batches, joined in order, are the whole batch.
         workers: Decoding threads; `None` is one per core, up to 16, and 0 decodes in the caller.
@@ -76,8 +79,16 @@ def training_batches(
         uint8: Give the images as uint8 if that changes no value in any batch.
         on_error: `"skip"` gives an unreadable image a weight of 0 and warns of it once, unless most are.
 
+    Returns:
+        A grain data set of (images, targets, sample weights), which are float32 (n, height, width, channels),
+        (n, classes) and (n,).
+
     Example:
-        model.fit(training_batches(train, model, batch_size=32), steps_per_epoch=len(train) // 32, epochs=5)
+
+    ```python
+    batches = kv.data.training_batches(train, model, batch_size=32)
+    model.fit(batches, steps_per_epoch=len(train) // 32, epochs=5)
+    ```
     """
     rows = _rows_of_shard(dataset, batch_size, shard)
     spec = training_spec(InputSpec.of(model_or_spec), augmentation)
@@ -107,13 +118,29 @@ def evaluation_batches(
     uint8: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
 ) -> grain.IterDataset:
-    """Every image once and in order, with the model's own resize and crop; otherwise as `training_batches`.
+    """Make batches of every image, once and in order, with the model's own resize and crop.
 
     All batches have one shape: the last is padded with rows of weight 0, which `weighted_metrics` ignore.
-    With under 1,000 images for each of the `processes`, fewer are started, or none.
+
+    Args:
+        dataset: The images and their labels.
+        model_or_spec: The model that will take the images, or its `InputSpec`.
+        batch_size: Of all shards together.
+        shard: (this process, processes). The shards' batches, joined in order, are the whole batch.
+        workers: Decoding threads; `None` is one per core, up to 16, and 0 decodes in the caller.
+        processes: The most worker processes to decode in. Each must have 1,000 images.
+        uint8: Give the images as uint8 if that changes no value in any batch.
+        on_error: `"skip"` gives an unreadable image a weight of 0 and warns of it once, unless most are.
+
+    Returns:
+        A grain data set of (images, targets, sample weights), which are float32 (n, height, width, channels),
+        (n, classes) and (n,).
 
     Example:
-        model.evaluate(evaluation_batches(val, model, batch_size=32))
+
+    ```python
+    model.evaluate(kv.data.evaluation_batches(val, model, batch_size=32))
+    ```
     """
     rows = _rows_of_shard(dataset, batch_size, shard)
     spec = InputSpec.of(model_or_spec)
@@ -129,7 +156,18 @@ def evaluation_batches(
 
 
 def default_processes() -> int:
-    """The `processes` that suit this host: none, unless each training process has 16 cores or more."""
+    """Choose the number of worker processes that suits this host.
+
+    Returns:
+        0, for threads, unless each training process has 16 cores or more. Then three quarters of those, up to
+        32.
+
+    Example:
+
+    ```python
+    kv.data.training_batches(train, model, batch_size=256, processes=kv.data.default_processes())
+    ```
+    """
     cores = _cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     return min(cores * 3 // 4, _MAX_DEFAULT_PROCESSES) if cores >= _LARGE_HOST_CORES else 0
 

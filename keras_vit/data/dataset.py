@@ -27,16 +27,28 @@ _FINGERPRINT_SAMPLE = 1024
 
 
 class Dataset:
-    """Images with labels. `from_folder`, `from_csv`, `from_arrays` and `from_tfds` make one.
+    """Images that are read on demand, with their labels and any groups.
 
-    Attributes:
-        class_names: One name per class, in the order of the targets.
+    `from_folder`, `from_csv`, `from_arrays` and `from_tfds` make one; the arguments are for such readers.
+    Methods that return a data set share the images and leave this one as it is.
+
+    Args:
+        store: Where the images are kept.
+        labels: The class indices of each image.
+        class_names: One name per class, in the order of the targets. It is an attribute, like the next two.
         multi_label: Whether an image may have any number of classes.
         labelled: False for the result of `unlabelled`, whose targets are all zero.
-        origin: The label file and the columns that were read, or nothing.
+        rows: The place of each image in `store`; by default, all in order.
+        origin: The label file and the columns that were read, or nothing. It is an attribute too.
+        groups: The group of each image; see `with_groups`.
 
     Example:
-        train, val = from_folder("parts/").split(0.2, seed=0)
+
+    ```python
+    parts = kv.data.from_folder("parts/")
+    print(parts.summary(), parts.source(0), parts.image(0).shape)
+    train, val = parts.split(0.2, seed=0)
+    ```
     """
 
     _groups: Groups | None = None
@@ -96,7 +108,15 @@ class Dataset:
         return self._store[self._row(index)]
 
     def image(self, index: int, *, pixel_max: int | None = None) -> np.ndarray:
-        """The upright image at full size: RGB (height, width, 3), or the stored array."""
+        """Decode one image.
+
+        Args:
+            index: Its position.
+            pixel_max: The value that is white in a picture of more than 8 bits, such as 4095 for 12 bits.
+
+        Returns:
+            The upright image at full size: uint8 RGB (height, width, 3), or the stored array.
+        """
         raw = self.raw(index)
         if isinstance(raw, np.ndarray):
             return raw
@@ -120,7 +140,14 @@ class Dataset:
         return () if self._groups is None else self._groups.names
 
     def targets(self, indices: Any) -> np.ndarray:
-        """One-hot or multi-hot rows, float32 (len(indices), classes)."""
+        """Expand some images' labels.
+
+        Args:
+            indices: Positions, a slice, or a mask with one entry per image.
+
+        Returns:
+            One-hot or multi-hot rows, float32 (len(indices), classes).
+        """
         chosen = self._labels.take(self._positions(indices))
         targets = np.zeros((len(chosen), len(self.class_names)), np.float32)
         targets[chosen.owners(), chosen.values] = 1
@@ -135,10 +162,14 @@ class Dataset:
         return self._labels.sizes()
 
     def sample_weights(self, class_weights: Any = "balanced") -> np.ndarray:
-        """Each image's weight, float32 (images,): the mean weight of its classes, or 1 if it has none.
+        """Weigh the images by their classes.
 
-        `class_weights` is one value per class, a dict by name or index (others get 1), or `"balanced"`:
-        inversely proportional to the class's count, and scaled so that the images average 1.
+        Args:
+            class_weights: One value per class, a dict by name or index (others get 1), or `"balanced"`:
+                inversely proportional to the class's count, and scaled so that the images average 1.
+
+        Returns:
+            Each image's weight, float32 (images,): the mean weight of its classes, or 1 if it has none.
         """
         balanced = isinstance(class_weights, str) and class_weights == "balanced"
         per_class = 1 / self.class_counts().clip(1) if balanced else self._per_class(class_weights)
@@ -151,7 +182,14 @@ class Dataset:
         return np.where(sizes > 0, weights, 1).astype(np.float32)
 
     def subset(self, indices: Any) -> Dataset:
-        """The images at `indices` (positions, a slice or a mask), in that order, with the same classes."""
+        """Take some of the images.
+
+        Args:
+            indices: Positions, a slice, or a mask with one entry per image.
+
+        Returns:
+            A `Dataset` of those images in that order, with the same classes and groups.
+        """
         positions = self._positions(indices)
         rows = positions if self._rows is None else self._rows[positions]
         groups = self._groups and self._groups.take(positions)
@@ -184,7 +222,14 @@ class Dataset:
         return self._replace(groups=old.joined(new) if old else new)
 
     def with_classes(self, class_names: Sequence[str]) -> Dataset:
-        """The same images and labels under another list of classes, matched by name."""
+        """Put the same images and labels under another list of classes, matched by name.
+
+        Args:
+            class_names: The classes in order. They must include all that have images.
+
+        Returns:
+            A `Dataset`.
+        """
         names, counts = check_class_names(class_names), self.class_counts()
         index_of = {composed(name): index for index, name in enumerate(names)}
         mapping = np.array([index_of.get(composed(name), -1) for name in self.class_names], np.int32)
@@ -197,7 +242,16 @@ class Dataset:
         return self._replace(labels=SparseLabels(self._labels.offsets, values), class_names=names)
 
     def split(self, validation: float, seed: int = 0) -> tuple[Dataset, Dataset]:
-        """Training and validation sets, with that fraction of each class and at least one image held out."""
+        """Hold out a share of each class, without dividing a group.
+
+        Args:
+            validation: The fraction. At least one image or group of each class goes to each side, if it has
+                two.
+            seed: The same seed holds out the same images.
+
+        Returns:
+            The training and the validation `Dataset`.
+        """
         if not isinstance(validation, numbers.Real) or not 0 < validation < 1:
             raise ValueError(
                 f"validation={validation!r} must be a fraction above 0 and below 1, such as 0.2."
@@ -238,7 +292,14 @@ class Dataset:
         return deal_groups(self._labels, groups, np.full(count, 1 / count), seed)
 
     def readable(self, channels: int = 3) -> Dataset:
-        """Decode every image once and drop those that fail, with a warning that counts and names them."""
+        """Decode every image once and drop those that fail, with a warning that counts and names them.
+
+        Args:
+            channels: Those of the model that will take the images.
+
+        Returns:
+            A `Dataset` of the others.
+        """
         from keras_vit.data.reading import unreadable  # It imports this module.
 
         problems = unreadable(self, InputSpec(1, channels), warn=False)
@@ -252,9 +313,13 @@ class Dataset:
         return self.subset(np.delete(np.arange(len(self)), list(problems)))
 
     def fingerprint(self, signatures: Mapping[int, bytes] | None = None) -> str:
-        """A hash of the classes, all labels, their order and up to 1,024 images (of files, name and size).
+        """Hash the classes, all labels, their order and up to 1,024 images (of files, name and size).
 
-        Moving the data set leaves it unchanged. Given `signatures` stand in for those of the same positions.
+        Args:
+            signatures: Stand-ins for those that `signatures()` gives, by position.
+
+        Returns:
+            Hexadecimal digits, which stay the same if the data set is moved or given groups.
         """
         digest = hashlib.sha256(json.dumps([self.class_names, self.multi_label, self.labelled]).encode())
         rows = np.arange(len(self)) if self._rows is None else self._rows

@@ -73,7 +73,21 @@ def unreadable(dataset: Dataset, spec: InputSpec, warn: bool = True) -> dict[int
 
 
 def check_readable(dataset: Dataset, model_or_spec: Any) -> None:
-    """Decode every image, in parallel and as small as its format allows, and name those that fail."""
+    """Decode every image, in parallel and as small as its format allows, before a long job.
+
+    Args:
+        dataset: The images to check.
+        model_or_spec: The model that will take the images, or its `InputSpec`.
+
+    Raises:
+        ImageError: If any fail. It counts and names them.
+
+    Example:
+
+    ```python
+    kv.data.check_readable(val, model)
+    ```
+    """
     if errors := unreadable(dataset, InputSpec.of(model_or_spec)):
         first, names = next(iter(errors.values())), preview([dataset.source(index) for index in errors])
         raise ImageError(

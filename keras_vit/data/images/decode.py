@@ -35,19 +35,39 @@ _SHARED_IMAGE_LOCK = threading.Lock()
 
 
 class ImageError(ValueError):
-    """An image that cannot be read. The message names it."""
+    """An image that cannot be read. It is a `ValueError` whose message names the image and the cause.
+
+    Example:
+
+    ```python
+    try:
+        photo = kv.load_image("cat.jpg")
+    except kv.data.ImageError as error:
+        print(error)
+    ```
+    """
 
 
 def load_image(source: Any, *, pixel_max: int | None = None) -> np.ndarray:
-    """Read a path, an open binary file, encoded bytes or a PIL image as upright uint8 (height, width, 3).
+    """Read one image as upright RGB pixels.
 
     EXIF orientation is applied, 16-bit values are scaled and transparency is composited on white.
 
     Args:
+        source: A path, an open binary file, encoded bytes or a PIL image.
         pixel_max: The value that is white in a picture of more than 8 bits, such as 4095 for 12 bits.
 
+    Returns:
+        A uint8 array, (height, width, 3).
+
+    Raises:
+        ImageError: If the image is missing, damaged or too large.
+
     Example:
-        photo = load_image("cat.jpg")
+
+    ```python
+    photo = kv.load_image("cat.jpg")
+    ```
     """
     pixel_max = None if pixel_max is None else whole_number("pixel_max", pixel_max)
     return np.array(to_uint8(decode(source, pixel_max=pixel_max)))

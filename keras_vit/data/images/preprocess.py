@@ -17,9 +17,23 @@ _MAX_ASPECT = 64
 
 
 def prepare_image(image: Any, spec: InputSpec) -> np.ndarray:
-    """Decode, resize and centre-crop one image: float32 (height, width, channels).
+    """Decode, resize and centre-crop one image for a model.
 
-    `image` is a path, a file, a PIL image or an array. Values are 0..255 unless `spec.rescale`.
+    Args:
+        image: A path, an open file, encoded bytes, a PIL image or an array.
+        spec: The model's `InputSpec`.
+
+    Returns:
+        A float32 array, (height, width, channels). Values are 0..255 unless `spec.rescale`.
+
+    Raises:
+        ImageError: If the image is missing, damaged or too large.
+
+    Example:
+
+    ```python
+    pixels = kv.data.prepare_image("cat.jpg", kv.data.InputSpec.of(model))
+    ```
     """
     fitted = fit(decode(image, spec.channels, pixel_max=spec.preprocessing.pixel_max), spec)
     return rescale_in_place(to_array(fitted).astype(np.float32, order="C"), spec)

@@ -31,14 +31,28 @@ def open_source(
     on_error: Literal["raise", "skip"] = "raise",
     **options: Any,
 ) -> tuple[Dataset, Dataset | None]:
-    """Training and validation sets from a folder, a label file, a TFDS name or a prepared TFDS folder.
+    """Read training and validation sets from any source, as the commands do.
 
-    A source's own validation data (`val/` beside `train/`, the paper's TFDS test split) takes the place
-    of a fraction. Without either, the second set is `None`. `validation` may also be a second folder or
-    label file, a value of its split column, or a TFDS split. `options` go to the reader.
+    A source's own validation data (`val/` beside `train/`, the paper's TFDS test split) takes the place of a
+    fraction.
+
+    Args:
+        text: A folder, a label file, a TFDS name or a prepared TFDS folder.
+        validation: A fraction, a second folder or label file, a value of the split column, or a TFDS split.
+        seed: The same seed holds out the same images.
+        class_names: The classes in order, such as a trained model's. By default, the labels found, sorted.
+        multi_label: `None` decides by whether any image has several labels.
+        on_error: `"skip"` decodes every image now and leaves out the missing and the unreadable.
+        **options: Those of `from_folder`, `from_csv` or `from_tfds`, such as `group_column`.
+
+    Returns:
+        The training `Dataset`, and the validation `Dataset` or `None`.
 
     Example:
-        train, val = open_source("parts/", validation=0.2)
+
+    ```python
+    train, val = kv.data.open_source("parts/", validation=0.2)
+    ```
     """
     check_choice("on_error", on_error, ("raise", "skip"))
     path = os.path.expanduser(text)
@@ -97,9 +111,21 @@ def open_train_and_test(
 
 
 def open_test_set(text: str | os.PathLike[str], split: str | None = None, **options: Any) -> Dataset:
-    """A source's held-out split, or all of it if it has none.
+    """Read the images of a source that a model should be scored on.
 
-    `split` names another: a TFDS split, a folder beside `train/`, or a value of a label file's split column.
+    Args:
+        text: A folder, a label file, a TFDS name or a prepared TFDS folder.
+        split: A TFDS split, a folder beside `train/`, or a value of a label file's split column.
+        **options: Those of `open_source`.
+
+    Returns:
+        A `Dataset` of that split. By default it is the source's held-out split, or all of it if it has none.
+
+    Example:
+
+    ```python
+    test = kv.data.open_test_set("parts/", "test")
+    ```
     """
     path = os.path.expanduser(text)
     if is_tfds(path):

@@ -34,17 +34,27 @@ def from_arrays(  # type: ignore[misc]
     multi_label: bool | None = None,
     groups: Any = None,
 ) -> Dataset | tuple[Dataset, Dataset]:
-    """A data set of images in memory, or (training, validation) sets if `validation` is a fraction.
+    """Make a data set of images and labels that are in memory.
 
     Args:
-        images: (images, height, width[, channels]) of 0..255, which may be memory-mapped and is not
-            copied, or a list of arrays, PIL images or paths of any sizes.
-        labels: One index or name per image, a collection of them per image, or an (images, classes)
-            matrix of zeros and ones.
+        images: (images, height, width[, channels]) of 0..255, which may be memory-mapped and is not copied,
+            or a list of arrays, PIL images or paths of any sizes.
+        labels: One index or name per image, a collection of them per image, or an (images, classes) matrix of
+            zeros and ones.
+        validation: A fraction to hold out.
+        seed: The same seed holds out the same images.
+        class_names: The classes in order, such as a trained model's. By default, the labels found, sorted.
         multi_label: `None` decides by whether every image has exactly one label.
+        groups: A name or number for each image. No split divides the images that share one.
+
+    Returns:
+        A `Dataset` or, with `validation`, the training and the validation `Dataset`.
 
     Example:
-        train, val = from_arrays(x, y, class_names=["cat", "dog"], validation=0.2)
+
+    ```python
+    train, val = kv.data.from_arrays(x, y, class_names=["cat", "dog"], validation=0.2)
+    ```
     """
     store = _store_of(images)
     sparse, names = _read_labels(labels, class_names)
@@ -63,10 +73,21 @@ def from_arrays(  # type: ignore[misc]
 
 
 def unlabelled(images: Any, class_names: Sequence[str] = ()) -> Dataset:
-    """A data set without labels, for distillation or masked pre-training; `images` as in `iter_images`.
+    """Make a data set without labels, for distillation or masked pre-training.
+
+    Args:
+        images: A path, a folder, an open file, a PIL image, an array or tensor (one image or a batch), a
+            `Dataset`, or an iterable of those.
+        class_names: The classes of the model that it will train, if that has any.
+
+    Returns:
+        A `Dataset` whose targets are all zero.
 
     Example:
-        pool = unlabelled("photos/", train.class_names)
+
+    ```python
+    pool = kv.data.unlabelled("photos/", train.class_names)
+    ```
     """
     names = check_class_names(class_names)
     if isinstance(images, Dataset):

@@ -46,23 +46,37 @@ def from_csv(  # type: ignore[misc]
     group_column: Column | None = None,
     group_pattern: str | None = None,
 ) -> Dataset | tuple[Dataset, Dataset]:
-    """The images that a CSV or JSON Lines file lists, or (training, validation) sets.
+    """Read the images that a CSV or JSON Lines file lists.
 
-    Labels are one per row, several in a cell (`cat;dog`), or a column of 0 and 1 for each class. The
-    options are for files that leave something ambiguous; the error says which one to pass.
+    Labels are one per row, several in a cell (`cat;dog`), or a column of 0 and 1 for each class. If the file
+    leaves something ambiguous, the error says which option to pass. A column is given by its header, or by
+    its position from 0.
 
     Args:
+        path: The label file.
         validation: A fraction to hold out, a second file like the first, or a value of the split column.
+        seed: The same seed holds out the same images.
+        class_names: The classes in order, such as a trained model's. By default, the labels found, sorted.
         multi_label: `None` decides by whether any row has several labels. `False` splits no cell.
         root: The folder that holds the images; by default the file's own.
-        image_column, label_columns: Headers, or positions from 0.
+        image_column: The column that names the images.
+        label_columns: The column of labels, or a list of such columns or of those that are classes.
         separator: What separates the labels within a cell.
-        on_error: `"skip"` decodes every file now and leaves out the missing and the unreadable.
+        encoding: That of the file, if it is not UTF-8 or UTF-16.
+        on_error: `"skip"` decodes every image now and leaves out the missing and the unreadable.
         uncertain: What -1 means in a class's column: absent, present, or that the row is left out.
         split_column: The column that gives each row's split. Only its training rows are trained on.
+        group_column: The column whose equal values no split may divide, such as a part's number.
+        group_pattern: In its place, a regular expression for the paths, as in `Dataset.with_groups`.
+
+    Returns:
+        A `Dataset` or, with `validation`, the training and the validation `Dataset`.
 
     Example:
-        train, val = from_csv("parts/labels.csv", validation=0.2)
+
+    ```python
+    train, val = kv.data.from_csv("parts/labels.csv", validation=0.2, group_column="part")
+    ```
     """
     options = (root, image_column, label_columns, separator, encoding, uncertain, split_column)
     checked = Options(class_names, multi_label, on_error, *options, group_column, group_pattern)

@@ -44,19 +44,28 @@ def from_folder(  # type: ignore[misc]
     on_error: Literal["raise", "skip"] = "raise",
     **options: Any,
 ) -> Dataset | tuple[Dataset, Dataset]:
-    """The images in `folder/<class>/`, at any depth, or (training, validation) sets.
+    r"""Read the images in `folder/<class>/`, at any depth.
 
     A folder that carries a `metadata.csv`, `metadata.jsonl` or `_classes.csv` is labelled by that file.
 
     Args:
-        validation: A fraction to hold out, or the folder that holds the validation classes: `"val"`
-            for `folder/train/` and `folder/val/`.
-        class_names: The classes in order, such as a trained model's. By default, the sorted folder names.
-        on_error: `"skip"` decodes every file now and leaves out the unreadable ones.
-        options: `from_csv`'s, for such a file.
+        folder: It holds a folder for each class, or splits such as `train/` and `val/`.
+        validation: A fraction to hold out, or the folder that holds the validation classes: `"val"` for
+            `folder/train/` and `folder/val/`.
+        seed: The same seed holds out the same images.
+        class_names: The classes in order, such as a trained model's. By default, the labels found, sorted.
+        on_error: `"skip"` decodes every image now and leaves out the missing and the unreadable.
+        **options: `group_pattern` and `multi_label` as in `from_csv`, and its other options for a folder that
+            carries a label file.
+
+    Returns:
+        A `Dataset` or, with `validation`, the training and the validation `Dataset`.
 
     Example:
-        train, val = from_folder("parts/", validation=0.2)
+
+    ```python
+    train, val = kv.data.from_folder("parts/", validation=0.2, group_pattern=r"part(\d+)_")
+    ```
     """
     return read_folder(
         folder, validation, seed, Options.of(class_names=class_names, on_error=on_error, **options)

@@ -24,14 +24,21 @@ _NUMBERED = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 def imagenet_real(
     folder: tfds.Name | None = None, labels: tfds.Name | None = None, *, data_dir: tfds.Name | None = None
 ) -> Dataset:
-    """The multi-label data set for `evaluation.real_accuracy`: TFDS's, or your own copy of the images.
+    """Read ImageNet's validation images with the ReaL labels, from TFDS or from your own copy.
 
     Args:
-        folder: Holds `ILSVRC2012_val_00000001.JPEG` and the others, or some of them, at any depth.
-        labels: The path of `real.json`.
+        folder: It holds `ILSVRC2012_val_00000001.JPEG` and the others, or some of them, at any depth.
+        labels: The path of `real.json`. Without it and `folder`, the images come from TFDS.
+        data_dir: TFDS's folder. By default, `TFDS_DATA_DIR` or `~/tensorflow_datasets`.
+
+    Returns:
+        A multi-label `Dataset`, for `evaluation.real_accuracy`.
 
     Example:
-        imagenet_real("imagenet/val", "real.json")
+
+    ```python
+    images = kv.data.imagenet_real("imagenet/val", "real.json")
+    ```
     """
     if folder is None and labels is None:
         return tfds.from_tfds("imagenet2012_real", split="validation", data_dir=data_dir)

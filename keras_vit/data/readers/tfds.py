@@ -41,19 +41,28 @@ def from_tfds(  # type: ignore[misc]
     label_key: str | None = None,
     download: bool = True,
 ) -> Dataset | tuple[Dataset, Dataset]:
-    """One split of a TFDS data set in ArrayRecord or TFRecord files, or (training, validation) sets.
+    """Read one split of a TensorFlow Datasets data set, in ArrayRecord or TFRecord files.
 
     Args:
         name: A TFDS name, or the folder of a prepared version, which holds `dataset_info.json`.
         split: Any TFDS split, such as `"train[:10%]"`. `"test"` is the one the paper scores on.
-        validation: A fraction to hold out, another split, or `"sweep"` for the end of `"train"` on
-            which the paper chooses its learning rate.
+        validation: A fraction to hold out, another split, or `"sweep"` for the end of `"train"` on which the
+            paper chooses its learning rate.
+        seed: The same seed holds out the same images.
         class_names: TFDS's names in another order, or other names for its classes in its order.
-        image_key, label_key: The features to use, if not the data set's supervised pair.
-        download: Download and prepare the data set if `data_dir` lacks it.
+        data_dir: TFDS's folder. By default, `TFDS_DATA_DIR` or `~/tensorflow_datasets`.
+        image_key: The feature that holds the images, if it is not the supervised pair's.
+        label_key: The same for the labels.
+        download: Whether to download and prepare the data set if `data_dir` lacks it.
+
+    Returns:
+        A `Dataset` or, with `validation`, the training and the validation `Dataset`.
 
     Example:
-        train, test = from_tfds("cifar10", validation="test")
+
+    ```python
+    train, test = kv.data.from_tfds("cifar10", validation="test")
+    ```
     """
     builder = open_builder(name, data_dir, download)
     splits = _split_names(builder.info.name, split, validation if isinstance(validation, str) else None)

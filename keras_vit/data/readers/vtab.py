@@ -116,10 +116,22 @@ VTAB_TASKS: Mapping[str, Task] = MappingProxyType(
 def from_vtab(
     task: str, *, tuning: bool = False, data_dir: tfds.Name | None = None, download: bool = True
 ) -> tuple[Dataset, Dataset]:
-    """A task's 1,000 training images and its test set or, with `tuning`, those 1,000 as 800 and 200.
+    """Read one of the 19 tasks of VTAB-1k.
+
+    Args:
+        task: A key of `VTAB_TASKS`.
+        tuning: Whether to divide the training images for choosing settings, and leave out the test set.
+        data_dir: TFDS's folder. By default, `TFDS_DATA_DIR` or `~/tensorflow_datasets`.
+        download: Whether to download and prepare the data set if `data_dir` lacks it.
+
+    Returns:
+        Two `Dataset`s: the 1,000 training images and the test set or, with `tuning`, 800 and 200 images.
 
     Example:
-        train, test = from_vtab("clevr_count")
+
+    ```python
+    train, test = kv.data.from_vtab("clevr_count")
+    ```
     """
     check_choice("task", task, tuple(VTAB_TASKS))
     builder = tfds.open_builder(VTAB_TASKS[task].source, data_dir, download)
