@@ -13,6 +13,7 @@ from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import T2T_PATCH_SIZES, TokenKind, ViTConfig
 from keras_vit.layers import backend_ops, initializers, mlp
 from keras_vit.layers.base import Shapes, dense_shapes, nested, norm_shapes
+from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.patch_embedding import PatchEmbedding
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
 from keras_vit.tensors import Tensor
@@ -71,6 +72,12 @@ def _unfold(x: Tensor, side: int, stride: int) -> Tensor:
     return ops.reshape(x, (-1, rows * columns, side * side * channels))
 
 
+def _dense_on(dense: keras.layers.Dense, x: Tensor, batch: Any) -> Tensor:
+    """`dense` on the last axis, as rows. A split kernel must not split what is reshaped around it."""
+    (rows,) = split_only_along({0: batch}, ops.reshape(x, (-1, x.shape[-1])))
+    return split_only_along({0: batch}, backend_ops.project(dense, rows))[0]
+
+
 def _orthogonal_rows(shape: tuple[int, int], dtype: Any = None) -> Tensor:
     basis = np.linalg.qr(initializers.normal(1.0).array(shape).T)[0]
     return ops.convert_to_tensor(np.ascontiguousarray(basis.T) * math.sqrt(shape[0]), dtype)
@@ -117,16 +124,16 @@ class _TokenLayer(ResidualBlock):
         return dict.fromkeys(("attention", "mlp"), (self.dropout_rate, shape))
 
     def transform(self, x: Tensor, masks: Masks) -> Tensor:
-        shape, inputs = (-1, ops.shape(x)[1], self.width), x.shape[-1]
+        shape, (batch, _, inputs) = (-1, ops.shape(x)[1], self.width), x.shape
         flat = self.attention_norm(ops.reshape(x, (-1, inputs)))
-        q, k, v = (backend_ops.project(dense, flat) for dense in (self.query, self.key, self.value))
+        q, k, v = (_dense_on(dense, flat, batch) for dense in (self.query, self.key, self.value))
         head = {name: ops.reshape(each, shape) for name, each in zip("qkv", (q, k, v), strict=True)}
         mixed = self._performer(**head) if self.performer else self._attention(**head, scale=inputs**-0.5)
-        mixed = backend_ops.project(self.out, ops.reshape(ops.cast(mixed, v.dtype), (-1, self.width)))
+        mixed = _dense_on(self.out, ops.cast(mixed, v.dtype), batch)
         # The values take the skip connection, since the input has another width.
         y = v + dropout(mixed, self.dropout_rate, masks.get("attention"))
         y = y + dropout(self.mlp(self.mlp_norm(y)), self.dropout_rate, masks.get("mlp"))
-        return ops.reshape(y, shape)
+        return ops.reshape(split_only_along({0: batch}, y)[0], shape)
 
     def _attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         if backend_ops.has_fused_attention(q):  # Its own scale is that of the head's width.
@@ -229,5 +236,5 @@ class TokensToToken(PatchEmbedding):
         for layer, cells in ((self.first, 4), (self.second, 2)):
             x = layer(x, training=training)
             x = _unfold(ops.reshape(x, (-1, cells * rows, cells * columns, self.token_width)), 3, 2)
-        tokens = backend_ops.project(self.projection, ops.reshape(x, (-1, 9 * self.token_width)))
+        tokens = _dense_on(self.projection, x, images.shape[0])
         return ops.reshape(tokens, (-1, rows * columns, self.width))
