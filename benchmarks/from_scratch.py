@@ -29,16 +29,16 @@ PREPROCESSING = kv.Preprocessing(crop_fraction=30 / 32)
 
 def initialise_for_a_short_run(model: keras.Model, images: np.ndarray) -> None:
     """Start from what a ViT otherwise spends its first epochs on. No label is used."""
-    weights = kv.models.named_weights(model)
+    weights, config = kv.models.named_weights(model), kv.metadata_of(model).config
     # Brightness and colour hold nearly all of a patch's variance; whitening lets its edges count too.
-    side = CONFIG.patch_size
+    side = config.patch_size
     patches = images[:, 14 : 14 + side, 14 : 14 + side].reshape(len(images), -1) / 127.5 - 1
     variances, directions = np.linalg.eigh(np.cov(patches.T))
     whitening = directions / np.sqrt(variances + 0.005) @ directions.T
     kernel = weights["patch_embedding/kernel"]
-    kernel.assign((whitening @ kernel.numpy().reshape(-1, CONFIG.width)).reshape(kernel.shape))
+    kernel.assign((whitening @ kernel.numpy().reshape(-1, config.width)).reshape(kernel.shape))
     # With keys like queries and sine-cosine positions, patches first attend to their neighbours.
-    for block in range(CONFIG.depth):
+    for block in range(config.depth):
         query, key = (weights[f"block_{block}/attention/{name}/kernel"] for name in ("query", "key"))
         key.assign(0.8 * query.numpy() + 0.6 * key.numpy())
 

@@ -116,9 +116,10 @@ def _packages() -> set[str]:
 def _backend_of_run(run_dir: str) -> str | None:
     """A run can only continue on the backend that it began with."""
     folder = Path(run_dir).expanduser()
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if any((folder / "checkpoints").iterdir()):
-            return str(json.loads(_text(folder / "settings.json"))["run"]["backend"])
+    for run in (folder, *folder.glob("round_*")):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if any((run / "checkpoints").iterdir()):
+                return str(json.loads(_text(run / "settings.json"))["run"]["backend"])
     return None
 
 

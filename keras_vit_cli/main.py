@@ -16,7 +16,7 @@ from absl.flags import argparse_flags
 from keras_vit_cli import messages, startup
 
 COMMANDS = (
-    *("classify", "embed", "predict", "finetune", "pretrain"),
+    *("classify", "embed", "predict", "finetune", "pretrain", "noisy_student"),
     *("evaluate", "fewshot", "vtab", "table2", "inspect"),
     *("convert", "export", "models"),
 )

@@ -16,23 +16,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
-    from keras_vit.config import VARIANTS, variant_of
-    from keras_vit.models.constructors import construct
 
     name, overrides = args.recipe or "imagenet", training_flags.overrides(args)
-    variant = model_flags.variant_chosen(args)
-    recipe = kv.training.get_recipe(name, variant, **overrides)
+    objective = kv.training.get_recipe(name, **overrides).objective
+    training_flags.check(args)
     training_flags.begin(args)
-    if recipe.objective != "labels":
+    if objective != "labels":
         train, val = _images_alone(args)
         arguments: dict[str, Any] = {"include_top": False}
     else:
-        train, val = data_flags.open_for_training(vars(args))
+        train, val = training_flags.open_data(args)
         arguments = training_flags.head_arguments(train)
     if training_flags.talks(args):
         plan.say_data(train, val)
+    model, recipe = model_and_recipe(args, name, overrides, **arguments)
+    training_flags.train_and_report(args, model, train, val, recipe)
 
-    if variant and (args.weights or "none").lower() == "none":
+
+def model_and_recipe(
+    args: argparse.Namespace, name: str, overrides: dict[str, Any], **arguments: Any
+) -> tuple[Any, Any]:
+    """The model that the flags name, as the recipe wants it, and the recipe for its variant."""
+    import keras_vit as kv
+    from keras_vit.config import VARIANTS, variant_of
+    from keras_vit.models.constructors import construct
+
+    variant = model_flags.variant_chosen(args)
+    recipe = kv.training.get_recipe(name, variant, **overrides)
+    if variant and (args.weights or args.default_weights).lower() == "none":
         # Built in its final form, because weights cannot follow every change of architecture.
         config = recipe.configure(VARIANTS[variant])
         model = construct(kv.models.Checkpoint(config, {}), pixel_max=args.pixel_max, **arguments)
@@ -40,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         model = model_flags.open_model(args, **arguments)
         recipe = kv.training.get_recipe(name, variant_of(kv.metadata_of(model).config), **overrides)
         model = recipe.adapt(model)
-    training_flags.train_and_report(args, model, train, val, recipe)
+    return model, recipe
 
 
 def _images_alone(args: argparse.Namespace) -> tuple[Any, Any]:

@@ -7,9 +7,10 @@ import ast
 import contextlib
 import math
 import os
+from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import backends, data_flags, messages, output, plan
+from keras_vit_cli import backends, data_flags, messages, model_flags, output, plan
 from keras_vit_cli.data_flags import add_switch
 
 _RECIPE_FLAGS = (
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser, recipe: str, validation: floa
     add("--class_weights", choices=["balanced"], help="give rare classes as much weight as common ones")
     add("--on_error", choices=("raise", "skip"), default="raise", help="what an unreadable image does")
     add("--teacher", help="a run folder or checkpoint to distil from")
+    add("--unlabelled", "--unlabeled", metavar="FOLDER", help="more images, which the teacher labels")
     add("--seed", type=int, default=0, help="of the split, the batches and new weights (default: 0)")
     add("--recipe", help=f"(default: {recipe})")
     data_flags.add_arguments(parser)
@@ -153,33 +155,83 @@ def head_arguments(train: Any) -> dict[str, Any]:
     return {"classes": train.class_names, "classifier_activation": "sigmoid" if train.multi_label else "auto"}
 
 
+def check(args: argparse.Namespace) -> None:
+    if args.unlabelled:
+        model_flags.check_paths([args.unlabelled])
+        if not args.teacher:
+            raise ValueError(
+                "--unlabelled needs a --teacher to label the images; keras-vit noisy_student trains one."
+            )
+
+
+def teacher_of(args: argparse.Namespace) -> Any:
+    """The model that --teacher names, or `None`. It is loaded once."""
+    import keras_vit as kv
+
+    if not hasattr(args, "loaded_teacher"):
+        args.loaded_teacher = kv.load_pretrained(args.teacher) if args.teacher else None
+    return args.loaded_teacher
+
+
+def open_data(args: argparse.Namespace) -> tuple[Any, Any]:
+    """The training and held-out images. With a teacher, DATA may lack labels and then has its classes."""
+    import keras_vit as kv
+
+    check(args)
+    path = os.path.expanduser(args.data)
+    if not (args.teacher and os.path.isdir(path) and (_is_data(args) or _has_only_images(path))):
+        return data_flags.open_for_training(vars(args))
+    teacher = kv.models.describe(teacher_of(args))
+    teacher.check_classifier("teacher")
+    names = teacher.class_names or [str(index) for index in range(teacher.classes)]
+    train = kv.data.unlabelled(path, names)
+    train.multi_label = bool(teacher.multi_label)  # It decides the student's head.
+    # A fraction of images without labels could not be scored.
+    if not isinstance(args.validation, str):
+        return train, None
+    options = data_flags.reader_options(vars(args)) | {"class_names": names}
+    return train, kv.data.open_test_set(args.validation, **options)
+
+
+def _is_data(args: argparse.Namespace) -> bool:
+    """Whether --unlabelled names DATA itself, whose folders are then no classes."""
+    paths = [os.path.realpath(os.path.expanduser(path)) for path in (args.data, args.unlabelled) if path]
+    return paths[1:] == paths[:1]
+
+
+def _has_only_images(folder: str) -> bool:
+    """Whether it has neither class folders nor a file that may hold labels."""
+    files = (".csv", ".tsv", ".txt", ".json", ".jsonl")
+    visible = (entry for entry in Path(folder).iterdir() if not entry.name.startswith("."))
+    return not any(entry.is_dir() or entry.suffix.lower() in files for entry in visible)
+
+
+def run_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `train` among the flags."""
+    names = ("run_dir", "seed", "class_weights", "checkpoint_every", "tensorboard", "processes", "on_error")
+    options = {name: getattr(args, name) for name in names}
+    return options | {"teacher": teacher_of(args), "verbose": 0 if args.quiet else "auto"}
+
+
 def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any, recipe: Any) -> None:
     import keras_vit as kv
     from keras_vit.training.distributed import collectives
 
-    teacher, teacher_config = kv.load_pretrained(args.teacher) if args.teacher else None, None
+    teacher, teacher_config = teacher_of(args), None
     with contextlib.suppress(ValueError):  # A teacher may be any Keras model.
         teacher_config = kv.metadata_of(teacher).config if teacher else None
     recipe = for_device(args, recipe, kv.metadata_of(model).config, teacher_config)
+    if args.unlabelled and not _is_data(args):
+        labelled, cache = len(train), os.path.join(args.run_dir, "labels")
+        how = {"verbose": talks(args), "on_error": args.on_error, "cache_dir": cache}
+        train = kv.training.with_pseudo_labels(train, args.unlabelled, teacher, **how)
+        if talks(args):
+            messages.say(f"The teacher labelled {messages.count(len(train) - labelled, 'more image')}.")
     if talks(args):
         plan.say_recipe(recipe, len(train), model, args.run_dir, args.processes)
     if collectives.is_chief():
         plan.warn_if_too_long(recipe, len(train))
-    trained = kv.training.train(
-        model,
-        train,
-        val,
-        recipe,
-        run_dir=args.run_dir,
-        seed=args.seed,
-        class_weights=args.class_weights,
-        teacher=teacher,
-        checkpoint_every=args.checkpoint_every,
-        tensorboard=args.tensorboard,
-        processes=args.processes,
-        on_error=args.on_error,
-        verbose=0 if args.quiet else "auto",
-    )
+    trained = kv.training.train(model, train, val, recipe, **run_options(args))
     history, kept = trained.history, trained.kept_epoch
     if not collectives.is_chief():
         return

@@ -17,6 +17,7 @@ from keras_vit.training.optim.schedules import WarmupDecay
 from keras_vit.training.recipes.presets import RECIPES, get_recipe
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.runs.resumable_fit import Diverged
+from keras_vit.training.self_training import noisy_student
 from keras_vit.training.trainer import fine_tune, train
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "get_recipe",
     "layer_rate_scales",
     "logits_of",
+    "noisy_student",
     "repeat",
     "start_from_probe",
     "sweep",

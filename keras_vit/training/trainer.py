@@ -205,7 +205,7 @@ def train(
         precision.using_tf32(recipe.tf32),
         restoring_flags([model] if teacher is None else [model, teacher]) as restore_flags,
     ):
-        with _seeded(seed):
+        with seeded(seed):
             working = working_copy(model, recipe)
             trainee = _compiled(working, described, recipe, steps, parts, teacher)
         recorded = {}
@@ -373,7 +373,7 @@ def _self_supervised(backbone: keras.Model, recipe: Recipe) -> keras.Model:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """New layers take their seeds from Python's generator; the caller's own stream is left as it was."""
     state = random.getstate()
     random.seed(seed)

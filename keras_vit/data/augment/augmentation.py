@@ -30,24 +30,30 @@ _TURNS = (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose
 class Augmentation:
     """What happens to training images, in the order of the fields. The default is a crop and a flip.
 
-    Attributes:
+    Args:
         quarter_turns: Turn each image by 0, 90, 180 or 270 degrees, for subjects that have no upright.
         crop: `True` or `"inception"` takes `min_crop_area` to 100% of the area at an aspect of 3:4 to 4:3.
             `"resize"` (BiT) squashes to the input size plus `crop_margin`, then crops. `"pad"` (CIFAR)
             adds half the margin of black on each side, then crops. `False` prepares as for evaluation.
+        min_crop_area: The smallest share of the image that an Inception crop keeps.
         crop_sampler: Whose rule draws the Inception crop. TensorFlow's, the paper's, takes smaller parts.
         crop_margin: How far the other two crops can move, in pixels. `None` is 32 for `"resize"` and a
             quarter of the side for `"pad"`.
         interpolation: An antialiased filter in place of the model's own.
         flip: Mirror half of the images left to right.
         vertical_flip: Mirror half of the images top to bottom.
+        randaugment: A `RandAugment`, for images of 1 or 3 channels.
         erasing: The probability of filling a rectangle with noise.
         mixup, cutmix: The alpha of each; 0 is off. With both, each batch gets one of them.
         layers: Keras or keras-cv augmentation layers, which get batches of 0..255.
         repeats: Show each image this many times in its batch, augmented differently.
 
     Example:
-        Augmentation(crop=False, flip=False)  # for text, or parts whose handedness matters
+
+    ```python
+    kv.data.Augmentation(crop=False, flip=False)  # for text, or parts whose handedness matters
+    kv.data.Augmentation(quarter_turns=True)  # for cells, or photos from above
+    ```
     """
 
     quarter_turns: bool = added(False)

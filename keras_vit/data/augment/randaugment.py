@@ -32,12 +32,18 @@ OPERATIONS = {"big_vision": (*_SHARED, "Cutout"), "deit": _SHARED}
 class RandAugment:
     """`layers` random operations on each image, at a `magnitude` where 10 is the reference strength.
 
-    The style `"big_vision"` (AugReg) always applies each of its draws from 16 operations, and accepts
-    magnitudes above 10. `"deit"` is timm's `rand-m9-mstd0.5-inc1`: it applies each draw from 15
-    operations half of the time, with noise on the magnitude, and magnitude 0 is the mildest.
+    Args:
+        layers: The number of operations that are drawn for an image.
+        magnitude: From 0 to 30, or to 10 in DeiT's style.
+        style: `"big_vision"` (AugReg) always applies each of its draws from 16 operations. `"deit"` is
+            timm's `rand-m9-mstd0.5-inc1`: it applies each draw from 15 operations half of the time, with
+            noise on the magnitude, and magnitude 0 is the mildest.
 
     Example:
-        Augmentation(randaugment=RandAugment(2, 15), mixup=0.2)
+
+    ```python
+    kv.data.Augmentation(randaugment=kv.data.RandAugment(2, 15), mixup=0.2)
+    ```
     """
 
     layers: int = 2

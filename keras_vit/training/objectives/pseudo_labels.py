@@ -2,30 +2,49 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
-from collections.abc import Mapping
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_vit import data
+from keras_vit.checks import check_choice, check_rate, whole_number
+from keras_vit.data.labels import preview
 from keras_vit.inference import iter_outputs, probabilities
 from keras_vit.models import describe
 from keras_vit.models.graph.logits import logits_of
 from keras_vit.training import class_checks, feeding
 from keras_vit.training.distributed import collectives
+from keras_vit.training.runs.folder import RunFolder
+
+# A kill costs the teacher at most this many images.
+_SAVED_EVERY = 16_384
 
 
 class _WithPseudoLabels(data.Dataset):
-    """Labelled images followed by a teacher's. It has what the input pipeline reads."""
+    """Labelled images, `repeats` times, and then the `chosen` of a pool. It has what the pipeline reads."""
 
-    def __init__(self, known: data.Dataset, pool: data.Dataset, guesses: np.ndarray, identity: str) -> None:
+    def __init__(
+        self,
+        known: data.Dataset,
+        repeats: int,
+        pool: data.Dataset,
+        chosen: np.ndarray,
+        guesses: np.ndarray,
+        identity: str,
+    ) -> None:
         self.class_names, self.multi_label, self.labelled = known.class_names, known.multi_label, True
         self._known, self._pool, self._guesses, self._identity = known, pool, guesses, identity
+        self._chosen, self._first = chosen, repeats * len(known)
 
     def __len__(self) -> int:
-        return len(self._known) + len(self._pool)
+        return self._first + len(self._chosen)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_store", "_labels", "_rows"):
@@ -33,7 +52,9 @@ class _WithPseudoLabels(data.Dataset):
         raise AttributeError(name)
 
     def _locate(self, index: int) -> tuple[data.Dataset, int]:
-        return (self._known, index) if index < len(self._known) else (self._pool, index - len(self._known))
+        if index < self._first:
+            return self._known, index % len(self._known)
+        return self._pool, int(self._chosen[index - self._first])
 
     def source(self, index: int) -> str:
         part, row = self._locate(index)
@@ -45,22 +66,63 @@ class _WithPseudoLabels(data.Dataset):
 
     def targets(self, indices: Any) -> np.ndarray:
         indices = np.asarray(indices, np.int64)
-        known = indices < len(self._known)
+        known = indices < self._first
         targets = np.empty((len(indices), len(self.class_names)), np.float32)
-        targets[known] = self._known.targets(indices[known])
-        targets[~known] = self._guesses[indices[~known] - len(self._known)]
+        targets[known] = self._known.targets(indices[known] % len(self._known))
+        targets[~known] = self._guesses[indices[~known] - self._first]
         return targets
 
     def sample_weights(self, class_weights: Any = "balanced") -> np.ndarray:
-        return np.concatenate(
-            [self._known.sample_weights(class_weights), np.ones(len(self._pool), np.float32)]
-        )
+        known = np.resize(self._known.sample_weights(class_weights), self._first)
+        return np.concatenate([known, np.ones(len(self._chosen), np.float32)])
 
     def signatures(self) -> dict[int, bytes]:
         return self._known.signatures()
 
     def fingerprint(self, signatures: Mapping[int, bytes] | None = None) -> str:
         return hashlib.sha256((self._known.fingerprint(signatures) + self._identity).encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """Which images a student gets, and how often: the arguments of `with_pseudo_labels`."""
+
+    threshold: float
+    soft: bool
+    balance: bool
+    per_class: int | None
+    labelled_share: float
+
+    def __post_init__(self) -> None:
+        check_rate("threshold", self.threshold)
+        check_rate("labelled_share", self.labelled_share)
+        for name in ("soft", "balance"):
+            check_choice(name, getattr(self, name), (True, False))
+        if self.per_class is not None:
+            whole_number("per_class", self.per_class)
+
+    def rows(self, scores: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
+        """The positions of the chosen images, in order and with repeats, from scores (images, classes)."""
+        confidence, best = scores.max(axis=1), scores.argmax(axis=1)
+        sure = np.flatnonzero(confidence >= self.threshold)
+        if not sure.size:
+            raise ValueError(
+                f"The teacher is at most {scores.max():.2f} sure of any image; "
+                f"lower threshold={self.threshold}."
+            )
+        if not (self.balance or self.per_class):
+            return sure
+        sure = sure[np.lexsort((-confidence[sure], best[sure]))]
+        classes, starts = np.unique(best[sure], return_index=True)
+        if missing := [class_names[index] for index in np.setdiff1d(range(len(class_names)), classes)]:
+            warnings.warn(
+                f"The teacher is sure of no unlabelled image of {preview(missing)}, so the student sees only "
+                "their labelled ones.",
+                stacklevel=3,
+            )
+        count = self.per_class or math.ceil(len(sure) / len(classes))
+        members = np.split(sure, starts[1:])
+        return np.sort(np.concatenate([np.resize(m, count) if self.balance else m[:count] for m in members]))
 
 
 def with_pseudo_labels(
@@ -72,42 +134,95 @@ def with_pseudo_labels(
     threshold: float = 0.0,
     batch_size: int = 32,
     verbose: bool = True,
+    balance: bool = False,
+    per_class: int | None = None,
+    labelled_share: float = 0.0,
+    on_error: str = "raise",
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> data.Dataset:
-    """`train` and then the unlabelled `images` with the teacher's probabilities, or decisions, as targets.
+    """`train` and then the unlabelled `images`, with the teacher's answers on the clean images as targets.
 
-    Images whose highest probability is below `threshold` are left out. Pass the result to `train`,
-    `fine_tune` or `training_batches`.
+    Args:
+        train: A labelled data set.
+        images: A folder, an array, a list of images or a data set, whose labels are ignored.
+        teacher: A Keras classifier for `train`'s classes.
+        soft: Take the teacher's probabilities, and not its decisions.
+        threshold: Leave out the images whose highest probability is below this.
+        batch_size, verbose: Of the teacher's pass over the images.
+        balance: Give each class equally many images: its most confident ones, repeated if they are too few.
+            An image counts for the class of its highest probability.
+        per_class: How many; by default the classes' mean. Without `balance` it is only a limit.
+        labelled_share: Repeat `train` until it is at least this share of the result.
+        on_error: `"skip"` leaves out unreadable images.
+        cache_dir: Keep the teacher's answers in this folder, so that a later call need not ask again.
+
+    Returns:
+        A data set for `train`, `fine_tune` or `training_batches`.
 
     Example:
-        both = with_pseudo_labels(train, "unlabelled/", teacher, threshold=0.3)
-        kv.training.train(student, both, val, "deit")
+
+    ```python
+    both = kv.training.with_pseudo_labels(train, "unlabelled/", teacher, threshold=0.3)
+    kv.training.train(student, both, val, "deit")
+    ```
     """
-    if not 0 <= threshold < 1:
-        raise ValueError(f"threshold={threshold!r} must be at least 0 and below 1.")
+    selection = Selection(threshold, soft, balance, per_class, labelled_share)
     if not train.labelled:
         raise ValueError("train has no labels; to learn from a teacher alone, pass teacher= to train().")
-    described = describe(teacher)
-    class_checks.check_classes(described, train, "teacher")
-    pool, title = data.unlabelled(images, train.class_names), verbose and "Teacher"
-    outputs = iter_outputs(
-        logits_of(teacher), described.input, pool, batch_size, progress=title, run=feeding.predict
-    )
-    # Half precision, because millions of images times a thousand classes stay in memory.
-    guesses = np.empty((len(pool), described.classes), "float16")
-    for row, output in zip(guesses, outputs, strict=True):
-        row[...] = probabilities(output.values, train.multi_label)
-    sure = guesses.max(axis=1) >= threshold
-    if not sure.any():
-        raise ValueError(
-            f"The teacher is at most {guesses.max():.2f} sure of any image; lower threshold={threshold}."
-        )
-    guesses = guesses[sure]
+    class_checks.check_classes(teacher, train, "teacher")
+    pool = data.unlabelled(images, train.class_names)
+    scores = scores_of(teacher, pool, train.multi_label, batch_size, verbose, on_error, cache_dir)
+    rows = selection.rows(scores, train.class_names)
+    guesses = scores[rows]
     if not soft:
         best = guesses.argmax(axis=1)[:, None] == np.arange(guesses.shape[1])
         guesses = guesses > 0.5 if train.multi_label else best
+    repeats = max(math.ceil(labelled_share / (1 - labelled_share) * len(rows) / len(train) - 1e-9), 1)
     # Not the scores themselves, whose last digit may differ on the machine that resumes a run.
     identity = f"{pool.fingerprint()} {collectives.weights_fingerprint(teacher)} {soft} {threshold}"
-    return _WithPseudoLabels(train, pool.subset(sure), guesses, identity)
+    if balance or per_class or labelled_share:
+        identity += f" {balance} {per_class} {labelled_share}"
+    return _WithPseudoLabels(train, repeats, pool, rows, guesses, identity)
+
+
+def scores_of(
+    teacher: keras.Model,
+    images: data.Dataset,
+    multi_label: bool,
+    batch_size: int = 32,
+    verbose: bool = True,
+    on_error: str = "raise",
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> np.ndarray:
+    """The teacher's probabilities, (images, classes), and -1 for an image that was skipped."""
+    described, view = describe(teacher), logits_of(teacher)
+    folder = None if cache_dir is None else RunFolder(cache_dir)
+    identity = f"{images.fingerprint()} {collectives.weights_fingerprint(teacher)} {multi_label}"
+    # Half precision, because millions of images times a thousand classes stay in memory.
+    scores = np.empty((len(images), described.classes), "float16")
+    for start in range(0, len(images), _SAVED_EVERY):
+        part = slice(start, start + _SAVED_EVERY)
+        name = f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}_{start}.npy"
+        if folder and folder.exists(name):
+            with folder.open(name) as file:
+                scores[part] = np.load(file)
+            continue
+        how = batch_size, on_error, verbose and "Teacher", feeding.predict
+        outputs = iter_outputs(view, described.input, images.subset(part), *how)
+        for row, output in zip(scores[part], outputs, strict=True):
+            row[...] = -1 if output.error else probabilities(output.values, multi_label)
+        with collectives.together():
+            if folder and collectives.is_chief():
+                with folder.writing(name) as path:
+                    np.save(path, scores[part])
+    if scores.max() < 0:
+        raise data.ImageError(f"None of the teacher's {len(images):,} images can be read.")
+    return scores
+
+
+def count_of(dataset: data.Dataset) -> int:
+    """How many different images `with_pseudo_labels` added."""
+    return len(np.unique(dataset._chosen)) if isinstance(dataset, _WithPseudoLabels) else 0
 
 
 def labelled_part(dataset: data.Dataset) -> data.Dataset:

@@ -13,6 +13,7 @@ from keras_vit.training.runs.folder import RunFolder
 
 # Settings that a command chooses from the device, each with the value that a folder means by leaving it out.
 _CHOSEN = {"precision": None, "tf32": None, "accumulate": 1}
+_INNER_RUNS = ("rate_", "seed_", "round_")
 
 
 def stored_recipe(run_dir: str | os.PathLike[str] | None) -> dict[str, Any] | None:
@@ -39,8 +40,8 @@ def stored_settings(run_dir: str | os.PathLike[str] | None) -> dict[str, Any]:
         stored = folder.read_settings()
     except Exception:  # The run reports a store's errors when it takes the folder.
         return {}
-    if stored is None:
-        runs = [folder.address(name) for name in folder.names_in("") if name.startswith(("rate_", "seed_"))]
+    if not (stored and stored.get("settings")):
+        runs = [folder.address(name) for name in folder.names_in("") if name.startswith(_INNER_RUNS)]
         return next(filter(None, map(stored_settings, runs)), {})
     return stored.get("settings", {}) if "protocol" in stored["run"] or state.checkpoint_names(folder) else {}
 
