@@ -82,9 +82,14 @@ def _moments(x: Tensor) -> list[Tensor]:
         import torch.distributed as processes
 
         if processes.is_available() and processes.is_initialized() and processes.get_world_size() > 1:
-            from torch.distributed.nn.functional import all_reduce
 
-            count = all_reduce(x.new_full((), math.prod(x.shape[:3])))
-            mean = all_reduce(x.sum(axes)) / count
-            return [mean, all_reduce((x - mean).square().sum(axes)) / count]
+            def total(values: Tensor) -> Tensor:
+                processes.all_reduce(values := values.clone().contiguous())
+                return values
+
+            # Each process's loss depends on every image, so the gradient is summed too.
+            summed = ops.custom_gradient(lambda own: (total(own), lambda _, upstream: total(upstream)))
+            count = total(x.new_full((1,), math.prod(x.shape[:3])))
+            mean = summed(x.sum(axes)) / count
+            return [mean, summed((x - mean).square().sum(axes)) / count]
     return list(ops.moments(x, axes))

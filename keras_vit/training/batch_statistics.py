@@ -60,7 +60,8 @@ def measure(model: keras.Model, batches: Callable[..., Iterable[Any]], batch_siz
     runner.compile()
     _start_averaging(norms, _EVEN_DECAY)
     with opened(batches(start_step=0, shard=cluster.current().shard)) as iterator:
-        feeding.evaluate(runner, itertools.islice(iterator, -(-_MEASURED_IMAGES // batch_size)))
+        # A list, since TensorFlow may read the first batches twice.
+        feeding.evaluate(runner, list(itertools.islice(iterator, -(-_MEASURED_IMAGES // batch_size))))
     _start_averaging(norms, decay)
 
 
@@ -74,7 +75,7 @@ class _AsInTraining(keras.Model):
     """`evaluate` on this runs the model as `fit` would, on all devices, and learns nothing."""
 
     def __init__(self, model: keras.Model) -> None:
-        super().__init__(dtype="float32")
+        super().__init__(dtype="float32", name="as_in_training")
         self.inner, self.built = model, True
 
     def call(self, images: Any) -> Any:

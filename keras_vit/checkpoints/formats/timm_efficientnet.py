@@ -75,13 +75,14 @@ def table_of(config: EfficientNetConfig, given: Settings) -> Table:
 
 def describe(name: str, given: Settings, **common: Any) -> EfficientNetConfig:
     usual = _SIZES[name.removeprefix("tf_")]
+    common["image_size"] = given.pair("img_size", usual.image_size)
     return dataclasses.replace(
         usual,
         max_pooling=given.choice("global_pool", {"avg": False, "": False, "max": True}, None),
         even_padding=given.choice("pad_type", {"same": False, "": True}, None),
         norm_epsilon=given.get("bn_eps", float),
         norm_momentum=1 - given.get("bn_momentum", float),
-        **common | {"image_size": given.pair("img_size", usual.image_size)},
+        **common,
     )
 
 

@@ -21,10 +21,13 @@ BATCH = pixels(SIZE, 16) * np.random.default_rng(0).random((16, 1, 1, 3), np.flo
 
 
 def written(folder, name):
-    """Under statistics that are random alone, the image would fade out on its way through the blocks."""
+    """The statistics come mostly from the images, which under random ones would fade out in the blocks.
+
+    Wholly so, the model would be chaotic enough to raise float32's rounding to the tolerance.
+    """
     peer = randomize(timm.create_model(name, num_classes=5))
     for module in peer.modules():
-        module.momentum = 0.998
+        module.momentum = 0.994
     with torch.no_grad():
         peer.train()(torch.from_numpy(BATCH / 64 - 2).permute(0, 3, 1, 2))
     timm.models.save_for_hf(peer.eval(), folder, safe_serialization=True)
@@ -42,7 +45,6 @@ def assert_both_directions(theirs, peer, ours):
     logits = assert_agree(model, BATCH, run_timm(peer, BATCH))
     save(model, ours, "timm")
     np.testing.assert_allclose(run_timm(reopened(ours), BATCH), logits, rtol=0, atol=TOLERANCE)
-    print("largest difference", np.abs(logits - run_timm(peer, BATCH).numpy()).max())
 
 
 def test_logits_match_in_both_directions_at_an_odd_size(b0, tmp_path):

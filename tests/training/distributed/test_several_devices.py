@@ -105,7 +105,7 @@ def batch_normed():
 
 def test_batch_norm_sees_the_whole_batch_on_every_process(ran, batch_normed):
     for seen in ran[2]:
-        np.testing.assert_allclose(seen["batch_normed"], batch_normed, atol=1e-3, rtol=1e-3)
+        np.testing.assert_allclose(seen["batch_normed"], batch_normed, atol=1e-4, rtol=0)
 
 
 def test_nine_samples_evaluate_and_predict_exactly(ran, one_device):
