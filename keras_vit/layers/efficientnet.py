@@ -36,8 +36,14 @@ class ConvNorm(Composite):
         even_padding, norm_epsilon, norm_momentum, frozen_statistics: See `EfficientNetConfig`.
         lora_rank, lora_scale: Of a low-rank adapter on the kernel; rank 0 is none.
 
+    Returns:
+        From a call, `(batch, height / stride, width / stride, filters)`.
+
     Example:
-        ConvNorm(32, 3, stride=2)(images)  # (batch, 112, 112, 32) at 224 px
+
+    ```python
+    kv.layers.ConvNorm(32, 3, stride=2)(images)  # (batch, 112, 112, 32) at 224 px
+    ```
     """
 
     def __init__(
@@ -161,8 +167,14 @@ class MBConv(ResidualBlock):
         drop_path_rate: The chance that training skips the block for an image, if it has a shortcut.
         lora_rank, lora_scale: Of low-rank adapters on the 1x1 convolutions; rank 0 is none.
 
+    Returns:
+        From a call, a map of `width` channels whose sides are the input's divided by `stride`.
+
     Example:
-        MBConv(16, 24, stride=2)(maps)  # (batch, 112, 112, 16) to (batch, 56, 56, 24)
+
+    ```python
+    kv.layers.MBConv(16, 24, stride=2)(maps)  # (batch, 112, 112, 16) to (batch, 56, 56, 24)
+    ```
     """
 
     def __init__(
