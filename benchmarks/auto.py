@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import keras_vit as kv
+from keras_vit.checkpoints.sources.catalog import default_tag
 
 TASKS = ("clothing", "cifar10", "solar", "blood", "tiles")
 
@@ -32,8 +33,9 @@ def task(folder, name):
 
 def backbones(args, classes):
     names = (name.partition(":") for name in args.models.split(","))
-    default = {"ViTB16": "i21k", "DINOv2S14": "facebook/dinov2-small"}
-    return [getattr(kv, name)(weights=tag or default[name], classes=classes) for name, _, tag in names]
+    return [
+        getattr(kv, name)(weights=tag or default_tag(name, "i21k"), classes=classes) for name, _, tag in names
+    ]
 
 
 def auto(args, models, train, val=None, **options):

@@ -41,7 +41,9 @@ def run(args: argparse.Namespace) -> None:
     if kv.training.get_recipe(name, **overrides).objective != "labels":
         raise ValueError(f"The recipe {name!r} uses no labels; run it with keras-vit pretrain.")
     training_flags.begin(args)
-    train, val = data_flags.open_for_training(vars(args))
+    train, val = training_flags.open_data(args)
+    if not (args.recipe or train.labelled):
+        name = "quick_zero_head"
     if training_flags.talks(args):
         plan.say_data(train, val)
     model = model_flags.open_model(args, **training_flags.head_arguments(train))
@@ -53,6 +55,8 @@ def run(args: argparse.Namespace) -> None:
 def _auto(args: argparse.Namespace, options: dict[str, Any]) -> None:
     import keras_vit as kv
 
+    if args.unlabelled:
+        raise ValueError("--recipe=auto takes no --unlabelled images; give its run as --teacher to a second.")
     options.pop("image_size", None)  # The models are built at that size.
     recipe = kv.training.get_recipe("quick", **options)
     training_flags.begin(args)

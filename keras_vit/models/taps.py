@@ -9,10 +9,11 @@ from typing import Any
 import keras
 
 from keras_vit import layers
-from keras_vit.config import OWN_FEATURES, Config, ResNetConfig, ViTConfig
+from keras_vit.config import OWN_FEATURES, Config, EfficientNetConfig, ResNetConfig, ViTConfig
 from keras_vit.layers.base import Shapes, dense_shapes, nested
+from keras_vit.layers.efficientnet import block_macs
 from keras_vit.metadata import Metadata
-from keras_vit.models import bit, heads
+from keras_vit.models import bit, efficientnet, heads
 from keras_vit.tensors import Tensor
 
 
@@ -49,10 +50,10 @@ def tapped_config(config: Config, taps: Sequence[str]) -> Config:
             pooling="token" if config.distillation_token else "avg",
             class_token=config.has_class_token,
         )
+    stage, unit = map(int, last.split("_")[1::2])
     if isinstance(config, ResNetConfig):
-        stage, unit = map(int, last.split("_")[1::2])
         return dataclasses.replace(config, units=(*config.units[:stage], unit + 1))
-    return config
+    return dataclasses.replace(config, stages=stage + 1)
 
 
 def graph(family_graph: Callable[..., Any], x: Tensor, config: Config, metadata: Metadata, dtype: Any) -> Any:
@@ -81,8 +82,16 @@ def shapes(family_shapes: Callable[[Any], Shapes], config: Config) -> Shapes:
 
 
 def macs(family_shapes: Callable[[Any], Shapes], family_macs: Callable[[Any], int], config: Config) -> int:
-    width = shapes(family_shapes, config)["standardization/mean"][0]
-    return family_macs(_body(config)) + width * config.classes
+    total = (
+        family_macs(_body(config)) + shapes(family_shapes, config)["standardization/mean"][0] * config.classes
+    )
+    if isinstance(config, EfficientNetConfig) and OWN_FEATURES not in config.taps:
+        # Its config cannot end inside a stage, or without the last convolution.
+        blocks = list(efficientnet.blocks_in(config))
+        dropped = blocks[[each.name for each in blocks].index(config.taps[-1].partition("/")[0]) + 1 :]
+        total -= blocks[-1].pixels_out * blocks[-1].width * config.width
+        total -= sum(block_macs(b.given, b.width, b.kernel_size, b.expansion, *b[-2:]) for b in dropped)
+    return total
 
 
 def _width(config: Config, block: str, last_weight: tuple[int, ...]) -> int:

@@ -115,6 +115,7 @@ OPTIONS = [
         dict(width_factor=0.3, depth_factor=0.5, stages=3, max_pooling=True, image_size=(17, 22)),
     ),
     (TINY_EFFICIENTNET, dict(taps=("stage_0_unit_0/avg", "pre_logits"))),
+    (TINY_EFFICIENTNET, dict(stages=2, depth_factor=1.0, taps=("stage_0_unit_0/avg", "stage_1_unit_0/max"))),
     (TINY_BIT, dict(preactivation=False, image_size=(40, 48))),
 ]
 

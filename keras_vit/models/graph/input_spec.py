@@ -15,12 +15,17 @@ from keras_vit.models.graph.lookup import expects_standardized_input, metadata_o
 class InputSpec:
     """The input of a model, small enough to send to a worker.
 
-    Attributes:
+    Args:
         size: Height and width.
+        channels: How many the model takes.
+        preprocessing: How a photo is resized, cropped and rescaled.
         rescale: Apply the mean and deviation here, for a model that does not do so itself.
 
     Example:
-        prepare_image("cat.jpg", InputSpec.of(model))
+
+    ```python
+    kv.data.prepare_image("cat.jpg", kv.data.InputSpec.of(model))
+    ```
     """
 
     size: tuple[int, int]
@@ -35,7 +40,14 @@ class InputSpec:
 
     @classmethod
     def of(cls, model: Any) -> InputSpec:
-        """The input of one of our models, of a model around one, or of any Keras image model."""
+        """The input of one of our models, of a model around one, or of any Keras image model.
+
+        Args:
+            model: That model, an exported file, or an `InputSpec`, which is returned as it is.
+
+        Returns:
+            An `InputSpec`.
+        """
         if isinstance(model, cls):
             return model
         if isinstance(getattr(model, "image_input", None), cls):  # An exported file.

@@ -22,6 +22,7 @@ from keras_vit.models.graph.fingerprint import fingerprint
 from keras_vit.models.graph.lookup import is_as_built
 from keras_vit.models.graph.views import view_of
 from keras_vit.training import class_checks, head_init
+from keras_vit.training.batch_statistics import norms_of
 
 
 class Backbone:
@@ -99,6 +100,9 @@ class Backbone:
             layer.set_weights([mean.astype("float32"), scale.astype("float32")])
             kernel, bias = kernel / scale[:, None], bias + mean @ kernel
         head_init.set_head(model, kernel, bias)
+        if is_as_built(model) and any(norm.is_live for norm in norms_of(model)):
+            # The head was fitted on batch norm's stored statistics, which training would replace.
+            return surgery.with_config(model, frozen_statistics=True)
         return model
 
 

@@ -9,10 +9,10 @@ from PIL import Image
 
 import keras_vit as kv
 from keras_vit.evaluation import features
-from keras_vit.training.auto import backbone, procedure
+from keras_vit.training.auto import backbone, procedure, tuning
 from keras_vit.training.auto.search import Search
 from keras_vit_cli.main import build_parser, execute
-from tests.tiny import TINY_BIT, TINY_VIT, randomized
+from tests.tiny import TINY_EFFICIENTNET, TINY_VIT, randomized
 
 NAMES = ("blue", "red")
 
@@ -95,7 +95,10 @@ def test_a_second_run_of_the_command_pays_only_for_new_images(vit, photos, compu
     vit.save(tmp_path / "vit.keras")
     flags = f"finetune {photos} --run_dir {tmp_path}/run --recipe auto --model {tmp_path}/vit.keras".split()
     assert execute(build_parser().parse_args(flags)) == 0
-    assert "on 24 images" in capsys.readouterr().out
+    written = (tmp_path / "run/model.keras").stat().st_ino
+    assert execute(build_parser().parse_args(flags)) == 0
+    assert capsys.readouterr().out.count("on 24 images") == 2
+    assert (tmp_path / "run/model.keras").stat().st_ino == written
     Image.fromarray(pictures(1, seed=5)[0][0]).save(photos / "blue/new.png")
     (photos / "red").rename(photos / "crimson")
     shutil.move(photos / "blue/0.png", photos / "crimson/0.png")
@@ -116,15 +119,15 @@ def test_copies_do_not_flatter_the_score(vit, computed):
 
 
 @pytest.mark.one_backend
-def test_the_better_backbone_wins_and_may_be_a_resnet(vit, forcing):
+def test_the_better_backbone_wins_and_may_be_convolutional(vit, forcing):
     kernel = vit.get_layer("patch_embedding").weights[0]
     kernel.assign(np.zeros(kernel.shape))
     forcing(lambda choice: len(choice.taps) > 1)
     images, labels = pictures(24)
     targets = np.c_[labels, 1 - labels, np.ones(24)].astype(int)
     data = kv.data.from_arrays(images, targets, class_names=[*NAMES, "all"])
-    result = auto([vit, randomized(TINY_BIT)], data)
-    assert isinstance(kv.metadata_of(result.model).config, kv.ResNetConfig) and result.report.multi_label
+    result = auto([vit, randomized(TINY_EFFICIENTNET)], data)
+    assert kv.metadata_of(result.model).config.frozen_statistics and result.report.multi_label
     assert result.report.accuracy > 0.9 and ((kv.predict(result.model, data) > 0.5) == targets).all()
 
 
@@ -142,10 +145,10 @@ def test_any_keras_classifier_gets_its_head_in_place_even_from_few_images():
 def test_an_unreadable_image_stops_the_run_or_is_skipped(vit, photos, computed):
     (photos / "red/z.png").write_bytes(b"no picture")
     with pytest.raises(kv.data.ImageError, match=r"z\.png"):
-        auto(vit, kv.data.from_folder(photos))
+        auto(vit, kv.data.from_folder(photos), batch_size=5)
     with pytest.warns(UserWarning, match="Skipped 1"):
         assert auto(vit, kv.data.from_folder(photos), on_error="skip").report.images == 24
-    assert computed[1] < 25
+    assert computed == [25, 5]
 
 
 @pytest.mark.one_backend
@@ -161,7 +164,7 @@ def test_fine_tuning_is_kept_only_if_better_and_then_sees_every_image(vit, forci
         return kv.training.runs.logs.history_of([], model)
 
     calls = iter([0, 1] if better else [1, 1])
-    monkeypatch.setattr(procedure, "_right", lambda answers, _: np.full(len(answers), float(next(calls))))
+    monkeypatch.setattr(tuning, "_right", lambda answers, _: np.full(len(answers), float(next(calls))))
     result = procedure.run(vit, data, None, fit, epochs=1, verbose=0)
     assert result.choice["fine_tuning"]["kept"] is better
     assert [len(each) for each in seen] == ([16, 24] if better else [16])
@@ -172,14 +175,13 @@ def test_fine_tuning_is_kept_only_if_better_and_then_sees_every_image(vit, forci
 
 @pytest.mark.one_backend
 def test_an_image_never_decides_which_model_answers_it():
-    better, by_others = procedure._verdicts(np.array([1.0, 1, 0, -1]), np.array([4, 4, 7, 7]))
+    better, by_others = tuning._verdicts(np.array([1.0, 1, 0, -1]), np.array([4, 4, 7, 7]))
     assert better and by_others.tolist() == [False, False, True, True]
 
 
 @pytest.mark.one_backend
 def test_a_model_with_taps_fine_tunes_in_the_run_folder(vit, forcing, tmp_path, monkeypatch):
     forcing(lambda choice: len(choice.taps) > 1)
-    monkeypatch.setattr(kv.evaluation.Report, "save", lambda *_, **__: None)
     (stale := tmp_path / "run/fine_tuning/earlier").mkdir(parents=True)
     (tmp_path / "run/settings.json").write_text('{"format": 1, "run": {"recipe": "auto"}}')
     result = auto(vit, dataset(), epochs=1, crop=False, run_dir=tmp_path / "run")
