@@ -16,6 +16,7 @@ from benchmarks.studies.tables import Run
 from keras_vit.config import Config
 from keras_vit.data import Dataset
 from keras_vit.data.readers.any_source import open_train_and_test
+from keras_vit.models.constructors import construct
 from keras_vit.training.distributed.memory import trained_parts
 
 # isort: split
@@ -107,4 +108,4 @@ def carry_out(run: Run, data: Data, seed: int, folder: str | None) -> dict[str, 
 
 def _build(config: Config, images: Dataset) -> keras.Model:
     config = dataclasses.replace(config, classes=len(images.class_names), multi_label=images.multi_label)
-    return kv.VisionTransformer(config) if isinstance(config, kv.ViTConfig) else kv.BiT(config)
+    return construct(kv.models.Checkpoint(config, {}))

@@ -31,7 +31,7 @@ class Run:
 
 
 def _family(config: Config) -> str:
-    return "BiT" if isinstance(config, kv.ResNetConfig) else "hybrid" if config.stem else "ViT"
+    return "BiT" if not isinstance(config, kv.ViTConfig) else "hybrid" if config.stem else "ViT"
 
 
 def _by_fraction(models: dict[str, tuple[Config, Recipe]], **options: Any) -> list[Run]:

@@ -34,7 +34,8 @@ def token_layers(config: ViTConfig) -> list[tuple[int, int]]:
 
 
 def shapes(config: ViTConfig) -> Shapes:
-    width, performer, found = config.token_width, config.tokens_to_token == "performer", {}
+    width, performer = config.token_width, config.tokens_to_token == "performer"
+    found: Shapes = {}
     for name, (_, inputs) in zip(("first", "second"), token_layers(config), strict=True):
         own = norm_shapes("attention_norm", inputs)
         for part in ("query", "key", "value"):
