@@ -302,7 +302,7 @@ class Dataset:
         """
         from keras_vit.data.reading import unreadable  # It imports this module.
 
-        problems = unreadable(self, InputSpec(1, channels), warn=False)
+        problems = unreadable(self, InputSpec((1, 1), channels), warn=False)
         if not problems:
             return self
         first = next(iter(problems.values()))

@@ -129,7 +129,7 @@ def _detail(pictures: np.ndarray, share: float) -> np.ndarray:
 
 def _links(detail: np.ndarray, trimmed: np.ndarray, ratio: float) -> tuple[np.ndarray, ...]:
     """The close pairs, and the distance of each as a share of what is usual around its two images."""
-    signs = np.resize(np.float32([1, -1]), _FREQUENCIES)  # Mirroring negates the odd frequencies.
+    signs = np.resize([1, -1], _FREQUENCIES).astype(np.float32)  # Mirroring negates the odd frequencies.
     usual, found = np.full(len(detail), _USUAL, np.float32), []
     for rows in _cells(detail[:, ::2, ::2].reshape(len(detail), -1)):
         own = detail[rows]

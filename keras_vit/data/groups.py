@@ -22,15 +22,21 @@ class Groups(NamedTuple):
     @classmethod
     def named(cls, names: Iterable[str]) -> Groups:
         """From each image's group name, numbered in order of appearance."""
-        seen: dict[str | int, int] = {}
-        ids = [seen.setdefault(name or row, len(seen)) for row, name in enumerate(names)]
-        return cls(np.array(ids, np.int64), tuple(x if isinstance(x, str) else "" for x in seen))
+        seen: dict[str | int, tuple[int, str]] = {}
+        # Case and spacing are ignored: joining two groups costs little, and dividing one bends the score.
+        ids = [
+            seen.setdefault(" ".join(name.casefold().split()) or row, (len(seen), name))[0]
+            for row, name in enumerate(names)
+        ]
+        return cls(np.array(ids, np.int64), tuple(name for _, name in seen.values()))
 
     def take(self, rows: Any) -> Groups:
         return Groups(self.ids[rows], self.names)
 
-    def of_images(self) -> list[str]:
-        return [self.names[group] for group in self.ids]
+    def numbered_with(self, other: Groups) -> tuple[Groups, Groups]:
+        """Both, with one number for a name that they share."""
+        both = Groups.named(each.names[group] for each in (self, other) for group in each.ids)
+        return both.take(slice(len(self.ids))), both.take(slice(len(self.ids), None))
 
     def joined(self, other: Groups) -> Groups:
         """Images that are together in either stay together, under the first of their names here."""

@@ -56,8 +56,8 @@ def warn_of_leaks(train: Any, val: Any) -> None:
 def warn_of_shared_groups(train: Dataset, val: Dataset) -> None:
     if not train._groups or not val._groups:
         return
-    known = set(train._groups.of_images()) - {""}
-    shared = [name for name in val._groups.of_images() if name in known]
+    known, scored = train._groups.numbered_with(val._groups)
+    shared = [scored.names[group] for group in scored.ids[np.isin(scored.ids, known.ids)]]
     if shared and _REPORTED.get(val) != shared:
         _REPORTED[val] = shared
         warnings.warn(

@@ -81,6 +81,12 @@ def test_flags_overrule_the_device(script, asked):
     assert "512 images at a time (--accumulate=2), in float32 without TF32." in said
 
 
+def test_the_script_takes_groups(script, asked):
+    with pytest.raises(SystemExit, match="too few groups"):
+        script(f"{SMALL} --steps=2 --group_pattern=^[^/]+", H100)
+    assert "groups) in 2 classes" in script(f"{SMALL} --steps=2 --group_pattern=[^/]+$", H100)
+
+
 def test_thousands_of_epochs_of_a_small_folder_draw_a_warning(script, asked):
     said = script(f"{SMALL} --recipe=finetune_cifar", H100)
     epochs = 10_000 * 512 / len(kv.data.open_source("photos", validation=0.02)[0])

@@ -97,6 +97,11 @@ def test_groups_survive_every_derived_set_and_leave_the_fingerprint():
     assert names(data.with_groups([0, 1, 1, 2, 3, 4, 5, 0], keep=True)) == list("aaaaccaa")
 
 
+def test_a_group_may_be_typed_in_several_ways():
+    typed = ["Süd 2", "su\u0308d  2 ", "Süd 3", "4", 4.0]
+    assert names(dataset([0] * 5, typed)) == ["Süd 2", "Süd 2", "Süd 3", "4", "4"]
+
+
 def test_missing_and_wrong_groups():
     with pytest.warns(UserWarning, match="no group to 2 of 4 images, such as 'image 1'"):
         assert dataset([0] * 4, [7.0, np.nan, 7, None]).groups.tolist() == [0, 1, 0, 2]

@@ -67,7 +67,8 @@ class Options:
         return dataclasses.replace(self, scoring=True, split_column=None)
 
     def for_class_folders(self) -> Options:
-        return dataclasses.replace(self, **dict.fromkeys(LABEL_FILE_OPTIONS))
+        unset: dict[str, Any] = dict.fromkeys(LABEL_FILE_OPTIONS)
+        return dataclasses.replace(self, **unset)
 
 
 def refuse_label_file_options(source: str, options: dict[str, Any]) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.groups import Groups
 from keras_vit.data.labels import preview, sorted_names
 from keras_vit.data.leaks import warn_of_copies, warn_of_shared_groups
 
@@ -36,8 +35,7 @@ def paired(train: Dataset, val: Dataset) -> tuple[Dataset, Dataset]:
                 f"The {side} set has no image of {preview([names[i] for i in missing])}.", stacklevel=3
             )
     if train._groups and val._groups:
-        both = Groups.named(train._groups.of_images() + val._groups.of_images())
-        train._groups, val._groups = both.take(slice(len(train))), both.take(slice(len(train), None))
+        train._groups, val._groups = train._groups.numbered_with(val._groups)
     warn_of_shared_groups(train, val)
     warn_of_copies(train, val)
     return train, val
