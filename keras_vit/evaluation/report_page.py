@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import functools
 import io
+import re
 from collections.abc import Mapping
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -73,7 +74,7 @@ def render(
     ]
     present = np.flatnonzero(report.support + (report.confusion[:, 0, 1] if report.multi_label else 0))
     weakest = present[np.argsort(report.f1[present], kind="stable")]
-    return _template().render(
+    page = _template().render(
         values,
         facts=facts,
         mistakes=list(mistakes.values()),
@@ -85,6 +86,7 @@ def render(
         mean_confidence=float(answers.confidence.mean()),
         **({} if report.multi_label else _confusions(report)),
     )
+    return re.sub(r"\s*\n\s*", "\n", page).lstrip()
 
 
 def duplicate_sets(report: Report) -> list[list[int]]:
@@ -137,13 +139,7 @@ def _shown(value: Any) -> Any:
 def _template() -> Any:
     import jinja2
 
-    environment = jinja2.Environment(
-        autoescape=True,
-        finalize=_shown,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = jinja2.Environment(autoescape=True, finalize=_shown, undefined=jinja2.StrictUndefined)
     environment.filters["percent"] = lambda share, digits=0: f"{share:.{digits}%}"
     environment.filters["number"] = "{:,}".format
     return environment.from_string(

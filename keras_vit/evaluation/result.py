@@ -25,9 +25,10 @@ _MOST_CLASSES_IN_A_MATRIX = 2000
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """The result of `report`. Per-class arrays follow `class_names`, which are the model's.
+    """The result of `report` or `from_probabilities`. Per-class arrays follow `class_names`.
 
     Attributes:
+        class_names: The model's.
         accuracy: The share of images that are right; multi-label ones only if all their classes are.
         top5_accuracy: `None` for multi-label data.
         support: Images of each class.
@@ -100,6 +101,12 @@ class Report:
 
         Returns:
             A `Report`.
+
+        Example:
+
+        ```python
+        low, high = kv.evaluation.report(model, val).with_duplicates().interval
+        ```
         """
         if duplicates is None:
             if self.duplicates is not None or self.dataset is None:
@@ -225,6 +232,12 @@ class Report:
 
         Returns:
             Lines of text.
+
+        Example:
+
+        ```python
+        print(kv.evaluation.report(model, val).summary())
+        ```
         """
         shown = np.flatnonzero(self.support)
         left_out = len(shown) - whole_number("classes", classes)

@@ -94,6 +94,8 @@ def encoder_of(model: keras.Model, name: str | None) -> Encoder:
     ours = any(isinstance(layer, layers.Preprocessor) for layer in vit.layers)
     tokens, size = _declared_layout(model, metadata_of(vit)) if ours else _layout_by_hand(model, vit)
     both = any(layer.mode == "token_avg" for layer in find_layers(vit, layers.TokenPooling))
+    if ours and metadata_of(vit).config.taps:  # The head reads the patches, and any class token.
+        tokens, both = dataclasses.replace(tokens, read=0), any(find_layers(vit, layers.ClassToken))
     positions = (layer for layer in find_layers(vit, layers.PositionEmbedding) if layer.kind != "none")
     return Encoder(
         tokens,

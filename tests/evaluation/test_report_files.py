@@ -91,6 +91,8 @@ def test_the_page_in_a_browser(saved):
         assert page.get_by_alt_text("Its heat map").count() == 2 and page.locator("svg").count() == 2
         assert page.evaluate("[...document.images].every(image => image.naturalWidth == 224)")
         assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
+        bar, track = (page.locator(f"#classes .track{each}").first.bounding_box() for each in (" i", ""))
+        assert bar["x"] == track["x"] and abs(bar["width"] / track["width"] - result.recall[0]) < 0.01
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") == width
