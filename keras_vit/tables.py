@@ -29,6 +29,12 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
+def csv_file(rows: Iterable[Sequence[object]]) -> bytes:
+    """Excel reads UTF-8 only after a byte order mark, which trips other programs, so ASCII gets none."""
+    text = as_csv(rows)
+    return text.encode("utf-8" if text.isascii() else "utf-8-sig")
+
+
 def name_cell(name: object, prefix: str = "'") -> str:
     """A name for a spreadsheet, which would run one that starts like a formula unless it gets `prefix`."""
     text = escaped(name)

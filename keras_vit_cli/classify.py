@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import model_flags, output, zero_shot_flags
+from keras_vit_cli import messages, model_flags, output, zero_shot_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,15 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top",
         type=int,
-        help="classes to show for each image (default: 5, or 1 with --csv, or all over --threshold)",
+        help="classes to show for each image (default: 5, or 1 in CSV, or all over --threshold)",
     )
     parser.add_argument("--threshold", type=float, help="show only classes that score at least this")
     parser.add_argument("--csv", action="store_true", help="print CSV, with a row for each image and class")
+    parser.add_argument("--out", metavar="FILE.csv", help="write that CSV to a file")
 
 
 def check(args: argparse.Namespace) -> None:
-    if args.csv and args.json:
-        raise ValueError("--csv and --json are two forms of the same result; drop one of them.")
+    if args.out is not None:
+        if not args.out.lower().endswith(".csv") or Path(args.out).is_dir():
+            raise ValueError(f"--out={args.out} must name a file that ends in .csv.")
+        output.check_folder(Path(args.out).parent, args.out)
+    if (args.csv or args.out) and args.json:
+        raise ValueError("CSV and --json are two forms of the same result; drop one of them.")
     model_flags.check_images(args)
 
 
@@ -36,14 +42,17 @@ def run(args: argparse.Namespace) -> None:
 
     from keras_vit.inference import iter_classify
 
-    top = (1 if args.csv else 5) if args.top is None and args.threshold is None else args.top
+    as_csv = args.csv or args.out
+    top = (1 if as_csv else 5) if args.top is None and args.threshold is None else args.top
     model = model_flags.open_model_or_export(args)
     model_flags.say_images(args)
     results = model_flags.any_readable(
         iter_classify(model, args.images, top, args.threshold, args.batch_size, args.on_error, not args.quiet)
     )
-    if args.csv:
-        output.print_csv(("image", "rank", "prediction", "confidence", "error"), _rows(results))
+    if as_csv:
+        output.write_csv(("image", "rank", "prediction", "confidence", "error"), _rows(results), args.out)
+        if args.out and not args.quiet:
+            messages.say(f"Wrote {args.out}.")
         return
     if args.json:
         keys = ("index", "name", "score")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,11 +45,7 @@ def check(args: argparse.Namespace) -> None:
         return
     if _is_real(args):
         raise ValueError("ReaL has one score and no report; drop --out.")
-    # Now, and not after every image has been scored.
-    folder = Path(args.out).expanduser().absolute()
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    if not (args.out and nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise ValueError(f"--out={args.out} is no folder that can be written; name another.")
+    output.check_folder(Path(args.out), args.out)
 
 
 def _is_real(args: argparse.Namespace) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -34,10 +36,23 @@ def print_report(report: Any, page: object) -> None:
     print(printable(f"The report, with pictures of the mistakes, is {page}"))
 
 
-def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Rows as they come. An error before the first leaves nothing printed."""
-    from keras_vit.tables import as_csv
+def check_folder(folder: Path, out: str) -> None:
+    """Refuse an --out that cannot be written now, and not after every image has been read."""
+    folder = folder.expanduser().absolute()
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    if not (out and nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ValueError(f"--out={out} needs a folder that can be written, which {nearest} is not.")
 
+
+def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]], path: str | None) -> None:
+    """A whole file; or without a path, rows printed as they come."""
+    from keras_vit.files import atomic_path
+    from keras_vit.tables import as_csv, csv_file
+
+    if path:
+        with atomic_path(Path(path).expanduser()) as temporary:
+            temporary.write_bytes(csv_file([header, *rows]))
+        return
     for index, row in enumerate(rows):
         cells = [printable(cell) if isinstance(cell, str) else cell for cell in row]
         sys.stdout.write(as_csv([cells] if index else [header, cells]))

@@ -12,7 +12,7 @@ import numpy as np
 from keras_vit.evaluation import report_page
 from keras_vit.evaluation.answers import LEVEL
 from keras_vit.files import atomic_path
-from keras_vit.tables import as_csv, name_cell, path_cell
+from keras_vit.tables import csv_file, name_cell, path_cell
 
 if TYPE_CHECKING:
     from keras_vit.evaluation.result import Report
@@ -32,11 +32,9 @@ def write(
         facts = json.loads(json.dumps(dict(facts), allow_nan=False, default=lambda x: x.tolist()))
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"facts must hold only JSON values, and no NaN ({error}).") from error
-    table = as_csv(_rows(report, images))
     contents = {
         "report.json": json.dumps({"format": FORMAT, **facts, **values}, allow_nan=False).encode(),
-        # Excel reads UTF-8 only after a byte order mark, which other programs take for part of the header.
-        "predictions.csv": table.encode("utf-8" if table.isascii() else "utf-8-sig"),
+        "predictions.csv": csv_file(_rows(report, images)),
         "report.html": report_page.render(report, values, images, facts, model, heat_maps).encode(),
     }
     for name, content in contents.items():

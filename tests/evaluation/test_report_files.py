@@ -142,7 +142,8 @@ def test_bad_facts_are_refused_and_the_earlier_report_stays(saved, facts):
 def test_the_commands_write_a_report_and_csv(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = randomized(CONFIG, class_names=["=a", "b", "c"])
-    model.save("tiny.keras")
+    (tmp_path / "tiny.keras").touch()
+    monkeypatch.setattr(kv, "load_pretrained", lambda *_: model)  # So that it compiles once.
     for index, pixels in enumerate(pictures(4)):
         (folder := tmp_path / "+photos" / ("=a", "b")[index % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{index}.png")
@@ -154,10 +155,14 @@ def test_the_commands_write_a_report_and_csv(tmp_path, monkeypatch, capsys):
     values, rows, page = read(tmp_path / "out")
     assert status == 0 and "95% interval" in out and out.endswith("report.html\n") and "Its heat map" in page
     assert values.items() >= json.loads(run("evaluate +photos --json")[1]).items()
-    assert "no folder that can be written" in run("evaluate +photos --out=tiny.keras/out")[2]
+    assert "needs a folder that can be written" in run("evaluate +photos --out=tiny.keras/out")[2]
 
     (tmp_path / "+photos/b/9.png").write_text("damaged")
-    *listed, skipped = csv.DictReader(run("classify +photos --csv --on_error=skip")[1].splitlines())
+    printed = run("classify +photos --csv --on_error=skip")[1]
+    assert run("classify +photos --out=a.csv")[0] == 1 and not list(tmp_path.glob("*.csv"))
+    assert run("classify +photos --out=a.csv --on_error=skip")[:2] == (0, "")
+    assert (tmp_path / "a.csv").read_text("utf-8-sig") == printed
+    *listed, skipped = csv.DictReader(printed.splitlines())
     keys = ("image", "prediction")
     assert [[row[key] for key in keys] for row in listed] == [[row[key] for key in keys] for row in rows]
     assert listed[0]["image"] == "./+photos/=a/0.png" and "Cannot read" in skipped["error"]
