@@ -39,7 +39,10 @@ def heat(folder: Path) -> None:
     print(
         f"The first map took {times[1] - times[0]:.1f} s of CPU, the others {np.diff(times)[1:].mean():.2f}."
     )
-    for name, grids in {"hottest": maps, "random": np.random.default_rng(0).random((8, 14, 14))}.items():
+    for name, grids in (
+        ("hottest", np.array(maps)),
+        ("random", np.random.default_rng(0).random((8, 14, 14))),
+    ):
         hidden = (grids >= np.quantile(grids, 0.8, axis=(1, 2), keepdims=True)).repeat(16, 1).repeat(16, 2)
         scores = model.predict_on_batch(np.where(hidden[..., None], np.float32(127.5), images))
         print(f"Without the {name} fifth, the true class averages {scores[range(8), classes].mean():.2f}.")

@@ -143,5 +143,5 @@ def _template() -> Any:
     environment.filters["percent"] = lambda share, digits=0: f"{share:.{digits}%}"
     environment.filters["number"] = "{:,}".format
     return environment.from_string(
-        resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+        resources.files("keras_vit.evaluation").joinpath("report.html.jinja").read_text("utf-8")
     )
