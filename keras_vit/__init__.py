@@ -1,9 +1,12 @@
 """The Vision Transformer for Keras 3, on JAX, TensorFlow and PyTorch.
 
 Example:
-    import keras_vit as kv
 
-    kv.classify(kv.ViTB16(), "cat.jpg")[0].top
+```python
+import keras_vit as kv
+
+print(kv.classify(kv.ViTB16(), "cat.jpg")[0].top)
+```
 """
 
 # This must run before anything imports Keras.

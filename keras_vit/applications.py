@@ -23,34 +23,43 @@ from keras_vit.models.graph.lookup import policy_of
 
 Source = str | os.PathLike[str]
 
-_DOCSTRING = """{variant} as a Keras model on 0..255 RGB images, `(batch, height, width, channels)`.
+_DOCSTRING = """Build {variant} as a Keras model, with released weights or random ones.
 
 Args:
-    include_top: With the classifier, or the backbone alone.
-    weights: `None` for random values, a tag of `list_pretrained()` such as `"{default}"`, or
-        anything that `load_pretrained` takes.
+    include_top: `True` gives a classifier. `False` gives the backbone, which is the model without its head.
+    weights: A tag from `kv.list_pretrained("{variant}")`, anything that `load_pretrained` takes, or
+        `None` for random values.
     input_tensor: A Keras tensor to build on, in place of a new input.
-    input_shape: `(height, width, channels)`, or `(None, None, 3)` for any size. By default the
-        checkpoint's; for another size the positions are resized.
-    pooling: A backbone's output: `None` for the `(batch, rows, columns, width)` grid, `"avg"` or `"max"` of
-        it, `"token"` for the class token, `"tokens"` for the whole sequence. A new head may pool by `"avg"`.
-    classes: `None` keeps the checkpoint's head. Another count, or a list of names, adds a zero head.
-    classifier_activation: `"auto"` is softmax, or sigmoid for a multi-label head; `"sigmoid"` makes a new
-        head multi-label; `None` gives logits.
-    include_preprocessing: Rescale inside the model. Without it, inputs must be standardised already.
-    dropout_rate: By default the checkpoint's.
-    drop_path_rate: Stochastic depth at the last block; it rises from 0 at the first.
-    dtype: A dtype policy, such as `"mixed_bfloat16"`.
+    input_shape: `(height, width, channels)`, or `(None, None, 3)` for any size. By default it is the
+        checkpoint's. For another size, a ViT's position embeddings are resized.
+    pooling: The output of a backbone: `None` for the `(batch, rows, columns, width)` grid, or `"avg"` or
+        `"max"` of it. A ViT also has `"token"` for the class token and `"tokens"` for the whole sequence.
+        With a new head, it sets what the head reads.
+    classes: `None` keeps the checkpoint's head. Another number of classes, or a list of their names, gives
+        a new head whose weights are zero.
+    classifier_activation: `"auto"` is a softmax, or a sigmoid for a multi-label head. `"sigmoid"` makes a
+        new head multi-label, and `None` gives logits.
+    include_preprocessing: Rescale the pixels inside the model. Without it, they must be rescaled already.
+    dropout_rate: The dropout rate in training; by default the checkpoint's.
+    drop_path_rate: The rate of stochastic depth at the last block. It rises from 0 at the first.
+    dtype: A Keras dtype policy, such as `"mixed_bfloat16"`.
     name: The model's name.
     pixel_max: The value that is white in files of more than 8 bits, such as 4095 for 12-bit pictures. The
         model keeps it for training, prediction and export.
 
+Returns:
+    A Keras model of 0..255 RGB images, `(batch, height, width, channels)`. A classifier's output is
+    `(batch, classes)`.
+
 Example:
-    model = keras_vit.{variant}(weights="{start}", classes=["cat", "dog"])
+
+```python
+model = kv.{variant}(weights={start}, classes=["cat", "dog"])
+```
 """
 _KIND_OF_STEM = """\
-    tokens_to_token: `"performer"`, or `"transformer"` for the authors' T2T-ViT_t, which `"imagenet"` then
-        names. By default the checkpoint's, or else `"performer"`.
+    tokens_to_token: `"performer"`, or `"transformer"` for the authors' T2T-ViT_t, whose weights
+        `"imagenet"` then loads. By default it is the checkpoint's kind, or else `"performer"`.
 """
 
 
@@ -71,16 +80,23 @@ class T2TConstructor(Protocol):
 
 
 def load_pretrained(source: Source | Checkpoint, **arguments: Unpack[ModelArguments]) -> keras.Model:
-    """The model in a checkpoint, whose format and architecture are recognised.
+    """Load a model from a checkpoint, whose format and architecture are recognised automatically.
+
+    A `.keras` model stays as it was saved, except for what `arguments` change.
 
     Args:
-        source: A hub id, a folder, or a `.npz`, `.safetensors`, `.bin` or `.keras` file. A `.keras`
-            file, or a run folder's, stays as it was saved in all that the arguments do not change. A
-            `Checkpoint` from `keras_vit.checkpoints.read` serves too.
-        **arguments: As for `keras_vit.ViTB16`, without `weights`.
+        source: A Hugging Face Hub id, a URL, a folder (such as a run folder), a `.npz`, `.safetensors`,
+            `.bin` or `.keras` file, or a `Checkpoint` from `kv.checkpoints.read`.
+        **arguments: Any argument of `kv.ViTB16` except `weights`.
+
+    Returns:
+        A Keras model of 0..255 images, `(batch, height, width, channels)`.
 
     Example:
-        load_pretrained("google/vit-base-patch16-224", input_shape=(384, 384, 3))
+
+    ```python
+    model = kv.load_pretrained("google/vit-base-patch16-224", input_shape=(384, 384, 3))
+    ```
     """
     if isinstance(source, Checkpoint):
         return _from_checkpoint(source, source.provenance.source or "The checkpoint", arguments)
@@ -93,7 +109,24 @@ def load_pretrained(source: Source | Checkpoint, **arguments: Unpack[ModelArgume
 
 
 def preprocess_input(x: Any, data_format: str | None = None) -> Any:
-    """`x` as it is, for scripts written against `keras.applications`: our models rescale by themselves."""
+    """Return the images unchanged, because every model rescales its own input.
+
+    It exists for scripts that were written for `keras.applications`.
+
+    Args:
+        x: Images with values from 0 to 255, `(batch, height, width, channels)`.
+        data_format: `None` or `"channels_last"`.
+
+    Returns:
+        `x` itself.
+
+    Example:
+
+    ```python
+    images = np.zeros((1, 224, 224, 3), "float32")
+    scores = kv.ViTB16().predict(kv.preprocess_input(images))
+    ```
+    """
     check_choice("data_format", data_format, (None, "channels_last"))
     return x
 
@@ -183,9 +216,9 @@ def _constructor(variant: str) -> Constructor:
         )
 
     constructor.__name__ = constructor.__qualname__ = variant
-    constructor.__doc__ = _DOCSTRING.format(
-        variant=variant, default=default, start=default_tag(variant, "i21k")
-    )
+    tags = checkpoints.tags_of(variant)
+    start = '"i21k"' if "i21k" in tags else f'"{tags[0]}"' if tags else None
+    constructor.__doc__ = _DOCSTRING.format(variant=variant, start=start)
     return constructor
 
 
@@ -218,7 +251,7 @@ def _t2t_constructor(variant: str) -> T2TConstructor:
     ours, signature = inspect.signature(constructor).parameters["tokens_to_token"], inspect.signature(usual)
     vars(constructor)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), ours])
     constructor.__name__ = constructor.__qualname__ = variant
-    constructor.__doc__ = (usual.__doc__ or "").replace("\n\nExample:", f"\n{_KIND_OF_STEM}\nExample:")
+    constructor.__doc__ = (usual.__doc__ or "").replace("\n\nReturns:", f"\n{_KIND_OF_STEM}\nReturns:")
     return constructor
 
 

@@ -1,4 +1,4 @@
-"""What a model is, as frozen values, and the one table of variants.
+"""The configs that describe a model's architecture, and the table of named variants.
 
 Field names are stored in `.keras` files: never rename one, and declare a new one with `added`.
 """
@@ -33,15 +33,29 @@ OWN_FEATURES = "pre_logits"
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """How a photo becomes a model's input. The size comes from the config.
+    """How a photo is resized, cropped and rescaled for a model. The size comes from the model's config.
 
-    The photo is resized to `floor(size / crop_fraction)`, by its short side if `keep_aspect` and
-    squashed otherwise, then centre-cropped; timm rounds the crop's offset where others floor it.
-    The model itself computes `(pixels / 255 - mean) / std`.
+    The photo is resized to `floor(size / crop_fraction)` and then cropped at its centre. The model itself
+    computes `(pixels / 255 - mean) / std`.
 
-    Attributes:
-        round_long_side: big_vision rounds the long side of a resized photo, where others floor it.
+    Args:
+        mean: One value for each channel, on a scale of 0 to 1.
+        std: One standard deviation for each channel, on the same scale.
+        keep_aspect: Resize the short side and keep the photo's proportions, in place of squashing it.
+        crop_fraction: The share of the resized side that the crop keeps.
+        interpolation: `"nearest"`, `"bilinear"`, `"bicubic"`, `"lanczos"` or `"area"`.
+        antialias: Smooth a photo as it is made smaller.
+        round_crop_offset: Round the crop's offset to the nearest pixel, as timm does, in place of down.
+        round_long_side: Round the resized long side to the nearest pixel, as big_vision does, in place of
+            down.
         pixel_max: The value that is white in files of more than 8 bits, such as 4095 for 12-bit pictures.
+
+    Example:
+
+    ```python
+    preprocessing = kv.Preprocessing(keep_aspect=True, crop_fraction=0.875, interpolation="bicubic")
+    model = kv.VisionTransformer(kv.ViTConfig(depth=4), preprocessing=preprocessing)
+    ```
     """
 
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
@@ -81,12 +95,7 @@ class Preprocessing:
 
 @dataclass(frozen=True, kw_only=True)
 class _ClassifierConfig:
-    """Input, head and regularisation, which every family has. `classes=0` means no head.
-
-    With `regression`, the head gives `classes` values and no activation follows it.
-    With `taps`, it reads these side by side, standardised: the `"token"`, `"avg"` or `"max"` of blocks, in
-    their order, as in `"block_5/avg"`, and last perhaps the usual features, `"pre_logits"`.
-    """
+    """The input, head and regularisation that every family has. `ViTConfig` describes these fields."""
 
     image_size: tuple[int, int] = tagged((224, 224), "task")
     channels: int = tagged(3, "task")
@@ -120,18 +129,39 @@ class _ClassifierConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ResNetConfig(_ClassifierConfig):
-    """A BiT ResNet or, with `preactivation=False`, the stem of a hybrid. The default is BiT R50x1.
+    """The architecture of a BiT ResNet, or of the ResNet in front of a hybrid. The default is BiT R50x1.
 
-    As a stem, only the fields below count; the `ViTConfig` owns the input and the head.
+    In a hybrid only the fields from `units` on count, since the `ViTConfig` sets the input and the head.
 
-    Attributes:
-        units: Bottleneck units in each stage; empty for the root alone.
+    Args:
+        image_size: The input's `(height, width)`, or one number for both.
+        channels: The input's channels.
+        classes: The number of outputs of the head, or 0 for no head.
+        multi_label: Score each class on its own with a sigmoid, in place of a softmax.
+        head_bias: The initial value of the head's bias.
+        dropout_rate: The dropout rate in training.
+        drop_path_rate: The rate of stochastic depth at the last block. It rises from 0 at the first.
+        regression: The head predicts `classes` numbers, and no activation follows it.
+        taps: Pooled outputs of blocks for the head to read, as in `ViTConfig`.
+        units: The number of bottleneck units in each stage. Empty leaves only the root, the first convolution
+            and its pooling.
         width_factor: Stage `s`, from 0, has inner width `64 * width_factor * 2**s` and outputs four times it.
-        root_width: Channels of the root convolution; `None` is `64 * width_factor`.
-        preactivation: BiT's units and symmetric padding, or the hybrids' units and SAME padding.
-        kernel_epsilon: Added in weight standardisation, to the variance or else to the deviation.
-        pool_pads_with_zeros: BiT only. Google's root pool sees a border of zeros; big_vision's ignores it.
-        max_pooling: The head sees each channel's maximum in place of its mean.
+        root_width: The channels of the root convolution; by default `64 * width_factor`.
+        preactivation: `True` gives BiT's units and symmetric padding. `False` gives the hybrids' units and
+            SAME padding.
+        groups: The number of groups in each group normalisation.
+        norm_epsilon: The epsilon of group normalisation.
+        kernel_epsilon: The epsilon of weight standardisation.
+        kernel_epsilon_on_variance: Add that epsilon to the variance, in place of the standard deviation.
+        pool_pads_with_zeros: BiT only. The root's pooling sees a border of zeros, as in Google's code.
+            big_vision's ignores the border.
+        max_pooling: The head reads each channel's maximum in place of its mean.
+
+    Example:
+
+    ```python
+    model = kv.BiT(kv.ResNetConfig(units=(2, 2, 2, 2), classes=10))
+    ```
     """
 
     family: ClassVar[str] = "resnet"
@@ -165,10 +195,12 @@ class ResNetConfig(_ClassifierConfig):
                 )
 
     def inner_width(self, stage: int) -> int:
+        """The channels inside the units of `stage`, which counts from 0."""
         return int(64 * self.width_factor) * 2**stage
 
     @property
     def root_channels(self) -> int:
+        """The channels of the root convolution."""
         return self.root_width or self.inner_width(0)
 
     @property
@@ -178,6 +210,7 @@ class ResNetConfig(_ClassifierConfig):
 
     @property
     def feature_width(self) -> int:
+        """The width of the features that the head reads and `embed` gives."""
         return self.width
 
     @property
@@ -201,18 +234,32 @@ _B0 = (
 
 @dataclass(frozen=True, kw_only=True)
 class EfficientNetConfig(_ClassifierConfig):
-    """An EfficientNet. The default is B0 with the numerics of Google's code.
+    """The architecture of an EfficientNet. The default is B0 with the numerics of Google's code.
 
-    Attributes:
-        width_factor, depth_factor: On B0's channels, and on the blocks in each of its stages.
-        stages: Keep only the first so many of the seven.
-        max_pooling: The head sees each channel's maximum in place of its mean.
+    Args:
+        image_size: The input's `(height, width)`, or one number for both.
+        channels: The input's channels.
+        classes: The number of outputs of the head, or 0 for no head.
+        multi_label: Score each class on its own with a sigmoid, in place of a softmax.
+        head_bias: The initial value of the head's bias.
+        dropout_rate: The dropout rate in training.
+        drop_path_rate: The rate of stochastic depth at the last block. It rises from 0 at the first.
+        regression: The head predicts `classes` numbers, and no activation follows it.
+        taps: Pooled outputs of blocks for the head to read, as in `ViTConfig`.
+        width_factor: Multiplies B0's channels.
+        depth_factor: Multiplies the number of blocks in each of B0's stages.
+        stages: How many of the seven stages to keep, counted from the first.
+        max_pooling: The head reads each channel's maximum in place of its mean.
         even_padding: Pad all sides alike, as timm's own weights need, in place of TensorFlow's SAME.
-        norm_momentum: The share of batch norm's stored statistics that outlasts a training batch.
+        norm_epsilon: The epsilon of batch normalisation.
+        norm_momentum: The share of batch normalisation's stored statistics that each training batch keeps.
         frozen_statistics: Train with the stored statistics, and leave them as they are.
 
     Example:
-        EfficientNetConfig(width_factor=0.5, stages=5, image_size=64, classes=10)
+
+    ```python
+    model = kv.EfficientNet(kv.EfficientNetConfig(width_factor=0.5, stages=5, image_size=64, classes=10))
+    ```
     """
 
     family: ClassVar[str] = "efficientnet"
@@ -244,10 +291,12 @@ class EfficientNetConfig(_ClassifierConfig):
 
     @property
     def depth(self) -> int:
+        """The number of blocks in all stages."""
         return sum(stage[0] for stage in self.layout)
 
     @property
     def stem_width(self) -> int:
+        """The channels of the first convolution."""
         return rounded_width(32 * self.width_factor)
 
     @property
@@ -257,6 +306,7 @@ class EfficientNetConfig(_ClassifierConfig):
 
     @property
     def feature_width(self) -> int:
+        """The width of the features that the head reads and `embed` gives."""
         return self.width
 
     @property
@@ -291,35 +341,67 @@ class TokenLayout:
 
 @dataclass(frozen=True, kw_only=True)
 class ViTConfig(_ClassifierConfig):
-    """A Vision Transformer. The default is B/16 with the numerics of Google's code.
+    """The architecture of a Vision Transformer. The default is B/16 with the numerics of Google's code.
 
-    Attributes:
-        patch_size: Side of a patch, in pixels or, in a hybrid, in cells of the stem's output.
-        stem: The ResNet in front of a hybrid.
-        stem_output: Rows, columns and channels that a user's own stem gives; `VisionTransformer` fills it in.
-        pooling: What the head sees: the class `"token"`, the `"avg"` or `"max"` of the patches, attention
+    Args:
+        image_size: The input's `(height, width)`, or one number for both.
+        channels: The input's channels.
+        classes: The number of outputs of the head, or 0 for no head.
+        multi_label: Score each class on its own with a sigmoid, in place of a softmax.
+        head_bias: The initial value of the head's bias.
+        dropout_rate: The dropout rate in training.
+        drop_path_rate: The rate of stochastic depth at the last block. It rises from 0 at the first.
+        regression: The head predicts `classes` numbers, and no activation follows it.
+        taps: Outputs of blocks for the head to read, standardised and side by side. Each is a block's name
+            with `"token"`, `"avg"` or `"max"`, such as `"block_5/avg"`, in the blocks' order. The last may be
+            `"pre_logits"`, the usual features.
+        patch_size: The side of a patch, in pixels or, in a hybrid, in cells of the stem's output.
+        width: The size of each token's vector.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads. It must divide `width`.
+        mlp_width: The hidden size of each block's MLP.
+        stem: The ResNet in front of a hybrid, from `hybrid_stem`.
+        stem_output: The rows, columns and channels that your own stem gives. `VisionTransformer` sets it.
+        pooling: What the head reads: the class `"token"`, the `"avg"` or `"max"` of the patches, attention
             pooling (`"map"`), the `"first"` patch, or the class token beside the mean (`"token_avg"`).
-        class_token: `None` has one exactly when the pooling reads it; timm keeps one under other poolings.
-        norm_after_pooling: Put the final norm after average or max pooling, as timm does.
-        distillation_token: DeiT's second token and head.
-        pre_logits: A dense layer and tanh before the head, used in pre-training.
-        position_resize: How learned positions follow a change of size. Google aligns corners,
-            transformers is `"bicubic"`, timm is `"bicubic_antialias"`, torchvision `"aligned_bicubic"`.
+        class_token: Whether there is a class token. By default there is one only if the pooling reads it.
+        norm_after_pooling: Put the final layer norm after average or max pooling, as timm does.
+        distillation_token: Add DeiT's second token and second head.
+        pre_logits: Put a dense layer and a tanh before the head, as the paper does in pre-training.
+        qkv_bias: Give the query, key and value projections a bias.
+        positions: The position embedding: `"learned"`, `"learned_2d"` (a table for rows and one for columns),
+            the fixed `"sincos2d"` or `"sincos1d"`, rotary (`"rope"`), or `"none"`.
+        position_resize: How learned positions are resized for another image size: `"aligned_bilinear"`
+            (Google), `"bicubic"` (transformers), `"bicubic_antialias"` (timm), `"aligned_bicubic"`
+            (torchvision) or `"bilinear"`.
+        gelu: The form of the activation: the `"tanh"` approximation, `"exact"`, or CLIP's `"quick"`.
+        norm_epsilon: The epsilon of the layer norms.
+        attention_dropout_rate: The dropout rate of the attention weights.
         patch_dropout_rate: The share of patches left out in training, unless the output is every patch.
         layer_scale: The initial value of a learned factor on each branch of a block; `None` for no factor.
         drop_edge: Accept any size, and ignore the pixels to the right of and below the last whole patches.
-        registers: Learned tokens behind the class token, which have no position and which no head reads.
-        embedding_norm: A layer norm in front of the first block, as in CLIP.
-        swiglu: The MLP is `out(SiLU(gate(x)) * hidden(x))`.
-        projection_width: Outputs of a dense layer without bias that follows the pooling, as in CLIP.
-        normalize_features: Scale what the head sees to length 1, as a zero-shot head needs.
-        position_grid: Rows and columns of the learned table, which each call then resizes to the image's.
+        registers: The number of learned tokens after the class token that have no position and that no head
+            reads.
+        embedding_norm: Put a layer norm before the first block, as CLIP does.
+        swiglu: Make the MLP `out(SiLU(gate(x)) * hidden(x))`.
+        projection_width: The outputs of a dense layer without bias that follows the pooling, as in CLIP.
+        normalize_features: Scale the head's input to length 1, as a zero-shot head needs.
+        position_grid: The rows and columns of the learned position table, if they are not the image's. Each
+            call then resizes the table.
         rope_base: The longest period of `positions="rope"`, in half sides of the image.
-        final_norm: The layer norm behind the last block, which transformers' CLIP classifier skips.
-        tokens_to_token: T2T-ViT's stem in place of plain patches, of the `"performer"` or `"transformer"`
-            kind. `patch_size` is then 16, or 8 or 4 for small images.
-        token_width, performer_dropout_rate: Of that stem; see `layers.TokensToToken`.
-        qk_scale: The factor on the blocks' attention logits; `None` is `(width / heads) ** -0.5`.
+        final_norm: Keep the layer norm after the last block. transformers' CLIP classifier has none.
+        tokens_to_token: Use T2T-ViT's stem, of the `"performer"` or `"transformer"` kind, in place of plain
+            patches. `patch_size` is then 16, or 8 or 4 for small images.
+        token_width: The size of the tokens inside that stem.
+        performer_dropout_rate: The dropout rate inside a `"performer"` stem.
+        qk_scale: The factor on the blocks' attention logits; by default `(width / heads) ** -0.5`.
+
+    Example:
+
+    ```python
+    config = kv.ViTConfig(image_size=32, patch_size=4, width=64, depth=4, heads=4, mlp_width=256, classes=10)
+    model = kv.VisionTransformer(config)
+    ```
     """
 
     family: ClassVar[str] = "vit"
@@ -439,19 +521,22 @@ class ViTConfig(_ClassifierConfig):
 
     @property
     def pooled_width(self) -> int:
+        """The width of the pooling's output."""
         return self.width * (2 if self.pooling == "token_avg" else 1)
 
     @property
     def feature_width(self) -> int:
-        """What the head sees, and `embed` gives."""
+        """The width of the features that the head reads and `embed` gives."""
         return self.projection_width or self.pooled_width
 
     @property
     def has_class_token(self) -> bool:
+        """Whether the model has a class token."""
         return self._pools_class_token if self.class_token is None else self.class_token
 
     @property
     def tokens(self) -> TokenLayout:
+        """The number and the order of the tokens."""
         learned = self.has_class_token + self.distillation_token
         read = {"token": learned, "first": 1}.get(self.pooling, 0)
         return TokenLayout(self.grid, learned + self.registers, learned, read)
@@ -481,7 +566,21 @@ CONFIGS: dict[str, type[Config]] = {kind.family: kind for kind in get_args(Confi
 
 
 def hybrid_stem(units: tuple[int, ...], **overrides: Any) -> ResNetConfig:
-    """A hybrid's ResNet with the numerics of Google's code: `hybrid_stem((3, 4, 9))` is R50 at stride 16."""
+    """Make the config of the ResNet in front of a hybrid ViT, with the numerics of Google's code.
+
+    Args:
+        units: The number of bottleneck units in each stage. `(3, 4, 9)` is R50 at stride 16.
+        **overrides: Other fields of `ResNetConfig`, such as `width_factor`.
+
+    Returns:
+        A `ResNetConfig` for the `stem` of a `ViTConfig`.
+
+    Example:
+
+    ```python
+    model = kv.VisionTransformer(kv.ViTConfig(patch_size=1, stem=kv.hybrid_stem((3, 4, 9))))
+    ```
+    """
     google: dict[str, Any] = dict(norm_epsilon=1e-6, kernel_epsilon=1e-5, kernel_epsilon_on_variance=False)
     return ResNetConfig(units=units, preactivation=False, **(google | overrides))
 

@@ -1,4 +1,4 @@
-"""ImageNet-1k class names, shipped with the package: WordNet 3.0 lemmas, with the two cranes told apart."""
+"""The ImageNet-1k class names, from WordNet 3.0. The two classes called "crane" have distinct names."""
 
 from __future__ import annotations
 
@@ -29,10 +29,22 @@ def imagenet_names() -> tuple[str, ...]:
 
 
 def decode_predictions(scores: Any, top: int = 5) -> list[list[tuple[str, str, float]]]:
-    """The best ImageNet-1k classes of each row of `(images, 1000)` scores, named as Keras names them.
+    """Name the best ImageNet-1k classes of each image, as `keras.applications` does.
+
+    Args:
+        scores: A model's output, `(images, 1000)`.
+        top: How many classes to give for each image.
+
+    Returns:
+        For each image, a list of `(WordNet id, name, score)`, best first.
 
     Example:
-        wnid, name, score = decode_predictions(model.predict(batch))[0][0]  # "n02124075", "Egyptian_cat", ...
+
+    ```python
+    model = kv.ViTB16()
+    scores = model.predict(kv.prepare(model, "cat.jpg"))
+    wordnet_id, name, score = kv.decode_predictions(scores)[0][0]
+    ```
     """
     top = whole_number("top", top)
     scores = to_numpy(scores, "float64")

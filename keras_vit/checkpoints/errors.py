@@ -13,7 +13,17 @@ _brief.maxstring, _brief.maxlevel = 120, 2
 
 
 class CheckpointError(ValueError):
-    """A file is not a checkpoint that can be read, or a model does not fit a format."""
+    """Raised when a checkpoint cannot be read, or a model does not fit a format. It is a `ValueError`.
+
+    Example:
+
+    ```python
+    try:
+        model = kv.load_pretrained("checkpoint.pth")
+    except kv.checkpoints.CheckpointError as error:
+        print(error)
+    ```
+    """
 
 
 @contextlib.contextmanager

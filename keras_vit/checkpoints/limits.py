@@ -1,4 +1,4 @@
-"""The most a file may claim. Each limit is far above any released model and checked before the work."""
+"""Limits on the sizes that a checkpoint may declare. Each is far above any released model's."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a tag, a repository, an address or a path to a validated `Checkpoint`."""
+"""Reading a `Checkpoint` from a tag, a hub repository, a URL or a path, and checking it."""
 
 from __future__ import annotations
 
@@ -156,10 +156,20 @@ def _read_listed(release: Release) -> Checkpoint:
 
 
 def read_release(variant: str, tag: str) -> Checkpoint:
-    """Download a release of the catalogue, unless it is cached, and read it.
+    """Download released weights, unless they are cached, and read them without building a model.
+
+    Args:
+        variant: The name of a constructor, such as `"ViTB16"`.
+        tag: One of `tags_of(variant)`.
+
+    Returns:
+        A `Checkpoint`, whose arrays are read when they are looked up.
 
     Example:
-        read_release("ViTB16", "i21k").arrays["block_0/mlp/hidden/kernel"]  # (768, 3072)
+
+    ```python
+    kv.checkpoints.read_release("ViTB16", "i21k").arrays["block_0/mlp/hidden/kernel"].shape  # (768, 3072)
+    ```
     """
     return _read_listed(find_release(variant, tag))
 
@@ -203,21 +213,27 @@ def read(
     heads: int | None = None,
     pooling: str | None = None,
 ) -> Checkpoint:
-    """Recognise a checkpoint's format and architecture, and check its tensors. Values are read on demand.
+    """Recognise a checkpoint's format and architecture and check its tensors, without building a model.
 
     Args:
         source: A file or folder; `"owner/name"` or `"owner/name@revision"` on the Hugging Face Hub; or an
-            http(s) address, which may end in `#sha256=<hash>`. A path that exists wins over a repository.
+            http(s) URL, which may end in `#sha256=<hash>`. A path that exists wins over a repository.
         include_top: `False` leaves out the head, whatever its layers.
         key: Which model to read from a PyTorch file that holds several, such as `"teacher"`.
         heads: The number of attention heads, for a file that has no config.
         pooling: What the head reads, where the file cannot tell: `"avg"` or `"first"` for big_vision's
-            `pool_type` `"gap"` or `"0"`; `"token"` or `"pooler"` for your own head on a `ViTModel`;
-            `"avg"` or `"pooler"` for one on CLIP or SigLIP.
+            `pool_type` `"gap"` or `"0"`; `"token"` or `"pooler"` for your own head on a `ViTModel`; `"avg"`
+            or `"pooler"` for one on CLIP or SigLIP.
+
+    Returns:
+        A `Checkpoint` for `load_pretrained`. Its arrays are read when they are looked up.
 
     Example:
-        read("google/vit-base-patch16-224").config.classes  # 1000
-        keras_vit.load_pretrained(read("checkpoint.pth", key="teacher", include_top=False), include_top=False)
+
+    ```python
+    checkpoint = kv.checkpoints.read("checkpoint.pth", key="teacher", include_top=False)
+    backbone = kv.load_pretrained(checkpoint, include_top=False)
+    ```
     """
     check_choice("pooling", pooling, (None, "avg", "first", "token", "pooler"))
     heads = None if heads is None else whole_number("heads", heads)

@@ -1,4 +1,4 @@
-"""From a model to another library's files."""
+"""Writing a model as a checkpoint for Google's code, timm or transformers."""
 
 from __future__ import annotations
 
@@ -181,14 +181,23 @@ def _write_folder(folder: Path, content: Content) -> None:
 def save(model: keras.Model | Checkpoint, path: str | os.PathLike[str], format: str = "npz") -> None:
     """Write a model for another library, in float32 and with any LoRA adapters merged.
 
-    Warns about numerics, preprocessing and class names that the format drops. Raises, having written
-    nothing, if it cannot hold the model's structure, or if a file that `save` did not write is in the way.
+    It warns of numerics, preprocessing and class names that the format cannot record.
 
     Args:
+        model: A whole keras_vit model, or a `Checkpoint`.
         path: The file for `"npz"`; a folder for `"timm"` and `"transformers"`.
+        format: `"npz"` (for Google's code), `"timm"` or `"transformers"`.
+
+    Raises:
+        CheckpointError: The format cannot hold the model's structure. Nothing is written.
+        FileExistsError: A file that `save` did not write is in the way. Nothing is written.
 
     Example:
-        save(keras_vit.ViTB16(), "exported", format="timm")  # timm.create_model("local-dir:exported", True)
+
+    ```python
+    kv.checkpoints.save(kv.ViTB16(), "exported", format="timm")
+    # In PyTorch: timm.create_model("local-dir:exported", pretrained=True)
+    ```
     """
     check_choice("format", format, tuple(FORMATS))
     checkpoint = model if isinstance(model, Checkpoint) else snapshot(model)

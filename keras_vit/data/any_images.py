@@ -1,4 +1,4 @@
-"""Whatever a user has, as a stream of single images."""
+"""Turning paths, folders, arrays and data sets into one stream of single images."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any
     Args:
         images: A path, a folder, an open file, a PIL image, an array or tensor (one image or a batch), a
             `Dataset`, or an iterable of those.
-        channels: The model's. It tells one image with many channels from a batch of greyscale ones.
+        channels: The model's channels, which tell one image of many channels from a greyscale batch.
 
     Yields:
         Each image's path, or else its position, and the image in a form that `prepare_image` takes.
@@ -31,7 +31,8 @@ def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any
     Example:
 
     ```python
-    batch = [kv.data.prepare_image(x, spec) for _, x in kv.data.iter_images(["cat.jpg", "dogs/"])]
+    spec = kv.data.InputSpec((224, 224))
+    batch = [kv.data.prepare_image(x, spec) for _, x in kv.data.iter_images(["cat.jpg", "photos/"])]
     ```
     """
     if isinstance(images, Dataset):
@@ -51,7 +52,7 @@ def count_images(images: Any, channels: int = 3) -> int | None:
 
     Args:
         images: As in `iter_images`.
-        channels: The model's. It tells one image with many channels from a batch of greyscale ones.
+        channels: The model's channels, which tell one image of many channels from a greyscale batch.
 
     Returns:
         The number, or `None` for a stream that counting would use up.

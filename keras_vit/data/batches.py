@@ -68,9 +68,9 @@ def training_batches(
     Args:
         dataset: The images and their labels.
         model_or_spec: The model that will take the images, or its `InputSpec`.
-        batch_size: Of all shards together.
+        batch_size: The images in a batch, over all shards together.
         augmentation: The random changes to make; by default a crop and a flip.
-        seed: Of the order and the augmentation.
+        seed: The seed of the order and the augmentation.
         start_step: The first batch to yield; any step is reached at once.
         shard: (this process, processes). The shards' batches, joined in order, are the whole batch.
         workers: Decoding threads; `None` is one per core, up to 16, and 0 decodes in the caller.
@@ -86,8 +86,11 @@ def training_batches(
     Example:
 
     ```python
-    batches = kv.data.training_batches(train, model, batch_size=32)
-    model.fit(batches, steps_per_epoch=len(train) // 32, epochs=5)
+    train = kv.data.from_folder("parts/")
+    model = kv.ViTB16(weights="i21k", classes=train.class_names)
+    model.compile(kv.training.Momentum(0.03), "categorical_crossentropy")
+    batches = kv.data.training_batches(train, model, batch_size=16)
+    model.fit(batches, steps_per_epoch=len(train) // 16, epochs=5)
     ```
     """
     rows = _rows_of_shard(dataset, batch_size, shard)
@@ -125,7 +128,7 @@ def evaluation_batches(
     Args:
         dataset: The images and their labels.
         model_or_spec: The model that will take the images, or its `InputSpec`.
-        batch_size: Of all shards together.
+        batch_size: The images in a batch, over all shards together.
         shard: (this process, processes). The shards' batches, joined in order, are the whole batch.
         workers: Decoding threads; `None` is one per core, up to 16, and 0 decodes in the caller.
         processes: The most worker processes to decode in. Each must have 1,000 images.
@@ -139,6 +142,8 @@ def evaluation_batches(
     Example:
 
     ```python
+    model, val = kv.load_pretrained("run/"), kv.data.from_folder("test_photos/")
+    model.compile(loss="categorical_crossentropy", weighted_metrics=["accuracy"])
     model.evaluate(kv.data.evaluation_batches(val, model, batch_size=32))
     ```
     """
@@ -165,7 +170,8 @@ def default_processes() -> int:
     Example:
 
     ```python
-    kv.data.training_batches(train, model, batch_size=256, processes=kv.data.default_processes())
+    train, model = kv.data.from_folder("parts/"), kv.ViTB16()
+    batches = kv.data.training_batches(train, model, batch_size=256, processes=kv.data.default_processes())
     ```
     """
     cores = _cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)

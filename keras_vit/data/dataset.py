@@ -281,6 +281,7 @@ class Dataset:
         Example:
 
         ```python
+        parts = kv.data.from_folder("parts/")
         folds = parts.folds(5)
         train, val = parts.subset(folds != 0), parts.subset(folds == 0)
         ```

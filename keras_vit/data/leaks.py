@@ -1,4 +1,4 @@
-"""Warnings of what flatters a score: groups, copies and near-duplicates on both sides of a split."""
+"""Warnings of leaks, which inflate a score: groups, copies and near-duplicates in both splits."""
 
 from __future__ import annotations
 

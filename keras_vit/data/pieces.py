@@ -1,4 +1,4 @@
-"""Making some rows of one step's batch, which is what a thread or a worker process does."""
+"""Making some of the rows of one training batch. Each thread or worker process does this."""
 
 from __future__ import annotations
 

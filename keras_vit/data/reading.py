@@ -85,7 +85,7 @@ def check_readable(dataset: Dataset, model_or_spec: Any) -> None:
     Example:
 
     ```python
-    kv.data.check_readable(val, model)
+    kv.data.check_readable(kv.data.from_folder("parts/"), kv.data.InputSpec((224, 224)))
     ```
     """
     if errors := unreadable(dataset, InputSpec.of(model_or_spec)):

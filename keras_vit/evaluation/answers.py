@@ -1,4 +1,4 @@
-"""What a classifier answered for each image, and how far its accuracy and its confidence can be trusted."""
+"""A classifier's prediction for each image, the interval of its accuracy, and its calibration."""
 
 from __future__ import annotations
 

@@ -16,10 +16,23 @@ from keras_vit.models.graph.classes import match_classes
 def real_accuracy(
     model: keras.Model, dataset: Dataset, *, batch_size: int = 32, progress: bool = False
 ) -> float:
-    """The share of images whose best class is among their labels. Images with no label are left out.
+    """Compute the ImageNet ReaL accuracy, by which a prediction is right if it is any of the image's labels.
+
+    Args:
+        model: A classifier for the data set's classes.
+        dataset: Images with any number of labels, such as `kv.data.imagenet_real` gives. Those with none are
+            left out.
+        batch_size: How many images the model gets at once.
+        progress: Show a progress bar.
+
+    Returns:
+        The accuracy, from 0 to 1.
 
     Example:
-        real_accuracy(kv.ViTB16(), kv.data.imagenet_real("imagenet/val", "real.json"))
+
+    ```python
+    kv.evaluation.real_accuracy(kv.ViTB16(), kv.data.imagenet_real("imagenet/val", "real.json"))
+    ```
     """
     dataset, described = labelled_images(dataset), describe(model)
     outputs = iter_outputs(model, described.input, dataset, batch_size, progress=progress)

@@ -25,17 +25,29 @@ _MOST_CLASSES_IN_A_MATRIX = 2000
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """The result of `report` or `from_probabilities`. Per-class arrays follow `class_names`.
+    """A classifier's metrics on labelled images, from `report` or `Report.from_probabilities`.
+
+    Arrays with a value for each class, `(classes,)`, follow the order of `class_names`.
 
     Attributes:
-        class_names: The model's.
-        accuracy: The share of images that are right; multi-label ones only if all their classes are.
-        top5_accuracy: `None` for multi-label data.
-        support: Images of each class.
-        precision: Like `recall` and `f1`, 0 where there is nothing to divide by.
+        class_names: The model's classes.
+        multi_label: Whether an image may have any number of classes.
+        images: The number of images that were scored.
+        accuracy: The share of images that are right. A multi-label image is right only if all its classes
+            are.
+        top5_accuracy: The share whose label is among the five best classes; `None` for multi-label data.
+        support: The number of images of each class.
         answers: Each image's labels, predictions and confidence.
         dataset: The images that were scored; `None` for a pipeline, which cannot be read by position.
         duplicates: A number for each image, shared by near-duplicates; `None` until they are looked for.
+
+    Example:
+
+    ```python
+    model, test = kv.load_pretrained("run/"), kv.data.from_folder("test_photos/")
+    result = kv.evaluation.report(model, test)
+    print(result.accuracy, result.interval, dict(zip(result.class_names, result.recall)))
+    ```
     """
 
     class_names: tuple[str, ...]
@@ -76,7 +88,9 @@ class Report:
         Example:
 
         ```python
-        Report.from_probabilities(kv.predict(model, val), val).save("report")
+        model = kv.load_pretrained("run/")
+        test = kv.data.from_folder("test_photos/", class_names=kv.metadata_of(model).class_names)
+        result = kv.evaluation.Report.from_probabilities(kv.predict(model, test), test)
         ```
         """
         if not (isinstance(dataset, Dataset) and dataset.labelled and len(dataset)):
@@ -105,7 +119,8 @@ class Report:
         Example:
 
         ```python
-        low, high = kv.evaluation.report(model, val).with_duplicates().interval
+        model, test = kv.load_pretrained("run/"), kv.data.from_folder("test_photos/")
+        low, high = kv.evaluation.report(model, test).with_duplicates().interval
         ```
         """
         if duplicates is None:
@@ -130,7 +145,7 @@ class Report:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% interval of `accuracy`: Wilson's, widened as far as a group's images fare alike."""
+        """The 95% Wilson interval of `accuracy`, widened if a group's images are right or wrong together."""
         size = self.images if self.answers is None else effective_size(self.answers.right, self.groups)
         return wilson_interval(self.accuracy, size)
 
@@ -141,14 +156,17 @@ class Report:
 
     @property
     def precision(self) -> np.ndarray:
+        """For each class, the share of its predictions that are right; 0 if it was never predicted."""
         return self._correct / self._predicted.clip(1)
 
     @property
     def recall(self) -> np.ndarray:
+        """For each class, the share of its images that were found; 0 if it has none."""
         return self._correct / self.support.clip(1)
 
     @property
     def f1(self) -> np.ndarray:
+        """For each class, the harmonic mean of `precision` and `recall`; 0 if both are 0."""
         return 2 * self._correct / (self._predicted + self.support).clip(1)
 
     @property
@@ -217,7 +235,8 @@ class Report:
         Example:
 
         ```python
-        kv.evaluation.report(model, val).save("report", model)
+        model, test = kv.load_pretrained("run/"), kv.data.from_folder("test_photos/")
+        kv.evaluation.report(model, test).save("report", model)
         ```
         """
         heat_maps = whole_number("heat_maps", heat_maps, minimum=0)
@@ -236,7 +255,8 @@ class Report:
         Example:
 
         ```python
-        print(kv.evaluation.report(model, val).summary())
+        model, test = kv.load_pretrained("run/"), kv.data.from_folder("test_photos/")
+        print(kv.evaluation.report(model, test).summary())
         ```
         """
         shown = np.flatnonzero(self.support)

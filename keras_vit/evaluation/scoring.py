@@ -45,7 +45,8 @@ def report(
     Example:
 
     ```python
-    result = kv.evaluation.report(model, val)
+    model = kv.load_pretrained("run/")
+    result = kv.evaluation.report(model, kv.data.from_folder("test_photos/"))
     print(result)
     result.save("report", model)
     ```

@@ -1,7 +1,4 @@
-"""Attention maps, and their two reductions in the paper: rollout and mean distance.
-
-`images` are as for `classify`. Where a model holds several ViTs, `vit` names one.
-"""
+"""Attention maps, and the paper's two summaries of them: rollout and mean attention distance."""
 
 from __future__ import annotations
 
@@ -19,12 +16,24 @@ from keras_vit.inspection.encoder import covered_size, encoder_of, run_eagerly, 
 def attention_maps(
     model: keras.Model, images: Any, *, vit: str | None = None, batch_size: int = 8
 ) -> np.ndarray:
-    """Every head's attention, `(images, layers, heads, tokens, tokens)`; a row is one query and sums to 1.
+    """Compute the attention weights of every head in every layer. B/16 gives 22 MB for each image.
 
-    The class token comes first, then the patches row by row. B/16 gives 22 MB an image.
+    Args:
+        model: A keras_vit ViT or hybrid, or a Keras model that contains one.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        vit: The name of the ViT to inspect, if the model holds several.
+        batch_size: How many images the model gets at once.
+
+    Returns:
+        An array of `(images, layers, heads, tokens, tokens)`, in which each row is one query and sums to 1.
+        The class token comes first, and the patches come last, row by row.
 
     Example:
-        attention_maps(model, "cat.jpg")[0, -1, :, 0, 1:]  # the class token's attention in the last layer
+
+    ```python
+    maps = kv.inspection.attention_maps(kv.ViTB16(), "cat.jpg")
+    maps[0, -1, :, 0, 1:]  # the class token's attention to the patches in the last layer
+    ```
     """
     return np.stack(list(iter_attention_maps(model, images, vit=vit, batch_size=batch_size)))
 
@@ -32,7 +41,24 @@ def attention_maps(
 def iter_attention_maps(
     model: keras.Model, images: Any, *, vit: str | None = None, batch_size: int = 8
 ) -> Iterator[np.ndarray]:
-    """`attention_maps`, yielding each image's and keeping none."""
+    """Do what `attention_maps` does, but yield each image's maps, so that memory does not grow.
+
+    Args:
+        model: A keras_vit ViT or hybrid, or a Keras model that contains one.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        vit: The name of the ViT to inspect, if the model holds several.
+        batch_size: How many images the model gets at once.
+
+    Yields:
+        An array of `(layers, heads, tokens, tokens)` for each image.
+
+    Example:
+
+    ```python
+    for maps in kv.inspection.iter_attention_maps(kv.ViTB16(), "photos/"):
+        print(maps[-1, :, 0, 0])  # how much the class token attends to itself in the last layer
+    ```
+    """
     encoder = encoder_of(model, vit)
     for batch in batches_of(model, images, batch_size):
         by_layer, _ = watch_attention(model, encoder, batch, lambda attention: attention)
@@ -42,13 +68,25 @@ def iter_attention_maps(
 def attention_rollout(
     model: keras.Model, images: Any, *, vit: str | None = None, batch_size: int = 8
 ) -> np.ndarray:
-    """How much of each patch reaches the output, `(images, rows, columns)`, scaled to a largest value of 1.
+    """Estimate how much each patch contributes to the output, by attention rollout.
 
-    Each layer's mean head is averaged with the identity, for the residual, and the layers are multiplied
-    (Abnar and Zuidema, 2020). The output is the class token, or whatever the model pools.
+    Each layer's mean head is averaged with the identity, for the residual connection, and the layers are
+    multiplied (Abnar and Zuidema, 2020). The output is the class token, or whatever the model pools.
+
+    Args:
+        model: A keras_vit ViT or hybrid, or a Keras model that contains one.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        vit: The name of the ViT to inspect, if the model holds several.
+        batch_size: How many images the model gets at once.
+
+    Returns:
+        An array of `(images, rows, columns)`. Each image's map is scaled to a largest value of 1.
 
     Example:
-        plots.overlay(photo, on_photo(model, photo, attention_rollout(model, photo)[0]))
+
+    ```python
+    kv.inspection.attention_rollout(kv.ViTB16(), "cat.jpg").shape  # (1, 14, 14)
+    ```
     """
     encoder, grids = encoder_of(model, vit), []
     for batch in batches_of(model, images, batch_size):
@@ -62,13 +100,24 @@ def attention_rollout(
 def attention_distance(
     model: keras.Model, images: Any, *, renormalize: bool = False, vit: str | None = None, batch_size: int = 8
 ) -> np.ndarray:
-    """How far each head looks, in the ViT's pixels, averaged over images and queries: `(layers, heads)`.
+    """Measure how far each head looks, averaged over images and queries, as in the paper's Figure 7.
 
-    Attention to the class token has no distance. It counts as zero or, with `renormalize`, is left out and
-    the rest scaled up to 1. The paper does not say which it did.
+    Args:
+        model: A keras_vit ViT or hybrid, or a Keras model that contains one.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        renormalize: Leave out the attention to the class token and scale the rest to sum to 1. Otherwise that
+            attention counts as a distance of zero. The paper does not say which it did.
+        vit: The name of the ViT to inspect, if the model holds several.
+        batch_size: How many images the model gets at once.
+
+    Returns:
+        An array of `(layers, heads)`, in pixels of the ViT's input.
 
     Example:
-        plots.distances(attention_distance(model, "photos/"))
+
+    ```python
+    kv.inspection.attention_distance(kv.ViTB16(), "photos/").shape  # (12, 12)
+    ```
     """
     encoder = encoder_of(model, vit)
     height, width = covered_size(vit_in(model, vit), encoder.size)
@@ -89,10 +138,22 @@ def mean_distance(
     stride: float | tuple[float, float],
     renormalize: bool = False,
 ) -> np.ndarray:
-    """The mean distance of `(..., tokens, tokens)` maps, `(...)`. The patches are the last tokens.
+    """Compute the mean attention distance of attention maps that you already have.
+
+    Args:
+        attention: Maps of `(..., tokens, tokens)`, whose last tokens are the patches.
+        grid: The rows and columns of patches.
+        stride: The pixels from one patch to the next: one number, or one for rows and one for columns.
+        renormalize: Scale each query's attention to the patches so that it sums to 1.
+
+    Returns:
+        The distance in pixels for each map, of shape `(...)`.
 
     Example:
-        mean_distance(np.full((4, 4), 0.25), grid=(2, 2), stride=16)  # 13.657
+
+    ```python
+    kv.inspection.mean_distance(np.full((4, 4), 0.25), grid=(2, 2), stride=16)  # 13.657
+    ```
     """
     centres = np.indices(grid).reshape(2, -1).T * np.asarray(stride, "float64")
     count, attention = len(centres), np.asarray(attention)

@@ -13,10 +13,20 @@ from keras_vit.tensors import to_numpy
 
 
 def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.ndarray:
-    """The cosine similarity of each patch's position embedding to every other's: `(rows, columns) * 2`.
+    """Compare each patch's position embedding with every other's, as in the paper's Figure 7.
+
+    Args:
+        model: A keras_vit ViT or hybrid, or a Keras model that contains one.
+        vit: The name of the ViT to inspect, if the model holds several.
+
+    Returns:
+        The cosine similarities, `(rows, columns, rows, columns)`.
 
     Example:
-        position_similarity(model)[0, 0]  # the top left corner against the whole grid
+
+    ```python
+    kv.inspection.position_similarity(kv.ViTB16())[0, 0]  # the top left patch against the whole grid
+    ```
     """
     encoder = encoder_of(model, vit)
     if (layer := encoder.positions) is None:
@@ -30,13 +40,24 @@ def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.nda
 
 
 def filter_components(model: keras.Model, count: int = 28, *, vit: str | None = None) -> np.ndarray:
-    """The first principal components of the filters that see pixels: `(count, height, width, channels)`.
+    """Find the principal components of a model's first filters, as in the paper's Figure 7.
 
-    Those are a ViT's patch filters, or the first convolution of a hybrid, a BiT or any other model. Each
-    component has length 1 and its largest entry positive. Fewer come back if the filters span fewer.
+    Those are a ViT's patch embedding, or the first convolution of any other model.
+
+    Args:
+        model: A Keras model of images.
+        count: How many components to give. There are fewer if the model has too few filters.
+        vit: The name of the ViT to inspect, if the model holds several.
+
+    Returns:
+        An array of `(count, height, width, channels)`. Each component has length 1, and its largest entry is
+        positive.
 
     Example:
-        plots.filters(filter_components(model))
+
+    ```python
+    kv.inspection.filter_components(kv.ViTB16()).shape  # (28, 16, 16, 3)
+    ```
     """
     count = whole_number("count", count)
     source = model if vit is None else vit_in(model, vit)

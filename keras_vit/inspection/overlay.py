@@ -1,4 +1,4 @@
-"""From a map of the model's input back to the photo that the input was cut from."""
+"""Laying a map of the model's input over the photo that the input was cropped from."""
 
 from __future__ import annotations
 
@@ -14,10 +14,22 @@ from keras_vit.inspection.encoder import covered_size
 
 
 def on_photo(model: keras.Model, photo: Any, grid: np.ndarray) -> np.ndarray:
-    """A `(rows, columns)` map stretched over the upright photo, `(height, width)`; NaN outside the crop.
+    """Stretch a map of the model's input over the original photo, undoing the resize and the crop.
+
+    Args:
+        model: The model that the map came from.
+        photo: A path, a PIL image or an array.
+        grid: One image's map, `(rows, columns)`, such as `attention_rollout` or `class_map` gives.
+
+    Returns:
+        An array of the upright photo's `(height, width)`. It is NaN where the photo was cropped away.
 
     Example:
-        on_photo(model, "cat.jpg", attention_rollout(model, "cat.jpg")[0])
+
+    ```python
+    model = kv.ViTB16()
+    heat = kv.inspection.on_photo(model, "cat.jpg", kv.inspection.attention_rollout(model, "cat.jpg")[0])
+    ```
     """
     grid = np.asarray(grid, "float32")
     if grid.ndim != 2 or not grid.size:

@@ -1,4 +1,7 @@
-"""matplotlib figures of the arrays. They need no display, and leave pyplot's state alone."""
+"""Figures of the results of `kv.inspection`, drawn with matplotlib. They need no display.
+
+pyplot's state is left alone.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,19 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def save(figure: Any, path: str | os.PathLike[str]) -> None:
-    """Write a figure whole or not at all, in the format of the path's suffix."""
+    """Write a figure to a file. An interrupted write leaves no partial file.
+
+    Args:
+        figure: A matplotlib `Figure`.
+        path: The file, whose suffix chooses the format, such as `.png` or `.svg`.
+
+    Example:
+
+    ```python
+    figure = kv.inspection.plots.filters(kv.inspection.filter_components(kv.ViTB16()))
+    kv.inspection.plots.save(figure, "filters.png")
+    ```
+    """
     with atomic_path(path) as temporary:
         figure.savefig(temporary, dpi=120, bbox_inches="tight")
 
@@ -32,12 +47,24 @@ def save(figure: Any, path: str | os.PathLike[str]) -> None:
 def overlay(
     photo: Any, maps: np.ndarray | Mapping[str, np.ndarray], title: str = "", *, pixel_max: int | None = None
 ) -> Any:
-    """The photo, and beside it the photo lit by each map from `on_photo`. What was cropped is hatched.
+    """Draw a photo, and beside it the photo lit by each heat map. Parts that were cropped are hatched.
 
-    `pixel_max` is as in `load_image`.
+    Args:
+        photo: A path, a PIL image or an array.
+        maps: A `(height, width)` map from `on_photo`, or a dict from titles to such maps.
+        title: The title over the photo.
+        pixel_max: The value that is white in a file of more than 8 bits, as in `load_image`.
+
+    Returns:
+        A matplotlib `Figure`.
 
     Example:
-        overlay("cat.jpg", {"rollout": on_photo(model, "cat.jpg", grid)}).savefig("cat.png")
+
+    ```python
+    model = kv.ViTB16()
+    heat = kv.inspection.on_photo(model, "cat.jpg", kv.inspection.attention_rollout(model, "cat.jpg")[0])
+    kv.inspection.plots.overlay("cat.jpg", {"rollout": heat}).savefig("rollout.png")
+    ```
     """
     pixels = load_image(photo, pixel_max=pixel_max)
     maps = maps if isinstance(maps, Mapping) else {"": maps}
@@ -65,7 +92,20 @@ def overlay(
 
 
 def distances(by_head: np.ndarray) -> Any:
-    """The paper's Figure 7, right: a dot for each head of `attention_distance`."""
+    """Draw each head's attention distance against its layer, as on the right of the paper's Figure 7.
+
+    Args:
+        by_head: The result of `attention_distance`, `(layers, heads)`.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+
+    ```python
+    figure = kv.inspection.plots.distances(kv.inspection.attention_distance(kv.ViTB16(), "photos/"))
+    ```
+    """
     figure = new_figure(4.5, 3.5)
     axes = figure.subplots()
     layers, heads = np.indices(np.shape(by_head))
@@ -76,7 +116,20 @@ def distances(by_head: np.ndarray) -> Any:
 
 
 def positions(similarity: np.ndarray) -> Any:
-    """The paper's Figure 7, centre: for each patch, a tile of `position_similarity`."""
+    """Draw a tile of similarities for each patch's position, as in the centre of the paper's Figure 7.
+
+    Args:
+        similarity: The result of `position_similarity`, `(rows, columns, rows, columns)`.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+
+    ```python
+    figure = kv.inspection.plots.positions(kv.inspection.position_similarity(kv.ViTB16()))
+    ```
+    """
     rows, columns = similarity.shape[:2]
     figure = new_figure(5.6, float(np.clip(4.6 * rows / columns, 2, 10)))
     axes = figure.subplots()
@@ -90,7 +143,20 @@ def positions(similarity: np.ndarray) -> Any:
 
 
 def filters(components: np.ndarray) -> Any:
-    """The paper's Figure 7, left: `filter_components` as tiles, seven a row, with grey for zero."""
+    """Draw the filters' principal components, as on the left of the paper's Figure 7. Grey is zero.
+
+    Args:
+        components: The result of `filter_components`, `(count, height, width, channels)`.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+
+    ```python
+    figure = kv.inspection.plots.filters(kv.inspection.filter_components(kv.ViTB16()))
+    ```
+    """
     tiles = components if components.shape[-1] == 3 else components.mean(axis=-1, keepdims=True).repeat(3, -1)
     tiles = 0.5 + 0.5 * tiles / np.abs(tiles).max(axis=(1, 2, 3), keepdims=True).clip(1e-30)
     tiles = np.pad(tiles, ((0, -len(tiles) % 7), (0, 0), (0, 0), (0, 0)), constant_values=1)

@@ -1,4 +1,4 @@
-"""Where the evidence for one class is."""
+"""Class maps: which parts of an image are the evidence for a class."""
 
 from __future__ import annotations
 
@@ -39,16 +39,26 @@ def class_map(
     vit: str | None = None,
     batch_size: int = 4,
 ) -> np.ndarray:
-    """The evidence for a class in each place, `(images, rows, columns)`, scaled to a largest value of 1.
+    """Find which parts of each image are the evidence for a class.
 
     In a ViT, each attention weight is multiplied by the gradient of the class's logit, and the positive parts
     are rolled out (Chefer, Gur and Wolf, 2021). Any other classifier gets Grad-CAM on its last feature map.
 
     Args:
-        classes: An index or a name, or one for each image. By default, each image's best class.
+        model: Any Keras classifier of images.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        classes: A class index or name, or one for each image. By default it is each image's best class.
+        vit: The name of the ViT to inspect, if the model holds several.
+        batch_size: How many images the model gets at once.
+
+    Returns:
+        An array of `(images, rows, columns)`. Each image's map is scaled to a largest value of 1.
 
     Example:
-        class_map(model, "cat_and_dog.jpg", "tabby")
+
+    ```python
+    kv.inspection.class_map(kv.ViTB16(), "cat_and_dog.jpg", "tabby").shape  # (1, 14, 14)
+    ```
     """
     if gives_features(model):
         raise ValueError(f"The model {model.name!r} has no head, and so no classes; use attention_rollout.")

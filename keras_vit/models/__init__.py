@@ -1,4 +1,4 @@
-"""Configs to Functional models, and what can be known about either. Nothing here reads or writes a file."""
+"""Building Keras models from configs, and asking about a config or a model. Nothing here uses files."""
 
 from keras_vit.models.build import assemble
 from keras_vit.models.constructors import BiT, EfficientNet, VisionTransformer

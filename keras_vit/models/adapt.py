@@ -1,4 +1,4 @@
-"""Checkpoint to checkpoint: another size, channel count or head."""
+"""Adapting a checkpoint's weights to another image size, number of channels or head."""
 
 from __future__ import annotations
 

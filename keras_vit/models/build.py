@@ -1,4 +1,4 @@
-"""From metadata, and perhaps weights, to a flat Functional model."""
+"""Building a Functional model from its metadata, with initial values or with a checkpoint's weights."""
 
 from __future__ import annotations
 
@@ -61,9 +61,26 @@ def assemble(
     partly: bool = False,
     **build_options: Any,
 ) -> keras.Model:
-    """The model with a checkpoint's weights, read one at a time; none is first drawn at random.
+    """Build the model of a checkpoint exactly as it is. `load_pretrained` can also change its size and head.
 
-    With `partly`, the weights that the checkpoint lacks get their initial values.
+    The weights are read one at a time, and none is first initialised at random.
+
+    Args:
+        checkpoint: The config and the weights.
+        options: How to build the model, such as `metadata_of(model).options` of another. By default it is a
+            classifier.
+        dtype: A Keras dtype policy, such as `"mixed_bfloat16"`.
+        partly: Give initial values to the weights that the checkpoint lacks, in place of raising an error.
+        **build_options: `input_tensor`, `stem` or `name`, as for `VisionTransformer`.
+
+    Returns:
+        A Keras model.
+
+    Example:
+
+    ```python
+    model = kv.models.assemble(kv.checkpoints.read_release("ViTB16", "imagenet"))
+    ```
     """
     metadata = Metadata(
         checkpoint.config,

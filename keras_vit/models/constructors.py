@@ -1,4 +1,4 @@
-"""The constructors' arguments, read into a config and build options."""
+"""The constructors for models of any size, and how their arguments become a config and build options."""
 
 from __future__ import annotations
 
@@ -45,18 +45,25 @@ def VisionTransformer(
     class_names: Sequence[str] | None = None,
     **arguments: Unpack[ModelArguments],
 ) -> keras.Model:
-    """A randomly initialised ViT or hybrid of any size.
+    """Build a randomly initialised ViT or hybrid of any size.
 
     Args:
         config: The architecture.
         stem: Any Keras model from rescaled images to a `(batch, rows, columns, channels)` map, which makes
             this a hybrid. It keeps its weights, and `config.patch_size` counts cells of its output.
-        preprocessing: How photos are resized and rescaled; by default squashed and mapped to -1..1.
+        preprocessing: How photos are resized and rescaled. By default they are squashed and mapped to -1..1.
         class_names: One name for each of `config.classes`.
-        **arguments: As for `keras_vit.ViTB16`, without `weights`.
+        **arguments: Any argument of `kv.ViTB16` except `weights`.
+
+    Returns:
+        A Keras model from 0..255 images, `(batch, height, width, channels)`, to `(batch, classes)`.
 
     Example:
-        VisionTransformer(ViTConfig(image_size=32, patch_size=4, width=64, depth=4, heads=4, mlp_width=256))
+
+    ```python
+    config = kv.ViTConfig(image_size=32, patch_size=4, width=64, depth=4, heads=4, mlp_width=256, classes=10)
+    model = kv.VisionTransformer(config)
+    ```
     """
     _check_family(config, ViTConfig)
     return construct(
@@ -71,10 +78,22 @@ def BiT(
     class_names: Sequence[str] | None = None,
     **arguments: Unpack[ModelArguments],
 ) -> keras.Model:
-    """A randomly initialised BiT ResNet of any size. The arguments are those of `VisionTransformer`.
+    """Build a randomly initialised BiT ResNet of any size.
+
+    Args:
+        config: The architecture.
+        preprocessing: How photos are resized and rescaled. By default they are squashed and mapped to -1..1.
+        class_names: One name for each of `config.classes`.
+        **arguments: Any argument of `kv.ViTB16` except `weights`.
+
+    Returns:
+        A Keras model from 0..255 images, `(batch, height, width, channels)`, to `(batch, classes)`.
 
     Example:
-        BiT(ResNetConfig(units=(2, 2, 2, 2), classes=10))
+
+    ```python
+    model = kv.BiT(kv.ResNetConfig(units=(2, 2, 2, 2), classes=10))
+    ```
     """
     _check_family(config, ResNetConfig)
     return construct(
@@ -89,19 +108,22 @@ def EfficientNet(
     class_names: Sequence[str] | None = None,
     **arguments: Unpack[ModelArguments],
 ) -> keras.Model:
-    """A randomly initialised EfficientNet of any size.
+    """Build a randomly initialised EfficientNet of any size.
 
     Args:
         config: The architecture.
-        preprocessing, class_names, **arguments: As for `VisionTransformer`.
+        preprocessing: How photos are resized and rescaled. By default they are squashed and mapped to -1..1.
+        class_names: One name for each of `config.classes`.
+        **arguments: Any argument of `kv.ViTB16` except `weights`.
 
     Returns:
-        A model from 0..255 images, `(batch, height, width, channels)`, to `(batch, classes)`.
+        A Keras model from 0..255 images, `(batch, height, width, channels)`, to `(batch, classes)`.
 
     Example:
-        ```python
-        model = kv.EfficientNet(kv.EfficientNetConfig(width_factor=0.5, image_size=64, classes=10))
-        ```
+
+    ```python
+    model = kv.EfficientNet(kv.EfficientNetConfig(width_factor=0.5, image_size=64, classes=10))
+    ```
     """
     _check_family(config, EfficientNetConfig)
     return construct(

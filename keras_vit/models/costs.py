@@ -12,10 +12,21 @@ from keras_vit.models.families import family_of
 
 @dataclass(frozen=True)
 class Cost:
-    """A model's size, and the multiply-adds of its products and convolutions on one image.
+    """A model's size, and the work that it does on one image.
 
     The last block is counted in full, as in the paper, although a class-token classifier skips most of it.
-    Batch norm's stored statistics are no parameters, though Keras's `count_params` includes them.
+
+    Attributes:
+        parameters: The number of learned values. Unlike Keras's `count_params`, it leaves out batch
+            normalisation's stored statistics.
+        macs: The multiply-adds in matrix products and convolutions.
+
+    Example:
+
+    ```python
+    cost = kv.models.cost(kv.ViTConfig())
+    print(cost.parameters, cost.flops, cost.training_flops(1_000_000))
+    ```
     """
 
     parameters: int
@@ -23,6 +34,7 @@ class Cost:
 
     @property
     def flops(self) -> int:
+        """The floating-point operations on one image: two for each multiply-add."""
         return 2 * self.macs
 
     def training_flops(self, images: float) -> float:
@@ -31,10 +43,19 @@ class Cost:
 
 
 def cost(config: Config) -> Cost:
-    """The cost of the classifier that `config` describes. A user's own stem is not counted.
+    """Count the parameters and operations of a model without building it.
+
+    Args:
+        config: A `ViTConfig`, `ResNetConfig` or `EfficientNetConfig`. A stem of your own is not counted.
+
+    Returns:
+        The `Cost` of the classifier.
 
     Example:
-        cost(ViTConfig())  # Cost(parameters=86567656, macs=17563828224)
+
+    ```python
+    kv.models.cost(kv.ViTConfig())  # Cost(parameters=86567656, macs=17563828224)
+    ```
     """
     family = family_of(config)
     learned = (shape for name, shape in family.shapes(config).items() if not name.endswith(STATISTICS))

@@ -1,4 +1,4 @@
-"""The end of every classifier's graph."""
+"""The last layers of every classifier: pooling, the head and its activation."""
 
 from __future__ import annotations
 

@@ -8,9 +8,18 @@ from keras_vit.models.families import family_of
 
 
 def weight_shapes(config: Config) -> Shapes:
-    """Variable paths and shapes of the classifier that `config` describes.
+    """List the weights of a model without building it.
+
+    Args:
+        config: A `ViTConfig`, `ResNetConfig` or `EfficientNetConfig`.
+
+    Returns:
+        A dict from the path of each of the classifier's variables to its shape.
 
     Example:
-        weight_shapes(ViTConfig())["block_0/attention/query/kernel"]  # (768, 768)
+
+    ```python
+    kv.models.weight_shapes(kv.ViTConfig())["block_0/attention/query/kernel"]  # (768, 768)
+    ```
     """
     return family_of(config).shapes(config)

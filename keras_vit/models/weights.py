@@ -1,4 +1,4 @@
-"""A model as plain values: what every format is read into and written from."""
+"""`Checkpoint`: a model as a config and NumPy arrays, which every format is read into and written from."""
 
 from __future__ import annotations
 
@@ -20,10 +20,23 @@ from keras_vit.tensors import to_numpy
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A config and its float32 arrays, named as `weight_shapes` names them. `arrays` may read on demand.
+    """A model as a config and NumPy arrays, before any Keras layer is built.
 
-    Attributes:
-        self_supervised: The weights were trained without a head, so none is missing.
+    Args:
+        config: The architecture.
+        arrays: The float32 weights, named as `weight_shapes` names them. They may be read only when looked
+            up.
+        preprocessing: How photos are resized and rescaled for the model.
+        class_names: One name for each class, or `None`.
+        provenance: Where the weights came from: `source`, `revision`, `sha256`, `license` and `tag`.
+        self_supervised: The weights were trained without a head, so loading does not warn that it is missing.
+
+    Example:
+
+    ```python
+    checkpoint = kv.checkpoints.read("google/vit-base-patch16-224")
+    checkpoint.arrays["head/dense/kernel"].shape  # (768, 1000)
+    ```
     """
 
     config: Config
@@ -98,7 +111,23 @@ def merge_adapters(arrays: Mapping[str, np.ndarray], scale: float) -> Mapping[st
 
 
 def snapshot(model: keras.Model) -> Checkpoint:
-    """The checkpoint of a whole keras_vit model, with any LoRA adapters merged in."""
+    """Describe a model as a `Checkpoint`, with any LoRA adapters merged into the weights.
+
+    Each array is read from the model when it is looked up, so later training shows in it.
+    `dict(checkpoint.arrays)` makes a lasting copy.
+
+    Args:
+        model: A whole keras_vit model, without layers or a stem of your own.
+
+    Returns:
+        A `Checkpoint`.
+
+    Example:
+
+    ```python
+    arrays = dict(kv.models.snapshot(kv.ViTB16()).arrays)
+    ```
+    """
     checkpoint, options = weights_as_they_are(model), metadata_of(model).options
     if options.stem_name:
         raise ValueError(

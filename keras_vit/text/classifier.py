@@ -1,4 +1,4 @@
-"""An image tower with a head made of a text tower's embeddings."""
+"""`zero_shot`: an image encoder whose head is made from the text embeddings of the class names."""
 
 from __future__ import annotations
 
@@ -33,21 +33,28 @@ def zero_shot(
     templates: Templates = None,
     **arguments: Unpack[ModelArguments],
 ) -> keras.Model:
-    """A classifier for classes that are only named. It is an ordinary model, and holds no text tower.
+    """Make a classifier from class names alone, with no training images.
 
     Args:
-        source: A SigLIP, SigLIP 2 or CLIP in transformers' format, with both towers and `tokenizer.json`:
-            a hub id, a folder, a `Checkpoint` read from one, or a variant such as `"ViTB16"` or `"CLIPB32"`.
+        source: A SigLIP, SigLIP 2 or CLIP in transformers' format, with its image encoder, its text encoder
+            and `tokenizer.json`: a hub id, a folder, a `Checkpoint` read from one, or a variant such as
+            `"ViTB16"` or `"CLIPB32"`.
         class_names: The names in class order, or a dict from each name to the words that describe it.
             Underscores are read as spaces, and ImageNet's WordNet ids as their words.
         templates: One or several sentences with `{}` for the name; by default `"a photo of a {}."`. The
             embeddings of several are averaged.
-        **arguments: As for `keras_vit.ViTB16`, such as `input_shape` and `dtype`. The scores are a softmax
-            over the classes; `classifier_activation="sigmoid"` gives SigLIP's own score for each.
+        **arguments: Arguments of `kv.ViTB16`, such as `input_shape` and `dtype`.
+            `classifier_activation="sigmoid"` gives SigLIP's own score for each class.
+
+    Returns:
+        An ordinary Keras classifier, without the text encoder. Its output is a softmax, `(batch, classes)`.
 
     Example:
-        model = zero_shot("google/siglip-base-patch16-224", ["cat", "dog"])
-        keras_vit.classify(model, "cat.jpg")[0].top
+
+    ```python
+    model = kv.zero_shot("google/siglip-base-patch16-224", ["cat", "dog"])
+    print(kv.classify(model, "cat.jpg")[0].top)
+    ```
     """
     prompts = make_prompts(class_names, templates)
     for name, usual in (("classes", None), ("pooling", None), ("include_top", True)):

@@ -1,4 +1,4 @@
-"""Keeping batch norm's stored statistics true to the weights that a run ends with."""
+"""Measuring batch normalisation's stored statistics, so that they match the trained weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Batches into `fit`, `evaluate` and `predict`, with exact results under any distribution."""
+"""Feeding batches to `fit`, `evaluate` and `predict`, with exact results on any number of devices."""
 
 from __future__ import annotations
 
@@ -107,13 +107,26 @@ class KeepWeights(keras.callbacks.Callback):
 def evaluate(
     model: keras.Model, batches: Iterable[Any], callbacks: Sequence[keras.callbacks.Callback] = ()
 ) -> dict[str, float]:
-    """`model.evaluate` on this process's share of `evaluation_batches`, leaving the padding out of the loss.
+    """Run `model.evaluate` on any number of devices, leaving the last batch's padding out of the loss.
 
-    Metrics leave it out only if they were compiled as `weighted_metrics`.
+    Metrics leave the padding out only if they were compiled as `weighted_metrics`.
+
+    Args:
+        model: A compiled Keras model.
+        batches: This process's share of `kv.data.evaluation_batches`.
+        callbacks: Keras callbacks.
+
+    Returns:
+        A dict of the loss and the metrics.
 
     Example:
-        shard = cluster.current().shard
-        evaluate(model, kv.data.evaluation_batches(val, model, batch_size=64, shard=shard))["loss"]
+
+    ```python
+    shard = kv.training.distribute().shard
+    model, val = kv.load_pretrained("run/"), kv.data.from_folder("test_photos/")
+    model.compile(loss="categorical_crossentropy", weighted_metrics=["accuracy"])
+    kv.training.feeding.evaluate(model, kv.data.evaluation_batches(val, model, batch_size=64, shard=shard))
+    ```
     """
     # By position, because TensorFlow may read the first batches twice.
     counts: dict[int, tuple[int, int]] = {}
@@ -137,13 +150,26 @@ def evaluate(
 
 
 def predict(model: keras.Model, images: np.ndarray, batch_size: int = 32) -> np.ndarray:
-    """The model's one output for any number of images, (n, height, width, channels), on every process.
+    """Run a model on any number of images, on any number of devices.
 
-    Every process passes the same images. Plain `predict` fails, and on JAX loses the weights, when the
-    devices cannot share the last batch equally.
+    Keras's own `predict` fails, and on JAX loses the weights, when the devices cannot share the last batch
+    equally.
+
+    Args:
+        model: A Keras model with one output.
+        images: An array of `(images, height, width, channels)`. Every process passes the same one.
+        batch_size: How many images all the devices get at once. It is rounded up so that they share it
+            equally.
+
+    Returns:
+        The output for every image, such as `(images, classes)`, on every process.
 
     Example:
-        predict(model, kv.prepare(model, "photos/"))  # (n, classes)
+
+    ```python
+    model = kv.ViTB16()
+    scores = kv.training.feeding.predict(model, kv.prepare(model, "photos/"))
+    ```
     """
     here = cluster.current()
     count = len(images)

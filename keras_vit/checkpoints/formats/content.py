@@ -1,4 +1,4 @@
-"""What a format reads from and writes to, with the files themselves left out."""
+"""`Content`: a checkpoint's tensors and settings, which formats read and write without opening files."""
 
 from __future__ import annotations
 

@@ -15,17 +15,29 @@ from keras_vit.config import VARIANTS, Preprocessing
 
 @dataclass(frozen=True, kw_only=True)
 class Release:
-    """One published checkpoint.
+    """One published checkpoint, as `list_pretrained` describes it.
 
     Attributes:
-        source: A repository on the Hugging Face Hub, or the address of a file.
+        variant: The name of its constructor, such as `"ViTB16"`.
+        tag: The value of `weights=` that loads it.
+        source: A repository on the Hugging Face Hub, or the URL of a file.
         revision: The repository's commit, where it is pinned.
-        sha256: Of the file of weights, where it is pinned.
-        classes: 0 for a release without a usable head.
-        accuracy: Published ImageNet top-1, in percent.
-        verified: Whether the real file was loaded and compared with its own library. The other entries
-            follow the publishers' listings.
+        sha256: The hash of the file of weights, where it is pinned.
+        license: The identifier of its licence, such as `"apache-2.0"`.
+        image_size: The side of its input, in pixels.
+        classes: The number of classes; 0 for a release without a usable head.
+        preprocessing: How photos are resized and rescaled for it.
+        accuracy: The published top-1 accuracy on ImageNet, in percent, or `None`.
+        verified: Whether the real file was loaded and compared with its own library. The other entries follow
+            the publishers' listings.
         restricted: The licence forbids commercial use or has terms of its own; read it before you ship.
+
+    Example:
+
+    ```python
+    for release in kv.list_pretrained("ViTB16"):
+        print(release.tag, release.accuracy, release.license)
+    ```
     """
 
     variant: str
@@ -336,10 +348,19 @@ _CATALOG = {variant: _by_tag(variant, _PUBLISHED) for variant in VARIANTS}
 
 
 def list_pretrained(variant: str | None = None) -> list[Release]:
-    """Every release, or those of one variant. Downloads nothing.
+    """List the released weights. Nothing is downloaded.
+
+    Args:
+        variant: The name of a constructor, such as `"ViTB16"`. By default all variants are listed.
+
+    Returns:
+        A list of `kv.checkpoints.Release`.
 
     Example:
-        [release.tag for release in list_pretrained("BiTR50x1")]  # ["i21k", "imagenet", "i1k"]
+
+    ```python
+    [release.tag for release in kv.list_pretrained("BiTR50x1")]  # ["i21k", "imagenet", "i1k"]
+    ```
     """
     if variant is not None:
         check_choice("variant", variant, tuple(VARIANTS))
@@ -347,7 +368,20 @@ def list_pretrained(variant: str | None = None) -> list[Release]:
 
 
 def tags_of(variant: str) -> list[str]:
-    """The values of `weights=` that name a release of `variant`."""
+    """List the tags of a variant's released weights.
+
+    Args:
+        variant: The name of a constructor, such as `"ViTB16"`.
+
+    Returns:
+        The strings that the constructor takes as `weights`.
+
+    Example:
+
+    ```python
+    kv.checkpoints.tags_of("BiTR50x1")  # ["i21k", "imagenet", "i1k"]
+    ```
+    """
     return [release.tag for release in list_pretrained(variant)]
 
 

@@ -32,7 +32,7 @@ def prepare_image(image: Any, spec: InputSpec) -> np.ndarray:
     Example:
 
     ```python
-    pixels = kv.data.prepare_image("cat.jpg", kv.data.InputSpec.of(model))
+    pixels = kv.data.prepare_image("cat.jpg", kv.data.InputSpec.of(kv.ViTB16()))  # (224, 224, 3)
     ```
     """
     fitted = fit(decode(image, spec.channels, pixel_max=spec.preprocessing.pixel_max), spec)

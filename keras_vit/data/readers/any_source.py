@@ -1,4 +1,4 @@
-"""One string, as typed on a command line, to a data set."""
+"""Opening a data set from one string, as the commands do: a folder, a label file or a TFDS name."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ def open_test_set(text: str | os.PathLike[str], split: str | None = None, **opti
     Example:
 
     ```python
-    test = kv.data.open_test_set("parts/", "test")
+    test = kv.data.open_test_set("test_photos/")
     ```
     """
     path = os.path.expanduser(text)

@@ -1,4 +1,4 @@
-"""Data sets from images and labels that are already in hand."""
+"""Data sets from images and labels in memory, and data sets without labels."""
 
 from __future__ import annotations
 
@@ -53,7 +53,8 @@ def from_arrays(  # type: ignore[misc]
     Example:
 
     ```python
-    train, val = kv.data.from_arrays(x, y, class_names=["cat", "dog"], validation=0.2)
+    images, labels = np.random.randint(256, size=(20, 32, 32, 3), dtype="uint8"), [0, 1] * 10
+    train, val = kv.data.from_arrays(images, labels, class_names=["cat", "dog"], validation=0.2)
     ```
     """
     store = _store_of(images)
@@ -86,7 +87,7 @@ def unlabelled(images: Any, class_names: Sequence[str] = ()) -> Dataset:
     Example:
 
     ```python
-    pool = kv.data.unlabelled("photos/", train.class_names)
+    pool = kv.data.unlabelled("photos/", ["cat", "dog"])
     ```
     """
     names = check_class_names(class_names)

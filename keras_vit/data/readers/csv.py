@@ -62,9 +62,9 @@ def from_csv(  # type: ignore[misc]
         image_column: The column that names the images.
         label_columns: The column of labels, or a list of such columns or of those that are classes.
         separator: What separates the labels within a cell.
-        encoding: That of the file, if it is not UTF-8 or UTF-16.
+        encoding: The file's encoding, if it is not UTF-8 or UTF-16.
         on_error: `"skip"` decodes every image now and leaves out the missing and the unreadable.
-        uncertain: What -1 means in a class's column: absent, present, or that the row is left out.
+        uncertain: What -1 means in a class's column: `"negative"`, `"positive"`, or `"skip"` the row.
         split_column: The column that gives each row's split. Only its training rows are trained on.
         group_column: The column whose equal values no split may divide, such as a part's number.
         group_pattern: In its place, a regular expression for the paths, as in `Dataset.with_groups`.

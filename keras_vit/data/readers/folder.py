@@ -64,6 +64,8 @@ def from_folder(  # type: ignore[misc]
     Example:
 
     ```python
+    train, val = kv.data.from_folder("parts/", validation=0.2)
+    # Keep files such as part7_front.jpg and part7_back.jpg in the same split.
     train, val = kv.data.from_folder("parts/", validation=0.2, group_pattern=r"part(\d+)_")
     ```
     """

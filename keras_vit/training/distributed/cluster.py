@@ -62,21 +62,31 @@ def distribute(
     process_id: int | None = None,
     verbose: bool = True,
 ) -> Cluster:
-    """Use every device present from now on. Call it once, before any model is built.
+    """Spread training over every device that is present. Call it once, before any model is built.
 
     Args:
-        layout: `"data"` keeps a copy of the weights on each device. `"sharded"` splits the weights and
-            the optimiser's state over all devices. `"tensor"` splits each block over `tensor_devices`.
-            TensorFlow has `"data"` only.
+        layout: `"data"` keeps a copy of the weights on each device. `"sharded"` splits the weights and the
+            optimiser's state over all devices. `"tensor"` splits each block over `tensor_devices`. TensorFlow
+            has `"data"` only.
         tpu: `"local"` insists on this machine's TPU. Any other name, such as `"pod"`, joins the hosts of a
             TPU slice on JAX and goes to `TPUClusterResolver` on TensorFlow. `None` takes what is there.
-        coordinator: `host:port` of process 0, with `process_count` and `process_id`, to join several JAX or
-            torch processes. Not needed under `torchrun` or with the `KERAS_DISTRIBUTION_*` variables set.
-        verbose: Print the report on stderr.
+        tensor_devices: How many devices share each block in the `"tensor"` layout.
+        coordinator: The `host:port` of process 0, to join several JAX or torch processes. It is not needed
+            under `torchrun` or with the `KERAS_DISTRIBUTION_*` variables set.
+        process_count: The number of processes. Give it with `coordinator`.
+        process_id: This process's index, from 0. Give it with `coordinator`.
+        verbose: Print one line about the devices on stderr.
+
+    Returns:
+        A record of the `platform` and the numbers of `devices`, `replicas` and `processes`. Its `shard` is
+        this process's part of each batch, for `kv.data.training_batches`.
 
     Example:
-        kv.training.distribute("sharded")  # jax on 8 TPU devices, fully sharded
-        model = kv.ViTH14(weights="i21k", classes=10)
+
+    ```python
+    kv.training.distribute("sharded")
+    model = kv.ViTH14(weights="i21k", classes=10)
+    ```
     """
     check_choice("layout", layout, get_args(Layout))
     group = whole_number("tensor_devices", tensor_devices, minimum=2)

@@ -1,4 +1,4 @@
-"""What the processes of one run tell each other. Every process must make the same calls in the same order."""
+"""Communication between a run's processes. Every process must make the same calls in the same order."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""TF32 on each backend, and whether half precision pays on the hardware present."""
+"""Switching TF32 on each backend, and whether half precision is faster on the hardware present."""
 
 from __future__ import annotations
 

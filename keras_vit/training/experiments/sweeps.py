@@ -1,4 +1,4 @@
-"""The paper's way to report a fine-tuning: choose the rate on held-out data, then average three runs."""
+"""The paper's protocol: choose the learning rate on held-out data, then average three runs."""
 
 from __future__ import annotations
 
@@ -68,14 +68,30 @@ def sweep(
     seed: int = 0,
     **options: Any,
 ) -> Sweep:
-    """Train a new model at each rate, by default the recipe's, and score it on held-out images.
+    """Choose a learning rate: train a new model with each one, and score it on held-out images.
 
-    Without `held_out`, the recipe's fraction of each class is taken out of `train`. `options` go to `train`;
-    a `run_dir` gets a folder for each rate, so a sweep that is killed continues.
+    Args:
+        make_model: A function without arguments that builds a new model for each run.
+        train: A labelled data set.
+        recipe: A `Recipe`, or a name from `RECIPES`.
+        rates: The learning rates to try; by default the recipe's `sweep_rates`.
+        held_out: The data set to score on. By default the recipe's `held_out` share of each class is taken
+            out of `train`.
+        seed: The seed of that split and of every run.
+        **options: Keyword arguments of `train`, and recipe settings. A `run_dir` gets a folder for each
+            learning rate, so that the same call continues a stopped sweep.
+
+    Returns:
+        A record of the `best_rate` and of the `accuracies` by learning rate, which are NaN where training
+        diverged. The lower loss breaks a tie.
 
     Example:
-        make_model = lambda: kv.ViTB16(weights="i21k", classes=train.class_names)
-        rate = sweep(make_model, train, "finetune_pets").best_rate
+
+    ```python
+    train = kv.data.from_folder("parts/")
+    make_model = lambda: kv.ViTB16(weights="i21k", classes=train.class_names)
+    learning_rate = kv.training.sweep(make_model, train, "quick").best_rate
+    ```
     """
     options = kept_settings(options.get("run_dir"), recipe, options) | options
     base = get_recipe(recipe)
@@ -110,11 +126,29 @@ def repeat(
     seed: int = 0,
     **options: Any,
 ) -> Runs:
-    """Train a new model on all of `train` with each of `runs` seeds, and score it on `test`.
+    """Train a new model several times with different seeds, and score each on a test set.
+
+    Args:
+        make_model: A function without arguments that builds a new model for each run.
+        train: The labelled data set to train on.
+        test: The labelled data set to score on.
+        recipe: A `Recipe`, or a name from `RECIPES`.
+        runs: The number of runs.
+        seed: The first run's seed. Each later run takes the next number.
+        **options: Keyword arguments of `train`, and recipe settings. A `run_dir` gets a folder for each seed.
+
+    Returns:
+        A record of the runs' `accuracies`, from 0 to 1, their `mean`, and their sample standard deviation
+        `std`.
 
     Example:
-        runs = repeat(make_model, train, test, "finetune_pets", learning_rate=rate)
-        print(f"{runs.mean:.2%} ± {runs.std:.2%}")
+
+    ```python
+    train, test = kv.data.from_folder("parts/", validation=0.2)
+    make_model = lambda: kv.ViTB16(weights="i21k", classes=train.class_names)
+    runs = kv.training.repeat(make_model, train, test, "quick", learning_rate=0.003)
+    print(f"{runs.mean:.2%} ± {runs.std:.2%}")
+    ```
     """
     if not isinstance(test, Dataset):
         raise ValueError(f"test must be a keras_vit data set, not a {type(test).__name__}.")

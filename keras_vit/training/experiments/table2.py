@@ -97,15 +97,36 @@ def table2(
     keep_models: bool = False,
     **options: Any,
 ) -> TableRow:
-    """For each column, sweep the rate on held-out data, then fine-tune `runs` times on all training images.
+    """Measure a row of the paper's Table 2: a pretrained model's accuracy after fine-tuning on each data set.
+
+    For each data set the learning rate is chosen on held-out images. The model is then fine-tuned `runs`
+    times on all training images.
 
     Args:
-        columns: Some of `COLUMNS`. `"real"` scores the models of `"imagenet"`; `"vtab"` has no sweep.
-        row: The key of `PUBLISHED` to compare with; by default the model's own, or else `"L/16-21k"`.
-        options: As for `vtab`, like the other arguments. A `learning_rate` replaces the sweeps.
+        model: A keras_vit model, which is copied with a new head for each run. Or a function from a list of
+            class names to a new classifier.
+        columns: Some of `"imagenet"`, `"real"`, `"cifar10"`, `"cifar100"`, `"pets"`, `"flowers"` and
+            `"vtab"`; by default all. `"real"` scores the models of `"imagenet"`, and `"vtab"` has no sweep.
+        row: The paper's row to compare with: `"H/14-JFT"`, `"L/16-JFT"`, `"L/16-21k"`, `"BiT-L"`,
+            `"NoisyStudent"`, `"B/16-21k"` or `"B/32-21k"`. By default it is the model's own, or else
+            `"L/16-21k"`. The two B rows also keep ImageNet at 384 pixels, without averaging of weights.
+        runs: The number of runs on each data set.
+        seed: The first run's seed. Each later run takes the next number.
+        test_images: Score only this many of each test set's first images, for a trial.
+        run_dir: A folder for the results, so that the same call continues after a stop.
+        data_dir: The folder of TensorFlow Datasets.
+        keep_models: Keep each finished run's weights in `run_dir`.
+        **options: Keyword arguments of `train`, and recipe settings. A `learning_rate` replaces the sweeps.
+
+    Returns:
+        A record of each column's runs (`columns`) and learning rate (`rates`). It prints as a table beside
+        the paper's row, and `to_dict()` gives JSON values.
 
     Example:
-        print(table2(kv.ViTL16(weights="i21k"), ["pets", "flowers"], run_dir="table2"))
+
+    ```python
+    print(kv.training.table2(kv.ViTL16(weights="i21k"), ["pets", "flowers"], run_dir="table2"))
+    ```
     """
     names = transfer.chosen("columns", columns, COLUMNS)
     row = row or _row_of(model)

@@ -1,4 +1,4 @@
-"""What the suites of fine-tunings, VTAB and Table 2, share."""
+"""The code that `vtab` and `table2` share: new classifiers, and the folder of their results."""
 
 from __future__ import annotations
 

@@ -98,18 +98,33 @@ def vtab(
     keep_models: bool = False,
     **options: Any,
 ) -> VtabResult:
-    """Fine-tune a copy of `model` on each task, `runs` times. With a `run_dir`, the same call continues.
+    """Run the VTAB-1k benchmark: fine-tune a model on 1,000 images of each of 19 tasks.
 
     Args:
-        model: Ours, which gets a new head for each task, or a function from class names to a classifier.
-        tasks: Names from `keras_vit.data.VTAB_TASKS`; by default all. A folder may gain tasks and runs later.
+        model: A keras_vit model, which is copied with a new head for each run. Or a function from a list of
+            class names to a new classifier.
+        tasks: Names from `kv.data.VTAB_TASKS`; by default all. A later call may add tasks and runs to a
+            `run_dir`.
+        recipe: A `Recipe`, or a name from `RECIPES`.
+        runs: The number of runs on each task.
+        seed: The first run's seed. Each later run takes the next number.
         tuning: Train on 800 images and score on the other 200, to choose settings.
-        test_images: Score only the first so many, for a trial.
+        test_images: Score only this many of each test set's first images, for a trial.
+        run_dir: A folder for the results, so that the same call continues after a stop.
+        data_dir: The folder of TensorFlow Datasets.
         keep_models: Keep each finished run's weights in `run_dir`.
-        options: Those of `train`, and recipe settings such as `steps` or `image_size`.
+        **options: Keyword arguments of `train`, and recipe settings such as `steps` or `image_size`.
+
+    Returns:
+        A record of the runs of the `tasks`, of their three `groups` and `overall`. The last is the VTAB score
+        only if `complete` is true, with all 19 tasks scored on their whole test sets. It prints as a table,
+        and `to_dict()` gives JSON values.
 
     Example:
-        print(vtab(kv.ViTL16(weights="i21k"), run_dir="vtab"))
+
+    ```python
+    print(kv.training.vtab(kv.ViTL16(weights="i21k"), run_dir="vtab"))
+    ```
     """
     names = transfer.chosen("tasks", tasks, list(VTAB_TASKS))
     seeds = range(seed, seed + whole_number("runs", runs))

@@ -216,10 +216,22 @@ _BY_VARIANT: dict[tuple[str, str | None], dict[str, Any]] = {
 
 
 def get_recipe(recipe: str | Recipe, variant: str | None = None, **overrides: Any) -> Recipe:
-    """A named recipe, with the paper's values for `variant` where they differ, and then `overrides`.
+    """Look up a named recipe, and change any of its settings.
+
+    Args:
+        recipe: A name from `RECIPES`, or a `Recipe` to change.
+        variant: The name of a constructor, such as `"ViTL16"`. A named recipe then has the published values
+            for that model where they differ.
+        **overrides: Any field of `Recipe` or `kv.data.Augmentation`.
+
+    Returns:
+        A `Recipe`.
 
     Example:
-        get_recipe("jft", "ViTL16", epochs=14).learning_rate  # 0.0004
+
+    ```python
+    kv.training.get_recipe("jft", "ViTL16", epochs=14).learning_rate  # 0.0004
+    ```
     """
     if isinstance(recipe, Recipe):
         return recipe.replace(**overrides)

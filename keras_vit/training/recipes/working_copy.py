@@ -1,4 +1,4 @@
-"""What a recipe changes in a model for the length of a run, and how the user's model gets the result."""
+"""The copy of a model that trains with a recipe's dropout, precision or LoRA, and copying weights back."""
 
 from __future__ import annotations
 
