@@ -84,23 +84,25 @@ def labels(args):
         print(f"{name}: {np.mean(shares):.0%} of the swapped labels among twice as many suspects, {shares}")
 
 
-def seconds(function, *arguments, **options):
-    start = time.perf_counter()
+def seconds(function, *arguments, clock=time.perf_counter, **options):
+    start = clock()
     function(*arguments, **options)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def timing(args):
     train = task(args.data, args.tasks[-1])[0]
     model = backbones(args, train.class_names)[0]
-    one_pass = seconds(kv.predict, model, train, batch_size=16)
+    print(f"{len(train)} images, one pass: {seconds(kv.predict, model, train):.1f} s", flush=True)
+    given = train.labels
+    given[0] = given[-1]
+    changed = kv.data.from_arrays(
+        list(map(train.raw, range(len(train)))), given, class_names=train.class_names
+    )
     with tempfile.TemporaryDirectory() as folder:
         where = {"run_dir": f"{folder}/run", "cache_dir": f"{folder}/cache"}
-        first, second = (seconds(auto, args, model, train, **where) for _ in range(2))
-    print(
-        f"{len(train)} images: a pass {one_pass:.1f} s, auto {first:.1f} s ({first / one_pass:.2f} passes), "
-        f"again {second:.1f} s ({second / first:.2f} of the first)"
-    )
+        for title, data in (("First run", train), ("The same again", train), ("With another label", changed)):
+            print(f"{title}: {seconds(auto, args, model, data, **where):.1f} s", flush=True)
 
 
 def scale(args):
@@ -112,11 +114,12 @@ def scale(args):
     for count in (5000, 50_000):
         model, data = kv.VisionTransformer(config), kv.data.from_arrays(images[:count], classes[:count])
         with tempfile.TemporaryDirectory() as folder:
-            taken = seconds(auto, args, model, data, run_dir=f"{folder}/run", cache_dir=f"{folder}/cache")
+            where = {"run_dir": f"{folder}/run", "cache_dir": f"{folder}/cache"}
+            taken = seconds(auto, args, model, data, clock=time.process_time, **where)
             page = os.path.getsize(f"{folder}/run/report.html")
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(
-            f"{count:,} images: {taken:.1f} s, a page of {page / 1e6:.2f} MB, a peak of {peak:.2f} GiB",
+            f"{count:,} images: {taken:.1f} CPU seconds, page {page / 1e6:.2f} MB, peak {peak:.2f} GiB",
             flush=True,
         )
 
