@@ -63,6 +63,11 @@ def graph(family_graph: Callable[..., Any], x: Tensor, config: Config, metadata:
         options = dataclasses.replace(options, include_top=False, pooling="avg")
     own = family_graph(x, body, Metadata(body, metadata.preprocessing, options=options), dtype)
     steps = keras.Function(keras.utils.get_source_inputs(x), own).operations
+    if OWN_FEATURES in config.taps and getattr(config, "distillation_token", False):
+        # DeiT's usual features are the mean of its two tokens, which only its classifier reads.
+        tokens = next(step.output for step in steps if step.name == "encoder_norm")
+        second = layers.TokenPooling("token", 1, dtype=dtype, name="distillation_pooling")(tokens)
+        own = keras.layers.Average(dtype=dtype, name="both_tokens")([own, second])
     features = joined(config.taps, [s for s in steps if isinstance(s, keras.layers.Layer)], own, config)
     return heads.classify(layers.Standardization(dtype="float32", name="standardization")(features), metadata)
 

@@ -72,3 +72,10 @@ def test_unknown_taps_are_refused():
         dataclasses.replace(TINY_VIT, taps=["block_0/sum"])
     with pytest.raises(ValueError, match="block_7"):
         kv.models.cost(dataclasses.replace(TINY_VIT, taps=["block_7/avg"]))
+
+
+@pytest.mark.one_backend
+def test_the_last_tap_of_a_distilled_deit_is_what_its_heads_read():
+    model, x = randomized(dataclasses.replace(TINY_VIT, distillation_token=True)), pixels((16, 16))
+    tapped = with_taps(model, ["block_0/avg", "pre_logits"])
+    np.testing.assert_allclose(kv.embed(tapped, x)[:, 32:], kv.embed(model, x), atol=1e-5)
