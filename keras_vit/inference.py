@@ -1,4 +1,4 @@
-"""Images in; batches, classes, values or features out."""
+"""Running a model on images, for their classes, values or features."""
 
 from __future__ import annotations
 
@@ -48,7 +48,20 @@ _VIEWING = threading.Lock()
 
 @dataclass(frozen=True)
 class Classification:
-    """One image's result: its path or position, `(index, name, score)` best first, and why it was skipped."""
+    """The best classes of one image, from `classify` or `iter_classify`.
+
+    Attributes:
+        source: The image's path, or its position if it has none.
+        top: A list of `(class index, class name, probability)`, best first. It is empty for a skipped image.
+        error: Why the image was skipped, or `None`.
+
+    Example:
+
+    ```python
+    result = kv.classify(kv.ViTB16(), "cat.jpg")[0]
+    index, name, probability = result.top[0]
+    ```
+    """
 
     source: str | int
     top: list[tuple[int, str, float]] = field(default_factory=list)
@@ -57,7 +70,20 @@ class Classification:
 
 @dataclass(frozen=True)
 class Output:
-    """A model's output for one image, or the reason that there is none."""
+    """A model's output for one image, from `iter_predict` or `iter_embed`.
+
+    Attributes:
+        source: The image's path, or its position if it has none.
+        values: A float32 array without a batch axis, or `None` for a skipped image.
+        error: Why the image was skipped, or `None`.
+
+    Example:
+
+    ```python
+    for output in kv.inference.iter_embed(kv.ViTB16(), "photos/", on_error="skip"):
+        print(output.source, output.error or output.values.shape)
+    ```
+    """
 
     source: str | int
     values: np.ndarray | None
@@ -65,13 +91,22 @@ class Output:
 
 
 def prepare(model: keras.Model, images: Any) -> np.ndarray:
-    """The batch that `model` expects of `images`: float32 `(images, height, width, channels)`, 0..255.
+    """Read images and make the batch that a model expects, with its checkpoint's resize and crop.
 
-    `images` is a path, a folder, a PIL image, an array, a data set, or a list of those. They get the resize
-    and crop of the model's checkpoint, and its rescaling if the model has `include_preprocessing=False`.
+    Args:
+        model: Any Keras model of images.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+
+    Returns:
+        A float32 array of 0..255 pixels, `(images, height, width, channels)`. For a model with
+        `include_preprocessing=False` the pixels are rescaled too.
 
     Example:
-        model.predict(prepare(model, ["cat.jpg", "dog.png"]))
+
+    ```python
+    model = kv.ViTB16()
+    scores = model.predict(kv.prepare(model, ["cat.jpg", "dog.png"]))
+    ```
     """
     spec = InputSpec.of(model)
     prepared = [image.result() for _, image in _decode_ahead(images, spec, ahead=32)]
@@ -94,17 +129,29 @@ def classify(
     on_error: str = "raise",
     progress: bool = False,
 ) -> list[Classification]:
-    """The best classes of each image, in order. Scores are probabilities, also from a head that gives logits.
+    """Find the most probable classes of each image.
 
     Args:
-        images: As for `prepare`. They are read a batch at a time.
-        top: At most this many classes an image; `None` for no limit.
-        threshold: Only classes that score at least this, as suits a multi-label head.
-        on_error: `"skip"` gives an unreadable image a result with an `.error`, and counts them in a warning.
+        model: Any Keras classifier of images, or the result of `load_exported`. Logits are turned into
+            probabilities.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        top: The most classes to give for an image; `None` for no limit.
+        threshold: Give only classes with at least this probability, as suits a multi-label model.
+        batch_size: How many images are read and run at once.
+        on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
+            counts such images in a warning.
         progress: Show a progress bar.
 
+    Returns:
+        A list with one `kv.inference.Classification` for each image, in order.
+
     Example:
-        index, name, score = classify(model, "cat.jpg")[0].top[0]
+
+    ```python
+    for result in kv.classify(kv.ViTB16(), "photos/"):
+        index, name, probability = result.top[0]
+        print(result.source, name, probability)
+    ```
     """
     return list(iter_classify(model, images, top, threshold, batch_size, on_error, progress))
 
@@ -118,7 +165,28 @@ def iter_classify(
     on_error: str = "raise",
     progress: bool = False,
 ) -> Iterator[Classification]:
-    """`classify`, yielding each result as it comes and keeping none."""
+    """Do what `classify` does, but yield each result as it comes, so that memory does not grow.
+
+    Args:
+        model: Any Keras classifier of images, or the result of `load_exported`.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        top: The most classes to give for an image; `None` for no limit.
+        threshold: Give only classes with at least this probability.
+        batch_size: How many images are read and run at once.
+        on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
+            counts such images in a warning.
+        progress: Show a progress bar.
+
+    Yields:
+        One `Classification` for each image, in order.
+
+    Example:
+
+    ```python
+    for result in kv.inference.iter_classify(kv.ViTB16(), "photos/", top=1):
+        print(result.source, result.top)
+    ```
+    """
     top = None if top is None else whole_number("top", top)
     if threshold is not None and not (isinstance(threshold, numbers.Real) and 0 <= threshold <= 1):
         raise ValueError(f"threshold={threshold!r} must be a probability, from 0 to 1.")
@@ -149,12 +217,24 @@ def iter_classify(
 def predict(
     model: keras.Model, images: Any, batch_size: int = 32, progress: bool = False, on_error: str = "raise"
 ) -> np.ndarray:
-    """The model's output as it is, float32 `(images, outputs)`: for a regression head, its values.
+    """Run a model on images and return its raw output, such as the values of a regression head.
 
-    With `on_error="skip"` an unreadable image's row is NaN, as in `embed`.
+    Args:
+        model: Any Keras model of images with one output, or the result of `load_exported`.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        batch_size: How many images are read and run at once.
+        progress: Show a progress bar.
+        on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a row of NaN, so that the rows
+            stay in the images' order, and counts such images in a warning.
+
+    Returns:
+        A float32 array, `(images, outputs)`.
 
     Example:
-        predict(keras_vit.load_pretrained("age_model/"), "photos/")[:, 0]
+
+    ```python
+    probabilities = kv.predict(kv.ViTB16(), "photos/")  # (images, 1000)
+    ```
     """
     outputs = iter_predict(model, images, batch_size, on_error, progress)
     return _stacked(outputs, lambda: (describe(model).classes,))
@@ -163,7 +243,26 @@ def predict(
 def iter_predict(
     model: keras.Model, images: Any, batch_size: int = 32, on_error: str = "raise", progress: bool = False
 ) -> Iterator[Output]:
-    """`predict`, yielding each image's output as it comes and keeping none."""
+    """Do what `predict` does, but yield each image's output as it comes, so that memory does not grow.
+
+    Args:
+        model: Any Keras model of images with one output, or the result of `load_exported`.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        batch_size: How many images are read and run at once.
+        on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
+            counts such images in a warning.
+        progress: Show a progress bar.
+
+    Yields:
+        One `Output` for each image, in order, whose `values` are `(outputs,)`.
+
+    Example:
+
+    ```python
+    for output in kv.inference.iter_predict(kv.ViTB16(), "photos/"):
+        print(output.source, output.values.argmax())
+    ```
+    """
     return iter_outputs(model, InputSpec.of(model), images, batch_size, on_error, progress)
 
 
@@ -176,18 +275,27 @@ def embed(
     on_error: str = "raise",
     grid: bool = False,
 ) -> np.ndarray:
-    """One float32 vector for each image, `(images, width)`, or one for each of its patches.
+    """Compute a feature vector for each image, or for each of its patches.
 
     Args:
+        model: A Keras classifier or backbone, or an exported backbone from `load_exported`.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         layer: `"pre_logits"` is the head's input, whether or not the model has that layer. Any other layer's
             name, such as `"block_5"` or `"encoder_norm"`, gives its class token, or else its mean patch.
-        on_error: `"skip"` gives an unreadable image a row of NaN, so that the rows stay in the images' order,
-            and counts them in a warning.
-        grid: Give `(images, rows, columns, width)`, without class token or registers: the patches after the
-            final norm, or those of `layer`.
+        batch_size: How many images are read and run at once.
+        progress: Show a progress bar.
+        on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a row of NaN, so that the rows
+            stay in the images' order, and counts such images in a warning.
+        grid: Give each patch's vector, after the final norm or at `layer`, without class token or registers.
+
+    Returns:
+        A float32 array, `(images, width)`, or `(images, rows, columns, width)` with `grid`.
 
     Example:
-        embed(keras_vit.ViTB16(), "photos/")  # (images, 768)
+
+    ```python
+    features = kv.embed(kv.ViTB16(), "photos/")  # (images, 768)
+    ```
     """
 
     def shape() -> tuple[int, ...]:
@@ -208,7 +316,28 @@ def iter_embed(
     progress: bool = False,
     grid: bool = False,
 ) -> Iterator[Output]:
-    """`embed`, yielding each image's vector or grid as it comes and keeping none."""
+    """Do what `embed` does, but yield each image's features as they come, so that memory does not grow.
+
+    Args:
+        model: A Keras classifier or backbone, or an exported backbone from `load_exported`.
+        images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
+        layer: The layer to read, as for `embed`.
+        batch_size: How many images are read and run at once.
+        on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
+            counts such images in a warning.
+        progress: Show a progress bar.
+        grid: Give each patch's vector.
+
+    Yields:
+        One `Output` for each image, in order, whose `values` are `(width,)` or `(rows, columns, width)`.
+
+    Example:
+
+    ```python
+    for output in kv.inference.iter_embed(kv.ViTB16(), "photos/"):
+        print(output.source, output.values.shape)
+    ```
+    """
     view, spec = _embedding_view(model, layer, grid), InputSpec.of(model)
     return iter_outputs(view, spec, images, batch_size, on_error, progress, rank=4 if grid else 2)
 

@@ -1,4 +1,4 @@
-"""Model to model. Each function returns a new model with its own weights and leaves its argument alone."""
+"""Changing a model's size, head or layers. Each function returns a new model with its own weights."""
 
 from __future__ import annotations
 
@@ -38,10 +38,20 @@ from keras_vit.models.weights import Checkpoint, merge_adapters, weights_as_they
 
 
 def with_resolution(model: keras.Model, size: int | tuple[int, int] | None) -> keras.Model:
-    """The model for images of another `(height, width)`, or of any size with `None`; positions are resized.
+    """Copy a model for images of another size. Its position embeddings are resized to fit.
+
+    Args:
+        model: A keras_vit model. It is left unchanged.
+        size: The new `(height, width)`, one number for both, or `None` to accept any size.
+
+    Returns:
+        A new model.
 
     Example:
-        with_resolution(model, (384, 384))
+
+    ```python
+    model = kv.with_resolution(kv.ViTB16(), (384, 384))
+    ```
     """
     checkpoint, options = _take_apart(model)
     any_size = size is None or size == (None, None)
@@ -51,13 +61,24 @@ def with_resolution(model: keras.Model, size: int | tuple[int, int] | None) -> k
 
 
 def with_head(model: keras.Model, classes: Classes, classifier_activation: Any = "auto") -> keras.Model:
-    """The model with a new, zero head for a count or a list of names, and without `pre_logits`.
+    """Copy a model and give it a new head, whose weights are zero.
 
-    `classifier_activation="sigmoid"` makes the head multi-label, and `None` gives logits. A backbone
-    that pools keeps its pooling.
+    Any `pre_logits` layer is removed with the old head. A backbone that pools keeps its pooling.
+
+    Args:
+        model: A keras_vit model. It is left unchanged.
+        classes: The number of classes, or a list of their names.
+        classifier_activation: `"auto"` is a softmax, or a sigmoid for one class. `"sigmoid"` makes the head
+            multi-label, and `None` gives logits.
+
+    Returns:
+        A new model whose output is `(batch, classes)`.
 
     Example:
-        with_head(model, ["cat", "dog"])
+
+    ```python
+    model = kv.with_head(kv.ViTB16(), ["cat", "dog"])
+    ```
     """
     if classes is None:
         raise ValueError("classes must be a count or a list of names.")
@@ -77,14 +98,22 @@ def with_head(model: keras.Model, classes: Classes, classifier_activation: Any =
 
 
 def with_features(model: keras.Model, blocks: Sequence[int | str]) -> keras.Model:
-    """A backbone that gives a list of `(batch, rows, columns, width)` maps, one for each of `blocks`.
+    """Copy a model as a backbone that gives the feature maps of chosen blocks, before the final norm.
 
-    A number counts transformer blocks, or a ResNet's units, from 0 or from the end. A name such as
-    `"stage_1_unit_3"` also reaches a hybrid's stem. The maps are taken before the final norm.
-    For one block the output is its map, not a list.
+    Args:
+        model: A keras_vit model. It is left unchanged.
+        blocks: Numbers or names of blocks. A number counts transformer blocks, or a convolutional model's
+            blocks, from 0; a negative one counts from the end. A name such as `"stage_1_unit_3"` also reaches
+            a hybrid's ResNet.
+
+    Returns:
+        A new model that gives a list of `(batch, rows, columns, width)` maps, or for one block its map alone.
 
     Example:
-        with_features(model, [2, 5, 8, 11])  # four (batch, 14, 14, 768) maps of B/16
+
+    ```python
+    backbone = kv.with_features(kv.ViTB16(), [2, 5, 8, 11])  # four (batch, 14, 14, 768) maps
+    ```
     """
     checkpoint, options = _take_apart(model)
     names = [block.name for block in blocks_of(model)]
@@ -112,14 +141,24 @@ def with_taps(model: keras.Model, taps: Sequence[str]) -> keras.Model:
 
 
 def with_lora(model: keras.Model, rank: int = 8, alpha: float | None = None) -> keras.Model:
-    """The model frozen, but for its head and new low-rank adapters scaled by `alpha / rank` (default 1).
+    """Copy a model, freeze all of it but the head, and add low-rank adapters (LoRA) to train.
 
-    The adapters sit on each query and value projection, on each convolution of a BiT unit's branch, or on
-    the 1x1 convolutions of an EfficientNet's blocks. They start at zero, so the outputs are unchanged.
-    `merge_lora` folds them back in.
+    The adapters sit on each query and value projection, on each convolution of a BiT unit's branch, or on the
+    1x1 convolutions of an EfficientNet's blocks. They start at zero, so the outputs are unchanged.
+
+    Args:
+        model: A keras_vit model. It is left unchanged.
+        rank: The rank of each adapter.
+        alpha: The adapters are scaled by `alpha / rank`. By default the scale is 1.
+
+    Returns:
+        A new model. After training, `merge_lora` folds the adapters into its weights.
 
     Example:
-        with_lora(keras_vit.ViTB16(weights="i21k", classes=10), rank=8)
+
+    ```python
+    model = kv.with_lora(kv.ViTB16(weights="i21k", classes=10), rank=8)
+    ```
     """
     checkpoint, options = _take_apart(model)
     if options.lora_rank:
@@ -131,7 +170,21 @@ def with_lora(model: keras.Model, rank: int = 8, alpha: float | None = None) -> 
 
 
 def merge_lora(model: keras.Model) -> keras.Model:
-    """An ordinary, wholly trainable model with the same outputs as one made by `with_lora`."""
+    """Copy a model with its LoRA adapters folded into the weights.
+
+    Args:
+        model: A model from `with_lora`. It is left unchanged.
+
+    Returns:
+        A new, wholly trainable model with the same outputs and no adapters.
+
+    Example:
+
+    ```python
+    adapted = kv.with_lora(kv.ViTB16(weights="i21k", classes=10))
+    model = kv.merge_lora(adapted)
+    ```
+    """
     checkpoint, options = _take_apart(model)
     if not options.lora_rank:
         raise ValueError("The model has no LoRA adapters to merge; with_lora adds them.")
@@ -147,17 +200,26 @@ def with_token_merging(
     decreasing: bool = False,
     proportional_attention: bool = True,
 ) -> keras.Model:
-    """A faster and slightly less accurate ViT, whose blocks each merge `r` tokens into their nearest (ToMe).
+    """Copy a ViT and make it faster, and slightly less accurate, by merging similar tokens (ToMe).
 
-    It has the same weights and needs no training. `r=0` gives the exact model back.
+    The copy has the same weights and needs no training.
 
     Args:
-        r: A count, or one for each of the first blocks. A block merges at most half of its patches.
+        model: A keras_vit ViT or hybrid. It is left unchanged.
+        r: How many tokens each block merges away, or a list with a count for each of the first blocks. A
+            block merges at most half of its patches. 0 gives the exact model back.
         decreasing: Go from `2 * r` in the first block to 0 in the last, which is faster and less accurate.
-        proportional_attention: Weigh each token by its size; the authors turn this off for training.
+        proportional_attention: Weigh each token by the number of patches in it. The authors turn this off for
+            training.
+
+    Returns:
+        A new model.
 
     Example:
-        with_token_merging(keras_vit.ViTB16(), 13)  # 197 tokens become 54 by the last block
+
+    ```python
+    model = kv.with_token_merging(kv.ViTB16(), 13)  # 197 tokens become 54 by the last block
+    ```
     """
     checkpoint, options = _take_apart(model)
     if not isinstance(checkpoint.config, ViTConfig):
@@ -181,13 +243,23 @@ def with_token_merging(
 
 
 def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> keras.Model:
-    """The model under another dtype policy, or with config changes that its weights can follow.
+    """Copy a model with another dtype policy, or with config changes that keep its weights usable.
 
-    Those are its input (`pixel_max` too), head, dropout rates and numerics. Adding or dropping `pre_logits`
-    zeroes the head. A model that is still untrained may also change its `pooling` and `positions`.
+    Args:
+        model: A keras_vit model. It is left unchanged.
+        dtype: A Keras dtype policy, such as `"mixed_bfloat16"`. By default it is the model's.
+        **changes: Fields of the config that set the input, the head, the dropout rates or the numerics, and
+            `pixel_max`. Adding or removing `pre_logits` sets the head to zero. A model that is still
+            untrained may also change its `pooling` and `positions`.
+
+    Returns:
+        A new model.
 
     Example:
-        with_config(model, drop_path_rate=0.1, dtype="mixed_bfloat16")
+
+    ```python
+    model = kv.with_config(kv.ViTB16(), drop_path_rate=0.1, dtype="mixed_bfloat16")
+    ```
     """
     checkpoint, options = _take_apart(model)
     if "pixel_max" in changes:

@@ -1,4 +1,4 @@
-"""The few-shot probe of a model on two data sets, once or while it trains."""
+"""The few-shot accuracy of a model's features, measured once or during training."""
 
 from __future__ import annotations
 
@@ -28,12 +28,28 @@ def few_shot_transfer(
     cache_dir: str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> dict[int, list[float]]:
-    """`few_shot` on a model's features. Only the drawn training images are embedded; test images stream by.
+    """Run `few_shot` on a model's features. Of the training images, only those that are sampled are read.
 
-    With a `cache_dir`, features are kept there, and read back for the same model, layer and images.
+    Args:
+        model: A Keras classifier or backbone.
+        train: A data set with one label for each image, from which the few images are sampled.
+        test: The data set to score on.
+        shots: The numbers of training images per class to try.
+        seeds: How many random samples of those images to try.
+        layer: The layer whose features are used, as for `embed`.
+        batch_size: How many images the model gets at once.
+        cache_dir: A folder that keeps the features, for later calls with the same model, layer and images.
+        progress: Show a progress bar.
+
+    Returns:
+        A dict from each number of shots to the test accuracies, from 0 to 1, one for each seed.
 
     Example:
-        few_shot_transfer(kv.ViTB16(weights="i21k"), train, test, shots=[5])[5]  # three accuracies
+
+    ```python
+    train, test = kv.data.from_folder("parts/", validation=0.2)
+    kv.evaluation.few_shot_transfer(kv.ViTB16(), train, test, shots=[5])[5]  # three accuracies
+    ```
     """
     test = _matched(train, test)
     supports = support_sets(train.labels, shots, seeds)
@@ -47,12 +63,28 @@ def few_shot_transfer(
 
 
 class FewShotCallback(keras.callbacks.Callback):
-    """Adds `few_shot_5` and its like, the mean over seeds, to the logs of every `every`-th epoch.
+    """A Keras callback that logs the few-shot accuracy of the model being trained.
 
-    It reads the model being trained: a masked-patch predictor's backbone, or a distiller's student.
+    It adds `few_shot_5` and the like, the mean over the seeds, to the epoch's logs. It reads the backbone of
+    a self-supervised model and the student of a `Distiller`. It runs in one process only.
+
+    Args:
+        train: A data set with one label for each image, from which the few images are sampled.
+        test: The data set to score on.
+        shots: The numbers of training images per class to try.
+        seeds: How many random samples of those images to try.
+        every: Measure once in this many epochs.
+        layer: The layer whose features are used, as for `embed`.
+        batch_size: How many images the model gets at once.
 
     Example:
-        kv.training.train(model, images, None, "jft", callbacks=[FewShotCallback(cifar, cifar_test)])
+
+    ```python
+    train, test = kv.data.from_folder("parts/", validation=0.2)
+    model = kv.ViTB16(weights="i21k", classes=train.class_names)
+    callback = kv.evaluation.FewShotCallback(train, test)
+    kv.training.fine_tune(model, train, callbacks=[callback]).history["few_shot_5"]
+    ```
     """
 
     def __init__(

@@ -157,13 +157,29 @@ def few_shot(
     shots: Sequence[int] = (1, 5, 10),
     seeds: int = 3,
 ) -> dict[int, list[float]]:
-    """Test accuracy, 0 to 1, of a linear classifier fitted to `shots` images a class, once for each seed.
+    """Score features by the paper's few-shot test: a linear classifier fitted to a few images per class.
 
-    Features are (images, width), as `embed` gives them, and labels are (images,). They may be memory-mapped:
-    test features are read a block at a time.
+    The arrays may be memory-mapped, since the test features are read a block at a time.
+
+    Args:
+        features: The training images' features, `(images, width)`, such as `embed` gives.
+        labels: Their classes, `(images,)`.
+        test_features: The test images' features, `(test images, width)`.
+        test_labels: Their classes, `(test images,)`.
+        shots: The numbers of training images per class to try.
+        seeds: How many random samples of those images to try.
+
+    Returns:
+        A dict from each number of shots to the test accuracies, from 0 to 1, one for each seed.
 
     Example:
-        few_shot(kv.embed(model, train), train.labels, kv.embed(model, test), test.labels, shots=[5])[5]
+
+    ```python
+    train, test = kv.data.from_folder("parts/", validation=0.2)
+    model = kv.ViTB16(weights="i21k", include_top=False)
+    features, test_features = kv.embed(model, train), kv.embed(model, test)
+    kv.evaluation.few_shot(features, train.labels, test_features, test.labels, shots=[5])
+    ```
     """
     features, labels = _checked("", features, labels)
     test_features, test_labels = _checked("test_", test_features, test_labels)

@@ -1,4 +1,4 @@
-"""Starting a new head from the closed-form probe, scaled to give calibrated probabilities."""
+"""Starting a new head from a linear probe, scaled to give calibrated probabilities."""
 
 from __future__ import annotations
 
@@ -60,14 +60,27 @@ def start_from_probe(
     batch_size: int = 16,
     verbose: bool = True,
 ) -> None:
-    """Set the model's head, in place, to a ridge regression on the features of `data`'s images.
+    """Set a model's head, in place, to the linear probe: a ridge regression from its features to the labels.
 
-    It uses a stratified sample of about `images`: by default 4,096, or ten a class if that is more.
-    Every class keeps at least one image.
+    This takes one pass over the images and no gradient steps. The head is scaled to give calibrated
+    probabilities.
+
+    Args:
+        model: A classifier that ends in a keras_vit head, or in a `Dense` layer with a bias.
+        data: A labelled data set with the model's classes.
+        class_weights: `"balanced"`, a dict by class name, or one weight for each class.
+        images: Use a stratified sample of about this many images, with at least one of every class. By
+            default it is 4,096, or ten for each class if that is more.
+        batch_size: How many images the model gets at once.
+        verbose: Show a progress bar in a terminal.
 
     Example:
-        model = kv.ViTB16(weights="i21k", classes=train.class_names)
-        start_from_probe(model, train)
+
+    ```python
+    train = kv.data.from_folder("parts/")
+    model = kv.ViTB16(weights="i21k", classes=train.class_names)
+    kv.training.start_from_probe(model, train)
+    ```
     """
     described = describe(model)
     class_checks.check_classes(described, data)

@@ -1,4 +1,4 @@
-"""Noisy Student (Xie et al., 2020): a noised student learns a teacher's labels, and then succeeds it."""
+"""Noisy Student (Xie et al., 2020): a student learns a teacher's labels under noise, and then replaces it."""
 
 from __future__ import annotations
 
@@ -67,33 +67,42 @@ def noisy_student(
     seed: int = 0,
     **options: Any,
 ) -> Rounds:
-    """Improve a classifier with unlabelled images. With a `run_dir`, the same call continues after a kill.
+    """Improve a classifier with unlabelled images. With a `run_dir`, the same call continues a stopped run.
 
-    In each round the teacher labels the clean images, and a new student learns those and the labelled ones
-    under noise. It then becomes the teacher.
+    In each round the teacher labels the unlabelled images. A new student learns those and the labelled ones
+    under noise (augmentation, dropout and stochastic depth), and then becomes the teacher.
 
     Args:
-        model: Every round trains a copy of this, which itself stays as it is. Or a function from the round's
-            number to a new model, for students that grow. Round 0 is the first teacher.
-        train, val: Labelled data sets of `keras_vit.data`.
+        model: The model that every round trains a copy of; it is left unchanged. Or a function from the
+            round's number to a new model, for students that grow. Round 0 is the first teacher.
+        train: A labelled data set from `kv.data`.
         unlabelled: A folder, an array, a list of images or a data set, whose labels are ignored.
-        recipe: Of every round; by default `fine_tune`'s. A student's epoch also covers its pseudo-labels.
+        val: A labelled data set on which each round is scored.
+        recipe: The recipe of every round; by default that of `fine_tune`. A student's epoch also covers its
+            pseudo-labelled images.
         teacher: A trained classifier for the same classes. By default one is trained on `train`.
         rounds: The number of students. A finished `run_dir` can be continued with more.
-        threshold, soft, balance, per_class, labelled_share: What a student gets; see `with_pseudo_labels`.
-        run_dir: Gets the last student as `model.keras`, `rounds.json`, and a run folder for each round.
-        seed: Of round 0; each later round takes the next number.
-        options: Those of `train`. `randaugment`, `dropout_rate` and `drop_path_rate` are the students' noise
-            alone. By default that is the recipe's RandAugment, or else DeiT's, and rates of at least 0.1.
+        threshold: Leave out the images whose highest probability is below this.
+        soft: Use the teacher's probabilities as targets. `False` uses its decisions.
+        balance: Give each class equally many pseudo-labelled images; see `with_pseudo_labels`.
+        per_class: That number of images; by default the classes' mean. Without `balance` it is only a limit.
+        labelled_share: Repeat `train` until it is at least this share of a student's images.
+        run_dir: A folder for the last student as `model.keras`, `rounds.json`, and each round's run folder.
+        seed: The seed of round 0. Each later round takes the next number.
+        **options: Keyword arguments of `train`, and recipe settings. `randaugment`, `dropout_rate` and
+            `drop_path_rate` apply to the students alone. By default those get the recipe's RandAugment, or
+            else DeiT's, and rates of at least 0.1.
 
     Returns:
-        `Rounds`, with the last student as its `model`.
+        A record of the last student (`model`), and lists of each round's validation accuracy (`accuracies`)
+        and number of pseudo-labelled images (`pseudo_labelled`). The lists begin with the first teacher.
 
     Example:
 
     ```python
+    train, val = kv.data.from_folder("parts/", validation=0.2)
     model = kv.ViTB16(weights="i21k", classes=train.class_names)
-    rounds = kv.training.noisy_student(model, train, "unlabelled/", val, run_dir="run")
+    rounds = kv.training.noisy_student(model, train, "photos/", val, run_dir="students")
     print(rounds.accuracies)
     ```
     """

@@ -1,4 +1,4 @@
-"""From a model, data and a recipe to `compile` and `fit`."""
+"""`fine_tune` and `train`, which turn a model, data and a recipe into calls of `compile` and `fit`."""
 
 from __future__ import annotations
 
@@ -51,33 +51,63 @@ def fine_tune(
     recipe: str | Recipe | None = None,
     **options: Any,
 ) -> keras.callbacks.History:
-    """Train a pretrained model, in place, on a new task. The default suits a few hundred images on a laptop.
+    """Train a pretrained model, in place, on a new task. The defaults suit a few hundred images on a laptop.
 
-    An untrained head starts from the closed-form probe, and `epochs=0` stops there. `probe=False` keeps the
-    paper's zero head, at the higher rate that it needs.
+    A new head first starts from the linear probe, a ridge regression on the model's features. Then the whole
+    model trains for one epoch. The defaults given below are those of the recipe `"quick"`.
 
-    `recipe="auto"` chooses the layers that the head reads by cross-validation, scores the choice on other
-    images, and writes a report. Its classifier may need other layers than `model`, and is the result's
-    `.model`. With `epochs` it also tries fine-tuning, and keeps that if it is better.
+    `recipe="auto"` chooses by cross-validation which layers the head reads, scores that choice on other
+    images, and writes a report. Its classifier may need other layers than `model`, so use the result's
+    `.model`. It tries fine-tuning only if you give `epochs` or `steps`, and keeps that if it is better. It
+    decides `probe`, `keep_best`, `patience` and `metric` itself.
 
     Args:
-        model: A classifier for the data's classes. For `"auto"`, any of our models, or a list to choose from.
-        train, val: As for `train`. `"auto"` needs no `val`, and uses one only for the score.
-        recipe: A `Recipe`, the name of one, or `"auto"`. By default `"quick"`.
-        **options: Those of `train`: `run_dir`, `class_weights`, and any recipe setting such as `epochs`,
-            `learning_rate`, `crop` or `flip`. `"auto"` also takes a `cache_dir` for the features.
+        model: A classifier for the data's classes. For `"auto"`, any keras_vit model, or a list to choose
+            from.
+        train: The training images: a data set from `kv.data`, or a pipeline of your own as for `train`.
+        val: The validation images. `"auto"` needs none, and uses them only for its score.
+        recipe: A `Recipe`, a name from `RECIPES`, or `"auto"`. By default it is `"quick"`, or
+            `"quick_zero_head"` where there is no probe.
+        **options: Any keyword argument of `train`, and any field of `Recipe` or `kv.data.Augmentation`. The
+            usual ones follow.
+
+    Keyword Args:
+        run_dir: A folder for `model.keras`, the log and the checkpoints. The same call continues a stopped
+            run.
+        epochs: The passes over the training images; by default 1. With 0, only the probe is fitted.
+        batch_size: The images in one update; by default 16.
+        learning_rate: The peak learning rate; by default 0.001.
+        probe: `False` starts from the paper's zero head, with the learning rate of 0.03 that it needs.
+        class_weights: `"balanced"`, a dict by class name, or one weight for each class.
+        keep_best: End with the weights of the epoch that scored best on `val`.
+        patience: Stop after this many epochs without a better score, and keep the best.
+        metric: That score: `"accuracy"` (the default), `"balanced_accuracy"`, `"f1"` or `"loss"`.
+        crop: `False` turns off the random crops.
+        flip: `False` turns off the left-right flips, as text needs.
+        last_blocks: Train only this many blocks at the end, and the head.
+        lora_rank: Train only the head and LoRA adapters of this rank.
+        precision: `"mixed_bfloat16"` or `"mixed_float16"`, for an accelerator.
+        callbacks: A list of Keras callbacks.
+        seed: The seed of the order of the images and their augmentation.
+        on_error: `"skip"` goes on without unreadable images.
+        verbose: 0 prints no progress.
+        cache_dir: For `"auto"` only: the folder that keeps the features between runs.
 
     Returns:
-        The History. That of `"auto"` has the classifier as `model`, its `Report` as `report`, and what was
-        chosen as `choice`.
+        A Keras `History`. That of `"auto"` also has the classifier as `model`, its `Report` as `report`, and
+        what was chosen as `choice`.
 
     Example:
 
     ```python
     train, val = kv.data.from_folder("parts/", validation=0.2)
     model = kv.ViTB16(weights="i21k", classes=train.class_names)
-    fine_tune(model, train, val, epochs=5, run_dir="run").history["val_accuracy"]
-    best = fine_tune(model, kv.data.from_folder("parts/"), recipe="auto", run_dir="auto").model
+    history = kv.training.fine_tune(model, train, val, epochs=5, keep_best=True, run_dir="run")
+
+    # Or let "auto" choose, with no validation set.
+    parts = kv.data.from_folder("parts/")
+    result = kv.training.fine_tune(kv.ViTB16(), parts, recipe="auto", run_dir="auto")
+    print(result.report.summary())
     ```
     """
     if isinstance(recipe, str) and recipe == "auto":
@@ -111,31 +141,51 @@ def train(
     verbose: int | str = "auto",
     **overrides: Any,
 ) -> keras.callbacks.History:
-    """Train `model`, in place, by a recipe. With a `run_dir`, the same call continues a run that was killed.
+    """Train a model, in place, by a recipe. With a `run_dir`, the same call continues a run that was stopped.
 
-    Only the model's weights change: what is compiled and fitted is a view of it that gives logits.
+    Only the model's weights change. What is compiled and fitted is another model on the same weights, which
+    gives logits.
+
+    A pipeline of your own is cut into the recipe's batches and is not augmented. A continued run reads on
+    from the same place in it, so the run equals an unbroken one bit for bit if every pass gives the same
+    images in the same order.
 
     Args:
-        model: Ours, or any Keras classifier of images. Its size and architecture stay; see `Recipe.adapt`.
-        train, val: Data sets of `keras_vit.data`. Or `tf.data` or grain data sets or torch loaders of (0..255
-            images, class indices), which are cut into the recipe's batches and not augmented. A continued run
-            then has its exact state and reads on from the same place in a pass, so it equals an unbroken
-            one bit for bit if every pass gives the same images in the same order.
-        run_dir: Gets `model.keras`, the settings, the split, the log and the checkpoints.
-        seed: Of the order of the images, their augmentation, and whatever the recipe adds to the model.
+        model: Any Keras classifier of images, or a keras_vit backbone for a self-supervised recipe. Its size
+            and architecture stay as they are; `Recipe.adapt` applies the recipe's.
+        train: A data set from `kv.data`. Or a pipeline of your own: a `tf.data` or grain data set, or a torch
+            loader, of 0..255 images and class indices.
+        val: The validation images, in any of those forms, or `None`.
+        recipe: A `Recipe`, or a name from `RECIPES`.
+        run_dir: A folder for `model.keras`, the settings, the split, the log and the checkpoints.
+        seed: The seed of the order of the images, their augmentation, and layers that the recipe adds.
         class_weights: `"balanced"`, a dict by class name, or one weight for each class.
-        teacher: A Keras classifier to distil. `train` may then be `data.unlabelled`.
-        callbacks: Keras callbacks. Their `self.model` is `model`, with the weights of the moment.
-        validate_every: The steps that make one entry of the History; by default, one pass over the images.
-        workers, processes: The threads that decode images, and the worker processes; see `training_batches`.
-        on_error: `"skip"` gives an unreadable image a weight of 0. A run that one stopped continues with it.
-        overrides: Any field of the recipe or of its augmentation, such as `keep_best` or `patience`.
+        teacher: A Keras classifier to distil. `train` may then come from `kv.data.unlabelled`.
+        validate_every: The steps between validations, each of which is one entry of the `History`. By default
+            it is one pass over the images.
+        checkpoint_every: The steps between checkpoints. By default one is saved every five minutes.
+        tensorboard: Write TensorBoard logs into `run_dir`.
+        callbacks: Keras callbacks. Their `self.model` is `model`, with its current weights.
+        workers: The threads that decode images; by default one for each core, up to 16.
+        processes: Decode in this many worker processes; see `kv.data.training_batches`.
+        on_error: `"skip"` gives an unreadable image a weight of 0. A run that such an image stopped can be
+            continued with `"skip"`.
+        verbose: 0 is silent, 1 shows a progress bar, and 2 prints lines. `"auto"` shows a bar in a terminal.
+        **overrides: Any field of `Recipe` or `kv.data.Augmentation`, such as `epochs`, `patience` or `flip`.
 
     Returns:
-        The History. Its `kept_epoch` is the index of the entry that describes the model's final weights.
+        A Keras `History`. Its `kept_epoch` is the index of the entry that describes the final weights.
+
+    Raises:
+        Diverged: The loss or the weights became NaN or infinite.
 
     Example:
-        train(model, images, held_out, "deit", epochs=100, batch_size=256, run_dir="run")
+
+    ```python
+    train, val = kv.data.from_folder("parts/", validation=0.2)
+    model = kv.ViTTi16(weights=None, classes=train.class_names)
+    kv.training.train(model, train, val, "deit", epochs=100, batch_size=256, run_dir="run")
+    ```
     """
     recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
     _check_teacher(teacher, recipe)

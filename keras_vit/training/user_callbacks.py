@@ -1,4 +1,4 @@
-"""What a user's callbacks see as `self.model`: their classifier, and not the view or copy that is fitted."""
+"""Making `self.model` in a user's callbacks their own classifier, not the copy that is fitted."""
 
 from __future__ import annotations
 

@@ -36,7 +36,8 @@ class Augmentation:
             `"resize"` (BiT) squashes to the input size plus `crop_margin`, then crops. `"pad"` (CIFAR)
             adds half the margin of black on each side, then crops. `False` prepares as for evaluation.
         min_crop_area: The smallest share of the image that an Inception crop keeps.
-        crop_sampler: Whose rule draws the Inception crop. TensorFlow's, the paper's, takes smaller parts.
+        crop_sampler: Whose rule chooses the Inception crop: `"torchvision"`, or `"tensorflow"`, which the
+            paper uses and which takes smaller parts.
         crop_margin: How far the other two crops can move, in pixels. `None` is 32 for `"resize"` and a
             quarter of the side for `"pad"`.
         interpolation: An antialiased filter in place of the model's own.
@@ -44,7 +45,9 @@ class Augmentation:
         vertical_flip: Mirror half of the images top to bottom.
         randaugment: A `RandAugment`, for images of 1 or 3 channels.
         erasing: The probability of filling a rectangle with noise.
-        mixup, cutmix: The alpha of each; 0 is off. With both, each batch gets one of them.
+        mixup: The alpha of mixup, which blends two images and their labels; 0 is off.
+        cutmix: The alpha of CutMix, which pastes a part of another image; 0 is off. With mixup too, each
+            batch gets one of the two.
         layers: Keras or keras-cv augmentation layers, which get batches of 0..255.
         repeats: Show each image this many times in its batch, augmented differently.
 

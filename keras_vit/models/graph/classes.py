@@ -1,4 +1,4 @@
-"""Which of a model's outputs each class of a data set is."""
+"""Matching a data set's classes to a model's outputs."""
 
 from __future__ import annotations
 

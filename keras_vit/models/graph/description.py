@@ -1,4 +1,4 @@
-"""What a model takes and gives, as one value."""
+"""`describe`: the input that a model takes and the kind of output that it gives."""
 
 from __future__ import annotations
 
@@ -26,14 +26,24 @@ _TRYING = threading.Lock()  # A model's first call builds it.
 
 @dataclass(frozen=True)
 class ModelDescription:
-    """The input and output of a Keras model or an exported file.
+    """The input and output of a Keras model or an exported file, as `describe` finds them.
 
     Attributes:
-        output: `"values"` are a regression head's. `"scores"` lie from 0 to 1 and come from a step that
-            cannot be seen. Anything but one output of `(batch, n)` counts as `"features"`.
+        name: The model's name.
+        input: The `InputSpec` of the images that it takes.
+        output: `"softmax"`, `"sigmoid"`, `"logits"`, `"values"` (of a regression head), `"scores"` (from 0 to
+            1, by a last step that cannot be seen) or `"features"`. Anything but one output of `(batch, n)`
+            counts as features.
         classes: How many classes or values there are; 0 for features.
-        class_names: Those of a keras_vit head. A backbone's say nothing of a head that a user put on it.
+        class_names: The names in a keras_vit head. A head of your own has none.
         multi_label: Whether each class is scored on its own; `None` if the model does not say.
+
+    Example:
+
+    ```python
+    description = kv.models.describe(kv.ViTB16())
+    description.input.size, description.classes  # (224, 224), 1000
+    ```
     """
 
     name: str
@@ -44,7 +54,7 @@ class ModelDescription:
     multi_label: bool | None = None
 
     def check_classifier(self, role: str = "model") -> None:
-        """Refuse a model whose outputs are not classes."""
+        """Raise a `ValueError` if the outputs are not classes. `role` is the message's word for the model."""
         if self.output == "features":
             raise ValueError(
                 f"The {role} {self.name!r} has no head, so it gives features, not classes: with no "
@@ -59,12 +69,21 @@ class ModelDescription:
 
 
 def describe(model: Any) -> ModelDescription:
-    """Describe one of our models, any Keras model of images, or an exported file.
+    """Find out what input a model takes and what kind of output it gives.
 
     A model whose graph does not show what it gives is run once, on two images of noise.
 
+    Args:
+        model: A keras_vit model, any Keras model of images, or the result of `load_exported`.
+
+    Returns:
+        A `ModelDescription`.
+
     Example:
-        describe(model).output  # "softmax"
+
+    ```python
+    kv.models.describe(kv.ViTB16()).output  # "softmax"
+    ```
     """
     if isinstance(known := getattr(model, "model_description", model), ModelDescription):
         return known

@@ -1,4 +1,4 @@
-"""Telling one model from another, across processes."""
+"""A hash of a model that is the same in every process."""
 
 from __future__ import annotations
 

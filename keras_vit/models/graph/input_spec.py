@@ -13,18 +13,19 @@ from keras_vit.models.graph.lookup import expects_standardized_input, metadata_o
 
 @dataclass(frozen=True)
 class InputSpec:
-    """The input of a model, small enough to send to a worker.
+    """The images that a model takes: their size, channels and preprocessing.
 
     Args:
-        size: Height and width.
-        channels: How many the model takes.
+        size: The `(height, width)`.
+        channels: The number of channels.
         preprocessing: How a photo is resized, cropped and rescaled.
-        rescale: Apply the mean and deviation here, for a model that does not do so itself.
+        rescale: Apply the mean and standard deviation while preparing, for a model that does not do so
+            itself.
 
     Example:
 
     ```python
-    kv.data.prepare_image("cat.jpg", kv.data.InputSpec.of(model))
+    pixels = kv.data.prepare_image("cat.jpg", kv.data.InputSpec.of(kv.ViTB16()))
     ```
     """
 

@@ -55,7 +55,22 @@ class LogProbabilities(keras.layers.Layer):
 
 
 def logits_model(model: keras.Model) -> keras.Model:
-    """`model` without its final softmax or sigmoid, on the same weights; itself if it has none."""
+    """Remove a classifier's final softmax or sigmoid.
+
+    Args:
+        model: Any Keras classifier of images.
+
+    Returns:
+        A model that shares its weights and gives logits, `(batch, classes)`. If `model` has no such last
+        step, it is returned itself; `kv.training.logits_of` always makes a new one.
+
+    Example:
+
+    ```python
+    model = kv.ViTB16()
+    logits = kv.models.logits_model(model).predict(kv.prepare(model, "cat.jpg"))
+    ```
+    """
     output = declared_output(model) or describe(model).output
     if output == "scores":
         warnings.warn(
@@ -75,10 +90,23 @@ def logits_model(model: keras.Model) -> keras.Model:
 
 
 def logits_of(model: keras.Model) -> keras.Model:
-    """A new model on the weights of any Keras classifier, which gives its logits, (batch, classes).
+    """Make a model that shares a classifier's weights and gives its logits, to train with a loss on logits.
+
+    Training the result trains `model`. Compiling it leaves the optimiser and loss of `model` as they are.
+
+    Args:
+        model: Any Keras classifier of images.
+
+    Returns:
+        A new model whose output is `(batch, classes)`.
 
     Example:
-        logits_of(model).compile(Momentum(0.01), SoftmaxCrossEntropy())
+
+    ```python
+    model = kv.ViTB16(weights="i21k", classes=10)
+    trainee = kv.training.logits_of(model)
+    trainee.compile(kv.training.Momentum(0.01), kv.training.SoftmaxCrossEntropy())
+    ```
     """
     if (view := logits_model(model)) is not model:
         return view

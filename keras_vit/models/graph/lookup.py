@@ -39,10 +39,20 @@ def find_layers(model: keras.Model, kind: type | tuple[type, ...]) -> Iterator[A
 
 
 def metadata_of(model: keras.Model) -> Metadata:
-    """The config, preprocessing, class names and provenance of a model, or of the first one nested in it.
+    """Read what a model knows about itself. It survives saving, loading and nesting in another model.
+
+    Args:
+        model: A keras_vit model, or a Keras model that contains one. Of several, the first is read.
+
+    Returns:
+        A record with the `config`, the `preprocessing`, the `class_names`, the `provenance` of the weights,
+        and the `options` that the model was built with.
 
     Example:
-        metadata_of(model).class_names
+
+    ```python
+    kv.metadata_of(kv.ViTB16()).config.image_size  # (224, 224)
+    ```
     """
     for layer in find_layers(model, layers.Preprocessor):
         return layer.metadata
@@ -55,7 +65,22 @@ def policy_of(model: keras.Model) -> keras.DTypePolicy:
 
 
 def blocks_of(model: keras.Model) -> list[ResidualBlock]:
-    """The residual blocks in order: a ViT's, a ResNet's or an EfficientNet's, or a hybrid's of two kinds."""
+    """List a model's residual blocks.
+
+    Args:
+        model: A keras_vit model, or a Keras model that contains one.
+
+    Returns:
+        The layers in order: a ViT's transformer blocks, a ResNet's units or an EfficientNet's blocks. A
+        hybrid has its ResNet's units and then its transformer blocks.
+
+    Example:
+
+    ```python
+    for block in kv.models.blocks_of(kv.ViTB16())[:6]:
+        block.trainable = False
+    ```
+    """
     return list(find_layers(model, ResidualBlock))
 
 
@@ -113,7 +138,20 @@ def head_metadata(model: keras.Model) -> Metadata | None:
 
 
 def has_own_head(model: keras.Model) -> bool:
-    """Whether the model's output is that of a keras_vit head, so that the metadata describes it."""
+    """Tell whether a model ends in a keras_vit head, so that `metadata_of` describes its output.
+
+    Args:
+        model: Any Keras model.
+
+    Returns:
+        `False` for a backbone, and for a model that ends in layers of your own.
+
+    Example:
+
+    ```python
+    kv.models.has_own_head(kv.ViTB16(include_top=False))  # False
+    ```
+    """
     return head_metadata(model) is not None
 
 
@@ -167,7 +205,20 @@ def _backbone_ending(metadata: Metadata) -> list[type]:
 
 
 def output_activation(model: keras.Model) -> str | None:
-    """`"softmax"` or `"sigmoid"` if that is the last thing any Keras model computes, or else `None`."""
+    """Name the activation that a model ends in.
+
+    Args:
+        model: Any Keras model.
+
+    Returns:
+        `"softmax"` or `"sigmoid"` if that is the last step of its graph, or else `None`.
+
+    Example:
+
+    ```python
+    kv.models.output_activation(kv.ViTB16())  # "softmax"
+    ```
+    """
     return name if (name := activation_name(last_step(model))) in ("softmax", "sigmoid") else None
 
 
@@ -192,7 +243,20 @@ def declared_output(model: keras.Model) -> str | None:
 
 
 def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
-    """A flat model's weights by path, such as `"block_0/attention/query/kernel"`, without a user's stem."""
+    """Look up a model's weights by name.
+
+    Args:
+        model: A keras_vit model. Models nested in it, such as a stem of your own, are left out.
+
+    Returns:
+        A dict from each path to its Keras variable.
+
+    Example:
+
+    ```python
+    kv.models.named_weights(kv.ViTB16())["block_0/attention/query/kernel"].shape  # (768, 768)
+    ```
+    """
     named = {}
     for layer in model.layers:
         for variable in () if isinstance(layer, keras.Model) else layer.weights:

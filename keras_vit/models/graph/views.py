@@ -43,9 +43,21 @@ def through_last_model(model: keras.Model, inner: keras.Model, suffix: str) -> k
 
 
 def head_input_model(model: keras.Model) -> keras.Model:
-    """`model` up to what its head sees, `(batch, width)`; itself if it has no keras_vit head.
+    """Cut a classifier off before its head.
 
-    For a distilled DeiT that is the mean of its two tokens, on which equal heads give the same logits.
+    For a distilled DeiT the output is the mean of its two tokens, on which equal heads give the same logits.
+
+    Args:
+        model: A Keras model that ends in a keras_vit head. Any other is returned as it is.
+
+    Returns:
+        A model that shares its weights and gives the head's input, `(batch, width)`.
+
+    Example:
+
+    ```python
+    kv.models.head_input_model(kv.ViTB16()).output_shape  # (None, 768)
+    ```
     """
     if not has_own_head(model):
         return model

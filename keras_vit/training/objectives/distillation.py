@@ -18,22 +18,33 @@ from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCro
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Distiller(keras.Model):
-    """Trains `student`, in place, on `(1 - weight) * compiled loss + weight * teacher's term`.
+    """A Keras model that trains a student, in place, to follow a teacher as well as the labels.
 
-    The teacher is any Keras classifier of 0..255 images, with logits or probabilities as its output. Its
-    weights are frozen, and batches are resized for it. A student with a distillation token learns the
-    teacher's term on that token's head. Outside training this is the student alone, and gives logits.
+    The loss is `(1 - weight) * compiled loss + weight * teacher's term`. A student with a distillation token
+    learns the teacher's term on that token's head. Outside training this model is the student alone, and
+    gives logits, `(batch, classes)`.
 
     Args:
+        student: The Keras classifier to train.
+        teacher: Any Keras classifier of 0..255 images for the same classes, which gives logits or
+            probabilities. Its weights are frozen, and batches are resized for it.
         kind: `"hard"` is the cross-entropy against the teacher's decisions. `"soft"` is `temperature ** 2`
             times the KL divergence between the two models at that temperature.
+        weight: The teacher's share of the loss, from 0 to 1.
+        temperature: Divides both models' logits if `kind` is `"soft"`.
         multi_label: Read both models' logits through sigmoids.
-        labelled: If False, targets are ignored and may be left out, and every head learns from the teacher.
+        labelled: If `False`, targets are ignored and may be left out, and every head learns from the teacher.
+        **kwargs: Arguments of `keras.Model`, such as `name`.
 
     Example:
-        distiller = Distiller(student, teacher, kind="soft", temperature=2)
-        distiller.compile(AdamW(1e-3), SoftmaxCrossEntropy())
-        distiller.fit(images, one_hot_labels)
+
+    ```python
+    train = kv.data.from_folder("parts/")
+    student = kv.ViTTi16(weights="i21k", classes=train.class_names)
+    distiller = kv.training.Distiller(student, kv.load_pretrained("run/"), kind="soft", temperature=2)
+    distiller.compile(kv.training.AdamW(1e-4), kv.training.SoftmaxCrossEntropy())
+    distiller.fit(kv.data.training_batches(train, student, batch_size=16), steps_per_epoch=100)
+    ```
     """
 
     def __init__(

@@ -43,10 +43,20 @@ class _CrossEntropy(keras.losses.Loss):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class SoftmaxCrossEntropy(_CrossEntropy):
-    """The fine-tuning loss, for one class an image. It takes logits.
+    """The loss for one class per image, with which the paper fine-tunes.
+
+    It takes one-hot or soft targets and logits, both `(batch, classes)`.
+
+    Args:
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        **kwargs: Arguments of `keras.losses.Loss`, such as `name`.
 
     Example:
-        kv.ViTB16(weights="i21k", classes=10, classifier_activation=None).compile(loss=SoftmaxCrossEntropy())
+
+    ```python
+    model = kv.ViTB16(weights="i21k", classes=10, classifier_activation=None)
+    model.compile(kv.training.Momentum(0.01), kv.training.SoftmaxCrossEntropy())
+    ```
     """
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
@@ -55,12 +65,22 @@ class SoftmaxCrossEntropy(_CrossEntropy):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class SigmoidCrossEntropy(_CrossEntropy):
-    """The pre-training and multi-label loss. It takes logits and sums over the classes.
+    """The loss for multi-label images, with which the paper also pre-trains.
 
-    Keras's `BinaryCrossentropy` averages over them, which divides the gradient by the class count.
+    It takes multi-hot or soft targets and logits, both `(batch, classes)`, and sums over the classes. Keras's
+    `BinaryCrossentropy` averages over them, which divides the gradient by the number of classes.
+
+    Args:
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        **kwargs: Arguments of `keras.losses.Loss`, such as `name`.
 
     Example:
-        logits_of(model).compile(loss=SigmoidCrossEntropy())
+
+    ```python
+    model = kv.ViTB16(weights="i21k", classes=10, classifier_activation="sigmoid")
+    trainee = kv.training.logits_of(model)
+    trainee.compile(kv.training.Momentum(0.01), kv.training.SigmoidCrossEntropy())
+    ```
     """
 
     def call(self, y_true: Any, y_pred: Any) -> Any:

@@ -55,22 +55,29 @@ def decoder_config(config: ViTConfig, width: int, depth: int) -> ViTConfig:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class MaskedAutoencoder(keras.Model):
-    """Trains `backbone`, in place, to redraw the patches that it is not shown. It needs no labels or loss.
+    """A Keras model that pre-trains a backbone, in place, to redraw the patches that it is not shown (MAE).
 
-    The encoder sees its class token, its registers and the kept patches. A light decoder gets those, with
-    a learned token in each gap, and gives the pixels. Outside training every call makes the same draw.
+    It needs no labels and no loss. The encoder sees its class token, its registers and the kept patches. A
+    light decoder gets those, with a learned token in each gap, and gives the pixels. Outside training every
+    call hides the same patches.
 
     Args:
-        backbone: A plain ViT, built with `include_top=False`.
+        backbone: A plain ViT of a fixed size, built with `include_top=False` and no pooling.
         mask_rate: The share of each image's patches that is hidden.
+        decoder_width: The width of the decoder, a multiple of 32.
+        decoder_depth: The number of blocks in the decoder.
         normalize_targets: Standardise each patch's pixels before comparing, the authors' `norm_pix_loss`.
+        **kwargs: Arguments of `keras.Model`, such as `name`.
 
     Example:
-        backbone = kv.ViTB16(weights=None, include_top=False)
-        autoencoder = MaskedAutoencoder(backbone)
-        autoencoder.compile(AdamW(1.5e-4, beta_2=0.95, weight_decay=0.05))
-        autoencoder.fit(images)
-        classifier = kv.with_head(backbone, 10)
+
+    ```python
+    backbone = kv.ViTTi16(weights=None, include_top=False)
+    autoencoder = kv.training.MaskedAutoencoder(backbone)
+    autoencoder.compile(kv.training.AdamW(1.5e-4, beta_2=0.95, weight_decay=0.05))
+    autoencoder.fit(kv.prepare(backbone, "photos/"))
+    classifier = kv.with_head(backbone, 10)
+    ```
     """
 
     def __init__(

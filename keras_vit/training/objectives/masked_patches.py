@@ -35,17 +35,26 @@ def is_grid_backbone(model: keras.Model) -> bool:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class MaskedPatchPredictor(keras.Model):
-    """Trains `backbone`, in place, to name the mean colours of corrupted patches. It needs no labels or loss.
+    """A Keras model that pre-trains a backbone, in place, to predict the mean colours of corrupted patches.
 
-    A ViT's patch embeddings are corrupted, as in the paper. Any other model's pixels are, since its
-    stem would carry a patch's colour to its neighbours. `accuracy` counts the selected patches.
+    It needs no labels and no loss. A ViT's patch embeddings are corrupted, as in the paper. In any other
+    model the pixels are, since its stem would carry a patch's colour to the neighbours. The logged `accuracy`
+    is that on the corrupted patches.
+
+    Args:
+        backbone: A keras_vit model of a fixed size, built with `include_top=False` and no pooling.
+        mask_rate: The share of each image's patches that is selected for corruption.
+        **kwargs: Arguments of `keras.Model`, such as `name`.
 
     Example:
-        backbone = kv.ViTB16(weights=None, include_top=False)
-        predictor = MaskedPatchPredictor(backbone)
-        predictor.compile(AdamW(2e-4))
-        predictor.fit(images)
-        classifier = kv.with_head(backbone, 10)
+
+    ```python
+    backbone = kv.ViTTi16(weights=None, include_top=False)
+    predictor = kv.training.MaskedPatchPredictor(backbone)
+    predictor.compile(kv.training.AdamW(2e-4))
+    predictor.fit(kv.prepare(backbone, "photos/"))
+    classifier = kv.with_head(backbone, 10)
+    ```
     """
 
     def __init__(self, backbone: keras.Model, mask_rate: float = 0.5, **kwargs: Any) -> None:

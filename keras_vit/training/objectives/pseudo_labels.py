@@ -140,30 +140,34 @@ def with_pseudo_labels(
     on_error: str = "raise",
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> data.Dataset:
-    """`train` and then the unlabelled `images`, with the teacher's answers on the clean images as targets.
+    """Extend a labelled data set with unlabelled images, whose targets are a teacher's predictions.
+
+    The teacher sees each image once, without augmentation.
 
     Args:
         train: A labelled data set.
         images: A folder, an array, a list of images or a data set, whose labels are ignored.
-        teacher: A Keras classifier for `train`'s classes.
-        soft: Take the teacher's probabilities, and not its decisions.
+        teacher: A Keras classifier for the classes of `train`.
+        soft: Use the teacher's probabilities as targets. `False` uses its decisions.
         threshold: Leave out the images whose highest probability is below this.
-        batch_size, verbose: Of the teacher's pass over the images.
+        batch_size: How many images the teacher gets at once.
+        verbose: Show the teacher's progress.
         balance: Give each class equally many images: its most confident ones, repeated if they are too few.
             An image counts for the class of its highest probability.
-        per_class: How many; by default the classes' mean. Without `balance` it is only a limit.
+        per_class: That number of images; by default the classes' mean. Without `balance` it is only a limit.
         labelled_share: Repeat `train` until it is at least this share of the result.
         on_error: `"skip"` leaves out unreadable images.
-        cache_dir: Keep the teacher's answers in this folder, so that a later call need not ask again.
+        cache_dir: A folder that keeps the teacher's predictions for later calls.
 
     Returns:
-        A data set for `train`, `fine_tune` or `training_batches`.
+        A data set of `train` and then the new images, for `train`, `fine_tune` or `training_batches`.
 
     Example:
 
     ```python
-    both = kv.training.with_pseudo_labels(train, "unlabelled/", teacher, threshold=0.3)
-    kv.training.train(student, both, val, "deit")
+    train, val = kv.data.from_folder("parts/", validation=0.2)
+    both = kv.training.with_pseudo_labels(train, "photos/", kv.load_pretrained("run/"), threshold=0.3)
+    kv.training.fine_tune(kv.ViTS16(weights="i21k", classes=train.class_names), both, val)
     ```
     """
     selection = Selection(threshold, soft, balance, per_class, labelled_share)

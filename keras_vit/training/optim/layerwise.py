@@ -1,4 +1,4 @@
-"""Treating layers by their distance from the head: smaller rates, or no training at all."""
+"""Smaller learning rates, or no training at all, for the layers that are far from the head."""
 
 from __future__ import annotations
 
@@ -12,12 +12,24 @@ from keras_vit.models import blocks_of
 
 
 def layer_rate_scales(model: keras.Model, decay: float) -> dict[str, float]:
-    """Layer-wise rate decay: 1 after the last block, times `decay` for each block back and for the embedding.
+    """Compute the factors of layer-wise learning-rate decay, for an optimiser's `rate_scales`.
 
-    A hybrid's ResNet counts as part of the embedding.
+    The layers after the last block get 1. The last block gets `decay`, the one before it `decay ** 2`, and so
+    on down to the embedding. A hybrid's ResNet counts as part of the embedding.
+
+    Args:
+        model: A keras_vit model, or a Keras model that contains one.
+        decay: The factor for each block, above 0 and at most 1.
+
+    Returns:
+        A dict from each layer's name to the factor on its learning rate.
 
     Example:
-        AdamW(1e-4, rate_scales=layer_rate_scales(model, 0.75))
+
+    ```python
+    model = kv.ViTB16(weights="i21k", classes=10)
+    optimizer = kv.training.AdamW(1e-4, rate_scales=kv.training.layer_rate_scales(model, 0.75))
+    ```
     """
     if not 0 < decay <= 1:
         raise ValueError(f"layer_decay={decay!r} must be above 0 and at most 1.")
@@ -34,10 +46,19 @@ def early_layers(model: keras.Model, last_blocks: int) -> list[keras.layers.Laye
 
 
 def freeze_all_but_last(model: keras.Model, blocks: int) -> None:
-    """Freeze, in place, all before the last transformer blocks or ResNet units. Call it before `compile`.
+    """Freeze, in place, every layer before a model's last blocks. Call it before `compile`.
+
+    Args:
+        model: A keras_vit model, or a Keras model that contains one.
+        blocks: How many transformer blocks, or blocks of a convolutional model, stay trainable. The layers
+            after them, such as the head, always do.
 
     Example:
-        freeze_all_but_last(model, 4)
+
+    ```python
+    model = kv.ViTB16(weights="i21k", classes=10)
+    kv.training.freeze_all_but_last(model, 4)
+    ```
     """
     for layer in early_layers(model, blocks):
         layer.trainable = False

@@ -229,16 +229,27 @@ class AdamW(_Optimizer):
     """Adam with decoupled weight decay, equal to `optax.adamw`. The paper pre-trains with it.
 
     Args:
-        learning_rate: A number or a schedule, which is given the count of updates.
-        weight_decay: Each update takes `learning_rate * weight_decay` of a weight away.
-        decayed: A regular expression for the paths of the variables that decay; kernels by default.
+        learning_rate: A number, or a schedule, which is given the number of updates so far.
+        beta_1: The decay of the gradient's moving average.
+        beta_2: The decay of the squared gradient's moving average.
+        epsilon: Added to the denominator, after the bias correction.
+        **options: Any of the following.
+
+    Keyword Args:
+        weight_decay: Each update takes `learning_rate * weight_decay` of a weight away; by default 0.
+        decayed: A regular expression for the paths of the variables that decay; by default the kernels.
         clip_norm: The largest global norm of an update's gradient.
         accumulate: Update once in this many batches, exactly as on one batch of them all.
-        polyak: Keep a debiased moving average with this decay; it replaces the weights when `fit` ends.
-        rate_scales: A factor on the rate for each named layer, such as `layer_rate_scales` gives.
+        polyak: Keep a debiased moving average with this decay. It replaces the weights when `fit` ends.
+        rate_scales: A factor on the learning rate for each named layer, such as `layer_rate_scales` gives.
+        name: The optimiser's name.
 
     Example:
-        model.compile(AdamW(WarmupDecay(1e-3, 10_000, 500), weight_decay=0.1, clip_norm=1), loss)
+
+    ```python
+    schedule = kv.training.WarmupDecay(1e-3, steps=10_000, warmup_steps=500)
+    optimizer = kv.training.AdamW(schedule, weight_decay=0.1, clip_norm=1)
+    ```
     """
 
     def __init__(
@@ -274,12 +285,21 @@ class AdamW(_Optimizer):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Momentum(_Optimizer):
-    """SGD with `m = momentum * m + gradient` and a step of `learning_rate * m`, equal to `optax.sgd`.
+    """SGD with momentum, equal to `optax.sgd`. The paper fine-tunes with it.
 
-    The paper fine-tunes with it. It takes the same options as `AdamW`.
+    It keeps `m = momentum * m + gradient` and takes a step of `learning_rate * m`.
+
+    Args:
+        learning_rate: A number, or a schedule, which is given the number of updates so far.
+        momentum: The decay of `m`.
+        **options: The keyword arguments of `AdamW`, such as `weight_decay`, `clip_norm` and `accumulate`.
 
     Example:
-        model.compile(Momentum(WarmupDecay(0.01, 500, 100), clip_norm=1, accumulate=8), loss)
+
+    ```python
+    schedule = kv.training.WarmupDecay(0.01, steps=500, warmup_steps=100)
+    optimizer = kv.training.Momentum(schedule, clip_norm=1, accumulate=8)
+    ```
     """
 
     def __init__(

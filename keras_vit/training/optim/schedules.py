@@ -15,12 +15,23 @@ Decay = Literal["cosine", "linear", "constant"]
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
-    """Rises from `start_rate` to `peak_rate`, then falls to `end_rate` at `steps` and stays there.
+    """A learning-rate schedule that rises linearly and then decays.
 
-    `steps` includes the warm-up, as in optax and unlike Keras's `CosineDecay`.
+    Args:
+        peak_rate: The learning rate at the end of the warm-up.
+        steps: The length of the whole run. It includes the warm-up, as in optax and unlike Keras's
+            `CosineDecay`.
+        warmup_steps: The length of the warm-up.
+        decay: `"cosine"`, `"linear"`, or `"constant"` to stay at the peak.
+        start_rate: The learning rate at step 0 of the warm-up.
+        end_rate: The learning rate that the decay reaches at `steps`, and then keeps.
 
     Example:
-        WarmupDecay(0.03, steps=10_000, warmup_steps=500)
+
+    ```python
+    schedule = kv.training.WarmupDecay(0.03, steps=10_000, warmup_steps=500)
+    float(schedule(250))  # 0.015
+    ```
     """
 
     def __init__(

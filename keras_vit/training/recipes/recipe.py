@@ -1,4 +1,4 @@
-"""How to train, as one frozen value."""
+"""`Recipe`: all the settings of a training run."""
 
 from __future__ import annotations
 
@@ -40,39 +40,66 @@ _METRICS_OF = {"masked_patches": ("auto", "accuracy", "loss"), "mae": ("auto", "
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The settings of a run. `get_recipe` gives the named ones, and `train` follows one.
+    """The settings of a training run. `get_recipe` gives the named recipes, and `train` follows one.
 
-    A step is one update of the weights. Where the model's fields are `None` it stays as it is.
+    A step is one update of the weights. A recipe cannot be changed; `replace` makes a changed copy.
 
-    Attributes:
-        batch_size: Images in one update, over all devices.
+    Args:
+        name: The name in logs and in the run folder.
+        steps: The length of the run in steps. Give either this or `epochs`.
+        epochs: The length of the run in passes over the images.
+        batch_size: The images in one update, over all devices.
         accumulate: Cut each update into this many smaller batches, to save memory.
-        start_rate, end_rate: The learning rate before the warm-up and after the decay.
+        optimizer: `"adamw"`, or `"momentum"` for SGD with momentum.
+        learning_rate: The peak learning rate, at the end of the warm-up.
+        decay: How the learning rate falls after that: `"cosine"`, `"linear"` or `"constant"`.
+        warmup_steps: The length of the linear warm-up in steps.
+        warmup_fraction: The length of the warm-up as a share of the run, in place of `warmup_steps`.
+        start_rate: The learning rate before the warm-up.
+        end_rate: The learning rate after the decay.
+        weight_decay: The decoupled weight decay of the kernels.
         beta_2: The decay of AdamW's second moment.
-        polyak: The decay of a moving average that replaces the weights at the end.
+        clip_norm: The largest global norm of a gradient; `None` for no clipping.
+        polyak: The decay of a moving average that replaces the weights at the end; `None` for no average.
         keep_best: End with the weights of the epoch that scored best on the validation images.
         patience: Stop after this many epochs in a row without a better score, and keep the best.
-        metric: That score, which is also logged. `"f1"` is the mean over the classes. `"auto"` is the
-            accuracy, or the loss for MAE.
-        loss: `"auto"` follows the model's head.
-        probe: Start an untrained head from the closed-form probe.
+        metric: That score, which is also logged: `"accuracy"`, `"balanced_accuracy"`, `"f1"` (the mean over
+            the classes) or `"loss"`. `"auto"` is the accuracy, or the loss for MAE.
+        loss: The `"softmax"` or `"sigmoid"` cross-entropy. `"auto"` follows the model's head.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        augmentation: The random changes to the training images, a `kv.data.Augmentation`.
+        probe: Start an untrained head from the linear probe; see `start_from_probe`.
         probe_images: Fit the probe on a stratified sample of about this many images.
-        objective: Learn the `"labels"`, or hide a `mask_rate` of the patches and learn their colours
-            (`"masked_patches"`) or their pixels (`"mae"`).
-        decoder_width, decoder_depth, normalize_targets: Of `"mae"`; see `MaskedAutoencoder`.
-        distillation: How a teacher, if `train` is given one, is learned from; see `Distiller`.
-        architecture: Config fields that the recipe was written for; `configure` and `adapt` apply them.
-        patch_dropout_rate: Leave this share of a ViT's patches out of each training image, to save time.
-        layer_decay: Multiply the rate by this for each block further from the head.
-        last_blocks: Train only this many blocks and what follows them.
-        lora_rank: Train only the head and adapters of this rank, and merge those at the end.
-        remat: Recompute each block in the backward pass.
-        tf32: Allow or forbid TF32 in float32 products. `None` leaves the backend's setting: on in JAX and
-            TensorFlow, off in torch.
-        sweep_rates, held_out: The rates that `sweep` tries, and the fraction of the data it scores them on.
+        objective: Learn the `"labels"`, or hide patches and learn their colours (`"masked_patches"`) or their
+            pixels (`"mae"`).
+        mask_rate: The share of the patches that those two objectives hide.
+        decoder_width: The width of MAE's decoder.
+        decoder_depth: The number of blocks in MAE's decoder.
+        normalize_targets: Standardise each patch's pixels for MAE's loss.
+        distillation: With a teacher, learn its decisions (`"hard"`) or its probabilities (`"soft"`).
+        distillation_weight: The teacher's share of the loss, from 0 to 1.
+        temperature: The temperature of soft distillation.
+        image_size: The input size that the recipe was written for. `configure` and `adapt` apply it.
+        architecture: The config fields that the recipe was written for. `configure` and `adapt` apply them.
+        dropout_rate: The dropout rate; `None` keeps the model's.
+        drop_path_rate: The rate of stochastic depth; `None` keeps the model's.
+        patch_dropout_rate: The share of a ViT's patches to leave out of each training image, to save time;
+            `None` keeps the model's.
+        layer_decay: Multiply the learning rate by this for each block further from the head.
+        last_blocks: Train only this many blocks at the end, and what follows them.
+        lora_rank: Train only the head and LoRA adapters of this rank, and merge those at the end; 0 is off.
+        remat: Recompute each block in the backward pass, to save memory.
+        precision: Train in `"float32"`, `"mixed_bfloat16"` or `"mixed_float16"`; `None` keeps the model's.
+        tf32: Allow or forbid TF32 in float32 products. `None` leaves the backend's setting, which is on in
+            JAX and TensorFlow and off in torch.
+        sweep_rates: The learning rates that `sweep` tries.
+        held_out: The share of the training images that `sweep` scores them on.
 
     Example:
-        get_recipe("finetune_cifar").replace(steps=1000, warmup_steps=100, flip=False)
+
+    ```python
+    recipe = kv.training.Recipe(epochs=10, batch_size=64, learning_rate=3e-4, warmup_fraction=0.1)
+    ```
     """
 
     name: str = "custom"
@@ -191,7 +218,21 @@ class Recipe:
             raise ValueError(f"architecture has {sorted(unknown)}, which are not fields of ViTConfig.")
 
     def replace(self, **changes: Any) -> Recipe:
-        """A copy with other values for any of its fields or of its augmentation's."""
+        """Make a copy with other settings.
+
+        Args:
+            **changes: Any field of the recipe or of its augmentation. Giving `steps` clears `epochs`, and the
+                other way round; so do `warmup_steps` and `warmup_fraction`.
+
+        Returns:
+            A new `Recipe`.
+
+        Example:
+
+        ```python
+        recipe = kv.training.get_recipe("finetune_cifar").replace(steps=1000, warmup_steps=100, flip=False)
+        ```
+        """
         augmenting = {name: changes.pop(name) for name in _field_names(Augmentation) & set(changes)}
         if unknown := set(changes) - _field_names(Recipe):
             known = ", ".join(sorted(_field_names(Recipe) | _field_names(Augmentation)))
@@ -203,12 +244,13 @@ class Recipe:
         return dataclasses.replace(new, augmentation=dataclasses.replace(new.augmentation, **augmenting))
 
     def total_steps(self, images: int) -> int:
-        """The length of a run over that many images."""
+        """The number of steps in a run on a data set with that many `images`."""
         return (
             self.steps if self.steps is not None else (self.epochs or 0) * math.ceil(images / self.batch_size)
         )
 
     def make_schedule(self, steps: int) -> WarmupDecay:
+        """The learning-rate schedule for a run of `steps` updates."""
         warmup = self.warmup_steps or round((self.warmup_fraction or 0) * steps)
         if warmup >= steps:
             if steps and self.warmup_steps:
@@ -222,10 +264,22 @@ class Recipe:
         return WarmupDecay(self.learning_rate, max(steps, 1), warmup, self.decay, start, end)
 
     def make_optimizer(self, steps: int, model: keras.Model | None = None) -> keras.optimizers.Optimizer:
-        """The optimiser for a run of `steps` updates, each from `accumulate` batches.
+        """Make the recipe's optimiser, for your own call of `fit`.
+
+        Args:
+            steps: The number of updates in the run. Each takes `accumulate` batches.
+            model: The model to train. Only `layer_decay` needs it.
+
+        Returns:
+            An `AdamW` or a `Momentum`, with the recipe's schedule.
 
         Example:
-            logits_of(model).compile(recipe.make_optimizer(500, model), recipe.make_loss())
+
+        ```python
+        recipe, model = kv.training.get_recipe("quick"), kv.ViTB16(weights="i21k", classes=10)
+        trainee = kv.training.logits_of(model)
+        trainee.compile(recipe.make_optimizer(500, model), recipe.make_loss())
+        ```
         """
         if self.layer_decay is not None and model is None:
             raise ValueError("layer_decay depends on the model's depth; call make_optimizer(steps, model).")
@@ -243,14 +297,21 @@ class Recipe:
         )
 
     def make_loss(self, multi_label: bool = False) -> keras.losses.Loss:
-        """The loss, which takes logits and one-hot, multi-hot or soft targets."""
+        """Make the recipe's loss, for your own call of `fit`.
+
+        Args:
+            multi_label: Whether an image may have several classes.
+
+        Returns:
+            A `SoftmaxCrossEntropy` or a `SigmoidCrossEntropy`. Both take logits.
+        """
         if multi_label and self.loss == "softmax":
             raise ValueError('loss="softmax" cannot train a multi-label head; pass loss="sigmoid".')
         sigmoid = multi_label or self.loss == "sigmoid"
         return (SigmoidCrossEntropy if sigmoid else SoftmaxCrossEntropy)(self.label_smoothing)
 
     def config_changes(self, config: Config) -> dict[str, Any]:
-        """The fields in which `config` differs from the recipe's model. A ResNet ignores those of ViTs."""
+        """The recipe's values for the fields in which `config` differs. Fields that it lacks are ignored."""
         size = None if self.image_size is None else height_and_width("image_size", self.image_size)
         rates = {name: getattr(self, name) for name in RATES}
         wanted = {**self.architecture, "image_size": size, **rates}
@@ -261,18 +322,38 @@ class Recipe:
         return {k: v for k, v in wanted.items() if v is not None and getattr(config, k, v) != v}
 
     def configure(self, config: _Config) -> _Config:
-        """`config` with the recipe's size, architecture and dropout, to train from scratch.
+        """Apply the recipe's image size, architecture and dropout rates to a config, to train from scratch.
+
+        Args:
+            config: A `ViTConfig`, `ResNetConfig` or `EfficientNetConfig`.
+
+        Returns:
+            A new config.
 
         Example:
-            kv.VisionTransformer(get_recipe("plain_s16").configure(VARIANTS["ViTS16"]))
+
+        ```python
+        config = kv.ViTConfig(width=384, heads=6, mlp_width=1536)
+        model = kv.VisionTransformer(kv.training.get_recipe("plain_s16").configure(config))
+        ```
         """
         return dataclasses.replace(config, **self.config_changes(config))
 
     def adapt(self, model: keras.Model) -> keras.Model:
-        """A copy of `model` changed as in `configure`, or `model` itself if nothing differs.
+        """Apply the recipe's image size, architecture and dropout rates to a model.
+
+        Args:
+            model: A keras_vit model. It is left unchanged.
+
+        Returns:
+            A changed copy, or `model` itself if nothing differs.
 
         Example:
-            model = get_recipe("finetune_cifar").adapt(kv.ViTB16(weights="i21k", classes=10))  # at 384 px
+
+        ```python
+        recipe = kv.training.get_recipe("finetune_cifar")
+        model = recipe.adapt(kv.ViTB16(weights="i21k", classes=10))  # now at 384 pixels
+        ```
         """
         changes = self.config_changes(metadata_of(model).config)
         if not changes:

@@ -33,7 +33,19 @@ AGREE_SECONDS = 10.0
 
 
 class Diverged(ValueError):
-    """The loss or the weights stopped being finite."""
+    """Raised when the loss or the weights become NaN or infinite in training. It is a `ValueError`.
+
+    Example:
+
+    ```python
+    train = kv.data.from_folder("parts/")
+    model = kv.ViTB16(weights="i21k", classes=train.class_names)
+    try:
+        kv.training.fine_tune(model, train, learning_rate=10)
+    except kv.training.Diverged as error:
+        print(error)
+    ```
+    """
 
 
 @dataclasses.dataclass(eq=False)
