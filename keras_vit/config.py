@@ -119,7 +119,7 @@ class _ClassifierConfig:
         if not self.classes:
             object.__setattr__(self, "regression", False)
         if self.regression and self.multi_label:
-            raise ValueError("regression=True gives values and multi_label=True scores; choose one.")
+            raise ValueError("regression=True and multi_label=True are different kinds of head; choose one.")
 
     def _make_whole(self, *names: str, minimum: int = 1) -> None:
         # NumPy integers would not survive JSON.
@@ -497,7 +497,10 @@ class ViTConfig(_ClassifierConfig):
         if self.projection_width is not None:
             self._make_whole("projection_width")
         if self.distillation_token and (self.projection_width or self.normalize_features):
-            raise ValueError("distillation_token=True goes with no projection_width or normalize_features.")
+            raise ValueError(
+                "distillation_token=True cannot be combined with projection_width or normalize_features; "
+                "leave out one of them."
+            )
         if self.position_grid is not None:
             grid = height_and_width("position_grid", self.position_grid)
             object.__setattr__(self, "position_grid", grid if self.positions == "learned" else None)

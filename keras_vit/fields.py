@@ -1,4 +1,4 @@
-"""Dataclass fields that are stored in files, and how later ones leave older files valid."""
+"""Declaring stored dataclass fields, so that adding a field leaves older files valid."""
 
 from __future__ import annotations
 

@@ -362,7 +362,8 @@ def _embedding_view(model: keras.Model, layer: str, grid: bool) -> keras.Model:
     if isinstance(model, Exported):
         if grid or layer != "pre_logits" or model.description.output != "features":
             raise ValueError(
-                f"{model.name} has only its output; to embed with a file, export a pooled backbone."
+                f"{model.name} is an exported file, which has only its output; to embed with a file, export "
+                "a backbone that has pooling."
             )
         return model
     with _VIEWING:
@@ -425,7 +426,8 @@ def iter_outputs(
             values = (run or in_one_process)(model, batch, limit)
             if getattr(values, "ndim", None) != rank:
                 raise ValueError(
-                    f"The model {model.name!r} must have one output, of shape (batch, classes); pool it."
+                    f"The model {model.name!r} must have one output, of shape (batch, classes); end it in a "
+                    'pooling layer, or build it with pooling="avg".'
                 )
             values = np.asarray(values, "float32")
             if bar is not None:

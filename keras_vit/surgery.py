@@ -81,7 +81,7 @@ def with_head(model: keras.Model, classes: Classes, classifier_activation: Any =
     ```
     """
     if classes is None:
-        raise ValueError("classes must be a count or a list of names.")
+        raise ValueError("classes must be a count or a list of names, not None.")
     checkpoint, options = _take_apart(model)
     activation = activation_name(classifier_activation)
     config, names, _ = choose_head(dataclasses.replace(checkpoint.config, classes=0), classes, activation)
@@ -230,7 +230,8 @@ def with_token_merging(
         counts = [2 * r * (depth - 1 - i) // max(depth - 1, 1) if decreasing else r for i in range(depth)]
     elif len(r) > depth or decreasing:
         raise ValueError(
-            f"r={r!r} must list at most the model's {depth} blocks, and then without decreasing=True."
+            f"r={r!r} must list at most the model's {depth} blocks, and a list cannot be combined with "
+            "decreasing=True."
         )
     else:
         counts = [*r, *[0] * (depth - len(r))]
@@ -273,7 +274,8 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
     for name, value in changes.items():
         if name not in allowed and (not hasattr(old, name) or getattr(old, name) != value):
             raise ValueError(
-                f"The weights cannot follow {name}={value!r}; they can follow {', '.join(allowed)}."
+                f"{name}={value!r} cannot be changed without losing the weights; with_config can change "
+                f"{', '.join(allowed)}."
             )
     config = _changed(model, **changes)
     if config.multi_label != old.multi_label and options.classifier_activation is not None:

@@ -1,4 +1,4 @@
-"""Name what is in photos."""
+"""Print the most probable classes of images."""
 
 from __future__ import annotations
 
@@ -20,9 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top",
         type=int,
-        help="classes to show for each image (default: 5, or 1 in CSV, or all over --threshold)",
+        help="how many classes to show for each image (default: 5; in CSV, 1; with --threshold, all that "
+        "reach it)",
     )
-    parser.add_argument("--threshold", type=float, help="show only classes that score at least this")
+    parser.add_argument(
+        "--threshold", type=float, help="show only classes with at least this probability, from 0 to 1"
+    )
     parser.add_argument("--csv", action="store_true", help="print CSV, with a row for each image and class")
     parser.add_argument("--out", metavar="FILE.csv", help="write that CSV to a file")
 

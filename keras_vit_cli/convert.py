@@ -1,4 +1,4 @@
-"""Write a model or checkpoint as .npz, timm, transformers or .keras."""
+"""Convert a model or checkpoint to Google's .npz, timm's or transformers' format, or .keras."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=("npz", "timm", "transformers", "keras"),
-        help="(default: from an OUTPUT that ends in .npz or .keras)",
+        help="the format to write; not needed if OUTPUT ends in .npz or .keras",
     )
-    parser.add_argument("--weights", help="for a variant: a tag or a checkpoint (default: imagenet)")
+    parser.add_argument("--weights", help="a variant's weights: a tag or a checkpoint (default: imagenet)")
     parser.add_argument(
-        "--image_size", type=model_flags.image_size, help="resize the positions, to 384 or to 256x512"
+        "--image_size",
+        type=model_flags.image_size,
+        help="a new input size, such as 384 or 256x512; the position embeddings are resized",
     )
     model_flags.add_checkpoint_arguments(parser)
     zero_shot_flags.add_arguments(parser)

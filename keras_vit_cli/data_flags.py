@@ -12,15 +12,15 @@ from typing import Any
 # The readers' options that take text, with their help.
 TEXT_OPTIONS = {
     "image_column": "the header or position of the column that names the images",
-    "label_columns": "the headers or positions of the columns that hold labels, with commas between",
+    "label_columns": "the headers or positions of the label columns, separated by commas",
     "split_column": "the header of the column that says which split a row belongs to",
-    "group_column": "the header of the column whose equal values no split may divide, such as a part's id",
-    "group_pattern": r"the same from each path, by a regular expression such as 'part(\d+)_'",
-    "separator": "what stands between several labels in one cell",
+    "group_column": "the header of a column, such as a part's id, whose equal values stay in one split",
+    "group_pattern": r"a regular expression that finds such a group in each path, such as 'part(\d+)_'",
+    "separator": "the character between several labels in one cell",
     "uncertain": "what -1 means in a column of ones and zeros: negative, positive or skip",
     "root": "the folder that holds a label file's images, if they are not beside it",
-    "encoding": "of a label file, such as cp1252",
-    "class_names": "every class, in order, with commas between",
+    "encoding": "the text encoding of a label file, such as cp1252",
+    "class_names": "the names of all the classes, in order, separated by commas",
     "data_dir": "TFDS's folder (default: TFDS_DATA_DIR, or ~/tensorflow_datasets)",
 }
 _LISTS = ("label_columns", "class_names")
@@ -34,7 +34,8 @@ def add_switch(parser: Any, name: str, help: str) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "reading DATA", "For groups, and where DATA can be read in several ways."
+        "reading DATA",
+        "These name groups of related images, and settle how DATA is read if that is ambiguous.",
     )
     add_switch(group, "multi_label", "an image may have any number of classes (default: as DATA shows)")
     for name, help in TEXT_OPTIONS.items():

@@ -1,4 +1,4 @@
-"""Turn photos into feature vectors."""
+"""Compute a feature vector for each image."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     model_flags.add_model_arguments(parser, weights="i21k")
-    parser.add_argument("--layer", default="pre_logits", help="a layer's name (default: the head's input)")
-    parser.add_argument("--grid", action="store_true", help="one vector for each patch, as rows and columns")
+    parser.add_argument(
+        "--layer", default="pre_logits", help="the layer to read, such as block_5 (default: the head's input)"
+    )
+    parser.add_argument("--grid", action="store_true", help="give a grid with a vector for each patch")
     parser.add_argument("--out", help="an .npz file for the arrays `features` and `sources`")
 
 

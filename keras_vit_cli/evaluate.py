@@ -18,20 +18,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "data",
         metavar="DATA",
-        help="a folder of class folders, a CSV or a TFDS name; its held-out split if it has one",
+        help="a folder of class folders, a CSV file or a TFDS name; its held-out split is scored if it has "
+        "one",
     )
     model_flags.add_model_arguments(parser)
     zero_shot_flags.add_arguments(parser, from_data=True)
     parser.set_defaults(needs_head=True)
-    add("--threshold", type=float, default=0.5, help="for multi-label data (default: %(default)s)")
+    add(
+        "--threshold",
+        type=float,
+        default=0.5,
+        help="for multi-label data, the probability from which a class counts as predicted (default: "
+        "%(default)s)",
+    )
     add(
         "--split",
-        help="another split: a folder of DATA, a value of its split column, or TFDS's 'test[:1000]'",
+        help="the split to score: a folder in DATA, a value in its split column, or a TFDS split such as "
+        "'test[:1000]'",
     )
     add(
         "--real",
         metavar="REAL_JSON",
-        help=f"score ImageNet's validation folder by these ReaL labels; the DATA {_REAL_IN_TFDS} needs none",
+        help="score ImageNet's validation folder by these ReaL labels; not needed if DATA is "
+        f"{_REAL_IN_TFDS}",
     )
     add("--out", metavar="DIR", help="write report.html, report.json and predictions.csv into this folder")
     model_flags.add_reading_arguments(parser)

@@ -1,4 +1,4 @@
-"""Score a model's frozen features with the paper's few-shot probe."""
+"""Score a model's features by a linear classifier fitted to a few images per class."""
 
 from __future__ import annotations
 
@@ -20,14 +20,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "data",
         metavar="DATA",
-        help="a folder of class folders, a CSV file or a TFDS name, to draw shots from",
+        help="a folder of class folders, a CSV file or a TFDS name, from which the training images are "
+        "sampled",
     )
-    add("--test", help="a folder, a CSV file or a TFDS split (default: DATA's own, or else a fifth of it)")
-    add("--shots", type=_numbers, default=[1, 5, 10], help="images a class (default: 1,5,10)")
-    add("--seeds", type=int, default=3, help="draws for each number of shots (default: %(default)s)")
-    add("--layer", default="pre_logits", help="a layer's name (default: the head's input)")
-    add("--cache_dir", help="keep the features here, and reuse them")
-    add("--split", help="the split of a TFDS data set to draw shots from")
+    add(
+        "--test",
+        help="the test images: a folder, a CSV file or a TFDS split (default: DATA's held-out split, or "
+        "else a fifth of DATA)",
+    )
+    add(
+        "--shots",
+        type=_numbers,
+        default=[1, 5, 10],
+        help="the numbers of training images per class to try (default: 1,5,10)",
+    )
+    add("--seeds", type=int, default=3, help="random samples for each number of shots (default: %(default)s)")
+    add(
+        "--layer", default="pre_logits", help="the layer to read, such as block_5 (default: the head's input)"
+    )
+    add("--cache_dir", help="a folder that keeps the features for later runs")
+    add("--split", help="the split of a TFDS data set to sample the training images from")
     model_flags.add_model_arguments(parser, weights="i21k")
     model_flags.add_reading_arguments(parser)
     data_flags.add_arguments(parser)
@@ -47,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     train, test = open_train_and_test(args.data, args.test or 0.2, **options)
     assert test is not None
     if not args.quiet:
-        messages.say(f"Drawing shots from {train.summary()}.")
+        messages.say(f"Sampling training images from {train.summary()}.")
         messages.say(f"Scoring {test.summary()}.")
     warnings.filterwarnings("ignore", ".* has no usable head")
     scores = kv.evaluation.few_shot_transfer(

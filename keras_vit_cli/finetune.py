@@ -16,15 +16,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_model_arguments(parser, weights="i21k", several="--recipe=auto")
     zero_shot_flags.add_arguments(parser, from_data=True)
     training_flags.add_arguments(
-        parser, recipe="quick; auto finds the best classifier", validation=_DEFAULT_VALIDATION
+        parser,
+        recipe="quick; auto chooses a classifier by cross-validation and writes a report",
+        validation=_DEFAULT_VALIDATION,
     )
     parser.add_argument("--cache_dir", help="where --recipe=auto keeps features (default: the user's cache)")
     group = parser.add_argument_group("what is trained")
-    data_flags.add_switch(group, "probe", "start the head from a closed-form fit; --epochs=0 stops there")
+    data_flags.add_switch(
+        group,
+        "probe",
+        "start the head from a linear classifier fitted to the features; --epochs=0 stops there",
+    )
     group.add_argument("--probe_images", type=int, help="fit the probe on a sample of about this many images")
-    group.add_argument("--last_blocks", type=int, help="train only this many blocks and the head")
-    group.add_argument("--lora_rank", type=int, help="train only the head and adapters of this rank")
-    group.add_argument("--layer_decay", type=float, help="multiply the rate by this for each earlier block")
+    group.add_argument("--last_blocks", type=int, help="train only this many blocks at the end, and the head")
+    group.add_argument("--lora_rank", type=int, help="train only the head and LoRA adapters of this rank")
+    group.add_argument(
+        "--layer_decay", type=float, help="multiply the learning rate by this for each earlier block"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -20,13 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="classes",
         action="append",
         metavar="CLASS",
-        help="a name or index to map; may be repeated (default: each photo's best class)",
+        help="the name or index of a class to draw a heat map for; may be repeated (default: each photo's "
+        "best class)",
     )
     add("--renormalize", action="store_true", help="leave attention to the class token out of the distances")
     add("--vit", help="the name of one ViT, in a model that holds several")
-    add("--format", choices=("png", "jpg", "svg", "pdf"), default="png", help="(default: %(default)s)")
     add(
-        "--max_figures", type=int, default=16, help="photos to draw; distances use all (default: %(default)s)"
+        "--format",
+        choices=("png", "jpg", "svg", "pdf"),
+        default="png",
+        help="the figures' file format (default: %(default)s)",
+    )
+    add(
+        "--max_figures",
+        type=int,
+        default=16,
+        help="the most photos to draw; attention distances use all of them (default: %(default)s)",
     )
 
 

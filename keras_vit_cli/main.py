@@ -28,7 +28,10 @@ class _Parser(argparse_flags.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="keras-vit", description="Vision Transformers on Keras 3.")
+    parser = _Parser(
+        prog="keras-vit",
+        description="Vision Transformers on Keras 3. Run keras-vit COMMAND --help for a command's flags.",
+    )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"keras_vit_cli.{name}")

@@ -92,7 +92,7 @@ class Wording:
 
     def _use_less_memory(self) -> str:
         if "accumulate" in self.flags:
-            return "raise --accumulate or add --remat, which keep the batch, or lower --batch_size"
+            return "raise --accumulate or add --remat, which keep the batch size, or lower --batch_size"
         if "batch_size" in self.flags:
             return "lower --batch_size or --image_size"
         return "lower --image_size, or take a smaller model"

@@ -23,30 +23,37 @@ def add_model_arguments(
     image_size_default: str = "the model's",
     several: str = "",
 ) -> None:
+    listed = f"; with {several}, a list to choose from, such as ViTB16,DINOv2S14,ViTB16:siglip"
     parser.add_argument(
         "--model",
         default="ViTB16",
-        help="a variant, a run folder, a checkpoint or a hub id (default: %(default)s)"
-        + (
-            several
-            and f"; with {several}, several with commas between, such as ViTB16,DINOv2S14,ViTB16:siglip"
-        ),
+        help="a variant that keras-vit models lists, a run folder, a checkpoint or a Hugging Face Hub id "
+        f"(default: %(default)s){listed if several else ''}",
     )
-    parser.add_argument("--weights", help=f"for a variant: a tag, a checkpoint or none (default: {weights})")
+    parser.add_argument(
+        "--weights",
+        help="a variant's weights: a tag that keras-vit models lists, a checkpoint, or none for random ones "
+        f"(default: {weights})",
+    )
     parser.add_argument(
         "--image_size",
         type=image_size,
-        help=f"384, or height x width as 256x512 (default: {image_size_default})",
+        help=f"the input size, such as 384, or 256x512 for height x width (default: {image_size_default})",
     )
     add_checkpoint_arguments(parser)
     parser.set_defaults(default_weights=weights)
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("what a checkpoint or a picture may not tell").add_argument
+    add = parser.add_argument_group("settings that a checkpoint or an image file may not record").add_argument
     add("--key", help="which model to read from a PyTorch file that holds several, such as teacher")
-    add("--heads", type=int, help="the attention heads of a file that has no config")
-    add("--pooling", choices=("avg", "first", "token", "pooler"), help="what the checkpoint's head reads")
+    add("--heads", type=int, help="the number of attention heads, for a file that has no config")
+    add(
+        "--pooling",
+        choices=("avg", "first", "token", "pooler"),
+        help="the features that the checkpoint's head reads: the mean patch, the first patch, the class "
+        "token or the pooler's output",
+    )
     add(
         "--pixel_max",
         type=int,
@@ -55,12 +62,14 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--batch_size", type=int, default=32, help="(default: %(default)s)")
+    parser.add_argument(
+        "--batch_size", type=int, default=32, help="images that the model gets at once (default: %(default)s)"
+    )
     parser.add_argument(
         "--on_error",
         choices=("raise", "skip"),
         default="raise",
-        help="stop at an unreadable image, or skip it",
+        help="stop at an unreadable image (the default), or skip it",
     )
 
 
@@ -200,7 +209,7 @@ def _open(args: argparse.Namespace, **options: Any) -> Any:
 
     if not os.path.exists(os.path.expanduser(args.model)) and not set(args.model) & set("/\\."):
         raise ValueError(
-            f"--model={args.model} is no file and no variant; use one of {', '.join(constructors)}."
+            f"--model={args.model} is neither a file nor a variant; use one of {', '.join(constructors)}."
         )
     if args.weights:
         raise ValueError(f"--model={args.model} brings its own weights; drop --weights, or name a variant.")

@@ -14,15 +14,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_model_arguments(parser, weights="i21k")
     training_flags.add_arguments(parser, recipe="quick", validation=0.2)
     group = parser.add_argument_group(
-        "Noisy Student", "--unlabelled is required. Without --teacher, the first one is trained on DATA."
+        "Noisy Student", "--unlabelled is required. Without --teacher, the first teacher is trained on DATA."
     )
     add = group.add_argument
-    add("--rounds", type=int, help="students, each of which teaches the next (default: 3)")
-    add("--threshold", type=float, help="leave out images that the teacher is less sure of (default: 0.3)")
+    add("--rounds", type=int, help="the number of students, each of which teaches the next (default: 3)")
+    add(
+        "--threshold",
+        type=float,
+        help="leave out images whose highest probability from the teacher is below this (default: 0.3)",
+    )
     data_flags.add_switch(group, "soft", "learn the teacher's probabilities, not its decisions (default)")
     data_flags.add_switch(group, "balance", "give every class equally many unlabelled images (default)")
-    add("--per_class", type=int, help="how many (default: the classes' mean)")
-    add("--labelled_share", type=float, help="repeat DATA up to this share of an epoch (default: 0.25)")
+    add("--per_class", type=int, help="that number of images (default: the classes' mean)")
+    add(
+        "--labelled_share",
+        type=float,
+        help="repeat DATA until it is at least this share of an epoch (default: 0.25)",
+    )
 
 
 def check(args: argparse.Namespace) -> None:

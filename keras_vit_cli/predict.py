@@ -1,4 +1,4 @@
-"""Print a model's outputs as they are, such as the values of a regression head."""
+"""Print a model's raw outputs, such as the values of a regression head."""
 
 from __future__ import annotations
 

@@ -17,11 +17,20 @@ def names(text: str) -> list[str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_model_arguments(parser, weights="i21k", image_size_default="the recipe's")
     add = parser.add_argument
-    add("--run_dir", required=True, help="for results and logs; the same command again does what is left")
+    add(
+        "--run_dir",
+        required=True,
+        help="the folder for results and logs; the same command continues a stopped suite",
+    )
     model_flags.add_data_dir_argument(parser)
-    add("--runs", type=int, default=3, help="of each task, with consecutive seeds (default: %(default)s)")
-    add("--seed", type=int, default=0, help="of the first run (default: %(default)s)")
-    add("--test_images", type=int, help="score only the first so many, for a trial")
+    add(
+        "--runs",
+        type=int,
+        default=3,
+        help="the number of runs of each task, with consecutive seeds (default: %(default)s)",
+    )
+    add("--seed", type=int, default=0, help="the seed of the first run (default: %(default)s)")
+    add("--test_images", type=int, help="score only this many test images, for a trial")
     add("--keep_models", action="store_true", help="keep the weights of finished runs")
     training_flags.add_recipe_arguments(parser)
 

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--columns",
         type=suite_flags.names,
-        help="some of imagenet,real,cifar10,cifar100,pets,flowers,vtab (default: all)",
+        help="the columns to run, from imagenet,real,cifar10,cifar100,pets,flowers,vtab (default: all)",
     )
     parser.add_argument("--row", help="the paper's row to show, such as H/14-JFT (default: the model's own)")
     suite_flags.add_arguments(parser)

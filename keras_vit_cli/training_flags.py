@@ -34,21 +34,31 @@ def _setting(text: str) -> tuple[str, Any]:
 def add_arguments(parser: argparse.ArgumentParser, recipe: str, validation: float) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help="a folder of class folders, a CSV file or a TFDS name")
-    add("--run_dir", required=True, help="for the model, log and checkpoints; a killed run continues from it")
+    add(
+        "--run_dir",
+        required=True,
+        help="the folder for the model, the log and the checkpoints; the same command continues a stopped "
+        "run",
+    )
     add(
         "--validation",
         type=data_flags.validation,
         default=validation or None,
-        help="a folder, a CSV file, a split, none, or the fraction to hold out if DATA has no split "
-        f"(default: {validation or 'none'})",
+        help="the validation images: a folder, a CSV file, a split, none, or the fraction to hold out if "
+        f"DATA has no split (default: {validation or 'none'})",
     )
     add("--split", help="the split of a TFDS data set to train on, such as 'train[:90%%]'")
     add("--class_weights", choices=["balanced"], help="give rare classes as much weight as common ones")
-    add("--on_error", choices=("raise", "skip"), default="raise", help="what an unreadable image does")
-    add("--teacher", help="a run folder or checkpoint to distil from")
+    add(
+        "--on_error",
+        choices=("raise", "skip"),
+        default="raise",
+        help="stop at an unreadable image (the default), or skip it",
+    )
+    add("--teacher", help="the run folder or checkpoint of a classifier to distil from")
     add("--unlabelled", "--unlabeled", metavar="FOLDER", help="more images, which the teacher labels")
-    add("--seed", type=int, default=0, help="of the split, the batches and new weights (default: 0)")
-    add("--recipe", help=f"(default: {recipe})")
+    add("--seed", type=int, default=0, help="the seed of the split, the batches and new weights (default: 0)")
+    add("--recipe", help=f"the name of a training recipe (default: {recipe})")
     data_flags.add_arguments(parser)
     add_recipe_arguments(parser)
     group = parser.add_argument_group("the best epoch", "It is chosen on the held-out images.")
@@ -57,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser, recipe: str, validation: floa
     group.add_argument(
         "--metric",
         choices=("accuracy", "balanced_accuracy", "f1", "loss"),
-        help="what better means (default: accuracy, or the loss for MAE)",
+        help="the score that compares the epochs (default: accuracy, or the loss for MAE)",
     )
 
 
@@ -65,11 +75,11 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("recipe", "A flag that is left out keeps the recipe's value.")
     add = group.add_argument
     add("--epochs", type=int, help="passes over the training images")
-    add("--steps", type=int, help="updates, in place of --epochs")
+    add("--steps", type=int, help="the number of updates, in place of --epochs")
     add("--batch_size", type=int, help="images in one update")
-    add("--learning_rate", type=float)
+    add("--learning_rate", type=float, help="the peak learning rate")
     add_switch(group, "crop", "crop the training images at random")
-    add_switch(group, "flip", "mirror half of the training images")
+    add_switch(group, "flip", "mirror half of the training images left to right")
     add_switch(group, "vertical_flip", "mirror half of them top to bottom")
     add_switch(group, "quarter_turns", "turn them by 0, 90, 180 or 270 degrees")
     add(
@@ -86,21 +96,46 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--accumulate",
         type=int,
-        help="cut each batch into this many (default: the fewest that fit the device)",
+        help="cut each batch into this many smaller ones, to save memory (default: the fewest that fit the "
+        "device)",
     )
-    add("--remat", action="store_true", default=None, help="recompute blocks in the backward pass")
-    add("--precision", choices=("float32", "mixed_bfloat16", "mixed_float16"))
+    add(
+        "--remat",
+        action="store_true",
+        default=None,
+        help="recompute blocks in the backward pass, to save memory",
+    )
+    add(
+        "--precision",
+        choices=("float32", "mixed_bfloat16", "mixed_float16"),
+        help="the dtype policy to train in (default: float32)",
+    )
     add_switch(group, "tf32", "let float32 products use TF32 (default: the backend's setting)")
-    add("--layout", choices=("data", "sharded", "tensor"), help="use every device present, in this way")
-    add("--tensor_devices", type=int, default=2, help="that share each block under --layout=tensor")
+    add(
+        "--layout",
+        choices=("data", "sharded", "tensor"),
+        help="use every device present: data copies the weights to each, sharded divides them, and tensor "
+        "splits each block's work",
+    )
+    add(
+        "--tensor_devices",
+        type=int,
+        default=2,
+        help="the number of devices that share each block under --layout=tensor (default: 2)",
+    )
     add(
         "--processes",
         type=int,
         default=0,
         help="worker processes that prepare images (default: threads only)",
     )
-    add("--tpu", help="local, or the name of a TPU slice")
-    add("--checkpoint_every", type=int, help="steps (default: every five minutes)")
+    add(
+        "--tpu",
+        help="local for this machine's TPU, pod for all the hosts of a slice, or a TPU's name on TensorFlow",
+    )
+    add(
+        "--checkpoint_every", type=int, help="the steps between checkpoints (default: one every five minutes)"
+    )
     add("--tensorboard", action="store_true", help="also write TensorBoard logs")
     parser.set_defaults(trains=True)
 
@@ -256,6 +291,7 @@ def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any,
                 print(f"{name.replace('_', ' ').capitalize()} on {len(val):,} held-out images: {score}")
     if (recipe.keep_best or recipe.patience) and len(trained.epoch) > 1:
         print(
-            f"Kept epoch {kept + 1} of {len(trained.epoch)}. These images chose it; new ones may score lower."
+            f"Kept epoch {kept + 1} of {len(trained.epoch)}. It was chosen on these images, so new ones may "
+            "score lower."
         )
     print(f"Saved {output.printable(path)}")

@@ -8,11 +8,17 @@ from keras_vit_cli import suite_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tasks", type=suite_flags.names, help="such as cifar100,clevr_count (default: all)")
+    parser.add_argument(
+        "--tasks",
+        type=suite_flags.names,
+        help="the tasks to run, such as cifar100,clevr_count (default: all)",
+    )
     parser.add_argument(
         "--tuning", action="store_true", help="train on 800 images and score on the other 200"
     )
-    parser.add_argument("--recipe", default="finetune_vtab", help="(default: %(default)s)")
+    parser.add_argument(
+        "--recipe", default="finetune_vtab", help="the name of a training recipe (default: %(default)s)"
+    )
     suite_flags.add_arguments(parser)
 
 

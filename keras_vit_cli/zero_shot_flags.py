@@ -18,7 +18,7 @@ def class_list(text: str) -> list[tuple[str, str]]:
             entries = next(csv.reader([text], skipinitialspace=True))
     except (OSError, UnicodeError, csv.Error) as error:
         raise argparse.ArgumentTypeError(
-            f"give names with commas between, or a UTF-8 .txt file with one on each line ({error})"
+            f"give names separated by commas, or a UTF-8 .txt file with one on each line ({error})"
         ) from error
     pairs = [(entry.split("=", 1)[0].strip(), entry.split("=", 1)[-1].strip()) for entry in entries]
     seen: set[str] = set()
@@ -31,21 +31,26 @@ def class_list(text: str) -> list[tuple[str, str]]:
 
 def add_arguments(parser: argparse.ArgumentParser, from_data: bool = False) -> None:
     add = parser.add_argument_group(
-        "zero-shot", "--model is then a SigLIP or a CLIP; a variant takes such weights by default."
+        "zero-shot",
+        "Classify by class names alone, with no training. --model must be a SigLIP or CLIP; a variant then "
+        "takes such weights by default.",
     ).add_argument
     if from_data:
         add("--zero_shot", action="store_true", help="make the head from the names of DATA's classes")
     add(
         "--classes",
         type=class_list,
-        help="make the head from these names: cat,dog, or NAME=WORDS for each, or a .txt file of them",
+        help="the class names, such as cat,dog, or a .txt file with one on each line; NAME=WORDS describes "
+        "a class in other words",
     )
     add(
         "--template",
         action="append",
         help="a sentence with {} for the name; repeat it to average several (default: 'a photo of a {}.')",
     )
-    add("--sigmoid", action="store_true", help="SigLIP's own score for each class, in place of a softmax")
+    add(
+        "--sigmoid", action="store_true", help="give SigLIP's own score for each class, in place of a softmax"
+    )
 
 
 def wanted(args: argparse.Namespace) -> bool:

@@ -103,7 +103,7 @@ def test_schedules_and_refusals():
         "3 blocks": lambda: kv.with_token_merging(model, [1] * 4),
         "r=-1": lambda: kv.with_token_merging(model, [-1]),
         "no place on the grid": lambda: kv.inspection.attention_rollout(merging, X),
-        "no plain mean": lambda: kv.embed(merging, X, "block_1"),
+        "cannot be averaged": lambda: kv.embed(merging, X, "block_1"),
     }
     for message, action in refused.items():
         with pytest.raises(ValueError, match=message):

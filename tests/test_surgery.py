@@ -111,7 +111,7 @@ def test_only_an_untrained_model_gives_up_its_class_token_and_positions():
     changes = {"pooling": "avg", "positions": "sincos2d"}
     new = kv.with_config(kv.VisionTransformer(TINY_VIT), **changes)
     assert values(new).keys() == kv.models.weight_shapes(dataclasses.replace(TINY_VIT, **changes)).keys()
-    with pytest.raises(ValueError, match="cannot follow pooling='avg'"):
+    with pytest.raises(ValueError, match="pooling='avg' cannot be changed"):
         kv.with_config(randomized(TINY_VIT), **changes)
 
 
@@ -136,9 +136,9 @@ def quantised(model):
         (lambda m: kv.with_lora(m, 0), "rank=0"),
         (lambda m: kv.with_lora(kv.with_lora(m)), "merge_lora"),
         (kv.merge_lora, "no LoRA adapters"),
-        (lambda m: kv.with_config(m, depth=3), "cannot follow"),
-        (lambda m: kv.with_config(m, heads=2), "cannot follow heads=2"),
-        (lambda m: kv.with_config(m, dropout=0.1), "can follow .*dropout_rate"),
+        (lambda m: kv.with_config(m, depth=3), "cannot be changed"),
+        (lambda m: kv.with_config(m, heads=2), "heads=2 cannot be changed"),
+        (lambda m: kv.with_config(m, dropout=0.1), "can change .*dropout_rate"),
         (lambda m: kv.with_head(keras.Model(m.input, m.output[:, 3:]), 2), "would be lost"),
         (lambda m: kv.with_head(randomized(TINY_VIT, input_tensor=m.input * 255), 2), "would be lost"),
         (lambda m: kv.with_head(kv.with_features(m, [0]), 2), "lack"),

@@ -63,7 +63,7 @@ def _alphas(settings: Settings) -> Callable[[str], float]:
         try:
             # Repetitions that are many or nested can take for ever to match.
             if len(key) > 300 or len(re.findall(r"[*+?{(]", key)) > 4 or re.search(r"\)[*+{]", key):
-                raise re.error("it is too intricate")
+                raise re.error("it is too complex to match safely")
             patterns[re.compile(rf"(.*\.)?({key})$")] = given.get(key, float, default)
         except (re.error, OverflowError) as error:
             raise ValueError(f"{given.name} has the pattern {brief(key)}: {error}. {_MERGE_IT}") from error
@@ -87,7 +87,10 @@ def _merged_layer(tensors: Tensors, layer: str, parts: Tensors, alpha: float, st
     name = f"{layer}.in_proj_weight" if f"{layer}.in_proj_weight" in tensors else f"{layer}.weight"
     base, bias = tensors.get(name), tensors.get(f"{layer}.bias")
     if base is None or len(base.shape) < 2:
-        raise ValueError(f"the adapter changes {brief(layer)}, which its base model lacks. Check the base.")
+        raise ValueError(
+            f"the adapter changes {brief(layer)}, which its base model lacks. Check that the adapter was "
+            "trained on this base model."
+        )
     rows, rank = base.shape[0], math.prod(parts["A"].shape[:1]) if "A" in parts else 0
     sizes = {"A": rank * math.prod(base.shape[1:]), "B": rows * rank, "magnitude_vector": rows}
     if bias and bias.shape == (rows,):
@@ -96,7 +99,7 @@ def _merged_layer(tensors: Tensors, layer: str, parts: Tensors, alpha: float, st
     if not (rank and "B" in parts and fits and base.dtype in FLOATS):
         raise ValueError(
             f"the adapter's tensors for {brief(layer)} do not fit that layer's {base.dtype} weight of shape "
-            f"{base.shape}. Check the base."
+            f"{base.shape}. Check that the adapter was trained on this base model."
         )
     scale = alpha / (math.sqrt(rank) if stabilised else rank)
     merged = {name: computed(base.shape, functools.partial(_merged_weight, base, parts, scale))}

@@ -243,7 +243,7 @@ def read(
     for name, given in (("heads", heads), ("pooling", pooling)):
         found = getattr(checkpoint.config, name, None)
         if given not in (None, found) and not (given == "pooler" and found in ("token", "map")):
-            raise CheckpointError(f"{source} settles its own {name}, as {found!r}; leave out {name}=.")
+            raise CheckpointError(f"{source} already sets its {name} to {found!r}; leave out {name}=.")
     return checkpoint
 
 

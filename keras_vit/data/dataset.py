@@ -235,7 +235,8 @@ class Dataset:
         mapping = np.array([index_of.get(composed(name), -1) for name in self.class_names], np.int32)
         if lost := [self.class_names[index] for index in np.flatnonzero((mapping < 0) & (counts > 0))]:
             raise ValueError(
-                f"The images of {preview(lost)} have no class among {preview(names)}; add those names."
+                f"The images of {preview(lost)} have no class among {preview(names)}; add their classes to "
+                "that list."
             )
         # ImageNet has two classes called "crane", which matching by name would merge.
         values = self._labels.values if names == self.class_names else mapping[self._labels.values]
@@ -265,7 +266,10 @@ class Dataset:
         train, val = self.subset(~mask), self.subset(mask)
         if (unscored := np.flatnonzero((val.class_counts() == 0) & (train.class_counts() > 0))).size:
             names = preview([self.class_names[index] for index in unscored])
-            warnings.warn(f"Too few {unit} to validate on, so all go to training: {names}.", stacklevel=2)
+            warnings.warn(
+                f"Too few {unit} to validate on in these classes, so all go to training: {names}.",
+                stacklevel=2,
+            )
         return train, val
 
     def folds(self, count: int = 5, seed: int = 0) -> np.ndarray:
@@ -289,7 +293,10 @@ class Dataset:
         count, seed = whole_number("count", count, minimum=2), whole_number("seed", seed, minimum=0)
         groups = np.arange(len(self)) if self.groups is None else self.groups
         if (count := min(count, len(np.unique(groups)))) < 2:
-            raise ValueError(f"{self!r} is a single group, and folds need two; add images of another.")
+            raise ValueError(
+                f"{self!r} is a single group, and cross-validation needs at least two; add images of "
+                "another group."
+            )
         return deal_groups(self._labels, groups, np.full(count, 1 / count), seed)
 
     def readable(self, channels: int = 3) -> Dataset:

@@ -81,7 +81,7 @@ def _matches(pattern: str | re.Pattern[str], paths: Iterable[str]) -> list[str]:
         search = re.compile(composed(pattern) if isinstance(pattern, str) else pattern).search
     except re.error as error:
         raise ValueError(
-            f"The group pattern '{pattern}' is no regular expression ({error}); "
+            f"The group pattern '{pattern}' is not a valid regular expression ({error}); "
             r"write one such as 'part(\d+)_', with brackets around what names the group."
         ) from None
     found = (search(composed(path)) for path in paths)

@@ -116,8 +116,8 @@ class LabelCollector:
             raise ValueError("The labels mix names and numbers; use one kind, or pass class_names.")
         if max(numbers) >= MAX_UNNAMED_CLASSES:
             raise ValueError(
-                f"The label {max(numbers)} would need as many classes; number the classes from 0, "
-                "or pass the labels as strings."
+                f"The label {max(numbers)} would need as many classes as its value; number the classes from "
+                "0, or pass the labels as strings."
             )
         return tuple(map(str, range(max(*numbers, 0) + 1)))
 

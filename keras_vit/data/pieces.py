@@ -1,4 +1,4 @@
-"""Making some of the rows of one training batch. Each thread or worker process does this."""
+"""Decoding and augmenting a part of a training batch: the task of each thread or worker process."""
 
 from __future__ import annotations
 

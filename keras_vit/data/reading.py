@@ -91,8 +91,8 @@ def check_readable(dataset: Dataset, model_or_spec: Any) -> None:
     if errors := unreadable(dataset, InputSpec.of(model_or_spec)):
         first, names = next(iter(errors.values())), preview([dataset.source(index) for index in errors])
         raise ImageError(
-            f"{first} In all, {len(errors):,} of {len(dataset):,} images cannot be read: {names}. "
-            'Mend or remove them, or open the data with on_error="skip".'
+            f"{first} In all, {len(errors):,} of {len(dataset):,} images cannot be read: {names}. Replace "
+            'or remove them, or open the data with on_error="skip".'
         )
 
 

@@ -128,6 +128,6 @@ def _matched(train: Dataset, test: Dataset) -> Dataset:
     test = test.with_classes(train.class_names)
     if (unseen := np.flatnonzero((test.class_counts() > 0) & (train.class_counts() == 0))).size:
         raise ValueError(
-            f"test has the class {train.class_names[unseen[0]]!r}, and train no image of it; add some."
+            f"test has the class {train.class_names[unseen[0]]!r}, but train has no image of it; add some."
         )
     return test

@@ -202,7 +202,7 @@ def support_sets(labels: np.ndarray, shots: Sequence[int], seeds: int) -> dict[i
         whole_number("shots", k): [] for k in np.atleast_1d(shots).tolist()
     }
     if not supports:
-        raise ValueError("shots is empty; give the images a class to try, such as (1, 5, 10).")
+        raise ValueError("shots is empty; give the numbers of images per class to try, such as (1, 5, 10).")
     if max(supports) > counts.min():
         raise ValueError(
             f"shots={max(supports)} needs that many images of every class, but class "

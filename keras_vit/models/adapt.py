@@ -50,7 +50,7 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
         if before.get(name) != shape:
             raise ValueError(
                 f"The new config needs {name} of shape {shape}, and the weights have {before.get(name)}; "
-                "weights cannot follow a change of layer sizes or structure."
+                "trained weights cannot be kept when layer sizes or structure change."
             )
         return functools.partial(arrays.__getitem__, name)
 
@@ -106,8 +106,8 @@ def _fit_channels(kernel: np.ndarray, channels: int, standardized: bool) -> np.n
         return kernel.sum(axis=2, keepdims=True)
     if channels < have or have == 1:
         raise ValueError(
-            f"Weights for {have} channels cannot be fitted to {channels}; use 1 channel, {have}, "
-            "or more than that of colour weights, or pass weights=None."
+            f"Weights for {have} channels cannot be fitted to {channels}; they can be summed to 1 channel, "
+            "and colour weights can be extended to more. Change the channels, or pass weights=None."
         )
     if standardized:
         # Centred filters stay zero on the new channels when they are standardised.

@@ -78,7 +78,10 @@ def shapes(family_shapes: Callable[[Any], Shapes], config: Config) -> Shapes:
     last = {name.partition("/")[0]: name for name in found}
     for block in (tap.partition("/")[0] for tap in config.taps):
         if block != OWN_FEATURES and block not in last:
-            raise ValueError(f"taps names the block {block!r}, and the model has none of that name.")
+            raise ValueError(
+                f"taps names the block {block!r}, and the model has none of that name; "
+                "keras_vit.models.blocks_of lists its blocks."
+            )
         width += config.feature_width if block == OWN_FEATURES else _width(config, block, found[last[block]])
     if block != OWN_FEATURES:
         found = dict(list(found.items())[: list(found).index(last[block]) + 1])

@@ -26,8 +26,8 @@ def check_classes(model: object, data: Dataset, role: str = "model") -> None:
         )
     if data.multi_label and model.multi_label is False:
         raise ValueError(
-            f"The data is multi-label, but the {role} gives one class an image. "
-            'Build it with classifier_activation="sigmoid".'
+            f"The data is multi-label, but the {role} gives one class per image. Build it with "
+            'classifier_activation="sigmoid".'
         )
 
 
@@ -43,6 +43,6 @@ def check_teacher(student: ModelDescription, teacher: ModelDescription, multi_la
         )
     if multi_label and teacher.multi_label is False:
         raise ValueError(
-            "The model is multi-label, but the teacher gives one class an image, and its logits mean nothing "
-            "to a sigmoid. Use a multi-label teacher, or give the model a softmax head."
+            "The model is multi-label, but the teacher gives one class per image, and its logits mean "
+            "nothing to a sigmoid. Use a multi-label teacher, or give the model a softmax head."
         )

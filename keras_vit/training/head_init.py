@@ -89,7 +89,7 @@ def start_from_probe(
             "The probe needs a model that ends in a keras_vit head or a Dense layer with a bias."
         )
     if not data.labelled:
-        raise ValueError("The probe needs labels, and the data has none.")
+        raise ValueError("The probe needs labels, and the data has none; give it labelled images.")
     limit = (
         max(_MAX_IMAGES, 10 * len(data.class_names)) if images is None else whole_number("images", images, 2)
     )
@@ -105,7 +105,7 @@ def start_from_probe(
             features[len(read)] = output.values
             read.append(index)
         elif len(read) == index:  # The loop counts any further ones.
-            warnings.warn(f"The probe goes on without an image. {output.error}", stacklevel=2)
+            warnings.warn(f"The probe skips an unreadable image. {output.error}", stacklevel=2)
     data = data.subset(read)
     kernel, bias = calibrated_head(
         features[: len(read)],
@@ -157,7 +157,9 @@ def calibrated_head(
     targets, count = Targets.of(targets), len(features)
     weights = np.ones(count) if weights is None else np.asarray(weights, np.float64)
     if np.count_nonzero(weights) < 2:
-        raise ValueError("The probe needs at least two images with a weight above 0; or pass probe=False.")
+        raise ValueError(
+            "The probe needs at least two images with a weight above 0; add images, or pass probe=False."
+        )
     weights = weights / weights.mean()
     labels, classes, rows = targets.labels, targets.classes, np.arange(count)
     if sampled := count * classes > _MAX_SCORES:

@@ -39,7 +39,9 @@ def open_parts(
     train, val = parts["train"], parts.get("val")
     if isinstance(train, Stream):
         if recipe.epochs and train.count is None:
-            raise ValueError("train repeats, or is too long to count its epochs; pass steps= instead.")
+            raise ValueError(
+                "train repeats, or is too long to count, so epochs cannot be used; pass steps= instead."
+            )
         if class_weights is not None:
             raise ValueError(
                 "class_weights needs a keras_vit data set; let train give (images, labels, weights)."
@@ -89,7 +91,7 @@ def _check_labels(
                 class_checks.check_classes(taught_by, part, "teacher")
     if train.multi_label and model.multi_label is False:
         raise ValueError(
-            'train has several labels an image; build the model with classifier_activation="sigmoid".'
+            'train has several labels per image; build the model with classifier_activation="sigmoid".'
         )
     multi_label = bool(train.multi_label or model.multi_label)
     if val is not None and val.multi_label and not multi_label:

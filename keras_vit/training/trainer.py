@@ -337,8 +337,9 @@ def _check_callbacks(callbacks: Any) -> None:
         # Keras would fail only when the rate is first set, which may be hours in.
         if isinstance(callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler):
             raise ValueError(
-                f"callbacks has a {type(callback).__name__}, but the recipe's schedule sets the rate. "
-                "Change learning_rate and decay instead, or use model.fit with a constant rate."
+                f"callbacks has a {type(callback).__name__}, but the recipe's schedule sets the learning "
+                "rate. Change learning_rate and decay instead, or use model.fit with a constant learning "
+                "rate."
             )
 
 
@@ -383,7 +384,9 @@ def _compiled(
     batch_statistics.follow_recipe(model, recipe)
     if recipe.remat:
         if not blocks_of(model):
-            raise ValueError(f"remat=True needs keras_vit blocks, and {model.name!r} has none.")
+            raise ValueError(
+                f"remat=True needs keras_vit blocks, and {model.name!r} has none; leave out remat."
+            )
         for block in blocks_of(model):
             block.remat = True
     if not model.trainable_weights:

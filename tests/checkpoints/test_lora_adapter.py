@@ -114,7 +114,7 @@ def test_what_cannot_be_merged_is_refused_by_name(tmp_path):
         ({"peft_type": "LOHA"}, "peft_type='LOHA'"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"layer_replication": [[0, 1]]}, "layer_replication="),
-        ({"alpha_pattern": {"(.*)*x": 1}}, "too intricate"),
+        ({"alpha_pattern": {"(.*)*x": 1}}, "too complex"),
     ]:
         path.write_text(json.dumps(original | changes))
         with pytest.raises(CheckpointError, match=f"{cause}.*merge_and_unload"):

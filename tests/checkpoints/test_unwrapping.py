@@ -275,7 +275,7 @@ def test_an_unusual_width_needs_its_heads(tmp_path):
     with pytest.raises(CheckpointError, match="heads="):
         read(path)
     assert_loads_as(read(path, heads=4), peer)
-    with pytest.raises(CheckpointError, match="settles its own pooling"):
+    with pytest.raises(CheckpointError, match="already sets its pooling"):
         read(path, heads=4, pooling="avg")
 
 

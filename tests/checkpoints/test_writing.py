@@ -116,7 +116,7 @@ def test_dropped_numerics_are_warned_about(tmp_path, format, config, fields, los
         ("transformers", dataclasses.replace(BIT, max_pooling=True), "max_pooling=True becomes False"),
         ("timm", vit(pooling="first"), "global_pool='first'"),
         ("npz", vit(layer_scale=0.1), "no place for block_0/attention_scale/gamma"),
-        ("transformers", vit(layer_scale=0.1), "no whole mlp_ratio"),
+        ("transformers", vit(layer_scale=0.1), "no whole-number mlp_ratio"),
         ("transformers", vit(layer_scale=0.1, mlp_width=48, image_size=(8, 16)), "only for square images"),
         ("transformers", vit(positions="rope"), "no DINOv3 with a head"),
         ("transformers", vit(registers=2), "no place for register_tokens"),

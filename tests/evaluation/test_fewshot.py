@@ -33,7 +33,7 @@ def test_it_equals_the_probe_on_all_features_and_matches_classes_by_name(model):
     expected = few_shot(kv.embed(model, TRAIN), TRAIN.labels, kv.embed(model, TEST), TEST.labels, (1, 3))
     assert len({*expected[1], *expected[3]}) > 2
     assert few_shot_transfer(model, TRAIN, TEST.with_classes(["c", "$x$", "=1+1"]), (1, 3)) == expected
-    with pytest.raises(ValueError, match="train no image"):
+    with pytest.raises(ValueError, match="train has no image"):
         few_shot_transfer(model, TRAIN.subset(TRAIN.labels < 2), TEST)
     with pytest.raises(ValueError, match="one label for each image"):
         few_shot_transfer(model, TRAIN, kv.data.unlabelled(TEST))

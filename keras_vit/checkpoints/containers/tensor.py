@@ -34,7 +34,9 @@ class Tensor:
     def read(self, part: int = 0, parts: int = 1) -> np.ndarray:
         """The values in float32: all of them, or one of `parts` equal parts along the first axis."""
         if self.dtype not in FLOATS or not self.shape or not self.size:
-            raise ValueError(f"a {self.dtype} tensor of shape {self.shape} stands where weights belong.")
+            raise ValueError(
+                f"a {self.dtype} tensor of shape {self.shape} is stored where weights are expected."
+            )
         rows = self.shape[0] // parts
         # Casting a signalling NaN, or a float64 out of range, is no reason to print a warning.
         with np.errstate(all="ignore"):

@@ -132,9 +132,9 @@ def infer_vit(
         if not side or side**2 + class_token + distilled != rows:
             raise ValueError(
                 f"{shapes.table.stored_name('position_embedding/table')} has {rows} rows, which is not a "
-                f"square grid and {class_token + distilled} more. A token such as "
-                f"{shapes.table.stored_name('class_token/token')} is missing, or the model is not square and "
-                "needs its config.json."
+                f"square grid of patches plus {class_token + distilled} for the other tokens. A token such "
+                f"as {shapes.table.stored_name('class_token/token')} is missing, or the model is not square "
+                "and needs its config.json."
             )
         image_size = (side * patch_size * (stem.stride if stem else 1),) * 2
 
@@ -174,8 +174,8 @@ def warn_of_assumptions(cause: str, checkpoint: Checkpoint) -> None:
     heads = f"{fields}{config.heads} attention heads, " if isinstance(config, ViTConfig) else fields
     warnings.warn(
         f"{cause}. Assuming the library's usual numerics, {heads}{height}x{width} px, mean {rule.mean} and "
-        f"deviation {rule.std}. If it was trained otherwise, change the config or the preprocessing of what "
-        "checkpoints.read returns, and give that to load_pretrained.",
+        f"standard deviation {rule.std}. If it was trained otherwise, change the config or the "
+        "preprocessing of what checkpoints.read returns, and give that to load_pretrained.",
         stacklevel=2,
     )
 

@@ -89,8 +89,8 @@ def read(content: Content) -> Checkpoint:
 
     warnings.warn(
         f"T2T-ViT's files have no config. Assuming {config.heads} attention heads, ImageNet's mean and "
-        "deviation, and attention scaled by a head's width, as in the authors' training and validation "
-        "commands. For the scale that their pretrained=True sets, use "
+        "standard deviation, and attention scaled by a head's width, as in the authors' training and "
+        "validation commands. For the scale that their pretrained=True sets, use "
         f"keras_vit.with_config(model, qk_scale={config.width}**-0.5).",
         stacklevel=2,
     )

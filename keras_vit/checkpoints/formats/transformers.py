@@ -412,8 +412,9 @@ def read(content: Content) -> Checkpoint:
     if content.preprocessor is None:
         warnings.warn(
             f"The checkpoint has no {PREPROCESSOR} beside it. Assuming images "
-            f"{'cropped' if usual.keep_aspect else 'squashed'} to {config.image_size[0]}x"
-            f"{config.image_size[1]}, with mean {usual.mean} and deviation {usual.std}.",
+            f"{'cropped' if usual.keep_aspect else 'squashed'} to "
+            f"{config.image_size[0]}x{config.image_size[1]}, with mean {usual.mean} and standard deviation "
+            f"{usual.std}.",
             stacklevel=2,
         )
         return checkpoint

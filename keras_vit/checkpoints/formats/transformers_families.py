@@ -293,7 +293,9 @@ def vit_settings(config: ViTConfig, kind: str) -> dict[str, Any]:
     if kind.startswith("dinov2"):
         values["mlp_ratio"] = round(config.mlp_width * (1.5 if config.swiglu else 1) / config.width)
         if _dinov2_mlp_width(config.width, values["mlp_ratio"], config.swiglu) != config.mlp_width:
-            raise ValueError(f"no whole mlp_ratio gives its DINOv2 an mlp_width of {config.mlp_width}.")
+            raise ValueError(
+                f"no whole-number mlp_ratio gives its DINOv2 an mlp_width of {config.mlp_width}."
+            )
     elif kind == "siglip":
         values["vision_use_head"] = config.pooling == "map"
     elif kind == "clip" and config.projection_width:

@@ -130,7 +130,7 @@ def read_processor(settings: Settings, model_type: str, config: Config) -> tuple
     )
     if lost:
         warnings.warn(
-            f"Of {settings.name}, {' and '.join(lost)} cannot be followed, so photos are prepared "
+            f"In {settings.name}, {' and '.join(lost)} cannot be followed, so photos are prepared "
             "differently. For the same pixels, run that processor and pass include_preprocessing=False.",
             stacklevel=2,
         )

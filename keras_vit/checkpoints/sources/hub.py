@@ -118,7 +118,7 @@ class HubRepository(Folder):
             cause = " ".join(str([*answers, error.__cause__ or error][0]).split())[:300].rstrip(".")
             if answers or getattr(error, "errno", None):
                 raise OSError(
-                    f"{name} of {self.name} cannot be fetched ({cause}). Put that right, or try again later."
+                    f"{name} of {self.name} cannot be fetched ({cause}). Fix that, or try again later."
                 ) from error
             if optional and isinstance(error, errors.LocalEntryNotFoundError):
                 return None

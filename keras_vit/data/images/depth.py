@@ -1,4 +1,4 @@
-"""Pictures of more than 8 bits, whose files seldom say which value is white."""
+"""Scaling images of more than 8 bits to 0..255. Their files seldom say which value is white."""
 
 from __future__ import annotations
 

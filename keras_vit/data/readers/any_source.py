@@ -133,7 +133,9 @@ def open_test_set(text: str | os.PathLike[str], split: str | None = None, **opti
         builder = tfds.open_builder(path, options.get("data_dir"))
         options["split"] = split or tfds.own_validation_split(builder) or "train"
     elif options.pop("data_dir", None):
-        raise ValueError(f"A data_dir is for TFDS, and {escaped(path)} is local; pass the folder to score.")
+        raise ValueError(
+            f"The option data_dir is for TFDS, and {escaped(path)} is local; pass the folder to score."
+        )
     elif split and os.path.isdir(path) and (folder := split_folder(path, split)):
         path = folder
     elif split:

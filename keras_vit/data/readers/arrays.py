@@ -109,7 +109,10 @@ def unlabelled(images: Any, class_names: Sequence[str] = ()) -> Dataset:
 
 def _store_of(images: Any) -> MemoryStore:
     if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Iterable):
-        raise ValueError("images must be an array or a list of images; for a folder, use from_folder.")
+        raise ValueError(
+            f"images must be an array or a list of images, not a {type(images).__name__}; for a folder, use "
+            "from_folder."
+        )
     if len(getattr(images, "shape", ())) > 1:
         images = to_numpy(images)
         if images.ndim not in (3, 4) or not images.size:

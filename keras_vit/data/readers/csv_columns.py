@@ -36,11 +36,17 @@ def label_columns(table: Table, options: Options) -> list[int]:
     # pandas writes its index as a column without a header.
     others = [c for c in range(table.width) if c not in taken and (table.title(c) or not table.header)]
     if len(others) < 2 and all(SPLIT_HEADER.fullmatch(table.title(c)) for c in others):
-        raise ValueError(f"{table.name} has no column beside the images; add labels, or use unlabelled().")
+        raise ValueError(
+            f"{table.name} has no column beside the images; add a column of labels, or use "
+            "keras_vit.data.unlabelled."
+        )
     if table.header:
         chosen = _by_header(table, others, options)
     elif len(others) > 1 and are_flags(table, others):
-        raise ValueError(f"{table.name} has columns of zeros and ones but no header; name each one's class.")
+        raise ValueError(
+            f"{table.name} has columns of zeros and ones but no header; add a header row that names each "
+            "column's class."
+        )
     else:
         is_ragged = len({len(cells) for _, cells in table.rows} - {1}) > 1
         is_list = table.image == 0 and (is_ragged if multi_label is None else multi_label)

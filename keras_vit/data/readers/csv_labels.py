@@ -54,7 +54,8 @@ def read_labels(table: Table, options: Options) -> Labels:
             raise ValueError(
                 f"{table.name} has {len(names):,} classes for {images:,} images under "
                 f"{table.titles(columns)}, such as {names[0][:200]!r}; pass label_columns=... if these are "
-                "names or captions, multi_label=True if they are tags, or class_names=... if they are meant."
+                "names or captions, multi_label=True if they are tags, or class_names=... if they really "
+                "are classes."
             )
         warn_of_lookalikes(table.name, names)
     return Labels(rows, columns, options.class_names, plural)
@@ -94,7 +95,10 @@ def _written(table: Table, columns: list[int], options: Options, plural: bool) -
         if len(names) > 1 and options.multi_label is False:
             return [" ".join(text.split())]
         if len(names) > 2 and set(names) <= {"0", "1"}:
-            raise ValueError(f"{text[:200]!r} in {table.name} is a row of flags; give each class a column.")
+            raise ValueError(
+                f"{text[:200]!r} in {table.name} is a list of zeros and ones in one cell; give each class a "
+                "column."
+            )
         # A column of integers with one gap comes back from pandas as floats.
         return [x if x in known else re.sub(r"^(\d+)\.0+$", r"\1", x) for x in names]
 

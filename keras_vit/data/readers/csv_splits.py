@@ -64,7 +64,11 @@ class RowSplits:
                 f"{self._where} also has {preview(unknown)}; those rows are left out.", stacklevel=5
             )
         elif len(unknown) > 1 and "fold" not in self._header.lower():
-            warnings.warn(f"{self._where} has {preview(unknown)}, which are all trained on.", stacklevel=5)
+            warnings.warn(
+                f"{self._where} has {preview(unknown)}, which are all trained on; pass validation=... with "
+                "one of them to hold it out.",
+                stacklevel=5,
+            )
         return rows
 
     def warn_if_mixed(self, drawing_validation: bool) -> None:

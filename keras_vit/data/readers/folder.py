@@ -202,7 +202,7 @@ def _read(root: str, options: Options, may_carry_labels: bool = True) -> Dataset
             if len(store) == before:
                 empty.append(entry.name)
         elif entry.is_symlink() and not os.path.exists(entry):
-            raise FileNotFoundError(f"{escaped(entry.path)} is a link to nothing; mend or remove it.")
+            raise FileNotFoundError(f"{escaped(entry.path)} is a broken link; fix or remove it.")
         elif is_image(entry):
             loose.append(entry.name)
     if not len(store):

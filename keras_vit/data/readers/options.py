@@ -51,7 +51,10 @@ class Options:
         if self.group_column is not None and self.group_pattern is not None:
             raise ValueError("group_column and group_pattern each say what the groups are; give only one.")
         if not isinstance(self.group_pattern, str | re.Pattern | None):
-            raise ValueError("group_pattern must be a regular expression; for a list, use with_groups.")
+            raise ValueError(
+                f"group_pattern must be a regular expression, not a {type(self.group_pattern).__name__}; "
+                "for a list of groups, call the data set's with_groups."
+            )
         if self.class_names is not None:
             object.__setattr__(self, "class_names", check_class_names(self.class_names))
 

@@ -48,8 +48,8 @@ def match_classes(data_names: Sequence[str], model_names: Sequence[str] | None, 
     unknown = [name for name in data_names if name not in known] or data_names
     raise ValueError(
         f"The model does not know the class {unknown[0]!r} ({len(unknown)} of the data's {len(data_names)} "
-        f"are unknown); its own begin {', '.join(map(repr, model_names[:3]))}. "
-        "Rename the classes, or fine-tune on them."
+        f"are unknown); its own classes begin with {', '.join(map(repr, model_names[:3]))}. Rename the "
+        "classes, or fine-tune on them."
     )
 
 

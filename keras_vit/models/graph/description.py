@@ -57,9 +57,9 @@ class ModelDescription:
         """Raise a `ValueError` if the outputs are not classes. `role` is the message's word for the model."""
         if self.output == "features":
             raise ValueError(
-                f"The {role} {self.name!r} has no head, so it gives features, not classes: with no "
-                "classification head it lacks the one output, of shape (batch, classes). Use embed, take "
-                'weights="imagenet", or add a head with classes= or keras_vit.with_head and fine-tune it.'
+                f"The {role} {self.name!r} has no head, so it gives features, not classes. A classification "
+                'head has one output, of shape (batch, classes). Use embed, take weights="imagenet", or add '
+                "a head with classes= or keras_vit.with_head and fine-tune it."
             )
         if self.output == "values":
             raise ValueError(

@@ -56,7 +56,10 @@ def metadata_of(model: keras.Model) -> Metadata:
     """
     for layer in find_layers(model, layers.Preprocessor):
         return layer.metadata
-    raise ValueError(f"The model {model.name!r} was not built by keras_vit and holds no model that was.")
+    raise ValueError(
+        f"The model {model.name!r} was not built by keras_vit and holds no model that was; pass one such as "
+        "keras_vit.ViTB16()."
+    )
 
 
 def policy_of(model: keras.Model) -> keras.DTypePolicy:

@@ -79,7 +79,8 @@ def embedding_model(model: keras.Model, layer: str, grid: bool = False) -> keras
         return through_last_model(model, embedding_model(last, layer, grid), "features")
     if not isinstance(model, keras.Function | keras.Sequential) or not model.built:
         raise ValueError(
-            f"The layers of {model.name!r} cannot be tapped; pass its backbone, or build it on a keras.Input."
+            f"The layers of {model.name!r} cannot be read one by one; pass its backbone, or build it on a "
+            "keras.Input."
         )
     # A nested model's own output belongs to its own graph.
     usable = {
@@ -117,7 +118,8 @@ def _pooled(model: keras.Model, output: Any) -> keras.Model:
         prefix = _prefix(model, output)
         if metadata_of(model).options.token_merging and not config.tokens.read:
             raise ValueError(
-                'Merged tokens have no plain mean; embed layer="pre_logits", or the unmerged model.'
+                'Merged tokens cannot be averaged as patches are; pass layer="pre_logits", or use the model '
+                "without token merging."
             )
         patches = any(
             isinstance(each, layers.PatchEmbedding) and each.output is output for each in model.layers

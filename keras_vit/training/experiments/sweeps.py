@@ -99,7 +99,9 @@ def sweep(
         float(rate) for rate in (options.pop("sweep_rates", base.sweep_rates) if rates is None else rates)
     ]
     if not rates or "learning_rate" in options:
-        raise ValueError(f"Give the rates to try with {base.name!r} as rates=[...], and no learning_rate.")
+        raise ValueError(
+            f"Give the learning rates to try with {base.name!r} as rates=[...], and no learning_rate."
+        )
     if not isinstance(held_out, Dataset):
         train, held_out = train.split(base.held_out if held_out is None else held_out, seed)
     scores = {}
@@ -109,9 +111,9 @@ def sweep(
                 make_model, train, held_out, recipe, f"rate_{rate:g}", seed, learning_rate=rate, **options
             )
         except resumable_fit.Diverged:
-            warnings.warn(f"Training diverged at the rate {rate:g}, which is passed over.", stacklevel=2)
+            warnings.warn(f"Training diverged at the learning rate {rate:g}, which is skipped.", stacklevel=2)
     if not scores:
-        raise resumable_fit.Diverged(f"Training diverged at every rate of {rates}; try lower ones.")
+        raise resumable_fit.Diverged(f"Training diverged at every learning rate of {rates}; try lower ones.")
     best = max(scores, key=lambda rate: (scores[rate][0], -scores[rate][1]))
     return Sweep({rate: scores[rate][0] if rate in scores else math.nan for rate in rates}, best)
 

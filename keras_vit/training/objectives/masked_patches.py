@@ -67,7 +67,10 @@ class MaskedPatchPredictor(keras.Model):
                 "include_top=False and no pooling."
             )
         if config.channels > 3:
-            raise ValueError(f"Colours have at most 3 channels, and the model takes {config.channels}.")
+            raise ValueError(
+                "Masked patch prediction predicts colours of at most 3 channels, and the model takes "
+                f'{config.channels}; use the recipe "mae".'
+            )
         check_divisible(config.image_size, config.stride)
         self.backbone, self.mask_rate = backbone, mask_rate
         self.network = _masking_network(backbone, mask_rate)

@@ -67,7 +67,10 @@ def freeze_all_but_last(model: keras.Model, blocks: int) -> None:
 def _counted_blocks(model: keras.Model) -> list[keras.layers.Layer]:
     blocks = blocks_of(model)
     if not blocks:
-        raise ValueError(f"The model {model.name!r} has no keras_vit blocks to count layers by.")
+        raise ValueError(
+            f"The model {model.name!r} has no keras_vit blocks to count layers by; leave out layer_decay "
+            "and last_blocks."
+        )
     return [block for block in blocks if isinstance(block, layers.TransformerBlock)] or list(blocks)
 
 

@@ -149,7 +149,7 @@ class RunFolder:
                 raise
             raise OSError(
                 f"Could not write {self.address(name)}: {getattr(error, 'strerror', None) or error}. "
-                "Nothing already saved is lost; put that right and run the same command again."
+                "Nothing already saved is lost; fix the cause and run the same command again."
             ) from error
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:

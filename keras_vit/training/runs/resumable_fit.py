@@ -156,7 +156,10 @@ def _prepare(model: keras.Model, plan: Plan) -> None:
     if getattr(model, "optimizer", None) is None or not model.built:
         raise ValueError("The model must be built, and compiled with an optimiser, before it is trained.")
     if model.steps_per_execution != 1:
-        raise ValueError("steps_per_execution must be 1, so that a run can be saved after any step.")
+        raise ValueError(
+            f"steps_per_execution must be 1, not {model.steps_per_execution}, so that a run can be saved "
+            "after any step."
+        )
     checks.check_batch_size(plan.batch_size, plan.accumulate)
     checks.check_model(model)
     if not model.optimizer.built:

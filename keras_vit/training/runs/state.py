@@ -107,7 +107,7 @@ class Checkpoints:
         for name in sorted(names, key=lambda name: (name == _FINAL, len(name), name), reverse=True):
             if self._is_sound(name):
                 return name
-            warnings.warn(f"{self._address(name)} is damaged or incomplete; passing it over.", stacklevel=2)
+            warnings.warn(f"{self._address(name)} is damaged or incomplete, so it is skipped.", stacklevel=2)
         if names:
             raise ValueError(
                 f"Every checkpoint in {self._folder.address(FOLDER)} is damaged. "

@@ -183,7 +183,7 @@ def test_single_labels_in_other_forms(save):
         (table("image,cat,dog", "0.9,0.1", "0.2,0.8"), "'0.9' under 'cat'"),
         (table("image,button,label,zip", "1,1,0", "0,0,1"), "label_columns"),
         (table("image,Fold,Hole,Stain", "1,1,0", "1,0,0", "0,0,1"), "label_columns"),
-        (table("image,label", "[0 1 0]", "[1 0 0]"), "row of flags"),
+        (table("image,label", "[0 1 0]", "[1 0 0]"), "zeros and ones"),
         ('{"file_name": "img/a.png", "label": 1}\n{"file', "Line 2 .* not a JSON object"),
         ('[\n{"file_name": "img/a.png", "label": 1}\n]', "Line 1 .* not a JSON object"),
         (bytes(range(256)), "is not text"),

@@ -79,7 +79,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         (root / "cat" / name).symlink_to(target)
     assert listed(from_folder(root), root) == by_folder(["cat/1.png", "cat/2.png", "dog/1.png"])
     (root / "bird").symlink_to(tmp_path / "unmounted")
-    with pytest.raises(FileNotFoundError, match="bird is a link to nothing"):
+    with pytest.raises(FileNotFoundError, match="bird is a broken link"):
         from_folder(root)
 
 

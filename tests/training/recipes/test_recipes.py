@@ -190,7 +190,7 @@ def test_no_warning_on_a_cpu_with_bfloat16(monkeypatch, tmp_path):
 @pytest.mark.one_backend
 def test_the_sweep_picks_the_rate_that_learns_and_runs_are_averaged(tmp_path):
     options = dict(steps=12, warmup_steps=0, batch_size=6, image_size=20, last_blocks=0, verbose=0)
-    with pytest.warns(UserWarning, match="diverged at the rate 1e\\+38"):
+    with pytest.warns(UserWarning, match="diverged at the learning rate 1e\\+38"):
         found = sweep(classifier, colours(30), "finetune_pets", rates=[0, 0.03, 1e38], **options)
     assert found.best_rate == 0.03
     assert list(found.accuracies.values()) == pytest.approx([1 / 3, 1, math.nan], nan_ok=True)
