@@ -11,7 +11,9 @@ import os
 import resource
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from keras_vit.checkpoints.sources.catalog import default_tag
 TASKS = ("clothing", "cifar10", "solar", "blood", "tiles")
 
 
-def task(folder, name):
+def task(folder: Path, name: str) -> tuple[kv.data.Dataset, ...]:
     if name != "cifar10":
         return tuple(kv.data.from_folder(folder / "tasks" / name / split) for split in ("train", "test"))
     arrays = np.load(folder / "cifar10.npz")
@@ -31,23 +33,25 @@ def task(folder, name):
     )
 
 
-def backbones(args, classes):
+def backbones(args: argparse.Namespace, classes: Sequence[str]) -> list[Any]:
     names = (name.partition(":") for name in args.models.split(","))
     return [
         getattr(kv, name)(weights=tag or default_tag(name, "i21k"), classes=classes) for name, _, tag in names
     ]
 
 
-def auto(args, models, train, val=None, **options):
+def auto(
+    args: argparse.Namespace, models: Any, train: kv.data.Dataset, val: Any = None, **options: Any
+) -> Any:
     options = {"cache_dir": args.cache_dir, "verbose": 0} | options
     return kv.training.fine_tune(models, train, val, "auto", **options)
 
 
-def score(report):
+def score(report: kv.evaluation.Report) -> str:
     return f"{100 * report.accuracy:.1f} ({100 * report.interval[0]:.1f} to {100 * report.interval[1]:.1f})"
 
 
-def accuracy(args):
+def accuracy(args: argparse.Namespace) -> None:
     found = {}
     for name in args.tasks:
         train, test = task(args.data, name)
@@ -68,7 +72,7 @@ def accuracy(args):
     print(f"Mean test accuracy: {100 * np.mean([found[name] for name in args.tasks]):.1f}")
 
 
-def labels(args):
+def labels(args: argparse.Namespace) -> None:
     for name in ("clothing", "cifar10"):
         train, shares = task(args.data, name)[0], []
         models, classes = backbones(args, train.class_names), len(train.class_names)
@@ -84,13 +88,18 @@ def labels(args):
         print(f"{name}: {np.mean(shares):.0%} of the swapped labels among twice as many suspects, {shares}")
 
 
-def seconds(function, *arguments, clock=time.perf_counter, **options):
+def seconds(
+    function: Callable[..., Any],
+    *arguments: Any,
+    clock: Callable[[], float] = time.perf_counter,
+    **options: Any,
+) -> float:
     start = clock()
     function(*arguments, **options)
     return clock() - start
 
 
-def timing(args):
+def timing(args: argparse.Namespace) -> None:
     train = task(args.data, args.tasks[-1])[0]
     model = backbones(args, train.class_names)[0]
     print(f"{len(train)} images, one pass: {seconds(kv.predict, model, train):.1f} s", flush=True)
@@ -100,21 +109,23 @@ def timing(args):
         list(map(train.raw, range(len(train)))), given, class_names=train.class_names
     )
     with tempfile.TemporaryDirectory() as folder:
-        where = {"run_dir": f"{folder}/run", "cache_dir": f"{folder}/cache"}
+        where: dict[str, Any] = {"run_dir": f"{folder}/run", "cache_dir": f"{folder}/cache"}
         for title, data in (("First run", train), ("The same again", train), ("With another label", changed)):
             print(f"{title}: {seconds(auto, args, model, data, **where):.1f} s", flush=True)
 
 
-def scale(args):
+def scale(args: argparse.Namespace) -> None:
     arrays = np.load(args.data / "cifar10.npz")
     # Turned, the 20,000 images are new to the cache and no near-duplicates.
     images = np.concatenate([np.rot90(arrays["x_train"], turns, (1, 2)) for turns in range(3)])
     classes = np.tile(arrays["y_train"], 3)
-    config = kv.ViTConfig(image_size=32, patch_size=8, width=32, depth=4, heads=2, mlp_width=64, classes=10)
+    config = kv.ViTConfig(
+        image_size=(32, 32), patch_size=8, width=32, depth=4, heads=2, mlp_width=64, classes=10
+    )
     for count in (5000, 50_000):
         model, data = kv.VisionTransformer(config), kv.data.from_arrays(images[:count], classes[:count])
         with tempfile.TemporaryDirectory() as folder:
-            where = {"run_dir": f"{folder}/run", "cache_dir": f"{folder}/cache"}
+            where: dict[str, Any] = {"run_dir": f"{folder}/run", "cache_dir": f"{folder}/cache"}
             taken = seconds(auto, args, model, data, clock=time.process_time, **where)
             page = os.path.getsize(f"{folder}/run/report.html")
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -32,6 +32,7 @@ ALTERATIONS = {
 
 def main(data: Path) -> None:
     tiles = kv.data.from_csv(data / "tasks/tiles/train.csv", group_column="tile")
+    assert tiles.groups is not None
     found, true = (np.triu(x[:, None] == x, 1) for x in (kv.data.find_duplicates(tiles), tiles.groups))
     print(f"tiles: {found.sum()} pairs joined, {true.sum()} pairs of one tile, {(found & true).sum()} both")
 

@@ -30,6 +30,7 @@ PREPROCESSING = kv.Preprocessing(crop_fraction=30 / 32)
 def initialise_for_a_short_run(model: keras.Model, images: np.ndarray) -> None:
     """Start from what a ViT otherwise spends its first epochs on. No label is used."""
     weights, config = kv.models.named_weights(model), kv.metadata_of(model).config
+    assert isinstance(config, kv.ViTConfig)
     # Brightness and colour hold nearly all of a patch's variance; whitening lets its edges count too.
     side = config.patch_size
     patches = images[:, 14 : 14 + side, 14 : 14 + side].reshape(len(images), -1) / 127.5 - 1

@@ -7,6 +7,7 @@ The same line continues after a stop.
 
 import os
 import time
+from typing import Any
 
 import numpy as np
 from absl import app, flags
@@ -22,8 +23,10 @@ LABELS = flags.DEFINE_integer("labels", 2000, "The first training images, which 
 STEPS = flags.DEFINE_integer("steps", 1600, "Of each student and the control. The teacher gets half.")
 ROUNDS = flags.DEFINE_integer("rounds", 1, "Students.")
 
-CONFIG = kv.ViTConfig(image_size=30, patch_size=6, width=64, depth=3, heads=2, mlp_width=128, classes=10)
-NO_NOISE = {"randaugment": None, "dropout_rate": 0.0, "drop_path_rate": 0.0}
+CONFIG = kv.ViTConfig(
+    image_size=(30, 30), patch_size=6, width=64, depth=3, heads=2, mlp_width=128, classes=10
+)
+NO_NOISE: dict[str, Any] = {"randaugment": None, "dropout_rate": 0.0, "drop_path_rate": 0.0}
 
 
 def main(_: list[str]) -> None:
@@ -34,9 +37,9 @@ def main(_: list[str]) -> None:
     keras.utils.set_random_seed(SEED.value)
     start = kv.VisionTransformer(recipe.configure(CONFIG), preprocessing=PREPROCESSING)
     initialise_for_a_short_run(start, arrays["x_train"])
-    options = {"seed": SEED.value, "validate_every": steps, "verbose": 2}
+    options: dict[str, Any] = {"seed": SEED.value, "validate_every": steps, "verbose": 2}
 
-    def on_labels(name: str, **changes: object) -> keras.Model:
+    def on_labels(name: str, **changes: Any) -> keras.Model:
         model = kv.with_config(start)
         kv.training.train(
             model, train, None, recipe, run_dir=os.path.join(run_dir, name), **options, **changes

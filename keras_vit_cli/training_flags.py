@@ -224,7 +224,7 @@ def open_data(args: argparse.Namespace) -> tuple[Any, Any]:
     # A fraction of images without labels could not be scored.
     if not isinstance(args.validation, str):
         return train, None
-    options = data_flags.reader_options(vars(args)) | {"class_names": names}
+    options: dict[str, Any] = data_flags.reader_options(vars(args)) | {"class_names": names}
     return train, kv.data.open_test_set(args.validation, **options)
 
 

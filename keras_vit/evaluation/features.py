@@ -121,7 +121,8 @@ def cached_rows(
             if key in missing:
                 rows[missing.pop(key)] = stored["row"][index]
 
-    found, unsaved, saved_at = np.ones(len(hashes), bool), [], time.monotonic()
+    found, saved_at = np.ones(len(hashes), bool), time.monotonic()
+    unsaved: list[tuple[bytes, np.ndarray]] = []
 
     def save() -> None:
         try:
