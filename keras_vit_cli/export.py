@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import sys
 import warnings
 from pathlib import Path
@@ -25,26 +24,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--images",
         nargs="+",
         metavar="IMAGE",
-        help="photos to check the export on (default: random pictures)",
+        help="photos on which to count the predictions that change",
     )
+    add(
+        "--tune",
+        nargs="+",
+        metavar="PHOTOS",
+        help="unlabelled photos: write the fastest .xml or .onnx that answers on them as the model does",
+    )
+    add("--agreement", type=float, metavar="SHARE", help="of the answers, for --tune (default: 0.95)")
 
 
 def check(args: argparse.Namespace) -> None:
-    model_flags.check_paths(args.images or [])
+    model_flags.check_paths([*(args.images or []), *(args.tune or [])])
+    if args.tune and args.merge_tokens:
+        raise ValueError("--tune chooses how many tokens to merge; leave out --merge_tokens.")
 
 
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
 
-    kv.export.check_target(Path(args.out).expanduser(), args.format, args.quantize)
+    format = kv.export.check_target(Path(args.out).expanduser(), args.format, args.quantize)
+    kv.export.check_tuning(format, args.quantize, bool(args.tune), args.agreement)
     warnings.filterwarnings("ignore", ".* has no usable head")
     model = model_flags.open_model(args)
+    options = {name: getattr(args, name) for name in ("format", "images", "tune", "agreement")}
     with contextlib.redirect_stdout(sys.stderr):  # The converters talk.
-        done = kv.export_model(model, args.out, args.quantize, format=args.format, images=args.images)
-    if args.json:
-        output.print_json(dataclasses.asdict(done))
-    else:
-        print(
-            f"Wrote {output.printable(done.path)}, {done.bytes / 1e6:.1f} MB. "
-            f"Its output differs from the model's by {done.relative_error:.2g} of its size."
-        )
+        done = kv.export_model(model, args.out, args.quantize, progress=not args.quiet, **options)
+    output.print_result(done, args.json)

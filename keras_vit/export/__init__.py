@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 import os
 import shutil
 import tempfile
@@ -15,29 +16,64 @@ import keras
 from keras_vit import surgery
 from keras_vit.checks import check_choice
 from keras_vit.data.labels import check_class_names
-from keras_vit.export import checking, onnx_writer, tensorflow_writer
+from keras_vit.export import checking, onnx_writer, tensorflow_writer, tuning
+from keras_vit.export.agreement import Agreement
+from keras_vit.export.tuning import Tuning
 from keras_vit.layers.base import Composite
 from keras_vit.models import describe
 from keras_vit.models.graph.lookup import find_layers, is_as_built, metadata_of, policy_of
 from keras_vit.runtimes import SUFFIXES, Exported
 from keras_vit.runtimes.description import FILE, Description
+from keras_vit.tables import escaped
 
 _WRITERS = {
-    "onnx": onnx_writer.write_onnx,
-    "openvino": onnx_writer.write_openvino,
+    "onnx": onnx_writer.write,
+    "openvino": onnx_writer.write,
     "litert": tensorflow_writer.write_litert,
     "saved_model": tensorflow_writer.write_saved_model,
 }
+_COMPARED_PHOTOS = 256
 
 
 @dataclass(frozen=True)
 class Export:
-    """What was written, and the root mean square of its difference from the model over that of the output."""
+    """What was written. It prints as a few plain sentences, after the table of any tuning.
+
+    Attributes:
+        path: The file, or a SavedModel's folder.
+        format: `"onnx"`, `"openvino"`, `"litert"` or `"saved_model"`.
+        bytes: The size of all that was written.
+        relative_error: The root mean square of its difference from the model, divided by that of the
+            model's output, on four images.
+        agreement: How many answers changed on `images`, or else on the photos that tuning compared.
+            `None` if neither was given.
+        tuning: What tuning tried and chose; `None` without `tune`.
+
+    Example:
+        ```python
+        done = kv.export_model(kv.ViTB16(), "b16.onnx", quantize="int8", images="photos/")
+        done.bytes, done.agreement.changed
+        ```
+    """
 
     path: str
     format: str
     bytes: int
     relative_error: float
+    agreement: Agreement | None = None
+    tuning: Tuning | None = None
+
+    def __str__(self) -> str:
+        check = self.agreement or (
+            f"On random pictures its output differs from the model's by {self.relative_error:.2g} of its "
+            "size; give images to learn how many predictions change."
+        )
+        wrote = f"Wrote {escaped(self.path)}, {self.bytes / 1e6:.1f} MB. {check}"
+        return f"{self.tuning}\n{wrote}" if self.tuning else wrote
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every attribute as plain values, for JSON."""
+        return dataclasses.asdict(self)
 
 
 def export_model(
@@ -48,47 +84,98 @@ def export_model(
     format: str | None = None,
     class_names: Any = None,
     images: Any = None,
+    tune: Any = None,
+    agreement: float | None = None,
+    progress: bool = True,
 ) -> Export:
     """Write `model` for another runtime, with any batch size, its resize rule and its class names.
 
     The file is run and compared with the model first. If that fails, nothing is written or replaced.
 
     Args:
-        path: Ends in `.onnx`, `.tflite` (LiteRT) or `.xml` (OpenVINO), or has no suffix (a SavedModel).
-        quantize: `"int8"`, for ONNX and LiteRT: 8-bit weights, and activations scaled at run time.
-        format: `"saved_model"`, for a folder whose name has a dot.
-        class_names: For a head of your own, which carries none.
-        images: Photos to check on, of which four are used; by default, random pictures.
+        model: A `keras_vit` model, or any Keras model that takes `(batch, height, width, channels)` images.
+        path: Where to write it. The suffix chooses the format: `.onnx`, `.tflite` (LiteRT), `.xml`
+            (OpenVINO), or none for a SavedModel's folder.
+        quantize: `"int8"` stores the weights in 8 bits and scales the activations at run time. It is for
+            ONNX and LiteRT. `None` keeps float32.
+        format: Needed only as `"saved_model"`, for a folder whose name has a dot.
+        class_names: The names of the outputs, for a head of your own, which carries none.
+        images: Photos on which to count the changed predictions, in any form that `classify` takes.
+            Up to 256 are used.
+        tune: Unlabelled photos to tune an ONNX or OpenVINO file on; up to 1,024 are used. Quantisation and
+            token merging are tried and timed on this machine, and the fastest export that keeps the
+            `agreement` is written.
+        agreement: The share of those photos whose answer must stay the model's; 0.95 by default. For a
+            model that gives features, a photo's answer is its nearest neighbour among the others.
+        progress: Whether to report each step of tuning on standard error.
+
+    Returns:
+        An `Export`, which prints what was written and how many predictions changed. Its attributes are
+        `path`, `format`, `bytes`, `relative_error`, `agreement` and `tuning`.
+
+    Raises:
+        ValueError: If the model cannot be converted, or the file differs too much from it.
+        FileExistsError: If something that is no earlier export is in the way.
 
     Example:
-        export_model(with_token_merging(model, 13), "parts.onnx", quantize="int8")
+        ```python
+        model = kv.ViTB16()
+        kv.export_model(model, "exact.onnx")
+        print(kv.export_model(model, "fast.xml", tune="photos/", agreement=0.95))
+        ```
     """
     path = Path(path).expanduser()
     format = check_target(path, format, quantize)
+    target = check_tuning(format, quantize, tune is not None, agreement)
     model = _for_inference(model)
     described = describe(model)
-    batch = checking.trial_batch(described.input, images)
+    spec, found = described.input, None
     if class_names is not None:
         described = dataclasses.replace(described, class_names=_checked_names(class_names, described.classes))
     description = Description.of(described, quantize)
+    photos = None if images is None else checking.read_photos("images", images, spec, _COMPARED_PHOTOS)
+    trial = checking.random_pictures(spec) if photos is None else photos
+    if tune is not None:
+        trial = tuning.usable_photos(checking.read_photos("tune", tune, spec, tuning.MAX_PHOTOS), target)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".partial", dir=path.parent) as folder:
         (staged := Path(folder, "new", path.name)).parent.mkdir()
         try:
-            _WRITERS[format](model, description, staged)
+            if tune is None:
+                _WRITERS[format](model, description, staged)
+            else:
+                found = tuning.write(model, description, staged, trial, target, progress)
         except (ImportError, OSError):
             raise
         except Exception as error:  # Each converter has errors of its own, and some print the whole graph.
             raise ValueError(f"The model could not be written as {format}: {str(error)[:600]}") from error
-        difference = checking.compare(model, Exported(staged, format), batch)
+        difference = checking.compare(model, file := Exported(staged, format), trial)
+        changes = None if photos is None else checking.agreement_on(model, file, photos)
         size = sum(each.stat().st_size for each in staged.parent.rglob("*") if each.is_file())
         if format == "openvino":
             os.replace(staged.with_suffix(".bin"), path.with_suffix(".bin"))
         if path.is_dir():  # A folder cannot replace another in one step.
             shutil.move(path, Path(folder, "old"))
         os.replace(staged, path)
-    return Export(str(path), format, size, difference)
+    return Export(
+        str(path), format, size, difference, changes or (found.chosen.agreement if found else None), found
+    )
+
+
+def check_tuning(format: str, quantize: str | None, tunes: bool, agreement: float | None) -> float:
+    """The agreement to keep, or an error if these arguments do not go together."""
+    if agreement is not None and not tunes:
+        raise ValueError(f"agreement={agreement!r} is the goal of tuning; pass tune= too, with some photos.")
+    if tunes and format not in ("onnx", "openvino"):
+        raise ValueError(
+            f"Tuning is for .onnx and .xml (OpenVINO) files, not for {format}; end the path in one."
+        )
+    if tunes and quantize:
+        raise ValueError(f"Tuning chooses the quantisation itself; leave out quantize={quantize!r}.")
+    if agreement is not None and not (isinstance(agreement, numbers.Real) and 0 < agreement <= 1):
+        raise ValueError(f"agreement={agreement!r} must be a share above 0 and up to 1, such as 0.95.")
+    return 0.95 if agreement is None else float(agreement)
 
 
 def check_target(path: Path, format: str | None, quantize: str | None) -> str:
@@ -104,6 +191,7 @@ def check_target(path: Path, format: str | None, quantize: str | None) -> str:
     if quantize and format not in ("onnx", "litert"):
         raise ValueError(
             f'quantize="int8" is for .onnx and .tflite files; {format} has no quantiser of its own.'
+            + " Pass tune= with some photos to calibrate it." * (format == "openvino")
         )
     if format == "saved_model":
         theirs = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from typing import Any
 
 import keras
@@ -10,33 +11,62 @@ import numpy as np
 from PIL import Image
 
 from keras_vit import layers
-from keras_vit.data import InputSpec, iter_images
+from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
+from keras_vit.export.agreement import Agreement, as_rows, count_changes
 from keras_vit.inference import prepare
+from keras_vit.layers.residual import ResidualBlock
+from keras_vit.models import describe
 from keras_vit.models.graph.forward import forward
 from keras_vit.models.graph.lookup import find_layers, output_activation
 from keras_vit.runtimes import Exported
 
-_IMAGES = 4
+_IMAGES, _BATCH_SIZE = 4, 8
 # Of the relative error. Rounding can tip a near tie in token merging, and half precision rounds everything.
-_EXACT, _ROUNDED, _INT8 = 1e-3, 0.1, 0.5
+_EXACT, _ROUNDED, INT8_LIMIT = 1e-3, 0.1, 0.5
 
 
-def trial_batch(spec: InputSpec, images: Any) -> np.ndarray:
-    """Four of `images`, or else four smooth random pictures."""
-    if images is None:
-        rng, size = np.random.default_rng(0), spec.size[::-1]
-        planes = rng.integers(0, 256, (_IMAGES, spec.channels, 6, 6), "uint8")
-        images = [
-            np.dstack([np.array(Image.fromarray(p).resize(size, Image.Resampling.BICUBIC)) for p in each])
-            for each in planes
-        ]
-    elif not (images := [x for _, x in itertools.islice(iter_images(images, spec.channels), _IMAGES)]):
-        raise ValueError("images is empty; pass some to check the export on, or None.")
-    return np.resize(batch := prepare(spec, images), (_IMAGES, *batch.shape[1:]))
+def random_pictures(spec: InputSpec) -> np.ndarray:
+    """Four smooth ones."""
+    planes = np.random.default_rng(0).integers(0, 256, (_IMAGES, spec.channels, 6, 6), "uint8")
+    images = [
+        np.dstack(
+            [np.array(Image.fromarray(p).resize(spec.size[::-1], Image.Resampling.BICUBIC)) for p in each]
+        )
+        for each in planes
+    ]
+    return prepare(spec, images)
 
 
-def compare(model: keras.Model, exported: Exported, batch: np.ndarray) -> float:
+def read_photos(name: str, images: Any, spec: InputSpec, limit: int) -> np.ndarray:
+    """A random `limit` of `images`, or a stream's first, prepared and shuffled. Folders are often sorted."""
+    rng, total = np.random.default_rng(0), count_images(images, spec.channels) or limit
+    chosen, photos, errors = set(rng.permutation(total)[:limit].tolist()), [], []
+    for index, (_, image) in enumerate(itertools.islice(iter_images(images, spec.channels), total)):
+        try:
+            photos += [prepare_image(image, spec)] if index in chosen else []
+        except ImageError as error:
+            errors.append(error)
+    if not photos:
+        raise errors[0] if errors else ValueError(f"{name} is empty; pass some photos, or None.")
+    if errors:
+        warnings.warn(
+            f"Skipped {len(errors):,} of the photos, which could not be read: {errors[0]}", stacklevel=3
+        )
+    return np.array([photos[index] for index in rng.permutation(len(photos))], "float32")
+
+
+def agreement_on(model: keras.Model, exported: Exported, photos: np.ndarray) -> Agreement:
+    batches = [photos[start : start + _BATCH_SIZE] for start in range(0, len(photos), _BATCH_SIZE)]
+    exact, found = (
+        np.vstack([as_rows(forward(each, batch, _BATCH_SIZE)) for batch in batches])
+        for each in (model, exported)
+    )
+    return count_changes(describe(model), exact, found)
+
+
+def compare(model: keras.Model, exported: Exported, photos: np.ndarray) -> float:
     """The relative error of the export, run at batch 1 and 3. Raises if it is more than its kind explains."""
+    batch = np.resize(photos[:_IMAGES], (_IMAGES, *photos.shape[1:]))
     expected = [np.asarray(each, "float64") for each in keras.tree.flatten(forward(model, batch))]
     try:
         parts = [keras.tree.flatten(exported.predict_on_batch(part)) for part in (batch[:1], batch[1:])]
@@ -47,14 +77,9 @@ def compare(model: keras.Model, exported: Exported, batch: np.ndarray) -> float:
     found = [np.concatenate(halves).astype("float64") for halves in zip(*parts, strict=True)]
     if [each.shape for each in found] != [each.shape for each in expected]:
         raise ValueError("The export's outputs have other shapes than the model's, so it was not kept.")
-    worst = 0.0
-    for ours, theirs in zip(expected, found, strict=True):
-        if not np.isfinite(ours).all():
-            raise ValueError("The model's output is not finite, so nothing was exported; check its weights.")
-        if activation := output_activation(model):  # Probabilities near 0 and 1 would hide any error.
-            ours, theirs = _logits(ours, activation), _logits(theirs, activation)
-        difference, size = (np.sqrt(np.mean(each**2)) for each in (theirs - ours, ours))
-        worst = float(np.max([worst, difference / max(size, 0.01)]))
+    if not all(np.isfinite(each).all() for each in expected):
+        raise ValueError("The model's output is not finite, so nothing was exported; check its weights.")
+    worst = float(np.max([relative_error(model, *pair) for pair in zip(expected, found, strict=True)]))
     if not worst <= (limit := _limit(model, exported)):
         way_out = (
             "export it without quantize" if exported.description.quantize else "try another format or backend"
@@ -64,6 +89,14 @@ def compare(model: keras.Model, exported: Exported, batch: np.ndarray) -> float:
             f"so it was not kept; {way_out}."
         )
     return worst
+
+
+def relative_error(model: keras.Model, expected: np.ndarray, found: np.ndarray) -> float:
+    """The root mean square of the difference, over that of the model's output."""
+    if activation := output_activation(model):  # Probabilities near 0 and 1 would hide any error.
+        expected, found = _logits(expected, activation), _logits(found, activation)
+    difference, size = (np.sqrt(np.mean(each**2)) for each in (found - expected, expected))
+    return float(difference / max(size, 0.01))
 
 
 def _logits(probabilities: np.ndarray, activation: str) -> np.ndarray:
@@ -76,11 +109,13 @@ def _logits(probabilities: np.ndarray, activation: str) -> np.ndarray:
 
 
 def _limit(model: keras.Model, exported: Exported) -> float:
+    if exported.description.tuning:  # It kept the limit for int8 on many photos; four may stray further.
+        return 2 * INT8_LIMIT
     if exported.description.quantize:
-        return _INT8
+        return INT8_LIMIT
     rounds = any(
         isinstance(layer, layers.MergingBlock) or layer.compute_dtype != "float32"
-        for layer in find_layers(model, (layers.TransformerBlock, layers.ResNetUnit))
+        for layer in find_layers(model, ResidualBlock)
     )
     # GPUs and TPUs round float32 products, and the export runs on the CPU.
     device = keras.ops.zeros(()).device

@@ -2,49 +2,93 @@
 
 from __future__ import annotations
 
-import logging
-import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_vit import surgery
+from keras_vit.data import InputSpec
+from keras_vit.export import onnx_blocks, onnx_merging, quantizing
 from keras_vit.extras import require
 from keras_vit.layers.backend_ops import textbook_forms
+from keras_vit.models.graph.lookup import is_as_built, metadata_of
 from keras_vit.runtimes.description import KEY, Description
+from keras_vit.runtimes.sessions import import_runtime
 
 # One ONNX file holds less than 2 GiB.
 _MAX_BYTES = 2**31 - 2**25
 _CONVERTERS = {"jax": "jax2onnx", "tensorflow": "tf2onnx", "torch": "onnxscript"}
 
 
-@textbook_forms()
-def write_onnx(model: keras.Model, description: Description, path: Path) -> None:
+def write(model: keras.Model, description: Description, path: Path) -> None:
+    if path.suffix.lower() == ".xml":
+        import_runtime("openvino")  # If it is missing, say so before the work.
+    graph = convert(model, description.input, path.parent)
+    save(quantizing.dynamic(graph, path.parent) if description.quantize else graph, description, path)
+
+
+def convert(model: keras.Model, spec: InputSpec, folder: Path, fold: bool = False) -> Any:
+    """The model as a float32 graph. With `fold`, kernels that it computes, as BiT does, become constants."""
     backend = keras.backend.backend()
-    onnx, *_ = (
-        require(name, f"export-{backend}", f"ONNX from {backend}")
-        for name in ("onnx", "onnxruntime", _CONVERTERS[backend])
-    )
+    onnx = require("onnx", f"export-{backend}", f"ONNX from {backend}")
+    runtime = import_runtime("onnxruntime")
+    require(_CONVERTERS[backend], f"export-{backend}", f"ONNX from {backend}")
     if 4 * model.count_params() > _MAX_BYTES:
         raise ValueError(
             f"{model.count_params():,} weights exceed the 2 GiB of an ONNX file; export a SavedModel."
         )
-    shape = (*description.input.size, description.input.channels)
-    if backend == "torch":
-        _from_torch(model, shape, path)
+    if is_as_built(model) and (options := metadata_of(model).options).token_merging:
+        plain = surgery.with_token_merging(model, 0, proportional_attention=options.proportional_attention)
+        if onnx_blocks.blocks_to_write(plain):
+            return onnx_merging.merged(convert(plain, spec, folder, fold), plain, options.token_merging)
+    blocks = onnx_blocks.blocks_to_write(model)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        path, rest = (
+            Path(scratch, "model.onnx"),
+            onnx_blocks.with_placeholders(model, blocks) if blocks else model,
+        )
+        with textbook_forms():
+            (_from_torch if backend == "torch" else _from_keras)(rest, (*spec.size, spec.channels), path)
+        graph = onnx.load(path)
+        if fold:
+            settings = runtime.SessionOptions()
+            settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            settings.optimized_model_filepath, settings.log_severity_level = f"{path}.folded", 3
+            runtime.InferenceSession(
+                str(path), settings, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
+            )
+            graph.graph.CopyFrom(onnx.load(f"{path}.folded", "protobuf").graph)
+            for node in graph.graph.node:  # The quantisers choose nodes by name, which some lack.
+                node.name = node.output[0]
+    if blocks:
+        onnx_blocks.fill_placeholders(graph, blocks)
+    return graph
+
+
+def save(graph: Any, description: Description, path: Path) -> None:
+    """Write `graph` as OpenVINO's files if `path` ends in .xml, and otherwise as ONNX."""
+    import onnx
+
+    if path.suffix.lower() == ".xml":
+        openvino = import_runtime("openvino")
+        converted = openvino.Core().read_model(graph.SerializeToString())
+        converted.set_rt_info(description.to_json(), [KEY])
+        openvino.save_model(converted, str(path), compress_to_fp16=False)
     else:
-        model(np.zeros((1, *shape), "float32"))  # Keras refuses a model that was never called.
-        signature = [keras.InputSpec(shape=(None, *shape), dtype="float32", name="images")]
-        model.export(str(path), format="onnx", input_signature=signature, verbose=False)
-    if description.quantize:
-        _quantize(path)
-    graph = onnx.load(path)
-    graph.metadata_props.add(key=KEY, value=description.to_json())
-    onnx.save(graph, path)
-    # JAX's converter puts large weights in a second file. They are in the first now, as the check will show.
-    for other in set(path.parent.iterdir()) - {path}:
-        other.unlink()
+        others = {entry.key: entry.value for entry in graph.metadata_props}
+        onnx.helper.set_model_props(graph, others | {KEY: description.to_json()})
+        onnx.save(graph, path)
+
+
+def _from_keras(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
+    model(np.zeros((1, *shape), "float32"))  # Keras refuses a model that was never called.
+    signature = [keras.InputSpec(shape=(None, *shape), dtype="float32", name="images")]
+    # TensorFlow's converter would choose a set of operators that lacks the layer norm.
+    opset = {"opset_version": 18} if keras.backend.backend() == "tensorflow" else {}
+    model.export(str(path), format="onnx", input_signature=signature, verbose=False, **opset)
 
 
 def _from_torch(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
@@ -70,30 +114,3 @@ def _from_torch(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
         verbose=False,
     )
     program.save(path, external_data=False)
-
-
-def _quantize(path: Path) -> None:
-    from onnxruntime import quantization
-
-    exact = path.with_name(f"float32_{path.name}")
-    shutil.move(path, exact)
-    # The quantiser logs a line for each tensor, and advice that does not apply, to the root logger.
-    level = logging.root.manager.disable
-    logging.disable(max(level, logging.WARNING))
-    try:
-        # The reduced range keeps CPUs without VNNI from overflowing. Integer convolutions are slower.
-        quantization.quantize_dynamic(
-            exact, path, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
-        )
-    finally:
-        logging.disable(level)
-    exact.unlink()
-
-
-def write_openvino(model: keras.Model, description: Description, path: Path) -> None:
-    openvino = require("openvino", "openvino", "OpenVINO")
-    write_onnx(model, description, source := path.with_suffix(".onnx"))
-    converted = openvino.Core().read_model(str(source))
-    converted.set_rt_info(description.to_json(), [KEY])
-    openvino.save_model(converted, str(path), compress_to_fp16=False)
-    source.unlink()

@@ -64,11 +64,19 @@ class MergingBlock(TransformerBlock):
     takes them as `block(tokens, sizes=sizes)`.
 
     Args:
+        *args: As for `TransformerBlock`.
         merge: Tokens to remove; at most half of those after the prefix.
+        prefix_tokens: Leading tokens that are never merged, such as the class token.
         proportional: Let a token draw attention in proportion to its size.
+        **kwargs: As for `TransformerBlock`.
+
+    Returns:
+        The tokens, `(batch, tokens - merge, width)`, and their sizes, `(batch, tokens - merge)`.
 
     Example:
+        ```python
         tokens, sizes = MergingBlock(768, 12, 3072, merge=13)(tokens)  # from 197 tokens to 184
+        ```
     """
 
     def __init__(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from keras_vit.models.graph.description import ModelDescription, try_out
 from keras_vit.runtimes.description import Description
-from keras_vit.runtimes.sessions import RUNTIMES
+from keras_vit.runtimes.sessions import RUNTIMES, int8_may_overflow
 
 SUFFIXES = {".onnx": "onnx", ".xml": "openvino", ".tflite": "litert"}
 
@@ -23,7 +24,21 @@ def format_of(path: str | os.PathLike[str]) -> str | None:
 
 
 class Exported:
-    """An exported model in its own runtime, on the CPU."""
+    """An exported model in its own runtime, on the CPU. `load_exported` makes one.
+
+    Args:
+        path: The file, or a SavedModel's folder.
+        format: `"onnx"`, `"openvino"`, `"litert"` or `"saved_model"`.
+
+    Attributes:
+        description: What the file says about its input, its output and any tuning.
+
+    Example:
+        ```python
+        file = kv.load_exported("b16.onnx")
+        scores = file.predict_on_batch(kv.prepare(file, ["cat.jpg"]))  # (1, classes)
+        ```
+    """
 
     def __init__(self, path: Path, format: str) -> None:
         try:
@@ -36,9 +51,22 @@ class Exported:
             ) from error
         self.name, self.description = str(path), Description.from_json(text, path)
         self.image_input = self.description.input
+        if self.description.needs_vnni and int8_may_overflow():
+            warnings.warn(
+                f"{path} was tuned on a CPU with VNNI. This one seems to lack it, so its int8 sums may "
+                "overflow and give wrong answers; tune the model again on this machine.",
+                stacklevel=3,
+            )
 
     def predict_on_batch(self, images: np.ndarray) -> Any:
-        """The output for a batch from `prepare`; a list if there are several."""
+        """Run the file on one batch.
+
+        Args:
+            images: `(batch, height, width, channels)`, as `prepare` gives them.
+
+        Returns:
+            The model's output as an array, or a list of arrays if it has several.
+        """
         outputs = self._run(np.ascontiguousarray(images, "float32"))
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -64,6 +92,7 @@ class Exported:
 
     @property
     def output_shape(self) -> tuple[int | None, ...]:
+        """That of the first output, with `None` for the batch."""
         blank = np.zeros((1, *self.image_input.size, self.image_input.channels), "float32")
         return None, *self._run(blank)[0].shape[1:]
 
@@ -71,8 +100,17 @@ class Exported:
 def load_exported(path: str | os.PathLike[str]) -> Exported:
     """Open what `export_model` wrote. A SavedModel is a program: open only one that you trust.
 
+    Args:
+        path: An `.onnx`, `.xml` or `.tflite` file, or a SavedModel's folder.
+
+    Returns:
+        The file in its runtime, which `classify`, `predict`, `embed` and `report` take in place of a model.
+
     Example:
-        classify(load_exported("parts.onnx"), "photos/")
+        ```python
+        kv.export_model(kv.ViTB16(), "b16.onnx")
+        kv.classify(kv.load_exported("b16.onnx"), "photos/")
+        ```
     """
     path = Path(path).expanduser()
     if not path.exists():

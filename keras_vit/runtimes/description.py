@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from keras_vit.checks import check_choice
 from keras_vit.config import Preprocessing
 from keras_vit.data import InputSpec
-from keras_vit.fields import stored_dict
+from keras_vit.fields import added, stored_dict
 from keras_vit.models import ModelDescription
 
 FORMAT_VERSION = 1
@@ -20,7 +21,14 @@ class Description:
     """All that a program needs to use the file without Keras.
 
     Attributes:
+        input: The images' size and channels, and how photos are resized and scaled.
         output: `"scores"`, such as probabilities, `"logits"`, `"features"`, or a regression's `"values"`.
+        multi_label: Whether several classes can hold at once.
+        class_names: In the order of the outputs, if the model has any.
+        quantize: `"int8"`, or `None` for floating point.
+        bfloat16: OpenVINO may compute in bfloat16 what is not quantised.
+        needs_vnni: The int8 weights use all 8 bits, with which x86 CPUs that lack VNNI overflow.
+        tuning: What tuning tried and chose, as `export.tuning.Tuning` has it.
     """
 
     input: InputSpec
@@ -28,6 +36,9 @@ class Description:
     multi_label: bool = False
     class_names: tuple[str, ...] | None = None
     quantize: str | None = None
+    bfloat16: bool = added(False)
+    needs_vnni: bool = added(False)
+    tuning: dict[str, Any] | None = added(None)
 
     @classmethod
     def of(cls, model: ModelDescription, quantize: str | None = None) -> Description:

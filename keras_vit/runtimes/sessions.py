@@ -2,24 +2,51 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import threading
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
 from keras_vit.extras import require
-from keras_vit.runtimes.description import FILE, KEY
+from keras_vit.runtimes.description import FILE, KEY, Description
 from keras_vit.tensorflow_import import import_tensorflow
 
 Run = Callable[[np.ndarray], list[np.ndarray]]
 Opened = tuple[Run, str | bytes | None]
 
+_EXTRAS = {
+    "onnxruntime": ("export", "Running ONNX"),
+    "openvino": ("openvino", "OpenVINO"),
+    "nncf": ("tune", "Tuning for OpenVINO"),
+}
+
+
+def import_runtime(name: str) -> ModuleType:
+    """Import one of these with its usage statistics off. Each would send some as it is imported."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # NNCF's go through OpenVINO's package.
+    return require(name, *_EXTRAS[name])
+
+
+def has_bfloat16() -> bool:
+    """Whether OpenVINO would choose it for this CPU. Where it is emulated, it is slower than float32."""
+    openvino = import_runtime("openvino")
+    return openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino.Type.bf16
+
+
+def int8_may_overflow() -> bool:
+    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which hold them only if weights have 7."""
+    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return bool(features.get("SSE2") and not features.get("AVX512VNNI"))
+
 
 def onnx(path: Path) -> Opened:
-    runtime = require("onnxruntime", "export", "Running ONNX")
-    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    session = import_runtime("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return lambda batch: session.run(None, {name: batch}), session.get_modelmeta().custom_metadata_map.get(
         KEY
@@ -27,11 +54,12 @@ def onnx(path: Path) -> Opened:
 
 
 def openvino(path: Path) -> Opened:
-    core = require("openvino", "openvino", "OpenVINO").Core()
+    core = import_runtime("openvino").Core()
     model = core.read_model(str(path))
     text = model.get_rt_info([KEY]).astype(str) if model.has_rt_info([KEY]) else None
     # On a CPU with bfloat16, OpenVINO would choose that by itself.
-    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    halves = text and Description.from_json(text, path).bfloat16 and has_bfloat16()
+    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "bf16" if halves else "f32"})
     return _one_at_a_time(lambda batch: list(compiled(batch).to_tuple())), text
 
 

@@ -44,7 +44,8 @@ def test_onnx_from_this_backend_and_its_int8(model, onnx, tmp_path):
     done = kv.export_model(model, tmp_path / "a.onnx")
     assert done.relative_error < 1e-4 and [path.name for path in tmp_path.iterdir()] == ["a.onnx"]
     assert_classifies_alike(done.path, model)
-    export.onnx_writer._quantize(tmp_path / "a.onnx")
+    assert [node.op_type for node in onnx.load(done.path).graph.node].count("LayerNormalization") >= 4
+    onnx.save(export.quantizing.dynamic(onnx.load(done.path), tmp_path), done.path)
     # Six dense layers in each of two blocks, at least; the patch embedding and the head may follow.
     assert [node.op_type for node in onnx.load(done.path).graph.node].count("MatMulInteger") >= 12
     assert_classifies_alike(done.path, model, atol=0.1)
@@ -140,6 +141,12 @@ def test_what_cannot_be_exported_is_refused_at_once(model, tmp_path):
         "no quantiser": dict(path=tmp_path / "a.xml", quantize="int8"),
         "quantize='int4'": dict(path=tmp_path / "a.onnx", quantize="int4"),
         "images is empty": dict(path=tmp_path / "a.onnx", images=[]),
+        "tune is empty": dict(path=tmp_path / "a.onnx", tune=[]),
+        "too few different photos to tune on, only 3": dict(path=tmp_path / "a.onnx", tune=PHOTOS * 9),
+        "Tuning is for": dict(path=tmp_path / "a.tflite", tune=PHOTOS),
+        "quantisation itself": dict(path=tmp_path / "a.onnx", tune=PHOTOS, quantize="int8"),
+        "agreement=95 must be a share": dict(path=tmp_path / "a.onnx", tune=PHOTOS, agreement=95),
+        "pass tune= too": dict(path=tmp_path / "a.onnx", agreement=0.9),
     }
     for message, arguments in cases.items():
         with pytest.raises(ValueError, match=message):

@@ -1,0 +1,124 @@
+import dataclasses
+import json
+import os
+import types
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import keras_vit as kv
+from keras_vit.export import quantizing, tuning
+from keras_vit.runtimes import Exported, sessions
+from keras_vit_cli.main import build_parser, execute
+from tests.export.test_export import onnx  # noqa: F401
+from tests.tiny import LATER, TINY_BIT, TINY_VIT, pixels, randomized, run
+
+pytestmark = pytest.mark.usefixtures("onnx")
+PHOTOS = pixels((4, 4), 56).repeat(4, axis=1).repeat(4, axis=2).astype("uint8")
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """A tiny model's times are noise, so a batch takes as long as its precision and its tokens suggest."""
+    now, predict, build, cost = [0.0], Exported.predict_on_batch, tuning._Search.build, [1.0]
+
+    def building(search, precision, merging):
+        cost[0] = search.schedules.get(merging, 1) / (
+            1 + 3 * ("int8" in precision) + ("bfloat16" in precision)
+        )
+        return build(search, precision, merging)
+
+    def predicting(file, images):
+        now[0] += cost[0]
+        return predict(file, images)
+
+    monkeypatch.setattr(tuning._Search, "build", building)
+    monkeypatch.setattr(Exported, "predict_on_batch", predicting)
+    monkeypatch.setattr(tuning, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+
+
+def test_the_file_is_the_fastest_that_agrees_and_says_how_it_was_chosen(tmp_path, capsys):
+    model = randomized(TINY_VIT, class_names=list("abcde"))
+    photos = [*PHOTOS, *PHOTOS[:9]]
+    done = kv.export_model(model, tmp_path / "a.onnx", tune=photos, agreement=0.7)
+    found, file = done.tuning, kv.load_exported(done.path)
+    assert found.chosen.precision == "int8" and any(found.chosen.merging) and found.enough_photos
+    for each in found.candidates:
+        assert each.images_per_second <= found.chosen.images_per_second or each.agreement.changed > 0.3 * 42
+    assert done.agreement.photos == 42 and done.agreement.rate >= 0.7
+    spec = file.image_input
+    compared = tuning.usable_photos(kv.export.checking.read_photos("", photos, spec, 99), 0.7)[14:]
+    answers = np.vstack([file.predict_on_batch(compared[i : i + 8]) for i in range(0, 42, 8)]).argmax(1)
+    assert done.agreement.changed == (answers != run(model, compared).argmax(1)).sum()
+    assert file.description.tuning == json.loads(json.dumps(done.to_dict()["tuning"]))
+    assert file.description.class_names == tuple("abcde") and os.listdir(tmp_path) == ["a.onnx"]
+    assert "chosen" in str(done) and "The predicted class changed for" in str(done)
+    assert "images a second" in capsys.readouterr().err
+
+
+@pytest.mark.one_backend
+def test_the_command_calibrates_on_photos_that_it_does_not_compare(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("nncf")
+    seen, calibrated = [], quantizing.calibrated
+    monkeypatch.setattr(
+        quantizing, "calibrated", lambda *args: seen.append(len(args[1])) or calibrated(*args)
+    )
+    monkeypatch.setattr(sessions, "int8_may_overflow", lambda: True)
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("photos")
+    for index, photo in enumerate(PHOTOS):
+        Image.fromarray(photo).save(f"photos/{index}.png")
+    (tmp_path / "photos/broken.png").write_bytes(b"")
+    (model := randomized(TINY_VIT, classifier_activation="sigmoid")).save("tiny.keras")
+    line = "export a.xml --model tiny.keras --tune photos --agreement 0.5 --images photos --json --quiet"
+    assert execute(build_parser().parse_args(line.split())) == 0
+    out, err = capsys.readouterr()
+    done = json.loads(out)
+    assert "Skipped 1" in err and "images a second" not in err
+    assert seen == [14] and done["tuning"]["chosen"]["agreement"]["photos"] == 42
+    assert "int8" in done["tuning"]["chosen"]["precision"]
+    exact, found = (kv.predict(each, PHOTOS) > 0.5 for each in (model, kv.load_exported("a.xml")))
+    assert done["agreement"] == {"answer": "labels", "photos": 56, "changed": (exact != found).any(1).sum()}
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("config", "name"), [(dataclasses.replace(TINY_BIT, image_size=16), "a.xml"), (LATER["dinov3"], "a.onnx")]
+)
+def test_features_of_models_that_cannot_merge_are_quantised(config, name, tmp_path):
+    pytest.importorskip("nncf")
+    model = randomized(config, include_top=False, pooling="avg")
+    done = kv.export_model(model, tmp_path / name, tune=PHOTOS, agreement=0.4, progress=False)
+    assert "int8" in done.tuning.chosen.precision and done.agreement.answer == "neighbour"
+    assert not any(each.merging for each in done.tuning.candidates) and done.relative_error > 1e-3
+
+
+@pytest.mark.one_backend
+def test_if_nothing_qualifies_the_export_is_exact_and_scoring_stops_early(tmp_path):
+    config = dataclasses.replace(TINY_VIT, classes=2000, multi_label=True)  # Any error flips some label.
+    with pytest.warns(UserWarning, match="too few to tell whether 99% .* at least 316"):
+        done = kv.export_model(randomized(config), tmp_path / "a.onnx", tune=PHOTOS, agreement=0.99)
+    exact, *others = done.tuning.candidates
+    assert done.tuning.chosen == exact and done.relative_error < 1e-4
+    assert others and {each.agreement.photos for each in others} == {8}
+    assert "Nothing faster qualifies" in str(done) and "too few to tell" in str(done)
+
+
+@pytest.mark.one_backend
+def test_a_file_that_needs_vnni_warns_on_a_cpu_without_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(sessions, "int8_may_overflow", lambda: False)
+    monkeypatch.setattr(kv.runtimes, "int8_may_overflow", lambda: True)
+    spec = kv.models.describe(model := randomized(TINY_VIT))
+    description = dataclasses.replace(kv.runtimes.description.Description.of(spec), needs_vnni=True)
+    kv.export.onnx_writer.write(model, description, tmp_path / "a.onnx")
+    with pytest.warns(UserWarning, match="tune the model again"):
+        kv.load_exported(tmp_path / "a.onnx")
+
+
+@pytest.mark.one_backend
+def test_usage_statistics_are_off_before_a_runtime_is_imported(monkeypatch):
+    names = ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT")
+    monkeypatch.setattr(sessions, "os", types.SimpleNamespace(environ=(environment := {})))
+    monkeypatch.setattr(sessions, "require", lambda *_: dict(environment))
+    assert sessions.import_runtime("nncf") == dict.fromkeys(names, "1")
