@@ -1,5 +1,6 @@
 """The code in the README and the docs, run with tiny models in place of the releases and two steps a run.
 
+The snippets of a page run in order, in one namespace that starts empty.
 Code after `<!-- not run: reason -->` has only its names and flags checked.
 """
 
@@ -92,12 +93,14 @@ def small_world(tmp_path, monkeypatch):
     save_quietly(release("ViTB16", ""), "ViT-B_16.npz", "npz")
 
 
-def what_a_reader_has():
-    """The names that the pages use without making them."""
-    train, val = kv.data.from_folder("parts", validation=0.2)
-    model, student, teacher = (kv.ViTB16(weights="i21k", classes=CLASSES) for _ in range(3))
-    teacher.get_layer("head").dense.bias.assign([3.0, 0, 0, 0, 0])
-    return locals() | {"kv": kv, "keras": keras, "test": val, "images": train}
+def prepare_run_folder(code):
+    """Code that trains into `run` finds it empty, and code that only reads it finds a classifier there."""
+    if re.search(r'run_dir(="| )run\b', code):
+        shutil.rmtree("run", ignore_errors=True)
+    elif re.search(r'"run"| run/|--\w+ run\b', code) and not Path("run").exists():
+        model = kv.ViTB16(weights="i21k", classes=CLASSES)
+        model.get_layer("head").dense.bias.assign([3.0, 0, 0, 0, 0])  # A teacher must be sure of something.
+        kv.training.fine_tune(model, kv.data.from_folder("parts"), probe=False, run_dir="run", verbose=0)
 
 
 # torch compiles nothing, and so is by far the quickest here.
@@ -122,16 +125,13 @@ def test_the_code_runs(page, language, small_world):
         from tests.text import two_towers
 
         two_towers.write("siglip", Path(DEFAULT_SOURCE))  # A path that exists wins over a hub id.
+    names = {}
     for kind, code, runs in blocks(page):
         if not runs or kind != language:
             continue
-        # Each example stands alone. One that reads `run` without making it gets a trained one.
-        shutil.rmtree("run", ignore_errors=True)
-        names = what_a_reader_has()
+        prepare_run_folder(code)
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
             continue
-        if "--run_dir run" not in code:
-            kv.training.fine_tune(names["teacher"], names["val"], run_dir="run", verbose=0)
         for command in commands(code):
             assert execute(build_parser().parse_args(command)) == 0, command
