@@ -1,4 +1,4 @@
-"""Run one of the paper's studies. The same command again continues it, and --seeds may grow.
+"""Run one of the paper's studies. The same command again continues it, and --seeds and --series may change.
 
 python -m benchmarks.studies --study=data_size --data=cifar10.npz --transfer=cifar100.npz --run_dir=run
 
@@ -21,6 +21,7 @@ from keras_vit.inspection import plots
 from keras_vit.training.distributed import collectives
 from keras_vit.training.experiments.results import Ledger
 from keras_vit.training.runs import manifest
+from keras_vit.training.runs.continuing import stored_settings
 from keras_vit.training.runs.folder import RunFolder
 
 
@@ -30,7 +31,10 @@ def run_study(
     plots.new_figure(1, 1)  # A missing matplotlib is reported now, and not at the end.
     sets = {name: part and part.fingerprint() for name, part in vars(data).items()}
     rows: figures.Rows = [{"name": run.name, "series": run.series, "seeds": []} for run in runs]
-    with Ledger(run_dir, study, manifest.plain({"data": sets, "runs": {r.name: r for r in runs}})) as ledger:
+    # A folder may hold other runs than these, but a run that it has must be the same.
+    known, wanted = stored_settings(run_dir).get("runs", {}), {run.name: run for run in runs}
+    settings = manifest.plain({"data": sets, "runs": known | wanted})
+    with Ledger(run_dir, study, settings, added=[f"runs.{n}" for n in wanted if n not in known]) as ledger:
         # Seed by seed, so that a study cut short has whole curves.
         for seed in range(seeds):
             for run, row in zip(runs, rows, strict=True):

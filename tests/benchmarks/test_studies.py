@@ -36,9 +36,13 @@ def test_a_study_ends_in_its_plot_and_is_not_run_twice(study, tmp_path, monkeypa
         )
         for run in tables.TABLES[study]["small"]()[:3]
     ]
+    first = run_study(study, runs[:2], data, 1, str(tmp_path))  # As before the study got another model.
     rows = run_study(study, runs, data, 1, str(tmp_path))
     sizes = {"data_size": [1, 2, 6], "compute": [20, 20, 20], "masked": [0, 20, 20]}
     assert [row["seeds"][0]["images"] for row in rows] == sizes[study]
     assert (tmp_path / "plot.png").read_bytes()[1:4] == b"PNG" and runs[0].name in figures.table(rows)
     monkeypatch.setattr(running, "carry_out", lambda *_: pytest.fail("A finished run was repeated."))
+    assert run_study(study, runs[:2], data, 1, str(tmp_path)) == first == rows[:2]
     assert run_study(study, runs, data, 1, str(tmp_path)) == rows
+    with pytest.raises(ValueError, match="holds a run with other settings"):
+        run_study(study, [dataclasses.replace(runs[2], shots=3)], data, 1, str(tmp_path))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 from keras_vit.training.distributed import collectives
@@ -19,6 +19,7 @@ class Ledger:
     Args:
         settings: JSON values that must be the same for the folder to be continued.
         keep_models: Keep the checkpoints and `model.keras` of a finished run, and not only its log.
+        added: Settings that an existing folder lacks and now gets, by their dotted names.
     """
 
     def __init__(
@@ -27,10 +28,11 @@ class Ledger:
         protocol: str,
         settings: Mapping[str, Any],
         keep_models: bool = False,
+        added: Collection[str] = (),
     ) -> None:
         self._folder = None if run_dir is None else RunFolder(run_dir)
         self._settings = {"run": {"protocol": protocol}, "settings": dict(settings)}
-        self._keep_models = keep_models
+        self._keep_models, self._added = keep_models, added
         self._results: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
@@ -43,8 +45,11 @@ class Ledger:
                     if not folder.exists(SETTINGS) and not folder.exists(RESULTS):
                         folder.write_settings(self._settings)
             with collectives.together():
-                folder.check_settings(self._settings)
+                folder.check_settings(self._settings, may_differ=self._added)
                 self._results = _read_results(folder)
+            with collectives.together():
+                if self._added and collectives.is_chief():
+                    folder.write_settings(self._settings)
         except BaseException:
             folder.unlock()
             raise
