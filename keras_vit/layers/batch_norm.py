@@ -47,7 +47,11 @@ class BatchNorm(keras.layers.BatchNormalization):
             ops.cast(each, "float32")
             for each in (*(moments or (self.moving_mean, self.moving_variance)), self.beta, self.gamma)
         )
-        y = ops.batch_normalization(x, mean, variance, -1, offset, scale, self.epsilon)
+        if keras.backend.backend() == "torch":
+            y = ops.batch_normalization(x, mean, variance, -1, offset, scale, self.epsilon)
+        else:
+            # There that op scales before it centres, which doubles the rounding error of a whole model.
+            y = (x + ops.negative(mean)) * (scale / ops.sqrt(variance + self.epsilon)) + offset
         return ops.cast(y, self.compute_dtype), moments
 
     def update(self, moments: list[Tensor]) -> None:
