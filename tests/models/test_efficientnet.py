@@ -1,12 +1,14 @@
 """An EfficientNet goes wherever a BiT does. Its parity with timm and its training are tested beside those."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import keras_vit as kv
 from keras_vit.config import VARIANTS
+from keras_vit.export import checking
 from keras_vit.training.distributed.memory import footprint
 from keras_vit.training.experiments.table2 import _row_of
 from tests.export.test_export import assert_classifies_alike, onnx  # noqa: F401
@@ -33,7 +35,13 @@ def test_onnx(model, onnx, tmp_path):  # noqa: F811
     assert_classifies_alike(kv.export_model(model, tmp_path / "a.onnx").path, model)
 
 
-@pytest.mark.one_backend
+@pytest.mark.backends("torch")
+def test_the_check_of_an_export_allows_for_a_backbone_in_mixed_precision(model):
+    file = SimpleNamespace(description=SimpleNamespace(quantize=None, tuning=None))
+    assert checking._limit(kv.with_config(model, dtype="mixed_bfloat16"), file) > checking._limit(model, file)
+
+
+@pytest.mark.backends("torch")
 def test_filters_and_refusals(model):
     assert kv.inspection.filter_components(model, 4).shape == (4, 3, 3, 3)
     for action, message in [
