@@ -16,7 +16,7 @@ from keras_vit_cli.data_flags import add_switch
 _RECIPE_FLAGS = (
     *("epochs", "steps", "batch_size", "accumulate", "learning_rate", "image_size", "crop", "flip"),
     *("probe", "probe_images", "last_blocks", "lora_rank", "layer_decay", "remat", "precision", "tf32"),
-    *("vertical_flip", "quarter_turns", "keep_best", "patience", "metric"),
+    *("vertical_flip", "quarter_turns", "keep_best", "patience", "metric", "frozen_statistics"),
 )
 
 
@@ -82,6 +82,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     add_switch(group, "flip", "mirror half of the training images left to right")
     add_switch(group, "vertical_flip", "mirror half of them top to bottom")
     add_switch(group, "quarter_turns", "turn them by 0, 90, 180 or 270 degrees")
+    add_switch(group, "frozen_statistics", "keep an EfficientNet's batch-norm statistics, for small batches")
     add(
         "--set",
         type=_setting,

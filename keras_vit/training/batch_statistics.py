@@ -35,7 +35,7 @@ def follow_recipe(model: keras.Model, recipe: Recipe) -> None:
     if not any(norm.is_live for norm in norms) or not recipe.total_steps(1):
         return
     size = recipe.batch_size // recipe.accumulate
-    way_out = "train keras_vit.with_config(model, frozen_statistics=True), which uses the stored statistics."
+    way_out = "pass frozen_statistics=True, which trains with the stored statistics."
     if size == 1:
         raise ValueError(
             f"batch_size={recipe.batch_size} with accumulate={recipe.accumulate} gives batch norm one image "

@@ -52,6 +52,13 @@ def test_the_layer_equals_kerass_but_the_first_batch_replaces_initial_statistics
     np.testing.assert_allclose(ours.get_weights(), theirs.get_weights(), atol=1e-5)
 
 
+def test_a_large_mean_costs_no_precision():
+    layer, x = BatchNorm(), np.float32(1000 + np.arange(8) / 8).reshape(2, 2, 2, 1)
+    layer.build(x.shape)
+    layer.moving_mean.assign([1000.0])
+    np.testing.assert_allclose(keras.ops.convert_to_numpy(layer(x)), (x - 1000) / 1.001**0.5, atol=1e-6)
+
+
 def test_a_run_that_is_recomputed_and_resumed_equals_a_plain_one_and_averages_its_statistics(tmp_path):
     options = PLAIN | dict(recipe="quick_zero_head", polyak=0.6, drop_path_rate=0.3)
     whole, seen = randomized(jobs.BATCH_NORMED), []
@@ -101,11 +108,12 @@ class TestWhatMoves:
 
     def test_accumulation_is_exact_with_frozen_statistics(self):
         config = dataclasses.replace(jobs.BATCH_NORMED, frozen_statistics=True)
-        start, whole, cut = arrays(randomized(config)), randomized(config), randomized(config)
+        start, whole, cut = arrays(randomized(config)), randomized(config), randomized(jobs.BATCH_NORMED)
         kv.training.fine_tune(whole, IMAGES, **PLAIN)
-        kv.training.fine_tune(cut, IMAGES, accumulate=8, **PLAIN)
+        kv.training.fine_tune(cut, IMAGES, accumulate=8, frozen_statistics=True, **PLAIN)
         np.testing.assert_allclose(jobs.weights(cut), jobs.weights(whole), atol=1e-5)
         assert len(moved(start, cut, "gamma")) == 4 and not moved(start, cut, "moving_mean")
+        assert all(norm.is_live for norm in norms_of(cut))
 
 
 @pytest.mark.filterwarnings("ignore:.*near-duplicate")

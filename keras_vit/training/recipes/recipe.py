@@ -31,6 +31,8 @@ _Config = TypeVar("_Config", bound=Config)
 Metric = Literal["auto", "accuracy", "balanced_accuracy", "f1", "loss"]
 
 RATES = ("dropout_rate", "drop_path_rate", "patch_dropout_rate")
+# Fields of the model's config that hold for the length of a run.
+FOR_THE_RUN = (*RATES, "frozen_statistics")
 # Giving one of a pair drops the other.
 _ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_fraction"))
 # With the largest value of each.
@@ -88,6 +90,8 @@ class Recipe:
         layer_decay: Multiply the learning rate by this for each block further from the head.
         last_blocks: Train only this many blocks at the end, and what follows them.
         lora_rank: Train only the head and LoRA adapters of this rank, and merge those at the end; 0 is off.
+        frozen_statistics: Train an EfficientNet with the stored statistics of its batch norms, which then
+            stay as they are; `None` keeps the model's setting.
         remat: Recompute each block in the backward pass, to save memory.
         precision: Train in `"float32"`, `"mixed_bfloat16"` or `"mixed_float16"`; `None` keeps the model's.
         tf32: Allow or forbid TF32 in float32 products. `None` leaves the backend's setting, which is on in
@@ -147,6 +151,7 @@ class Recipe:
     layer_decay: float | None = None
     last_blocks: int | None = None
     lora_rank: int = 0
+    frozen_statistics: bool | None = added(None)
     remat: bool = False
     precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] | None = None
     tf32: bool | None = added(None)
@@ -192,6 +197,7 @@ class Recipe:
             object.__setattr__(self, name, whole_number(name, getattr(self, name)))
         check_choice("normalize_targets", self.normalize_targets, (True, False))
         check_choice("remat", self.remat, (True, False))
+        check_choice("frozen_statistics", self.frozen_statistics, (None, True, False))
         if self.patch_dropout_rate and self.objective == "masked_patches":
             raise ValueError("Masked patch prediction needs every patch; leave out patch_dropout_rate.")
         if self.patch_dropout_rate and self.objective == "mae":
@@ -313,8 +319,8 @@ class Recipe:
     def config_changes(self, config: Config) -> dict[str, Any]:
         """The recipe's values for the fields in which `config` differs. Fields that it lacks are ignored."""
         size = None if self.image_size is None else height_and_width("image_size", self.image_size)
-        rates = {name: getattr(self, name) for name in RATES}
-        wanted = {**self.architecture, "image_size": size, **rates}
+        own = {name: getattr(self, name) for name in FOR_THE_RUN}
+        wanted = {**self.architecture, "image_size": size, **own}
         if getattr(config, "distillation_token", False) or not config.classes:
             wanted["pre_logits"] = None
         if not config.classes:

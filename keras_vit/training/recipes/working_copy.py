@@ -16,7 +16,7 @@ from keras_vit.models.graph.lookup import find_layers, policy_of
 from keras_vit.models.weights import merge_adapters, weights_as_they_are
 from keras_vit.training.batch_statistics import norms_of
 from keras_vit.training.objectives.masked_patches import is_grid_backbone
-from keras_vit.training.recipes.recipe import RATES, Recipe
+from keras_vit.training.recipes.recipe import FOR_THE_RUN, Recipe
 
 
 def working_copy(model: keras.Model, recipe: Recipe) -> keras.Model:
@@ -24,14 +24,15 @@ def working_copy(model: keras.Model, recipe: Recipe) -> keras.Model:
     try:
         metadata = metadata_of(model)
     except ValueError:
-        if recipe.lora_rank or recipe.precision or any(getattr(recipe, name) for name in RATES):
+        if recipe.lora_rank or recipe.precision or any(getattr(recipe, name) for name in FOR_THE_RUN):
             raise ValueError(
                 f"{model.name!r} is not a keras_vit model, so the recipe cannot set its dropout, precision "
-                "or LoRA. Build those in, and pass dropout_rate=None, drop_path_rate=None, precision=None."
+                "or LoRA, or freeze its statistics. Build those in, and pass dropout_rate=None, "
+                "drop_path_rate=None, precision=None."
             ) from None
         return model
     changes = recipe.config_changes(metadata.config)
-    rates = {name: changes.pop(name) for name in RATES if name in changes}
+    rates = {name: changes.pop(name) for name in FOR_THE_RUN if name in changes}
     if changes:
         warnings.warn(
             f"The recipe {recipe.name!r} was written for a model with {changes}, but this one is trained "
