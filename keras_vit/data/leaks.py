@@ -21,12 +21,15 @@ from keras_vit.tables import escaped
 _MAX_FILES_COMPARED = 100_000
 # Looking for near-duplicates decodes them.
 _MAX_DECODED = {"train": 4000, "val": 1000}
+_KEEP_TOGETHER = (
+    'To keep them together, pass group_column=... or group_pattern=..., or fine-tune with recipe="auto".'
+)
 
 # The reader and then the trainer see the same pair.
 _REPORTED: weakref.WeakKeyDictionary[Dataset, list[str]] = weakref.WeakKeyDictionary()
 
 
-def warn_of_leaks(train: Any, val: Any) -> None:
+def warn_of_leaks(train: Any, val: Any, unlabelled: bool = False) -> None:
     """Warn of groups and near-duplicates in both sets. Of large ones, a sample is decoded."""
     if type(train) is not Dataset or type(val) is not Dataset:
         return
@@ -44,11 +47,13 @@ def warn_of_leaks(train: Any, val: Any) -> None:
     left, right = np.split(groups, [len(train)])
     if (leaked := np.flatnonzero(np.isin(right, left))).size:
         original = train.source(int(np.argmax(left == right[leaked[0]])))
+        kind, way_out = "training", _KEEP_TOGETHER
+        if unlabelled:
+            kind, way_out = "unlabelled", "Take those out of the unlabelled images."
         warnings.warn(
             f"At least {len(leaked):,} of {len(val):,} validation images have a near-duplicate among "
-            f"{f'a sample of {len(train):,}' if sampled else 'the'} training images, which flatters the "
-            f"score; for example, {escaped(val.source(leaked[0]))} looks like {escaped(original)}. To keep "
-            'them together, pass group_column=... or group_pattern=..., or fine-tune with recipe="auto".',
+            f"{f'a sample of {len(train):,}' if sampled else 'the'} {kind} images, which flatters the "
+            f"score; for example, {escaped(val.source(leaked[0]))} looks like {escaped(original)}. {way_out}",
             stacklevel=3,
         )
 

@@ -133,7 +133,7 @@ def noisy_student(
             accuracies, counts = [_accuracy(teacher, val, **reading) if val else None], [0]
         for number in range(len(counts), rounds + 1):
             with trainer.seeded(seed + number):
-                student = with_config(model) if isinstance(model, keras.Model) else model(number)
+                student = _copy(model) if isinstance(model, keras.Model) else model(number)
                 noised = _with_noise(student, recipe, options, noise)  # Refuses a bad value in round 0.
                 if teacher is None:
                     images, count = train, 0
@@ -144,7 +144,7 @@ def noisy_student(
                     images = pseudo_labels.with_pseudo_labels(
                         train, pool, teacher, **dataclasses.asdict(selection), **reading
                     )
-                    count = pseudo_labels.count_of(images)
+                    count = len(pseudo_labels.added_part(images) or ())
                     kept = f"{count:,} of the {len(pool):,} unlabelled images"
                     announce(f"Round {number} of {rounds}: the student also learns {kept}.", options)
                 place = {"run_dir": ledger.place(f"round_{number}"), "seed": seed + number}
@@ -159,6 +159,16 @@ def noisy_student(
                 if collectives.is_chief():
                     folder.write("rounds.json", f"{json.dumps(result.to_dict(), indent=2)}\n".encode())
     return result
+
+
+def _copy(model: keras.Model) -> keras.Model:
+    try:
+        return with_config(model)
+    except ValueError as error:
+        raise ValueError(
+            f"Each round needs a new model, and {model.name!r} is not as keras_vit builds them, so it cannot "
+            "be copied. Pass a function that builds it, such as lambda round: build_model()."
+        ) from error
 
 
 def _with_noise(

@@ -18,6 +18,7 @@ from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import variant_of
 from keras_vit.data.leaks import warn_of_leaks
 from keras_vit.data.streams import is_stream
+from keras_vit.layers.batch_norm import STATISTICS
 from keras_vit.models import ModelDescription, blocks_of, cost, describe, metadata_of
 from keras_vit.models.graph.logits import logits_of
 from keras_vit.models.graph.lookup import policy_of
@@ -28,7 +29,7 @@ from keras_vit.training.objectives.distillation import Distiller
 from keras_vit.training.objectives.losses import ClassMean, accuracy_metric
 from keras_vit.training.objectives.mae import MaskedAutoencoder
 from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
-from keras_vit.training.objectives.pseudo_labels import labelled_part
+from keras_vit.training.objectives.pseudo_labels import added_part, labelled_part
 from keras_vit.training.optim import layerwise
 from keras_vit.training.optim.optimizers import LossScaling
 from keras_vit.training.recipes.presets import get_recipe
@@ -42,6 +43,8 @@ from keras_vit.training.user_callbacks import seeing_the_classifier
 
 _STEPS_WITHOUT_EPOCHS = 1000
 _DISTILLING = ("distillation", "distillation_weight", "temperature")
+# Weights that no run trains, and that so make no step cheaper.
+_NEVER_TRAINED = (*STATISTICS, "fixed_table", "random_features")
 
 
 def fine_tune(
@@ -215,6 +218,7 @@ def train(
             return
         if isinstance(train, data.Dataset) and collectives.is_chief():
             warn_of_leaks(labelled_part(train), val)
+            warn_of_leaks(added_part(train), val, unlabelled=True)
         new_head = head_init.has_new_head(working)
         if recipe.probe and parts["train"].labelled and new_head:
             talk = verbose != 0 and collectives.is_chief()
@@ -357,7 +361,7 @@ def _peak_images_per_second(model: keras.Model, recipe: Recipe, teacher: keras.M
     peak = precision.peak_flops(policy_of(model).compute_dtype)
     # Frozen weights, adapters and dropped patches make a step cheaper than the usual count.
     drops_patches = recipe.patch_dropout_rate or recipe.objective == "mae"
-    if not peak or drops_patches or not all(weight.trainable for weight in model.weights):
+    if not peak or drops_patches or not all(w.trainable or w.name in _NEVER_TRAINED for w in model.weights):
         return None
     try:
         flops = cost(metadata_of(model).config).training_flops(1)

@@ -9,6 +9,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.training import feeding, fine_tune, prefetch
+from tests.tiny import T2T
 from tests.training import jobs
 from tests.training.toys import changed, classifier, colour_images, colours, weights_of
 
@@ -68,6 +69,17 @@ def test_batches_reach_the_step_as_uint8_and_the_peak_is_logged(monkeypatch):
     assert keras.backend.backend() != "jax" or not any(isinstance(each, np.ndarray) for each in images)
     flops = 3 * kv.models.cost(kv.metadata_of(model).config).flops
     assert history["flops_utilization"][0] == pytest.approx(history["images_per_second"][0] * flops / 1e12)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("config", [T2T["performer"], jobs.BATCH_NORMED], ids=["t2t", "efficientnet"])
+def test_fixed_tables_and_statistics_do_not_count_as_frozen_for_the_peak(config, monkeypatch):
+    monkeypatch.setattr("keras_vit.training.distributed.precision.peak_flops", lambda dtype: 1e12)
+    for last_blocks in (None, 1):
+        run = fine_tune(
+            classifier(config), colours(6), probe=False, steps=1, last_blocks=last_blocks, verbose=0
+        )
+        assert ("flops_utilization" in run.history) == (last_blocks is None)
 
 
 def test_ctrl_c_in_the_probe_or_a_step_leaves_the_model_and_what_it_learned(monkeypatch):

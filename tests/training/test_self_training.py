@@ -1,6 +1,8 @@
 """Noisy Student: which images a student gets, and the rounds."""
 
+import dataclasses
 import json
+import sys
 
 import keras
 import numpy as np
@@ -9,18 +11,20 @@ import pytest
 import keras_vit as kv
 from keras_vit.training import noisy_student, self_training, with_pseudo_labels
 from keras_vit.training.objectives import pseudo_labels
+from tests.data.test_duplicates import photos
 from tests.training import jobs
-from tests.training.toys import NAMES, changed, classifier, colour_images, colours, weights_of
+from tests.training.toys import NAMES, SHALLOW, changed, classifier, colour_images, colours, weights_of
 
-pytestmark = pytest.mark.one_backend
+# Nothing here depends on the backend, and torch compiles nothing.
+pytestmark = pytest.mark.backends("torch")
 
 POOL, POOL_LABELS = colour_images(12, seed=2)
 
 
-def linear(_=0, trained=False):
-    """It reads an image's mean colour, and compiles at once."""
+def linear(_=0, trained=False, size=16):
+    """It reads an image's mean colour."""
     layers = [keras.layers.Rescaling(1 / 255, -0.5), keras.layers.GlobalAveragePooling2D()]
-    model = keras.Sequential([keras.Input((16, 16, 3)), *layers, keras.layers.Dense(3, "softmax")])
+    model = keras.Sequential([keras.Input((size, size, 3)), *layers, keras.layers.Dense(3, "softmax")])
     model.set_weights([10 * trained * np.eye(3)[::-1], np.zeros(3)])
     return model
 
@@ -73,6 +77,8 @@ def test_stored_answers_serve_only_the_same_teacher_and_images(tmp_path, monkeyp
     assert asked == [2]
     np.testing.assert_allclose(answers(teacher, POOL[::-1]), first[::-1], atol=1e-3)
     np.testing.assert_allclose(answers(linear()), 1 / 3, atol=1e-3)
+    answers(linear(trained=True, size=8))
+    assert sum(asked) == 12
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")
@@ -85,7 +91,8 @@ def test_unreadable_images_are_named_or_skipped():
 
 def test_rounds_that_were_stopped_end_as_unbroken_ones(tmp_path):
     def rounds(**options):
-        options = dict(rounds=2, steps=3, batch_size=6, probe=False, learning_rate=3, threshold=0) | options
+        # A batch has all of a student's images, since at this rate uneven classes would throw the bias off.
+        options = dict(rounds=2, steps=3, batch_size=18, probe=False, learning_rate=3, threshold=0) | options
         return noisy_student(
             linear, colours(3), POOL, colours(6, seed=1), randaugment=None, verbose=0, **options
         )
@@ -101,6 +108,34 @@ def test_rounds_that_were_stopped_end_as_unbroken_ones(tmp_path):
     for model in (continued.model, keras.saving.load_model(tmp_path / "model.keras")):
         np.testing.assert_array_equal(jobs.weights(model), jobs.weights(whole.model))
     assert json.loads((tmp_path / "rounds.json").read_text()) == whole.to_dict()
+
+
+@pytest.mark.filterwarnings("ignore:The teacher is sure of no")
+def test_multi_label_efficientnets_continue_after_a_kill_between_labelling_and_training(
+    tmp_path, monkeypatch
+):
+    model = classifier(jobs.BATCH_NORMED, classifier_activation="sigmoid")
+    images, labels = colour_images(6, seed=1)
+    train = kv.data.from_arrays(images, np.eye(3)[labels] + np.eye(3)[labels - 1], class_names=NAMES)
+    teacher = classifier(
+        dataclasses.replace(SHALLOW["vit"], image_size=8), False, classifier_activation="sigmoid"
+    )
+    options = dict(teacher=teacher, rounds=2, steps=2, batch_size=6, verbose=0)
+    whole = noisy_student(model, train, POOL, **options)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(self_training.trainer, "fine_tune", lambda *_, **__: sys.exit())
+        noisy_student(model, train, POOL, run_dir=tmp_path, **options)
+    continued = noisy_student(model, train, POOL, run_dir=tmp_path, **options)
+    assert train.multi_label and all(whole.pseudo_labelled[1:])
+    np.testing.assert_array_equal(jobs.weights(continued.model), jobs.weights(whole.model))
+
+
+def test_validation_images_among_the_unlabelled_draw_a_warning():
+    images = photos(8)
+    train, val = (kv.data.from_arrays(images[i : i + 3], [0, 1, 2], class_names=NAMES) for i in (0, 3))
+    options = dict(teacher=linear(), rounds=1, steps=1, balance=False, verbose=0)
+    with pytest.warns(UserWarning, match="2 of 3 validation images .* among the unlabelled.*Take those out"):
+        noisy_student(linear, train, images[4:], val, **options)
 
 
 def test_each_student_is_a_fresh_noised_copy_and_teaches_the_next(monkeypatch):
@@ -128,6 +163,7 @@ def test_each_student_is_a_fresh_noised_copy_and_teaches_the_next(monkeypatch):
     ("options", "message"),
     [
         (dict(rounds=0), "at least 1"),
+        (dict(model=linear()), "Pass a function that builds it"),
         (dict(threshold=1), "below 1"),
         (dict(per_class=0), "at least 1"),
         (dict(dropout_rate=2), "below 1"),
@@ -139,7 +175,7 @@ def test_each_student_is_a_fresh_noised_copy_and_teaches_the_next(monkeypatch):
 def test_bad_arguments_are_refused_before_the_teacher_is_trained(options, message, monkeypatch):
     monkeypatch.setattr(self_training.trainer, "fine_tune", pytest.fail)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
-        noisy_student(linear, **dict(train=colours(3), unlabelled=POOL) | options)
+        noisy_student(**dict(model=linear, train=colours(3), unlabelled=POOL) | options)
 
 
 def test_another_model_in_the_folder_is_not_overwritten(tmp_path):

@@ -201,7 +201,8 @@ def scores_of(
     """The teacher's probabilities, (images, classes), and -1 for an image that was skipped."""
     described, view = describe(teacher), logits_of(teacher)
     folder = None if cache_dir is None else RunFolder(cache_dir)
-    identity = f"{images.fingerprint()} {collectives.weights_fingerprint(teacher)} {multi_label}"
+    weights = collectives.weights_fingerprint(teacher)
+    identity = f"{images.fingerprint()} {weights} {described.input} {multi_label}"
     # Half precision, because millions of images times a thousand classes stay in memory.
     scores = np.empty((len(images), described.classes), "float16")
     for start in range(0, len(images), _SAVED_EVERY):
@@ -224,9 +225,11 @@ def scores_of(
     return scores
 
 
-def count_of(dataset: data.Dataset) -> int:
-    """How many different images `with_pseudo_labels` added."""
-    return len(np.unique(dataset._chosen)) if isinstance(dataset, _WithPseudoLabels) else 0
+def added_part(dataset: data.Dataset) -> data.Dataset | None:
+    """The images that `with_pseudo_labels` added, once each and without labels."""
+    if isinstance(dataset, _WithPseudoLabels):
+        return dataset._pool.subset(np.unique(dataset._chosen))
+    return None
 
 
 def labelled_part(dataset: data.Dataset) -> data.Dataset:
