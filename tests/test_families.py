@@ -21,10 +21,10 @@ close = functools.partial(np.testing.assert_allclose, atol=1e-4)
 FAMILIES = LATER | T2T
 
 
-# The authors' checkpoint of the transformer kind runs on the other backends.
+# The other backends run T2T-ViT's stem in its own tests, and on its authors' checkpoints.
 @pytest.fixture(
     scope="module",
-    params=[*LATER, "performer", pytest.param("transformer", marks=pytest.mark.backends("torch"))],
+    params=[*LATER, *(pytest.param(kind, marks=pytest.mark.backends("torch")) for kind in T2T)],
 )
 def model(request):
     return randomized(FAMILIES[request.param])

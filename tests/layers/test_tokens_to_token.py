@@ -27,24 +27,38 @@ def test_each_patch_size_on_an_oblong_image(patch_size, size):
     np.testing.assert_allclose(run(model, pixels(size)), reference(model, pixels(size)).scores, atol=1e-5)
 
 
+def test_a_model_for_any_size():
+    model, images = randomized(PERFORMER), pixels((20, 12))
+    free = kv.with_resolution(model, None)
+    np.testing.assert_allclose(run(free, images), reference(model, images).scores, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def in_float16():
+    """A model and its stem, which is compiled once."""
+    model = randomized(dataclasses.replace(PERFORMER, token_width=64, image_size=8), dtype="mixed_float16")
+    for name, kernel in named_weights(model).items():
+        if name.startswith("patch_embedding/") and name.endswith(("query/kernel", "key/kernel")):
+            kernel.assign(kernel.numpy() / 20)
+    return model, stem_of(model)
+
+
 @pytest.mark.parametrize("case", ["overflows", "near the epsilon"])
-def test_the_performer_is_right_in_float16_at_both_ends_of_its_range(case):
-    config = dataclasses.replace(PERFORMER, token_width=64, image_size=8)
-    model, images = randomized(config, dtype="mixed_float16"), pixels((8, 8))
+def test_the_performer_is_right_in_float16_at_both_ends_of_its_range(in_float16, case):
+    (model, stem), images = in_float16, pixels((8, 8))
     weights = named_weights(model)
     # Queries and keys near a row of W give exp(16) each, and keys of this length make the 1e-8 count.
     rows = np.eye(32, 64, dtype="float32") * 32**0.5
     for layer in ("first", "second"):
         weights[f"patch_embedding/{layer}/random_features"].assign(rows)
         for part in ("query", "key"):
-            kernel, bias = (weights[f"patch_embedding/{layer}/{part}/{name}"] for name in ("kernel", "bias"))
-            kernel.assign(kernel.numpy() / 20)
+            bias = weights[f"patch_embedding/{layer}/{part}/bias"]
             bias.assign(rows[0] if case == "overflows" else 4.7 * np.eye(64, dtype="float32")[-1])
     expected = reference(model, images).patches.reshape(2, 4, 32)
-    np.testing.assert_allclose(run(stem_of(model), images), expected, atol=0.02)
+    np.testing.assert_allclose(run(stem, images), expected, atol=0.02)
 
 
-@pytest.mark.one_backend
+@pytest.mark.backends("torch")
 def test_a_new_model_starts_as_the_authors_does():
     keras.utils.set_random_seed(0)
     model = kv.VisionTransformer(dataclasses.replace(PERFORMER, token_width=64, patch_size=16, image_size=32))
@@ -91,7 +105,7 @@ def test_a_masked_patch_cannot_be_seen_through_its_neighbours():
         MaskedAutoencoder(backbone)
 
 
-@pytest.mark.one_backend
+@pytest.mark.backends("torch")
 def test_filters_are_those_of_the_first_windows_and_other_formats_refuse(tmp_path):
     model = randomized(dataclasses.replace(PERFORMER, patch_size=16))
     assert kv.inspection.filter_components(model, 4).shape == (4, 7, 7, 3)

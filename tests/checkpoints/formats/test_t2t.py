@@ -67,7 +67,7 @@ def test_another_architecture_is_refused_by_name(tensors, tmp_path, name, shape,
         read(tmp_path, edited | ({name: zeros(shape)} if shape else {}))
 
 
-@pytest.mark.one_backend
+@pytest.mark.backends("torch")
 def test_the_kind_of_stem_chooses_the_release_and_must_fit_a_file(shared_data, monkeypatch):
     path, asked = shared_data / "authors/t2t_transformer.pth.tar", []
     monkeypatch.setitem(VARIANTS, "T2TViT14", dataclasses.replace(VARIANTS["T2TViT7"], depth=2))
