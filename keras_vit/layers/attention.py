@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_vit.checks import whole_number
 from keras_vit.layers import backend_ops, initializers
+from keras_vit.layers.backend_ops import reshape, shape, transpose
 from keras_vit.layers.base import Composite, Shapes, dense_shapes
 from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.lora import LowRank
@@ -83,12 +84,12 @@ class Attention(Composite):
 
     def _project(self, x: Any, dense: keras.layers.Dense, adapter: LowRank | None = None) -> Any:
         """`(batch, tokens, width)` to `(batch, tokens, heads, width / heads)`."""
-        tokens = ops.shape(x)[1]
-        flat = ops.reshape(x, (-1, self.width))
+        tokens = shape(x)[1]
+        flat = reshape(x, (-1, self.width))
         projected = backend_ops.project(dense, flat)
         projected = projected if adapter is None else projected + adapter(flat)
         (projected,) = split_only_along({0: x.shape[0], 1: self.heads}, projected)
-        return ops.reshape(projected, (-1, tokens, self.heads, self.width // self.heads))
+        return reshape(projected, (-1, tokens, self.heads, self.width // self.heads))
 
     def _queries_and_keys(self, tokens: Any, queries: Any, rotation: Any) -> tuple[Any, Any]:
         """What every form of attention compares. An option that changes them must also clear `_is_plain`."""
@@ -103,8 +104,8 @@ class Attention(Composite):
         return bare and all(backend_ops.is_plain(dense, tokens) for dense in (self.key, self.value))
 
     def _logits(self, q: Any, k: Any, bias: Any = None) -> Any:
-        q = ops.transpose(q, (0, 2, 1, 3)) * (self.width // self.heads) ** -0.5
-        logits = ops.cast(ops.matmul(q, ops.transpose(k, (0, 2, 3, 1))), "float32")
+        q = transpose(q, (0, 2, 1, 3)) * (self.width // self.heads) ** -0.5
+        logits = ops.cast(ops.matmul(q, transpose(k, (0, 2, 3, 1))), "float32")
         return logits if bias is None else logits + bias
 
     def probabilities(self, tokens: Any, queries: Any = None, rotation: Any = None) -> Any:
@@ -123,8 +124,8 @@ class Attention(Composite):
             mixed, k = self._mix_for_one(tokens, queries, bias), None
         else:
             mixed, k = self._mix(tokens, *self._queries_and_keys(tokens, queries, rotation), keep, bias)
-        (mixed,) = split_only_along({0: tokens.shape[0], 1: self.heads}, ops.reshape(mixed, (-1, self.width)))
-        return ops.reshape(backend_ops.project(self.out, mixed), (-1, *ops.shape(queries)[1:])), k
+        (mixed,) = split_only_along({0: tokens.shape[0], 1: self.heads}, reshape(mixed, (-1, self.width)))
+        return reshape(backend_ops.project(self.out, mixed), (-1, *shape(queries)[1:])), k
 
     def _mix(self, tokens: Any, q: Any, k: Any, keep: Any, bias: Any) -> tuple[Any, Any]:
         """The paper's equations 5 to 7: each query's weighted mean of the values, and the keys."""
@@ -136,12 +137,12 @@ class Attention(Composite):
         k, v, q = split_only_along({0: batch, 2: self.heads} if fused else {0: batch}, k, v, q)
         if fused:
             return backend_ops.fused_attention(q, k, v, bias), k
-        logits, v = self._logits(q, k, bias), ops.transpose(v, (0, 2, 1, 3))
+        logits, v = self._logits(q, k, bias), transpose(v, (0, 2, 1, 3))
         if keep is None:
             mixed = backend_ops.weighted_mean(logits, v)
         else:
             mixed = ops.matmul(dropout(ops.cast(ops.softmax(logits), v.dtype), self.dropout_rate, keep), v)
-        return ops.transpose(mixed, (0, 2, 1, 3)), k
+        return transpose(mixed, (0, 2, 1, 3)), k
 
     def _mix_for_one(self, tokens: Any, queries: Any, bias: Any) -> Any:
         """`_mix` for a lone query, with the products reordered so that no token is projected.
@@ -150,21 +151,19 @@ class Attention(Composite):
         """
         q, depth = self._project(queries, self.query, self.query_lora), self.width // self.heads
         key, value = (
-            ops.reshape(ops.cast(dense.kernel, q.dtype), (self.width, self.heads, depth))
+            reshape(ops.cast(dense.kernel, q.dtype), (self.width, self.heads, depth))
             for dense in (self.key, self.value)
         )
         q = q[:, 0] * depth**-0.5
-        wanted = ops.transpose(
-            ops.matmul(ops.transpose(q, (1, 0, 2)), ops.transpose(key, (1, 2, 0))), (1, 0, 2)
-        )
-        logits = ops.cast(ops.matmul(wanted, ops.transpose(tokens, (0, 2, 1))), "float32")
+        wanted = transpose(ops.matmul(transpose(q, (1, 0, 2)), transpose(key, (1, 2, 0))), (1, 0, 2))
+        logits = ops.cast(ops.matmul(wanted, transpose(tokens, (0, 2, 1))), "float32")
         if self.qkv_bias:
             # The softmax ignores this, but optimisers expect a gradient for every weight.
-            shift = q * ops.reshape(ops.cast(self.key.bias, q.dtype), (self.heads, depth))
+            shift = q * reshape(ops.cast(self.key.bias, q.dtype), (self.heads, depth))
             logits = logits + ops.cast(ops.sum(shift, axis=-1, keepdims=True), "float32")
         pooled = backend_ops.weighted_mean(logits if bias is None else logits + bias[:, 0], tokens)
-        mixed = ops.matmul(ops.transpose(pooled, (1, 0, 2)), ops.transpose(value, (1, 0, 2)))
-        mixed = ops.reshape(ops.transpose(mixed, (1, 0, 2)), (-1, self.width))
+        mixed = ops.matmul(transpose(pooled, (1, 0, 2)), transpose(value, (1, 0, 2)))
+        mixed = reshape(transpose(mixed, (1, 0, 2)), (-1, self.width))
         return mixed + ops.cast(self.value.bias, q.dtype) if self.qkv_bias else mixed
 
     def compute_output_shape(self, tokens_shape: Any, queries_shape: Any = None) -> Any:

@@ -11,6 +11,8 @@ import numpy as np
 from keras import ops
 
 _BACKEND = keras.backend.backend()
+if _BACKEND == "torch":
+    import torch
 # Not a context variable, which would break torch.compile's graph. Either value gives the same results.
 _textbook = False
 
@@ -30,14 +32,39 @@ def constant(values: Any) -> Any:
     """A list or an array as a float32 tensor. Keras's own copy would make torch wait for the GPU."""
     if _BACKEND != "torch" or _textbook or _splits_weights():
         return ops.convert_to_tensor(np.asarray(values, "float32"))
-    import torch
-
     on_host = torch.tensor(values) if isinstance(values, list) else torch.from_numpy(values)
     return on_host.float().to(ops.zeros(()).device, non_blocking=True)
 
 
 def _splits_weights() -> bool:
     return isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+
+
+def _is_torch(x: Any) -> bool:
+    """Whether torch's own methods may take `x`. Keras's wrappers cost a small model a third of its time."""
+    return _BACKEND == "torch" and type(x) is torch.Tensor and not _textbook
+
+
+def shape(x: Any) -> Any:
+    return x.shape if _is_torch(x) else ops.shape(x)
+
+
+def reshape(x: Any, new_shape: tuple[Any, ...]) -> Any:
+    return x.reshape(new_shape) if _is_torch(x) else ops.reshape(x, new_shape)
+
+
+def transpose(x: Any, axes: tuple[int, ...]) -> Any:
+    return x.permute(axes) if _is_torch(x) else ops.transpose(x, axes)
+
+
+def call_part(parent: keras.layers.Layer, part: keras.layers.Layer, x: Any, **arguments: Any) -> Any:
+    """`part(x)` for a sublayer. Predicting in float32 on torch, it skips the checks that `parent` made."""
+    direct = _is_torch(x) and not x.requires_grad and parent.compute_dtype == "float32" and is_plain(part, x)
+    if not direct or part.variable_dtype != "float32" or part._forward_hooks or part._forward_pre_hooks:
+        return part(x, **arguments)
+    if type(part) is keras.layers.LayerNormalization:
+        return torch.layer_norm(x, x.shape[-1:], part.gamma.value, part.beta.value, part.epsilon)
+    return part.call(x, **arguments)
 
 
 def is_plain(dense: keras.layers.Dense, x: Any) -> bool:
@@ -56,15 +83,14 @@ def project(dense: keras.layers.Dense, x: Any) -> Any:
     """`dense(x)` on `(rows, inputs)`. Eager torch would make a second array to add the bias."""
     if _BACKEND != "torch" or dense.bias is None or not is_plain(dense, x):
         return dense(x)
-    return ops.cast(dense.bias, x.dtype).addmm(x, ops.cast(dense.kernel, x.dtype))
+    kernel = dense.kernel  # With Keras's LoRA it is a tensor already.
+    return dense.bias.value.to(x.dtype).addmm(x, getattr(kernel, "value", kernel).to(x.dtype))
 
 
 def gelu(x: Any, approximate: bool) -> Any:
     """GELU of an array that nothing else reads, since it may be overwritten."""
     if _BACKEND == "torch":
-        import torch
-
-        if not (_textbook or x.requires_grad or hasattr(x, "placements")):
+        if _is_torch(x) and not x.requires_grad:
             return torch.ops.aten.gelu_(x, approximate="tanh" if approximate else "none")
     elif not approximate and (_BACKEND == "tensorflow" or (x.dtype == "float32" and not _textbook)):
         # The backends' own use erfc, which onnxruntime lacks. It is slower too, but better in half precision.
@@ -122,11 +148,9 @@ def fused_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:
     bias = None if bias is None else ops.cast(bias, q.dtype)
     if hasattr(q, "placements"):
         return ops.dot_product_attention(q, k, v, bias=bias, flash_attention=None if bias is None else False)
-    from torch.nn.functional import scaled_dot_product_attention
-
     # Keras would copy all three first.
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, bias).transpose(1, 2)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2)
 
 
 def weighted_mean(logits: Any, values: Any) -> Any:

@@ -10,6 +10,7 @@ from keras import ops
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import Gelu
 from keras_vit.layers import backend_ops, initializers
+from keras_vit.layers.backend_ops import reshape, shape
 from keras_vit.layers.base import Composite, Shapes, dense_shapes
 from keras_vit.layers.residual import dropout
 
@@ -64,7 +65,7 @@ class Mlp(Composite):
             self.gate.build((None, self.width))
 
     def call(self, x: Any, keep: Any = None) -> Any:
-        flat = ops.reshape(x, (-1, self.width))
+        flat = reshape(x, (-1, self.width))
         hidden = backend_ops.project(self.hidden, flat)
         if self.swiglu:
             hidden = ops.silu(backend_ops.project(self.gate, flat)) * hidden
@@ -73,7 +74,7 @@ class Mlp(Composite):
         else:
             hidden = backend_ops.gelu(hidden, self.gelu == "tanh")
         hidden = dropout(hidden, self.dropout_rate, keep)
-        return ops.reshape(backend_ops.project(self.out, hidden), (-1, *ops.shape(x)[1:]))
+        return reshape(backend_ops.project(self.out, hidden), (-1, *shape(x)[1:]))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_vit.checks import check_divisible, whole_number
 from keras_vit.layers import initializers
+from keras_vit.layers.backend_ops import reshape, transpose
 from keras_vit.layers.base import Composite
 
 
@@ -44,10 +45,10 @@ class PatchEmbedding(Composite):
         rows, columns = height // side, width // side
         if self.drop_edge:
             images = images[:, : rows * side, : columns * side]
-        patches = ops.reshape(ops.cast(images, self.compute_dtype), (-1, rows, side, columns, side, channels))
-        patches = ops.reshape(ops.transpose(patches, (0, 1, 3, 2, 4, 5)), (-1, side * side * channels))
-        tokens = ops.add(ops.matmul(patches, ops.reshape(self.kernel, (-1, self.width))), self.bias)
-        return ops.reshape(tokens, (-1, rows * columns, self.width))
+        patches = reshape(ops.cast(images, self.compute_dtype), (-1, rows, side, columns, side, channels))
+        patches = reshape(transpose(patches, (0, 1, 3, 2, 4, 5)), (-1, side * side * channels))
+        tokens = ops.add(ops.matmul(patches, reshape(self.kernel, (-1, self.width))), self.bias)
+        return reshape(tokens, (-1, rows * columns, self.width))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         batch, height, width, _ = input_shape
@@ -72,7 +73,7 @@ class PatchGrid(Composite):
 
     def call(self, tokens: Any, images: Any) -> Any:
         shape = self.compute_output_shape(ops.shape(tokens), ops.shape(images))
-        return ops.reshape(tokens[:, self.prefix_tokens :], (-1, *shape[1:]))
+        return reshape(tokens[:, self.prefix_tokens :], (-1, *shape[1:]))
 
     def compute_output_shape(self, tokens_shape: Any, images_shape: Any) -> Any:
         rows, columns = (None if side is None else side // self.patch_size for side in images_shape[1:3])

@@ -11,7 +11,7 @@ import numpy as np
 from keras_vit.config import ViTConfig
 from keras_vit.layers import attention, mlp
 from keras_vit.layers.attention import Attention
-from keras_vit.layers.backend_ops import constant
+from keras_vit.layers.backend_ops import call_part, constant
 from keras_vit.layers.base import Shapes, nested, norm_shapes
 from keras_vit.layers.layer_scale import LayerScale
 from keras_vit.layers.mlp import Mlp
@@ -152,7 +152,7 @@ class TransformerBlock(ResidualBlock):
         self, x: Any, masks: Masks, bias: Any = None, rotation: Any = None, every_token: bool = False
     ) -> tuple[Any, Any]:
         """Equation 2, and the keys that it used."""
-        tokens = queries = self.attention_norm(x)
+        tokens = queries = call_part(self, self.attention_norm, x)
         if self.output_tokens and not every_token:
             x, queries = x[:, : self.output_tokens], tokens[:, : self.output_tokens]
         if self.causal:
@@ -163,12 +163,13 @@ class TransformerBlock(ResidualBlock):
 
     def feed_forward(self, x: Any, masks: Masks) -> Any:
         """Equation 3."""
-        return x + self._finish(self.mlp(self.mlp_norm(x), keep=masks.get("hidden")), "mlp", masks)
+        branch = call_part(self, self.mlp, call_part(self, self.mlp_norm, x), keep=masks.get("hidden"))
+        return x + self._finish(branch, "mlp", masks)
 
     def _finish(self, branch: Any, name: str, masks: Masks) -> Any:
         branch = dropout(branch, self.dropout_rate, masks.get(name))
         if self.layer_scale is not None:
-            branch = getattr(self, f"{name}_scale")(branch)
+            branch = call_part(self, getattr(self, f"{name}_scale"), branch)
         return dropout(branch, self.drop_path_rate, masks.get(f"{name}_path"))
 
     def attention_probabilities(self, x: Any, rotation: Any = None) -> Any:
