@@ -30,12 +30,36 @@ def macs(width: int, queries: int, tokens: int) -> int:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Attention(Composite):
-    """Attention of `queries`, by default the tokens themselves, over `(batch, tokens, width)`.
+    """Multi-head attention of `queries`, by default the tokens themselves, over the tokens.
 
     It is four plain `Dense` layers, which quantise and export well, fed with 2-D input: on JAX, 3-D input
     costs a fifth of the train step. Reshapes leave the batch as -1, the only form that JAX's ONNX converter
-    follows. A call's `keep` is the dropout mask of the probabilities, and its `rotation` comes from
-    `RotaryPositions`. `qk_scale` replaces the usual factor on the logits, `(width / heads) ** -0.5`.
+    follows. The method `probabilities` gives the attention weights.
+
+    Args:
+        width: The size of each token.
+        heads: The number of attention heads, which must divide `width`.
+        qkv_bias: Whether the query, key and value layers have a bias.
+        dropout_rate: The share of probabilities that a call's `keep` drops. The layer draws no mask itself.
+        lora_rank: The rank of `LowRank` adapters on the query and value layers; 0 for none.
+        lora_scale: The factor on the adapters' output.
+        qk_scale: The factor on the attention logits; `None` is `(width / heads) ** -0.5`.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        tokens: `(batch, tokens, width)`.
+        queries: `(batch, queries, width)`, or `None` for self-attention.
+        keep: A boolean dropout mask, `(batch, heads, queries, tokens)`, or `None`.
+        rotation: The output of `RotaryPositions`, which turns the queries and keys.
+
+    Returns:
+        A tensor of the queries' shape.
+
+    Example:
+        ```python
+        tokens = keras.Input((197, 768))
+        Attention(width=768, heads=12)(tokens)  # (None, 197, 768)
+        ```
     """
 
     added_arguments = ("qk_scale",)

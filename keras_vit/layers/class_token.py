@@ -14,10 +14,22 @@ from keras_vit.layers.base import Composite
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class ClassToken(Composite):
-    """Puts one learned token first: `(batch, tokens, width)` to `(batch, 1 + tokens, width)`.
+    """Puts one learned token, which starts at zero, in front of the others.
+
+    Args:
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        tokens: `(batch, tokens, width)`.
+
+    Returns:
+        `(batch, 1 + tokens, width)`.
 
     Example:
-        ClassToken()(patches)  # (batch, 197, 768) from (batch, 196, 768)
+        ```python
+        patches = keras.Input((196, 768))
+        ClassToken()(patches)  # (None, 197, 768)
+        ```
     """
 
     def build(self, input_shape: Any) -> None:
@@ -36,12 +48,48 @@ class ClassToken(Composite):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class DistillationToken(ClassToken):
-    """DeiT's second token. It has its own class because a `.keras` file keys weights by class."""
+    """DeiT's second token, put in front as a `ClassToken` is.
+
+    It has its own class because a `.keras` file keys weights by class.
+
+    Args:
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        tokens: `(batch, tokens, width)`.
+
+    Returns:
+        `(batch, 1 + tokens, width)`.
+
+    Example:
+        ```python
+        patches = keras.Input((196, 768))
+        ClassToken()(DistillationToken()(patches))  # (None, 198, 768)
+        ```
+    """
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class RegisterTokens(Composite):
-    """Puts `count` learned tokens (Darcet et al., 2023) behind the first `index` tokens."""
+    """Inserts learned tokens that belong to no patch (Darcet et al., 2023).
+
+    Args:
+        count: How many registers to insert.
+        index: How many tokens stay in front of them.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        tokens: `(batch, tokens, width)`.
+
+    Returns:
+        `(batch, tokens + count, width)`.
+
+    Example:
+        ```python
+        tokens = keras.Input((197, 768))
+        RegisterTokens(count=4)(tokens)  # (None, 201, 768)
+        ```
+    """
 
     def __init__(self, count: int, index: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -30,7 +30,24 @@ class _WrappedDense(Composite):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class PreLogits(_WrappedDense):
-    """The hidden layer of the pre-training head, dense then tanh: `(batch, features)` to `(batch, width)`."""
+    """The hidden layer of the pre-training head: dense, then tanh.
+
+    Args:
+        width: The number of outputs.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        features: `(batch, features)`.
+
+    Returns:
+        `(batch, width)`, between -1 and 1.
+
+    Example:
+        ```python
+        features = keras.Input((768,))
+        PreLogits(width=768)(features)  # (None, 768)
+        ```
+    """
 
     def __init__(self, width: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -42,7 +59,24 @@ class PreLogits(_WrappedDense):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Projection(_WrappedDense):
-    """CLIP's map into its text's space: `(batch, features)` to `(batch, width)`, no bias."""
+    """CLIP's linear map, without a bias, into the space that images share with text.
+
+    Args:
+        width: The size of that space.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        features: `(batch, features)`.
+
+    Returns:
+        `(batch, width)`.
+
+    Example:
+        ```python
+        features = keras.Input((768,))
+        Projection(width=512)(features)  # (None, 512)
+        ```
+    """
 
     def __init__(self, width: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -54,10 +88,24 @@ class Projection(_WrappedDense):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class ClassifierHead(_WrappedDense):
-    """`(batch, features)` to `(batch, classes)` logits, which all start at `initial_bias`.
+    """The dense layer that gives a logit for each class.
+
+    Args:
+        classes: The number of outputs.
+        initial_bias: The value of every logit before training, since the kernel starts at zero.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        features: `(batch, features)`.
+
+    Returns:
+        Logits, `(batch, classes)`.
 
     Example:
-        ClassifierHead(classes=10)(features)
+        ```python
+        features = keras.Input((768,))
+        ClassifierHead(classes=10)(features)  # (None, 10)
+        ```
     """
 
     def __init__(self, classes: int, initial_bias: float = 0.0, **kwargs: Any) -> None:
@@ -72,9 +120,44 @@ class ClassifierHead(_WrappedDense):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class DistillationHead(ClassifierHead):
-    """DeiT's head on the distillation token."""
+    """DeiT's second `ClassifierHead`, which reads the distillation token.
+
+    Args:
+        classes: The number of outputs.
+        initial_bias: The value of every logit before training, since the kernel starts at zero.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        features: `(batch, features)`.
+
+    Returns:
+        Logits, `(batch, classes)`.
+
+    Example:
+        ```python
+        features = keras.Input((768,))
+        DistillationHead(classes=10)(features)  # (None, 10)
+        ```
+    """
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Predictions(keras.layers.Activation):
-    """The activation after the head. Its class marks an output that the model's class names describe."""
+    """The activation after the head. Its class marks an output that the model's class names describe.
+
+    Args:
+        activation: `"softmax"`, `"sigmoid"` for several labels an image, or `"linear"` to keep the logits.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        inputs: Logits, `(batch, classes)`.
+
+    Returns:
+        Scores of the same shape.
+
+    Example:
+        ```python
+        logits = keras.Input((10,))
+        Predictions("softmax")(logits)  # (None, 10)
+        ```
+    """

@@ -13,7 +13,24 @@ from keras_vit.tensors import Tensor
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class LayerScale(Composite):
-    """Multiplies each channel of `(..., width)` by a learned factor that starts at `initial_value`."""
+    """Multiplies each channel by a learned factor.
+
+    Args:
+        initial_value: Every factor's value before training; above zero.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        x: `(..., width)`.
+
+    Returns:
+        A tensor of the input's shape.
+
+    Example:
+        ```python
+        tokens = keras.Input((197, 768))
+        LayerScale(1e-5)(tokens)  # (None, 197, 768)
+        ```
+    """
 
     def __init__(self, initial_value: float = 1e-5, **kwargs: Any) -> None:
         super().__init__(**kwargs)

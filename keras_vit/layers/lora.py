@@ -17,7 +17,26 @@ from keras_vit.layers.initializers import Draw
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class LowRank(Composite):
-    """`scale * x @ down @ up`, from `(rows, inputs)` to `(rows, units)`; zero until it is trained."""
+    """A LoRA adapter, `scale * x @ down @ up`, to add to a frozen layer's output.
+
+    Args:
+        units: The number of outputs.
+        rank: The inner size: `down` is `(inputs, rank)` and `up` is `(rank, units)`.
+        scale: The factor on the output.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        x: `(rows, inputs)`.
+
+    Returns:
+        `(rows, units)`, which is zero until the adapter is trained.
+
+    Example:
+        ```python
+        features = keras.Input((768,))
+        LowRank(units=768, rank=8)(features)  # (None, 768)
+        ```
+    """
 
     def __init__(self, units: int, rank: int, scale: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)

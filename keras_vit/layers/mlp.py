@@ -26,9 +26,28 @@ def macs(width: int, mlp_width: int, tokens: int, swiglu: bool = False) -> int:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Mlp(Composite):
-    """Dense, GELU, Dense on `(..., width)`. A call's `keep` is the dropout mask of the hidden values.
+    """The perceptron of a block: dense, GELU, dense.
 
-    With `swiglu` it is `out(SiLU(gate(x)) * hidden(x))`.
+    Args:
+        width: The size of each token.
+        mlp_width: The size of the hidden layer.
+        gelu: The form of GELU: `"tanh"`, `"exact"`, or CLIP's `"quick"`.
+        dropout_rate: The share of hidden values that a call's `keep` drops. The layer draws no mask itself.
+        swiglu: Compute `out(SiLU(gate(x)) * hidden(x))` instead, as DINOv2's largest model does.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        x: `(..., width)`.
+        keep: A boolean dropout mask, `(rows, mlp_width)` with the leading axes of `x` as rows, or `None`.
+
+    Returns:
+        A tensor of the input's shape.
+
+    Example:
+        ```python
+        tokens = keras.Input((197, 768))
+        Mlp(width=768, mlp_width=3072)(tokens)  # (None, 197, 768)
+        ```
     """
 
     added_arguments = ("swiglu",)

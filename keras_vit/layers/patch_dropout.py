@@ -14,9 +14,26 @@ from keras_vit.layers.seeds import Seeds
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class PatchDropout(Composite):
-    """In training, removes a random share `rate` of each image's patches from `(batch, tokens, width)`.
+    """In training, removes a random share of each image's patches, which makes the step cheaper.
 
-    The prefix tokens stay. The output is shorter than its declared shape, so it cannot be laid out as a grid.
+    Args:
+        rate: The share of patches to remove, from 0 to below 1.
+        prefix_tokens: How many tokens, such as the class token, come before the patches. They always stay.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        tokens: `(batch, tokens, width)`, with a known number of tokens.
+        training: Whether to remove any.
+
+    Returns:
+        The tokens that stay, in their order. In training that is fewer than the declared shape says, so they
+        cannot be laid out as a grid.
+
+    Example:
+        ```python
+        tokens = keras.Input((197, 768))
+        PatchDropout(0.5)(tokens)  # (None, 197, 768)
+        ```
     """
 
     def __init__(self, rate: float, prefix_tokens: int = 1, **kwargs: Any) -> None:

@@ -15,13 +15,27 @@ from keras_vit.layers.base import Composite
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class PatchEmbedding(Composite):
-    """Projects each square patch: `(batch, height, width, channels)` to `(batch, patches, width)`.
+    """Cuts images into square patches and projects each to a token.
 
-    Patches come row by row. The kernel has a convolution's shape, as in every checkpoint. With `drop_edge`
-    any size is accepted, and the pixels beyond the last whole patches are ignored.
+    The kernel has a convolution's shape, as in every checkpoint.
+
+    Args:
+        width: The size of each token.
+        patch_size: The side of a patch, in pixels.
+        drop_edge: Accept any size, and ignore the pixels beyond the last whole patches.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        images: `(batch, height, width, channels)`.
+
+    Returns:
+        `(batch, patches, width)`, with the patches row by row.
 
     Example:
-        PatchEmbedding(width=768, patch_size=16)(images)  # (batch, 196, 768) from 224x224
+        ```python
+        images = keras.Input((224, 224, 3))
+        PatchEmbedding(width=768, patch_size=16)(images)  # (None, 196, 768)
+        ```
     """
 
     added_arguments = ("drop_edge",)
@@ -61,9 +75,26 @@ class PatchEmbedding(Composite):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class PatchGrid(Composite):
-    """Drops the prefix tokens and lays the rest out as `(batch, rows, columns, width)`.
+    """Drops the prefix tokens and lays the patches out as a feature map.
 
-    The second argument of a call is what was cut into patches; only its shape is read.
+    Args:
+        patch_size: The side of a patch, in pixels.
+        prefix_tokens: How many tokens, such as the class token, come before the patches.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        tokens: `(batch, prefix_tokens + rows * columns, width)`.
+        images: What was cut into patches. Only its shape is read.
+
+    Returns:
+        `(batch, rows, columns, width)`.
+
+    Example:
+        ```python
+        images = keras.Input((224, 224, 3))
+        tokens = keras.Input((197, 768))
+        PatchGrid(patch_size=16)(tokens, images)  # (None, 14, 14, 768)
+        ```
     """
 
     def __init__(self, patch_size: int, prefix_tokens: int = 1, **kwargs: Any) -> None:

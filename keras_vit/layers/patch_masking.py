@@ -14,13 +14,28 @@ from keras_vit.layers.seeds import Seeds
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class PatchMasking(Composite):
-    """Corrupts `rate` of each image's patches, `(batch, patches, width)`, and says which, `(batch, patches)`.
+    """Corrupts some of each image's patches, and says which.
 
     Of the selected patches 80% become a learned embedding, 10% become another patch of the image and 10%
-    stay. The second output is 1 for them and 0 for the rest. Outside training every call makes the same draw.
+    stay.
+
+    Args:
+        rate: The share of patches to select, above 0 and below 1.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        patches: `(batch, patches, width)`, with a known number of patches.
+        training: Whether to draw anew. Outside training every call makes the same draw.
+
+    Returns:
+        The corrupted patches, and `(batch, patches)` flags that are 1 for the selected and 0 for the rest.
 
     Example:
-        corrupted, selected = PatchMasking(0.5)(patches, training=True)
+        ```python
+        patches = keras.Input((196, 768))
+        corrupted, selected = PatchMasking(0.5)(patches)
+        selected  # (None, 196)
+        ```
     """
 
     def __init__(self, rate: float = 0.5, **kwargs: Any) -> None:

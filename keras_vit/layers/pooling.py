@@ -18,10 +18,27 @@ from keras_vit.layers.mlp import Mlp
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class TokenPooling(Composite):
-    """The token at `index` (`mode="token"`), or the `"avg"` or `"max"` of the tokens from `index` on.
+    """Makes one vector of an image's tokens, without weights.
 
-    `"token_avg"` gives the first token and that mean side by side, `(batch, 2 * width)`.
-    After token merging, a call's `sizes`, `(batch, tokens)`, weigh the average.
+    Args:
+        mode: `"token"` takes the token at `index`. `"avg"` and `"max"` pool the tokens from `index` on.
+            `"token_avg"` gives the first token and that mean side by side.
+        index: The token to take, or the first to pool.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        tokens: `(batch, tokens, width)`.
+        sizes: After token merging, how many patches each token stands for, `(batch, tokens)`. It weighs the
+            average.
+
+    Returns:
+        `(batch, width)`, or `(batch, 2 * width)` for `"token_avg"`.
+
+    Example:
+        ```python
+        tokens = keras.Input((197, 768))
+        TokenPooling("avg", index=1)(tokens)  # (None, 768)
+        ```
     """
 
     def __init__(self, mode: str = "token", index: int = 0, **kwargs: Any) -> None:
@@ -58,7 +75,31 @@ def attention_pooling_macs(config: ViTConfig, patches: int) -> int:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class AttentionPooling(Composite):
-    """MAP pooling: a learned probe attends to the tokens after the prefix, and a residual MLP follows."""
+    """MAP pooling: a learned probe attends to the patches, and a residual MLP follows.
+
+    Args:
+        width: The size of each token.
+        heads: The number of attention heads, which must divide `width`.
+        mlp_width: The size of the MLP's hidden layer.
+        prefix_tokens: How many tokens, such as the class token, come before the patches. The probe ignores
+            them.
+        gelu: The form of GELU: `"tanh"`, `"exact"`, or CLIP's `"quick"`.
+        norm_epsilon: Added to the variance in each norm.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        tokens: `(batch, tokens, width)`.
+        sizes: After token merging, how many patches each token stands for, `(batch, tokens)`.
+
+    Returns:
+        `(batch, width)`.
+
+    Example:
+        ```python
+        patches = keras.Input((196, 768))
+        AttentionPooling(width=768, heads=12, mlp_width=3072)(patches)  # (None, 768)
+        ```
+    """
 
     # Inspection's hook: it is shown each input.
     observer: Callable[[AttentionPooling, Any], None] | None = None

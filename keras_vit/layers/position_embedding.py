@@ -38,19 +38,31 @@ def _sinusoids(shape: tuple[int, int, int], dtype: Any = None) -> Any:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class PositionEmbedding(Composite):
-    """Adds a vector for each position to `(batch, prefix_tokens + rows * columns, width)` tokens.
+    """Adds to each token a vector that stands for its position.
 
     Args:
         grid: Rows and columns of patches.
-        prefix_tokens: Tokens in front of the patches. Only `"learned"` and `"sincos1d"` give them a position.
+        prefix_tokens: How many tokens, such as the class token, come before the patches. Only `"learned"` and
+            `"sincos1d"` give them a position.
         kind: `"learned"`, one table; `"learned_2d"`, half the width for the column and half for the row;
             `"sincos2d"`, fixed; `"sincos1d"`, a table of waves along the sequence, which is stored and
             resized like a learned one but never trained; or `"none"`.
         resize: How learned positions follow another grid; see `ViTConfig.position_resize`.
-        patch_size: For inputs of changing size: `layer(tokens, images)` then uses the grid of `images`.
+        patch_size: The side of a patch, in pixels. It is needed only to follow the size of a call's `images`.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        tokens: `(batch, prefix_tokens + rows * columns, width)`.
+        images: For inputs of changing size, what was cut into patches. Its grid then replaces `grid`.
+
+    Returns:
+        A tensor of the tokens' shape.
 
     Example:
-        PositionEmbedding(grid=(14, 14), prefix_tokens=1)(tokens)  # (batch, 197, 768), as it came
+        ```python
+        tokens = keras.Input((197, 768))
+        PositionEmbedding(grid=(14, 14), prefix_tokens=1)(tokens)  # (None, 197, 768)
+        ```
     """
 
     def __init__(

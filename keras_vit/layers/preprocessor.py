@@ -14,9 +14,27 @@ from keras_vit.metadata import Metadata
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Preprocessor(keras.layers.Layer):
-    """Rescales 0..255 pixels, `(batch, height, width, channels)`, and carries the model's `Metadata`.
+    """Rescales 0..255 pixels, and carries the model's `Metadata`.
 
     In a layer, the metadata survives reloading, nesting, cutting and cloning of a plain Functional model.
+
+    Args:
+        metadata: A `Metadata` or its `to_dict()`. Its `preprocessing` has the mean and the deviation.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        images: `(batch, height, width, channels)`.
+
+    Returns:
+        `(images / 255 - mean) / std` in float32, or the images as they are if the metadata's options say
+        `include_preprocessing=False`.
+
+    Example:
+        ```python
+        metadata = keras_vit.metadata.Metadata(keras_vit.ViTConfig())
+        images = keras.Input((224, 224, 3))
+        Preprocessor(metadata)(images)  # (None, 224, 224, 3)
+        ```
     """
 
     def __init__(self, metadata: Metadata | dict[str, Any], **kwargs: Any) -> None:

@@ -39,7 +39,31 @@ def strided_shape(shape: Any, stride: int, channels: int) -> Any:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class StandardizedConv(Composite):
-    """A convolution without bias whose filters are brought to mean 0 and variance 1 in every call."""
+    """A convolution without bias whose filters are brought to mean 0 and variance 1 in every call.
+
+    Args:
+        filters: The number of output channels.
+        kernel_size: The side of a filter; odd.
+        stride: The step between outputs.
+        even_padding: Pad both sides alike, as BiT does; or else as TensorFlow's SAME does on even sizes.
+        epsilon: Keeps the standardisation from dividing by zero.
+        epsilon_on_variance: Add it to the variance, or else to the deviation.
+        lora_rank: The rank of a `LowRank` adapter on the kernel; 0 for none.
+        lora_scale: The factor on that adapter.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        x: `(batch, height, width, channels)`.
+
+    Returns:
+        `(batch, height / stride, width / stride, filters)`, with the sides rounded up.
+
+    Example:
+        ```python
+        maps = keras.Input((56, 56, 64))
+        StandardizedConv(filters=128, kernel_size=3, stride=2)(maps)  # (None, 28, 28, 128)
+        ```
+    """
 
     def __init__(
         self,
@@ -131,9 +155,29 @@ def root_shapes(channels: int, width: int, preactivation: bool) -> Shapes:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class ResNetRoot(_ResNetParts):
-    """A 7x7 convolution and a 3x3 max-pool, each of stride 2; a hybrid has a norm and ReLU between.
+    """A ResNet's first layers: a 7x7 convolution and a 3x3 max-pool, each of stride 2.
 
-    The arguments are those of `ResNetConfig`.
+    Args:
+        width: The number of output channels.
+        preactivation: BiT's root, or else a hybrid's, which has a norm and ReLU before the pool.
+        groups: The number of groups in each group norm.
+        norm_epsilon: Added to the variance in each norm.
+        kernel_epsilon: The `epsilon` of each `StandardizedConv`.
+        kernel_epsilon_on_variance: Its `epsilon_on_variance`.
+        pool_pads_with_zeros: BiT only. Google's pool sees a border of zeros; big_vision's ignores it.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        images: `(batch, height, width, channels)`.
+
+    Returns:
+        A feature map of `width` channels, with a quarter of the images' height and width.
+
+    Example:
+        ```python
+        images = keras.Input((224, 224, 3))
+        ResNetRoot(width=64)(images)  # (None, 56, 56, 64)
+        ```
     """
 
     def __init__(
@@ -194,9 +238,34 @@ def unit_macs(given: int, width: int, project: bool, pixels_in: int, pixels_out:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class ResNetUnit(_ResNetParts, ResidualBlock):
-    """1x1, 3x3 and 1x1 convolutions of `width`, `width` and `4 * width` filters, plus a shortcut.
+    """A bottleneck unit: 1x1, 3x3 and 1x1 convolutions, plus a shortcut.
 
-    `project` makes the shortcut a convolution, as in a stage's first unit. See `ResNetConfig` for the rest.
+    Args:
+        width: The filters of the first two convolutions; the third has `4 * width`.
+        stride: That of the 3x3 convolution and of the shortcut.
+        project: Make the shortcut a convolution, as a unit must that changes its input's shape.
+        preactivation: Norm and ReLU come before each convolution, as in BiT, or after it, as in a hybrid.
+        groups: The number of groups in each group norm.
+        norm_epsilon: Added to the variance in each norm.
+        kernel_epsilon: The `epsilon` of each `StandardizedConv`.
+        kernel_epsilon_on_variance: Its `epsilon_on_variance`.
+        drop_path_rate: The chance that a sample takes only the shortcut (stochastic depth).
+        lora_rank: The rank of `LowRank` adapters on the three convolutions; 0 for none.
+        lora_scale: The factor on the adapters' output.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        x: `(batch, height, width, channels)`.
+        training: Whether to apply stochastic depth.
+
+    Returns:
+        A feature map of `4 * width` channels, with the input's sides divided by `stride` and rounded up.
+
+    Example:
+        ```python
+        maps = keras.Input((56, 56, 64))
+        ResNetUnit(width=64, project=True)(maps)  # (None, 56, 56, 256)
+        ```
     """
 
     def __init__(

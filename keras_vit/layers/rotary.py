@@ -25,12 +25,28 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class RotaryPositions(Composite):
-    """The cosines, then the sines, by which blocks turn queries and keys: `(1, tokens, head_width)`.
+    """The angles by which blocks turn their queries and keys, in place of added positions.
 
-    Only the shape of the input, `(batch, height, width, channels)`, is read. The prefix is not turned.
+    Args:
+        head_width: The size of one attention head, a multiple of 4.
+        patch_size: The side of a patch, in pixels.
+        prefix_tokens: How many tokens, such as the class token, come before the patches. They are not turned.
+        base: The longest period, in half sides of the image.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        images: `(batch, height, width, channels)`. Only its shape is read.
+
+    Returns:
+        `(1, tokens, head_width)`, the cosines and then the sines, for each block's `rotation`.
 
     Example:
-        tokens = block(tokens, rotation=RotaryPositions(64, patch_size=16, prefix_tokens=5)(images))
+        ```python
+        images = keras.Input((224, 224, 3))
+        tokens = keras.Input((197, 768))
+        rotation = RotaryPositions(head_width=64, patch_size=16)(images)
+        TransformerBlock(768, 12, 3072)(tokens, rotation=rotation)  # (None, 197, 768)
+        ```
     """
 
     def __init__(

@@ -38,22 +38,40 @@ def macs(config: ViTConfig, tokens: int) -> int:
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class TransformerBlock(ResidualBlock):
-    """`x + attention(norm(x))`, then `x + mlp(norm(x))`, on `(batch, tokens, width)`.
-
-    A call's `rotation`, from `RotaryPositions`, turns the queries and keys.
+    """One encoder block: `x + attention(norm(x))`, then `x + mlp(norm(x))`.
 
     Args:
+        width: The size of each token.
+        heads: The number of attention heads, which must divide `width`.
+        mlp_width: The size of the MLP's hidden layer.
         dropout_rate: After each dense layer but the query, key and value.
         attention_dropout_rate: On the attention probabilities.
-        drop_path_rate: Chance that a sample skips each of the two branches (stochastic depth).
+        drop_path_rate: The chance that a sample skips each of the two branches (stochastic depth).
+        qkv_bias: Whether the query, key and value layers have a bias.
+        gelu: The form of GELU: `"tanh"`, `"exact"`, or CLIP's `"quick"`.
+        norm_epsilon: Added to the variance in each norm.
         output_tokens: Compute and return only this many leading tokens; they still attend to all.
+        lora_rank: The rank of `LowRank` adapters on the query and value layers; 0 for none.
+        lora_scale: The factor on the adapters' output.
         layer_scale: The initial value of a learned factor on each branch; `None` for no factor.
         swiglu: Gate the MLP; see `Mlp`.
         causal: A token attends only to itself and to earlier ones, as in CLIP's text tower.
         qk_scale: The factor on the attention logits; `None` is `(width / heads) ** -0.5`.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        x: `(batch, tokens, width)`.
+        training: Whether to apply dropout and stochastic depth.
+        rotation: The output of `RotaryPositions`, which turns the queries and keys.
+
+    Returns:
+        `(batch, tokens, width)`, or `(batch, output_tokens, width)` if that is set.
 
     Example:
-        TransformerBlock(width=768, heads=12, mlp_width=3072)(tokens)  # (batch, 197, 768), as it came
+        ```python
+        tokens = keras.Input((197, 768))
+        TransformerBlock(width=768, heads=12, mlp_width=3072)(tokens)  # (None, 197, 768)
+        ```
     """
 
     added_arguments = ("layer_scale", "swiglu", "causal", "qk_scale")
