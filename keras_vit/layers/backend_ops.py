@@ -10,6 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_vit.layers import cpu_gradients
+
 _BACKEND = keras.backend.backend()
 if _BACKEND == "torch":
     import torch
@@ -57,17 +59,39 @@ def transpose(x: Any, axes: tuple[int, ...]) -> Any:
     return x.permute(axes) if _is_torch(x) else ops.transpose(x, axes)
 
 
+def needs_no_checks(layer: keras.layers.Layer, x: Any) -> bool:
+    """Whether `layer.call(x)` may stand in for `layer(x)`: it predicts in float32 on torch, without hooks."""
+    if not _is_torch(x) or torch.is_grad_enabled() or layer._forward_hooks or layer._forward_pre_hooks:
+        return False
+    return layer.built and layer.dtype_policy.name == "float32" and is_plain(layer, x)
+
+
 def call_part(parent: keras.layers.Layer, part: keras.layers.Layer, x: Any, **arguments: Any) -> Any:
-    """`part(x)` for a sublayer. Predicting in float32 on torch, it skips the checks that `parent` made."""
-    direct = _is_torch(x) and not x.requires_grad and parent.compute_dtype == "float32" and is_plain(part, x)
-    if not direct or part.variable_dtype != "float32" or part._forward_hooks or part._forward_pre_hooks:
-        return part(x, **arguments)
-    if type(part) is keras.layers.LayerNormalization:
-        return torch.layer_norm(x, x.shape[-1:], part.gamma.value, part.beta.value, part.epsilon)
-    return part.call(x, **arguments)
+    """`part(x)` for a sublayer. Under a parent in half precision, it is left to Keras to cast the weights."""
+    is_norm = type(part) is keras.layers.LayerNormalization
+    if parent.compute_dtype == "float32" and needs_no_checks(part, x):
+        if is_norm:
+            return torch.layer_norm(x, x.shape[-1:], part.gamma.value, part.beta.value, part.epsilon)
+        return part.call(x, **arguments)
+    if is_norm and on_cpu("jax") and part.dtype_policy.name == "float32" and is_plain(part, x):
+        return cpu_gradients.standardized(x, part.epsilon) * part.gamma.value + part.beta.value
+    return part(x, **arguments)
 
 
-def is_plain(dense: keras.layers.Dense, x: Any) -> bool:
+def on_cpu(*backends: str) -> bool:
+    """Whether the forms of `cpu_gradients` apply: one of these backends is in use and has no accelerator."""
+    if _BACKEND not in backends or _textbook:
+        return False
+    if _BACKEND == "jax":
+        import jax
+
+        return jax.default_backend() == "cpu"
+    import tensorflow as tf
+
+    return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
+
+def is_plain(dense: keras.layers.Layer, x: Any) -> bool:
     """Whether `x @ dense.kernel + dense.bias` may stand in for `dense(x)`."""
     return not (
         _textbook
@@ -87,8 +111,11 @@ def project(dense: keras.layers.Dense, x: Any) -> Any:
     return dense.bias.value.to(x.dtype).addmm(x, getattr(kernel, "value", kernel).to(x.dtype))
 
 
-def gelu(x: Any, approximate: bool) -> Any:
+def gelu(x: Any, approximate: bool, training: bool = False) -> Any:
     """GELU of an array that nothing else reads, since it may be overwritten."""
+    # A narrow one would not repay compiling.
+    if training and x.shape[-1] >= 512 and on_cpu("jax", "tensorflow"):
+        return cpu_gradients.recomputed(gelu, approximate)(x)
     if _BACKEND == "torch":
         if _is_torch(x) and not x.requires_grad:
             return torch.ops.aten.gelu_(x, approximate="tanh" if approximate else "none")

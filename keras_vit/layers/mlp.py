@@ -39,6 +39,7 @@ class Mlp(Composite):
     Call arguments:
         x: `(..., width)`.
         keep: A boolean dropout mask, `(rows, mlp_width)` with the leading axes of `x` as rows, or `None`.
+        training: Whether gradients will be taken. It changes only the speed.
 
     Returns:
         A tensor of the input's shape.
@@ -83,7 +84,7 @@ class Mlp(Composite):
         if self.swiglu:
             self.gate.build((None, self.width))
 
-    def call(self, x: Any, keep: Any = None) -> Any:
+    def call(self, x: Any, keep: Any = None, training: bool = False) -> Any:
         flat = reshape(x, (-1, self.width))
         hidden = backend_ops.project(self.hidden, flat)
         if self.swiglu:
@@ -91,7 +92,7 @@ class Mlp(Composite):
         elif self.gelu == "quick":
             hidden = hidden * ops.sigmoid(1.702 * hidden)
         else:
-            hidden = backend_ops.gelu(hidden, self.gelu == "tanh")
+            hidden = backend_ops.gelu(hidden, self.gelu == "tanh", training)
         hidden = dropout(hidden, self.dropout_rate, keep)
         return reshape(backend_ops.project(self.out, hidden), (-1, *shape(x)[1:]))
 

@@ -11,8 +11,9 @@ import numpy as np
 from keras_vit.config import ViTConfig
 from keras_vit.layers import attention, mlp
 from keras_vit.layers.attention import Attention
-from keras_vit.layers.backend_ops import call_part, constant
+from keras_vit.layers.backend_ops import call_part, constant, needs_no_checks, on_cpu
 from keras_vit.layers.base import Shapes, nested, norm_shapes
+from keras_vit.layers.cpu_gradients import before_updates
 from keras_vit.layers.layer_scale import LayerScale
 from keras_vit.layers.mlp import Mlp
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
@@ -157,7 +158,23 @@ class TransformerBlock(ResidualBlock):
             "mlp_path": (self.drop_path_rate, (batch, 1, 1)),
         }
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # On torch, Keras's own method takes a tenth as long as a small block does on one image.
+        if (
+            type(self) is TransformerBlock
+            and (len(args), set(kwargs) - {"training"}) == (1, set())
+            and needs_no_checks(self, x := args[0])
+            and x.shape[2:] == (self.width,)
+            # Only that method knows whether an outer layer is training. That layer may also cast weights.
+            and not (self.dropout_rate or self.attention_dropout_rate or self.drop_path_rate)
+            and self.mlp.out.bias.value.dtype == x.dtype
+        ):
+            return self.call(x)
+        return super().__call__(*args, **kwargs)
+
     def call(self, x: Any, training: bool = False, rotation: Any = None) -> Any:
+        if training and on_cpu("jax"):
+            x = before_updates(x, [each.value for each in self.trainable_weights if each.name == "kernel"])
         # A user's subclass may have a `transform` that knows no rotation.
         return self.run(x, training) if rotation is None else self.run(x, training, rotation=rotation)
 

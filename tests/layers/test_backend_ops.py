@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import types
 
 import keras
@@ -28,6 +29,7 @@ def outputs_and_update(model):
     ("changes", "merge"),
     [
         ({"gelu": "exact"}, 3),
+        ({"mlp_width": 512, "layer_scale": 0.5}, 0),  # Wide enough for GELU to be recomputed.
         pytest.param({"qkv_bias": False, "pooling": "map", "depth": 1}, 0, marks=pytest.mark.one_backend),
     ],
 )
@@ -134,3 +136,45 @@ def test_a_step_on_torch_sends_nothing_to_the_device_that_it_would_wait_for(posi
         torch, "as_tensor", lambda x, **kw: as_tensor(x, **kw) if torch.is_tensor(x) else pytest.fail(repr(x))
     )
     assert torch.equal(loss(targets, model(images, training=True), weights), expected)
+
+
+@pytest.mark.backends("jax")
+def test_a_step_on_jax_updates_the_kernels_without_copying_them():
+    import jax
+
+    block, x = kv.layers.TransformerBlock(32, 4, 48), np.ones((2, 5, 32), "float32")
+    block.build(x.shape)
+
+    def loss(weights, x):
+        return (block.stateless_call(weights, [], x, training=True)[0] ** 2).sum()
+
+    def step(weights, x):
+        gradients, onward = jax.grad(loss, (0, 1))(weights, x)
+        return jax.tree.map(lambda w, g: w - g, weights, gradients), onward
+
+    weights = [variable.value for variable in block.trainable_variables]
+    text = jax.jit(step, donate_argnums=0).lower(weights, x).compile().as_text()
+    assert "f32[32,48]" in text and not re.search(r"f32\[(32,48|48,32)\]\S* copy\(%weights", text)
+
+
+@pytest.mark.backends("torch")
+def test_prediction_on_torch_skips_keras_inside_blocks_but_not_hooks_dropout_or_checks(monkeypatch):
+    import torch
+
+    model, called, usual = randomized(TINY_VIT), [], keras.layers.Layer.__call__
+    expected, block = model(X).detach(), model.get_layer("block_0")
+    dropping = randomized(dataclasses.replace(TINY_VIT, drop_path_rate=0.5))
+    monkeypatch.setattr(
+        keras.layers.Layer, "__call__", lambda self, *a, **k: called.append(self) or usual(self, *a, **k)
+    )
+    np.testing.assert_allclose(model.predict_on_batch(X), expected, atol=1e-6)
+    assert model in called and not {block, block.mlp, block.mlp_norm} & set(called)
+    hooked = []
+    for layer in (block, block.mlp, block.mlp_norm):
+        layer.register_forward_hook(lambda layer, *_: hooked.append(layer))
+    model.predict_on_batch(X)
+    assert hooked == [block.mlp_norm, block.mlp, block]
+    with torch.no_grad():
+        assert not torch.equal(dropping(X, training=True), dropping(X))
+        with pytest.raises(ValueError, match="incompatible"):
+            model.get_layer("block_1")(torch.ones(2, 5, 7))
