@@ -173,7 +173,7 @@ class TransformerBlock(ResidualBlock):
         return super().__call__(*args, **kwargs)
 
     def call(self, x: Any, training: bool = False, rotation: Any = None) -> Any:
-        if training and on_cpu("jax"):
+        if training and self.compute_dtype == "float32" and on_cpu("jax"):  # A float16 sum could overflow.
             x = before_updates(x, [each.value for each in self.trainable_weights if each.name == "kernel"])
         # A user's subclass may have a `transform` that knows no rotation.
         return self.run(x, training) if rotation is None else self.run(x, training, rotation=rotation)
