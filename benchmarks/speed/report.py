@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import platform
+import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ _COLUMNS = {
     "peak_gb": ("Peak, GB", "{:.2f}"),
     "share_of_peak": ("Of matrix peak", "{:.0%}"),
     "to_best_peer": ("To best peer", "{:.2f}"),
+    "single_to_best_peer": ("The same, batch 1", "{:.2f}"),
     "to_transformers": ("To transformers", "{:.2f}"),
     "to_keras_peer": ("To Keras peer", "{:.2f}"),
     "single_to_keras_peer": ("The same, batch 1", "{:.2f}"),
@@ -56,8 +58,9 @@ def summarize(results: list[Result], facts: dict[str, Any]) -> list[dict[str, An
             row[key] = min((ratio(result.rates, r.rates) for r in others), default=None)
         if result.single_rates:
             row["latency_ms"] = 1000 / statistics.median(result.single_rates.values())
-            singles = (ratio(result.single_rates, r.single_rates) for r in against["to_keras_peer"])
-            row["single_to_keras_peer"] = min(singles, default=None)
+            for key in ("to_best_peer", "to_keras_peer"):
+                singles = (ratio(result.single_rates, r.single_rates) for r in against[key])
+                row[f"single_{key}"] = min(singles, default=None)
         if peaks and case.exact:
             flops = facts["own_flops" if case.library == OURS else "flops"]
             row["share_of_peak"] = flops * (3 if case.work == "train" else 1) * result.rate / max(peaks)
@@ -82,8 +85,15 @@ def print_table(rows: list[dict[str, Any]]) -> None:
         print("|", " | ".join(map(str.ljust, line, widths)), "|", flush=True)
 
 
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor()
+
+
 def write_json(rows: list[dict[str, Any]], path: Path) -> None:
     machine = {"system": platform.system(), "machine": platform.machine(), "cores": os.cpu_count()}
+    machine["cpu"] = cpu_name()
     path.parent.mkdir(parents=True, exist_ok=True)
     (partial := path.with_suffix(".partial")).write_text(
         json.dumps({"host": machine, "rows": rows}, indent=1)
