@@ -107,8 +107,8 @@ def project(dense: keras.layers.Dense, x: Any) -> Any:
     """`dense(x)` on `(rows, inputs)`. Eager torch would make a second array to add the bias."""
     if _BACKEND != "torch" or dense.bias is None or not is_plain(dense, x):
         return dense(x)
-    kernel = dense.kernel  # With Keras's LoRA it is a tensor already.
-    return dense.bias.value.to(x.dtype).addmm(x, getattr(kernel, "value", kernel).to(x.dtype))
+    bias, kernel = dense.bias.value, dense.kernel  # With Keras's LoRA the kernel is a tensor already.
+    return bias.to(x.dtype).addmm(x.to(bias.device), getattr(kernel, "value", kernel).to(x.dtype))
 
 
 def gelu(x: Any, approximate: bool, training: bool = False) -> Any:

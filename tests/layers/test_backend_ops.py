@@ -44,6 +44,30 @@ def test_outputs_and_gradients_equal_the_textbooks(changes, merge):
         np.testing.assert_allclose(quick, textbook, atol=2e-5)
 
 
+@pytest.mark.backends("jax", "tensorflow")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("mixed_bfloat16", 0.05)])
+def test_the_gradients_for_cpus_hold_under_remat(dtype, tolerance):
+    config = dataclasses.replace(TINY_VIT, mlp_width=512, depth=1, pooling="avg", gelu="exact")
+    results = []
+    for forms in (contextlib.nullcontext, backend_ops.textbook_forms):
+        with forms():
+            model = randomized(config, dtype=dtype)
+            model.get_layer("block_0").remat = quick = not results
+            assert backend_ops.on_cpu("jax", "tensorflow") == quick
+            results.append(np.concatenate(outputs_and_update(model)[1:], axis=None))
+    assert np.linalg.norm(results[0] - results[1]) < tolerance * np.linalg.norm(results[1])
+
+
+@pytest.mark.backends("jax", "tensorflow")
+def test_an_accelerator_gets_none_of_the_gradients_for_cpus(monkeypatch):
+    if keras.backend.backend() == "jax":
+        monkeypatch.setattr("jax.default_backend", lambda: "tpu")
+    else:
+        devices = [types.SimpleNamespace(device_type=kind) for kind in ("CPU", "GPU")]
+        monkeypatch.setattr("tensorflow.config.list_logical_devices", lambda: devices)
+    assert not backend_ops.on_cpu("jax", "tensorflow")
+
+
 @pytest.mark.backends("jax")
 def test_the_padded_form_for_gpus_gives_the_same_outputs_and_gradients(monkeypatch):
     import jax
