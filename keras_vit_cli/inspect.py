@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     from keras_vit import inspection
     from keras_vit.checks import whole_number
     from keras_vit.inspection import plots
-    from keras_vit.models.graph.lookup import find_layers
+    from keras_vit.models.graph.lookup import has_layer
 
     plots.new_figure(1, 1)  # A missing matplotlib is reported before the download.
     out = Path(args.out).expanduser()
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
     model = model_flags.open_model(args)
     if not args.quiet:
         messages.say(f"Found {messages.count(len(photos), 'image')}, and drawing {len(drawn):,}.")
-    is_vit = any(True for _ in find_layers(model, kv.layers.TransformerBlock))
+    is_vit = has_layer(model, kv.layers.TransformerBlock)
     result: dict[str, Any] = {"figures": [], "photos": []}
 
     def write(figure: Any, name: str) -> str:

@@ -20,7 +20,7 @@ from keras_vit import layers
 from keras_vit.config import TokenLayout, ViTConfig
 from keras_vit.data import InputSpec
 from keras_vit.metadata import Metadata
-from keras_vit.models.graph.lookup import find_layers, is_headless, metadata_of
+from keras_vit.models.graph.lookup import find_layers, has_layer, is_headless, metadata_of
 from keras_vit.tensors import Tensor, to_numpy
 
 _OBSERVING = threading.Lock()  # A layer has one observer.
@@ -76,7 +76,7 @@ def holders(model: keras.Model, kind: type) -> Iterator[keras.Model]:
 
 def vit_in(model: keras.Model, name: str | None) -> keras.Model:
     """The one flat ViT or hybrid in `model`, or the one called `name`."""
-    if not list(find_layers(model, layers.TransformerBlock)):
+    if not has_layer(model, layers.TransformerBlock):
         raise ValueError(f"The model {model.name!r} holds no keras_vit transformer; pass a ViT or a hybrid.")
     found = list(holders(model, layers.TransformerBlock))
     matching = [each for each in found if name in (None, each.name)]
@@ -95,7 +95,7 @@ def encoder_of(model: keras.Model, name: str | None) -> Encoder:
     tokens, size = _declared_layout(model, metadata_of(vit)) if ours else _layout_by_hand(model, vit)
     both = any(layer.mode == "token_avg" for layer in find_layers(vit, layers.TokenPooling))
     if ours and metadata_of(vit).config.taps:  # The head reads the patches, and any class token.
-        tokens, both = dataclasses.replace(tokens, read=0), any(find_layers(vit, layers.ClassToken))
+        tokens, both = dataclasses.replace(tokens, read=0), has_layer(vit, layers.ClassToken)
     positions = (layer for layer in find_layers(vit, layers.PositionEmbedding) if layer.kind != "none")
     return Encoder(
         tokens,

@@ -18,7 +18,7 @@ from keras_vit.inspection.encoder import encoder_of, observing, scaled_to_one, v
 from keras_vit.inspection.relevance import grad_cam, gradients_at, intercepting
 from keras_vit.models import describe
 from keras_vit.models.graph.logits import logits_model
-from keras_vit.models.graph.lookup import find_layers
+from keras_vit.models.graph.lookup import has_layer
 
 # From a batch of one image and a weight for each logit, to a map of `(rows, columns)`.
 Method = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -38,7 +38,7 @@ def heat_maps_of(model: Any, images: Any, weights: np.ndarray) -> np.ndarray:
     if isinstance(model, keras.Model) and describe(model).output != "scores":
         # Merged tokens, several ViTs or a step without a gradient leave only occlusion, which always works.
         with contextlib.suppress(ValueError, NotImplementedError):
-            is_vit = any(True for _ in find_layers(model, layers.TransformerBlock))
+            is_vit = has_layer(model, layers.TransformerBlock)
             return by(direct_effects(model) if is_vit else _by_grad_cam(model))
     return by(occlusion(model))
 

@@ -25,7 +25,7 @@ from keras_vit.inspection.encoder import (
 )
 from keras_vit.models import describe
 from keras_vit.models.graph.logits import logits_model
-from keras_vit.models.graph.lookup import find_layers, steps_of
+from keras_vit.models.graph.lookup import has_layer, steps_of
 from keras_vit.tensors import to_numpy
 
 Score = Callable[[], Any]
@@ -62,7 +62,7 @@ def class_map(
     """
     if gives_features(model):
         raise ValueError(f"The model {model.name!r} has no head, and so no classes; use attention_rollout.")
-    is_vit = vit is not None or any(True for _ in find_layers(model, layers.TransformerBlock))
+    is_vit = vit is not None or has_layer(model, layers.TransformerBlock)
     encoder, logits = encoder_of(model, vit) if is_vit else None, logits_model(model)
     single = classes is None or isinstance(classes, str | numbers.Number)
     wanted, grids = itertools.repeat(classes) if single else iter(classes), []

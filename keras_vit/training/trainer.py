@@ -21,7 +21,7 @@ from keras_vit.data.streams import is_stream
 from keras_vit.layers.batch_norm import STATISTICS
 from keras_vit.models import ModelDescription, blocks_of, cost, describe, metadata_of
 from keras_vit.models.graph.logits import logits_of
-from keras_vit.models.graph.lookup import policy_of
+from keras_vit.models.graph.lookup import find_metadata, policy_of
 from keras_vit.training import batch_statistics, head_init, inputs
 from keras_vit.training.auto import procedure
 from keras_vit.training.distributed import cluster, collectives, precision
@@ -308,10 +308,9 @@ def _recipe_for(model: keras.Model, recipe: str | Recipe, **overrides: Any) -> R
         raise ValueError(
             f"model must be a Keras model, such as keras_vit.ViTB16(), not {type(model).__name__}."
         )
-    try:
-        config = metadata_of(model).config
-    except ValueError:
+    if (metadata := find_metadata(model)) is None:
         return get_recipe(recipe, **overrides)
+    config = metadata.config
     recipe = get_recipe(recipe, variant_of(config), **overrides)
     if overrides.get("image_size") and "image_size" in recipe.config_changes(config):
         raise ValueError(

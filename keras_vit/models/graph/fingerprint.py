@@ -5,24 +5,20 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit import tensors
 from keras_vit.models.graph.lookup import steps_of
+from keras_vit.tensors import to_numpy
 
 # These differ between two builds of one model, and do not change its predictions.
 _INCIDENTAL = ("name", "seed", "trainable", "shared_object_id", "source", "keras_history")
 
 
-def fingerprint(
-    model: keras.Model,
-    to_numpy: Callable[[keras.Variable], Any] = tensors.to_numpy,
-    ignoring: tuple[str, ...] = (),
-) -> str:
+def fingerprint(model: keras.Model, ignoring: tuple[str, ...] = ()) -> str:
     """A hash of every weight, and of the kinds, settings and precision of the layers but `ignoring`."""
     settings = _essential(list(_settings(model)), ignoring)
     digest = hashlib.sha256(json.dumps(settings, default=lambda x: type(x).__name__).encode())

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_vit.checks import height_and_width, whole_number
 from keras_vit.config import Preprocessing
-from keras_vit.models.graph.lookup import expects_standardized_input, metadata_of
+from keras_vit.models.graph.lookup import expects_standardized_input, find_metadata
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,13 @@ class InputSpec:
             return model.image_input
         shape = getattr(model, "input_shape", None)
         height, width, channels = shape[1:] if isinstance(shape, tuple) and len(shape) == 4 else (None,) * 3
-        try:
-            metadata = metadata_of(model)
-        except ValueError:
+        if (metadata := find_metadata(model)) is None:
             if height and width and channels:
                 return cls((height, width), channels)
             raise ValueError(
                 f"Cannot tell what images a model with input shape {shape} takes; build it on "
                 "keras.Input((height, width, channels)) or pass an InputSpec in its place."
-            ) from None
+            )
         config = metadata.config
         return cls(
             (height or config.image_size[0], width or config.image_size[1]),

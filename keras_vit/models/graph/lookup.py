@@ -38,6 +38,15 @@ def find_layers(model: keras.Model, kind: type | tuple[type, ...]) -> Iterator[A
             yield from find_layers(layer, kind)
 
 
+def has_layer(model: keras.Model, kind: type | tuple[type, ...]) -> bool:
+    return next(find_layers(model, kind), None) is not None
+
+
+def find_metadata(model: keras.Model) -> Metadata | None:
+    """`metadata_of`, or `None` for a model that holds none of ours."""
+    return next((layer.metadata for layer in find_layers(model, layers.Preprocessor)), None)
+
+
 def metadata_of(model: keras.Model) -> Metadata:
     """Read what a model knows about itself. It survives saving, loading and nesting in another model.
 
@@ -54,8 +63,8 @@ def metadata_of(model: keras.Model) -> Metadata:
     kv.metadata_of(kv.ViTB16()).config.image_size  # (224, 224)
     ```
     """
-    for layer in find_layers(model, layers.Preprocessor):
-        return layer.metadata
+    if metadata := find_metadata(model):
+        return metadata
     raise ValueError(
         f"The model {model.name!r} was not built by keras_vit and holds no model that was; pass one such as "
         "keras_vit.ViTB16()."
@@ -124,7 +133,7 @@ def expects_standardized_input(model: keras.Model) -> bool:
     """Whether nothing in the model rescales pixels: not our first layer, and no step of the user's."""
     if metadata_of(model).options.include_preprocessing:
         return False
-    if list(find_layers(model, (keras.layers.Rescaling, keras.layers.Normalization))):
+    if has_layer(model, (keras.layers.Rescaling, keras.layers.Normalization)):
         return False
     # Arithmetic on the input is how `preprocess_input` functions look in a graph.
     first = next(iter(steps_of(model)), model)

@@ -10,6 +10,7 @@ from keras_vit import layers
 from keras_vit.config import ViTConfig
 from keras_vit.models.graph.lookup import (
     find_layers,
+    find_metadata,
     has_own_head,
     is_headless,
     last_step,
@@ -136,8 +137,8 @@ def _prefix(model: keras.Model, tokens: Any) -> int:
         count += (
             step.count if isinstance(step, layers.RegisterTokens) else isinstance(step, layers.ClassToken)
         )
-        if isinstance(step, keras.Model) and any(find_layers(step, layers.Preprocessor)):
-            return getattr(metadata_of(step).config, "prefix_tokens", 0)
+        if isinstance(step, keras.Model) and (inner := find_metadata(step)):
+            return getattr(inner.config, "prefix_tokens", 0)
         if step.output is tokens:
             break
     return count

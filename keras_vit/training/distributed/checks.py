@@ -8,6 +8,7 @@ from keras_vit.checks import whole_number
 from keras_vit.layers import PatchEmbedding
 from keras_vit.models.graph.lookup import find_layers
 from keras_vit.training.distributed import cluster, sharding
+from keras_vit.training.optim.optimizers import inner_optimizer
 
 
 def check_batch_size(batch_size: int, accumulate: int = 1) -> None:
@@ -77,7 +78,7 @@ def _check_tensorflow(model: keras.Model) -> None:
         raise ValueError(_BUILT_TOO_EARLY)
     if strategy.num_replicas_in_sync == 1:
         return
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    optimizer = inner_optimizer(model)
     if optimizer.global_clipnorm or optimizer.clipnorm or optimizer.clipvalue:
         raise ValueError(
             f"Under tf.distribute, {type(optimizer).__name__} would clip each replica's gradients before "

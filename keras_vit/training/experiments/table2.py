@@ -10,13 +10,13 @@ from typing import Any
 
 import keras
 
-from keras_vit import data, layers
+from keras_vit import data
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import VARIANTS, variant_of
 from keras_vit.evaluation import real
 from keras_vit.inference import iter_outputs
-from keras_vit.models import describe, metadata_of
-from keras_vit.models.graph.lookup import find_layers
+from keras_vit.models import describe
+from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.tables import as_table
 from keras_vit.training import feeding
 from keras_vit.training.experiments import transfer
@@ -195,6 +195,6 @@ def table2(
 
 
 def _row_of(model: transfer.Start) -> str:
-    ours = isinstance(model, keras.Model) and list(find_layers(model, layers.Preprocessor))
-    variant = variant_of(metadata_of(model).config) if ours else None
+    ours = find_metadata(model) if isinstance(model, keras.Model) else None
+    variant = variant_of(ours.config) if ours else None
     return _ROW_OF_VARIANT.get(variant or "", "L/16-21k")

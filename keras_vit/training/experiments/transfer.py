@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_vit import layers
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.data import Dataset
 from keras_vit.models.graph.fingerprint import fingerprint
-from keras_vit.models.graph.lookup import find_layers
+from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.surgery import with_head
 from keras_vit.training.distributed import collectives
 from keras_vit.training.experiments.results import Ledger
@@ -27,7 +26,7 @@ Start: TypeAlias = keras.Model | Callable[[Sequence[str]], keras.Model]
 def classifier(start: Start, class_names: Sequence[str]) -> keras.Model:
     """A new model to fine-tune on those classes."""
     if isinstance(start, keras.Model):
-        if not list(find_layers(start, layers.Preprocessor)):
+        if not find_metadata(start):
             raise ValueError(
                 f"The model {start.name!r} was not built by keras_vit, so its head cannot be replaced; pass "
                 "a function from class names to a new classifier in its place."

@@ -338,3 +338,8 @@ class LossScaling(keras.optimizers.LossScaleOptimizer):
         grows = finite & ops.equal(self.step_counter, self.dynamic_growth_steps - 1)
         self.dynamic_scale.assign(self.dynamic_scale * ops.where(finite, ops.where(grows, 2.0, 1.0), 0.5))
         self.step_counter.assign(ops.where(finite & ~grows, self.step_counter + 1, 0))
+
+
+def inner_optimizer(model: keras.Model) -> keras.optimizers.Optimizer:
+    """A compiled model's optimiser, without any loss scaling around it."""
+    return getattr(model.optimizer, "inner_optimizer", model.optimizer)

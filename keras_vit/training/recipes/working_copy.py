@@ -12,7 +12,7 @@ import keras
 from keras_vit import surgery
 from keras_vit.models import assemble, blocks_of, metadata_of, named_weights, snapshot
 from keras_vit.models.adapt import adapt, backbone_config
-from keras_vit.models.graph.lookup import find_layers, policy_of
+from keras_vit.models.graph.lookup import find_layers, find_metadata, policy_of
 from keras_vit.models.weights import merge_adapters, weights_as_they_are
 from keras_vit.training.batch_statistics import norms_of
 from keras_vit.training.objectives.masked_patches import is_grid_backbone
@@ -21,15 +21,13 @@ from keras_vit.training.recipes.recipe import FOR_THE_RUN, Recipe
 
 def working_copy(model: keras.Model, recipe: Recipe) -> keras.Model:
     """`model` under the recipe's dropout, precision, LoRA and objective; itself if those change nothing."""
-    try:
-        metadata = metadata_of(model)
-    except ValueError:
+    if (metadata := find_metadata(model)) is None:
         if recipe.lora_rank or recipe.precision or any(getattr(recipe, name) for name in FOR_THE_RUN):
             raise ValueError(
                 f"{model.name!r} is not a keras_vit model, so the recipe cannot set its dropout, precision "
                 "or LoRA, or freeze its statistics. Build those in, and pass dropout_rate=None, "
                 "drop_path_rate=None, precision=None."
-            ) from None
+            )
         return model
     changes = recipe.config_changes(metadata.config)
     rates = {name: changes.pop(name) for name in FOR_THE_RUN if name in changes}

@@ -21,6 +21,7 @@ from keras import ops
 from keras_vit.tensors import to_numpy
 from keras_vit.training import feeding
 from keras_vit.training.distributed import cluster, collectives, seeds
+from keras_vit.training.optim.optimizers import inner_optimizer
 from keras_vit.training.prefetch import Batches, Prefetcher
 from keras_vit.training.runs import logs, state
 from keras_vit.training.runs.best_epoch import BestEpoch
@@ -422,7 +423,7 @@ def _number(value: Any) -> Any:
 
 
 def _has_averages(model: keras.Model) -> bool:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    optimizer = inner_optimizer(model)
     return bool(optimizer.use_ema or getattr(optimizer, "polyak", None))
 
 

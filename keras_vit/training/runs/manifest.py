@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import dataclasses
 import io
@@ -19,7 +18,7 @@ from keras_vit.data.labels import preview
 from keras_vit.data.reading import read_images
 from keras_vit.data.streams import Stream
 from keras_vit.fields import stored_fields
-from keras_vit.models import metadata_of
+from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.training.distributed.collectives import weights_fingerprint
 from keras_vit.training.recipes.recipe import Recipe
 
@@ -40,8 +39,8 @@ def settings(
     described: dict[str, Any] = {
         "trainable_parameters": sum(np.prod(v.shape) for v in model.trainable_weights)
     }
-    with contextlib.suppress(ValueError):
-        described |= metadata_of(model).to_dict()
+    if metadata := find_metadata(model):
+        described |= metadata.to_dict()
         described["preprocessing"].pop(ROUNDING, None)
     values = {
         "recipe": recipe,

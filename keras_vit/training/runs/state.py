@@ -24,6 +24,7 @@ import numpy as np
 from keras_vit.extras import require
 from keras_vit.tensors import spans_hosts, to_numpy
 from keras_vit.training.distributed import collectives
+from keras_vit.training.optim.optimizers import inner_optimizer
 from keras_vit.training.runs.best_epoch import BestEpoch
 from keras_vit.training.runs.folder import FORMAT, RunFolder, check_format
 
@@ -172,7 +173,7 @@ class Checkpoints:
 
     def _stored_variables(self, plan: Plan) -> list[keras.Variable]:
         """What to read each array into. Only a run that accumulates has sums, zero between steps."""
-        variables, optimizer = state_of(self._model), _inner(self._model)
+        variables, optimizer = state_of(self._model), inner_optimizer(self._model)
         if (plan.accumulate > 1) == (self._plan.accumulate > 1):
             return variables
         first = len(variables) - sum(
@@ -194,7 +195,7 @@ class Checkpoints:
         progress.step = moved(progress.step)
         for row in progress.rows:
             row.update(step=moved(row["step"]), epoch=math.ceil(moved(row["step"]) / plan.steps_per_epoch))
-        counter = _inner(self._model).variables[0]
+        counter = inner_optimizer(self._model).variables[0]
         collectives.assign(counter, np.array(progress.step * plan.accumulate, counter.dtype))
 
     def save(self, progress: Progress, again: bool = False) -> bool:
@@ -276,10 +277,6 @@ def _array_reader(archive: zipfile.ZipFile) -> _Reader:
         collectives.assign(variable, array.view(variable.dtype) if array.dtype.kind == "V" else array)
 
     return read
-
-
-def _inner(model: keras.Model) -> keras.optimizers.Optimizer:
-    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
 
 
 def _describe(variables: list[keras.Variable]) -> list[Any]:
