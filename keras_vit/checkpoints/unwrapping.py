@@ -8,10 +8,8 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed, under
+from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed, under, zeros
 from keras_vit.checkpoints.errors import brief, some
 from keras_vit.checkpoints.formats.content import Content, Naming
 
@@ -126,7 +124,7 @@ def _as_classifier(layer: Tensors, name: str, convolutional: bool) -> Tensors:
     shape, weight = (classes, width, *(1, 1) * convolutional), layer["weight"]
     return {
         f"{name}.weight": Tensor(shape, weight.dtype, computed(shape, weight.read).read_rows),
-        f"{name}.bias": layer.get("bias") or computed((classes,), lambda: np.zeros(classes, "float32")),
+        f"{name}.bias": layer.get("bias") or zeros((classes,)),
     }
 
 

@@ -66,6 +66,18 @@ class LazyArrays(Mapping[str, np.ndarray]):
         return len(self._makers)
 
 
+def with_arrays(
+    old: Checkpoint, config: Config, new: Mapping[str, np.ndarray], without: tuple[str, ...] = ()
+) -> Checkpoint:
+    """`old` with another config and some new arrays, less those whose names start with one of `without`."""
+    kept = (name for name in old.arrays if not name.startswith(without))
+    makers: dict[str, Callable[[], np.ndarray]] = {
+        name: functools.partial(old.arrays.__getitem__, name) for name in kept
+    }
+    makers |= {name: array.copy for name, array in new.items()}
+    return dataclasses.replace(old, config=config, arrays=LazyArrays(makers))
+
+
 def _read(variable: keras.Variable) -> np.ndarray:
     # A copy: on torch and JAX the array would share the variable's memory.
     return np.array(to_numpy(variable), "float32")

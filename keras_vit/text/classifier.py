@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import gc
 import os
 import re
@@ -19,7 +18,7 @@ from keras_vit.checkpoints.reading import read_for, reopen
 from keras_vit.config import VARIANTS, ViTConfig
 from keras_vit.models import Checkpoint
 from keras_vit.models.constructors import ModelArguments, activation_name, construct
-from keras_vit.models.weights import LazyArrays
+from keras_vit.models.weights import with_arrays
 from keras_vit.text.prompts import ClassNames, Templates, make_prompts
 from keras_vit.text.tokenizer import FILE, Tokenizer, tokenizers_library
 from keras_vit.text.tower import TOKENS, TextTower
@@ -87,11 +86,8 @@ def zero_shot(
 
     assert isinstance(image.config, ViTConfig)
     config = dataclasses.replace(image.config, classes=len(prompts), normalize_features=True)
-    body = {name: functools.partial(image.arrays.__getitem__, name) for name in image.arrays}
-    arrays = LazyArrays(body | {"head/dense/kernel": lambda: kernel, "head/dense/bias": lambda: bias})
-    return construct(
-        Checkpoint(config, arrays, image.preprocessing, tuple(prompts), image.provenance), **arguments
-    )
+    classifier = with_arrays(image, config, {"head/dense/kernel": kernel, "head/dense/bias": bias})
+    return construct(dataclasses.replace(classifier, class_names=tuple(prompts)), **arguments)
 
 
 def _no_text_tower(source: object) -> CheckpointError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import re
 from typing import Any
@@ -21,7 +20,7 @@ from keras_vit.checkpoints.formats.timm_bit import unit_names
 from keras_vit.config import ViTConfig, hybrid_stem
 from keras_vit.models import Checkpoint
 from keras_vit.models.adapt import adapt
-from keras_vit.models.weights import LazyArrays
+from keras_vit.models.weights import with_arrays
 
 NAMING = Naming("patch_embed.proj.weight", "patch_embed.proj.weight", ("head", "head_dist"))
 
@@ -185,17 +184,9 @@ def with_projection(checkpoint: Checkpoint) -> Checkpoint:
     if arrays["head/dense/bias"].any() or not arrays["head/dense/kernel"].any():
         return checkpoint
     config = dataclasses.replace(config, projection_width=config.classes, classes=0, multi_label=False)
-    return _with_arrays(checkpoint, config, "head/", {"projection/dense/kernel": arrays["head/dense/kernel"]})
-
-
-def _with_arrays(old: Checkpoint, config: ViTConfig, without: str, new: dict[str, np.ndarray]) -> Checkpoint:
-    makers = {
-        name: functools.partial(old.arrays.__getitem__, name)
-        for name in old.arrays
-        if not name.startswith(without)
-    }
-    arrays = LazyArrays(makers | {name: array.copy for name, array in new.items()})
-    return dataclasses.replace(old, config=config, arrays=arrays)
+    return with_arrays(
+        checkpoint, config, {"projection/dense/kernel": arrays["head/dense/kernel"]}, without=("head/",)
+    )
 
 
 def storable(checkpoint: Checkpoint) -> Checkpoint:
@@ -210,7 +201,7 @@ def storable(checkpoint: Checkpoint) -> Checkpoint:
     if config.projection_width and config.classes:
         kernel = checkpoint.arrays["projection/dense/kernel"] @ checkpoint.arrays["head/dense/kernel"]
         config = dataclasses.replace(config, projection_width=None)
-        return _with_arrays(checkpoint, config, "projection/", {"head/dense/kernel": kernel})
+        return with_arrays(checkpoint, config, {"head/dense/kernel": kernel}, without=("projection/",))
     return checkpoint
 
 

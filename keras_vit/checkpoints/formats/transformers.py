@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import functools
 import math
 import re
 import warnings
@@ -13,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed, under
+from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed, under, zeros
 from keras_vit.checkpoints.errors import brief
 from keras_vit.checkpoints.formats import transformers_families as families
 from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, Content, Naming
@@ -34,6 +32,7 @@ from keras_vit.checkpoints.formats.transformers_processor import read_processor,
 from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig, rounded_width
 from keras_vit.models import Checkpoint, weight_shapes
 from keras_vit.models.adapt import adapt
+from keras_vit.models.weights import with_arrays
 
 _UNIT = "encoder.stages.{s}.layers.{u}"
 _BIT = {
@@ -104,10 +103,6 @@ def _table(kind: str, body: str, swiglu: dict[str, str] | None = None) -> Table:
 
 def _body_of(tensors: Tensors) -> str:
     return next((found[0] for name in tensors if (found := _BODY.match(name))), "")
-
-
-def _zeros(shape: tuple[int, ...]) -> Tensor:
-    return computed(shape, functools.partial(np.zeros, shape, np.float32))
 
 
 def as_base_of(adapter: Tensors, tensors: Tensors) -> Tensors:
@@ -221,7 +216,7 @@ def _as_two_heads(name: str, tensor: Tensor) -> Tensors:
     """One classifier on DeiT's class token is exactly the average of twice that head and a zero head."""
     leaf = name.removeprefix("classifier.")
     doubled = dataclasses.replace(computed(tensor.shape, lambda: 2 * tensor.read()), dtype=tensor.dtype)
-    return {f"cls_classifier.{leaf}": doubled, f"distillation_classifier.{leaf}": _zeros(tensor.shape)}
+    return {f"cls_classifier.{leaf}": doubled, f"distillation_classifier.{leaf}": zeros(tensor.shape)}
 
 
 def _with_two_heads(tensors: Tensors) -> Tensors:
@@ -327,7 +322,7 @@ def _absent_biases(settings: Settings | None, kind: str, config: Config, table: 
         absent += [layer] if settings is None or not families.has_bias(settings, key) else []
     endings = tuple(f"{layer}/bias" for layer in absent)
     shapes = weight_shapes(config).items()
-    return {str(table.stored_name(name)): _zeros(shape) for name, shape in shapes if name.endswith(endings)}
+    return {str(table.stored_name(name)): zeros(shape) for name, shape in shapes if name.endswith(endings)}
 
 
 def _halved(checkpoint: Checkpoint, pooling: str | None) -> Checkpoint:
@@ -341,12 +336,7 @@ def _halved(checkpoint: Checkpoint, pooling: str | None) -> Checkpoint:
     if not config.classes:
         return dataclasses.replace(checkpoint, config=halved)
     used, other = np.split(checkpoint.arrays["head/dense/kernel"], 2)[:: 1 if pooling == "token" else -1]
-    return checkpoint if other.any() else _changed(checkpoint, halved, {"head/dense/kernel": used})
-
-
-def _changed(checkpoint: Checkpoint, config: Config, arrays: dict[str, np.ndarray]) -> Checkpoint:
-    merged = collections.ChainMap(arrays, checkpoint.arrays)  # type: ignore[arg-type]
-    return dataclasses.replace(checkpoint, config=config, arrays=merged)
+    return checkpoint if other.any() else with_arrays(checkpoint, halved, {"head/dense/kernel": used})
 
 
 def _at_size(checkpoint: Checkpoint, size: tuple[int, int], keep_positions: bool) -> Checkpoint:
@@ -442,7 +432,7 @@ def _as_dinov2_classifier(checkpoint: Checkpoint, config: ViTConfig) -> Checkpoi
     kernel = checkpoint.arrays["head/dense/kernel"]
     halves = [kernel, np.zeros_like(kernel)][:: 1 if config.pooling == "token" else -1]
     config = dataclasses.replace(config, pooling="token_avg", class_token=None, norm_after_pooling=False)
-    return _changed(checkpoint, config, {"head/dense/kernel": np.concatenate(halves)})
+    return with_arrays(checkpoint, config, {"head/dense/kernel": np.concatenate(halves)})
 
 
 def _vit_content(checkpoint: Checkpoint, config: ViTConfig) -> tuple[Tensors, dict[str, Any]]:
@@ -453,12 +443,12 @@ def _vit_content(checkpoint: Checkpoint, config: ViTConfig) -> tuple[Tensors, di
     table = _table(kind, body, families.FUSED_SWIGLU if config.swiglu else None)
     arrays, dropped, added = checkpoint.arrays, [], {}
     if kind.startswith("dinov2"):
-        added["embeddings.mask_token"] = _zeros((1, config.width))
+        added["embeddings.mask_token"] = zeros((1, config.width))
         if config.classes and config.pooling in ("token", "avg"):
             values[_HALF], checkpoint = config.pooling, _as_dinov2_classifier(checkpoint, config)
     elif kind == "dinov3_vit":
-        added["embeddings.mask_token"] = _zeros((1, 1, config.width))
-        added["embeddings.register_tokens"] = _zeros((1, 0, config.width))
+        added["embeddings.mask_token"] = zeros((1, 1, config.width))
+        added["embeddings.register_tokens"] = zeros((1, 0, config.width))
         for key in dict.fromkeys(family.optional_biases.values()):
             endings = tuple(f"{layer}/bias" for layer, its in family.optional_biases.items() if its == key)
             biases = [name for name in arrays if name.endswith(endings)]
@@ -468,10 +458,10 @@ def _vit_content(checkpoint: Checkpoint, config: ViTConfig) -> tuple[Tensors, di
         # CLIP has no patch bias, which fine-tuning here moves off zero. The patches' positions can hold it.
         positions = np.array(arrays["position_embedding/table"])
         positions[:, config.tokens.positioned :] += arrays["patch_embedding/bias"]
-        checkpoint = _changed(checkpoint, config, {"position_embedding/table": positions})
+        checkpoint = with_arrays(checkpoint, config, {"position_embedding/table": positions})
         dropped.append("patch_embedding/bias")
         added["post_layernorm.weight"] = computed((config.width,), lambda: np.ones(config.width, np.float32))
-        added["post_layernorm.bias"] = _zeros((config.width,))
+        added["post_layernorm.bias"] = zeros((config.width,))
     tensors = {body + name: tensor for name, tensor in added.items()}
     tensors |= table.write(checkpoint.config, checkpoint.arrays)
     for name in dropped:
