@@ -1,4 +1,4 @@
-"""Where cached files go, and atomic writes: a reader sees the old content or the new, never a part."""
+"""Where cached files go, how an archive is known, and atomic writes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,18 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+# An offset, and the bytes there.
+_ARCHIVES: dict[str, tuple[int, bytes | tuple[bytes, ...]]] = {
+    "zip": (0, b"PK\3\4"),
+    "tar": (257, b"ustar"),
+    "gzip": (0, b"\x1f\x8b\x08"),
+    "bzip2": (0, tuple(b"BZh%d" % level for level in range(1, 10))),
+    "xz": (0, b"\xfd7zXZ"),
+    "Zstandard": (0, b"\x28\xb5\x2f\xfd"),
+    "7z": (0, b"7z\xbc\xaf"),
+    "RAR": (0, b"Rar!\x1a"),
+}
+
 
 def cache_folder() -> Path:
     if folder := os.environ.get("KERAS_VIT_CACHE"):
@@ -15,9 +27,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "keras_vit"
 
 
+def archive_kind(header: bytes) -> str | None:
+    """The kind of archive, if any, that a file is whose first 262 bytes or more are these."""
+    return next(
+        (kind for kind, (offset, magic) in _ARCHIVES.items() if header.startswith(magic, offset)), None
+    )
+
+
 @contextlib.contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a hidden path beside `path`, with its suffix, that replaces it if the block succeeds.
+
+    A reader sees the old content or the new, never a part.
 
     Example:
         with atomic_path("run/model.keras") as temporary:

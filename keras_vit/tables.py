@@ -36,8 +36,12 @@ def csv_file(rows: Iterable[Sequence[object]]) -> bytes:
 
 
 def name_cell(name: object, prefix: str = "'") -> str:
-    """A name for a spreadsheet, which would run one that starts like a formula unless it gets `prefix`."""
-    text = escaped(name)
+    """A name that is safe in a spreadsheet and in a terminal."""
+    return no_formula(escaped(name), prefix)
+
+
+def no_formula(text: str, prefix: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula, unless it gets `prefix`."""
     return prefix + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

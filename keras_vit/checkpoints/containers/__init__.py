@@ -13,17 +13,8 @@ from keras_vit.checkpoints.containers.safetensors_file import open_safetensors
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.containers.torch_file import open_torch_stream, open_torch_zip, pickle_of
 from keras_vit.checkpoints.errors import DAMAGED, CheckpointError, blaming, brief, some
+from keras_vit.files import archive_kind
 
-# An offset, and the bytes there.
-_ARCHIVES = {
-    "tar": (257, b"ustar"),
-    "gzip": (0, b"\x1f\x8b\x08"),
-    "bzip2": (0, b"BZh"),
-    "xz": (0, b"\xfd7zXZ"),
-    "Zstandard": (0, b"\x28\xb5\x2f\xfd"),
-    "7z": (0, b"7z\xbc\xaf"),
-    "RAR": (0, b"Rar!"),
-}
 _UNPACK = "not a file of weights. If a model is in it, unpack it and give that file or folder."
 
 
@@ -71,9 +62,8 @@ def _open(path: Path) -> Container:
     if start.startswith(b"\x80"):
         tensors, arguments = open_torch_stream(path)
         return Container(tensors, None, arguments)
-    for kind, (offset, magic) in _ARCHIVES.items():
-        if start.startswith(magic, offset):
-            raise ValueError(f"it is a {kind} archive, {_UNPACK}")
+    if kind := archive_kind(start):
+        raise ValueError(f"it is a {kind} archive, {_UNPACK}")
     if start.startswith(b"\x89HDF"):
         raise ValueError("it is an HDF5 file. If Keras saved a whole model in it, give it the suffix .h5.")
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):

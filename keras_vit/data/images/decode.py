@@ -16,6 +16,7 @@ from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from keras_vit.checks import whole_number
 from keras_vit.data.images.depth import WhiteLevel
 from keras_vit.extras import require
+from keras_vit.files import archive_kind
 from keras_vit.tables import escaped
 from keras_vit.tensors import to_numpy
 
@@ -29,7 +30,6 @@ MAX_SIDE = 65_535
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_ARCHIVE_STARTS = (b"PK\3\4", b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"(\xb5/\xfd", b"7z\xbc\xaf", b"Rar!\x1a")
 # A caller's PIL image decodes on first use, and two workers may hold the same one.
 _SHARED_IMAGE_LOCK = threading.Lock()
 
@@ -121,11 +121,6 @@ def _decode(source: Any, channels: int, min_side: int | None, white: WhiteLevel)
         return _from_pil(white.load(image, lambda: _open(file)), channels, white)
 
 
-def is_archive(header: bytes) -> bool:
-    """Whether a file's first 262 bytes are those of a zip, tar, gzip, bzip2, xz, zstd, 7z or rar file."""
-    return header.startswith(_ARCHIVE_STARTS) or header[257:262] == b"ustar"
-
-
 def is_encoded(source: Any) -> bool:
     """Whether `source` is a path, a file or a file's bytes, as opposed to pixels."""
     return isinstance(source, str | os.PathLike | bytes | bytearray) or hasattr(source, "read")
@@ -191,7 +186,7 @@ def _open(file: IO[bytes]) -> Image.Image:
         header = file.read(262)
     if not header:
         raise ValueError("the file is empty")
-    if is_archive(header):
+    if archive_kind(header):
         raise ValueError("it is an archive; unpack it and pass the folder")
     if header[4:8] != b"ftyp" or header[8:12] not in HEIF_BRANDS:
         raise ValueError(f"it is damaged, or not an image in a known format ({', '.join(_formats())}, HEIC)")

@@ -6,7 +6,8 @@ import os
 import unicodedata
 from collections.abc import Iterator
 
-from keras_vit.data.images.decode import HEIF_BRANDS, is_archive
+from keras_vit.data.images.decode import HEIF_BRANDS
+from keras_vit.files import archive_kind
 from keras_vit.tables import escaped
 
 IMAGE_SUFFIXES = frozenset(
@@ -62,7 +63,7 @@ def refuse_archive(path: str) -> None:
     if not os.path.isfile(path):
         return
     with open(path, "rb") as file:
-        if not is_archive(file.read(262)):
+        if not archive_kind(file.read(262)):
             return
     if path.lower().endswith((".xlsx", ".xlsm", ".ods", ".numbers", ".csv")):
         raise ValueError(f"{escaped(path)} is a workbook; save its table as CSV first.")

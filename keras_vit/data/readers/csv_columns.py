@@ -8,14 +8,14 @@ import warnings
 
 import numpy as np
 
-from keras_vit.data.readers.csv_splits import SPLIT_HEADER
+from keras_vit.data.readers.csv_splits import NO, SPLIT_HEADER, YES
 from keras_vit.data.readers.csv_table import LABEL_HEADER, LABELS_HEADER, Table
 from keras_vit.data.readers.options import Column, Options
 
 _NUMBERED_HEADER = re.compile(r"(label|class|category|tag)[ _-]?\d+", re.IGNORECASE)
 # What pandas, R and spreadsheets write for an empty cell.
 MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"])
-_FLAG_WORDS = dict.fromkeys(["true", "yes", "y", "x"], 1) | dict.fromkeys(["false", "no", "n"], 0)
+_FLAG_WORDS = dict.fromkeys(YES, 1) | dict.fromkeys(NO, 0)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,7 @@ _OTHER_SPLIT_HEADER = re.compile(
     r"(.*[ _-]|data)?(set|split|subset|partition|usage|phase)([ _-].*)?|train.*(test|val).*|is[ _-]train.*",
     re.IGNORECASE,
 )
-_YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
+YES, NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
 
 
 class RowSplits:
@@ -31,9 +31,9 @@ class RowSplits:
         self._where, self._header, self.chosen = f"The column {header!r} of {file}", header, chosen
         names = {x: re.sub(r"\.0+$", "", x) for x in set(values)}
         # fastai's is_valid marks the rows of one split.
-        if (marked := role_of(header)[0]) and {x.lower() for x in names.values()} <= _YES | _NO:
+        if (marked := role_of(header)[0]) and {x.lower() for x in names.values()} <= YES | NO:
             other = "test" if marked == "train" else "train"
-            names = {x: marked if name.lower() in _YES else other for x, name in names.items()}
+            names = {x: marked if name.lower() in YES else other for x, name in names.items()}
         self._values = [names[x].lower() for x in values]
         self._roles = {name.lower(): role_of(name)[0] for name in sorted(names.values())}
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import csv
 import dataclasses
-import io
 import os
 import warnings
 from collections.abc import Mapping
@@ -19,6 +17,7 @@ from keras_vit.data.reading import read_images
 from keras_vit.data.streams import Stream
 from keras_vit.fields import stored_fields
 from keras_vit.models.graph.lookup import find_metadata
+from keras_vit.tables import as_csv, no_formula
 from keras_vit.training.distributed.collectives import weights_fingerprint
 from keras_vit.training.recipes.recipe import Recipe
 
@@ -99,19 +98,11 @@ def split_file(parts: Mapping[str, Dataset | Stream]) -> dict[str, str]:
     listed = {name: part for name, part in parts.items() if isinstance(part, Dataset)}
     if not listed or sum(map(len, listed.values())) > _MAX_LISTED_IMAGES:
         return {}
-    text = io.StringIO()
-    # Quoted, because a spreadsheet may also split at a semicolon or a tab inside a name.
-    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    writer.writerow(["image", "split"])
-    writer.writerows(
-        (_as_text(part.source(i)), name) for name, part in listed.items() for i in range(len(part))
+    # Not `path_cell`, which escapes: each row must open its file.
+    rows = (
+        (no_formula(part.source(i), "./"), name) for name, part in listed.items() for i in range(len(part))
     )
-    return {"split.csv": text.getvalue()}
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula. With ./ it is the same path."""
-    return f"./{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return {"split.csv": as_csv([("image", "split"), *rows])}
 
 
 def plain(value: Any) -> Any:
