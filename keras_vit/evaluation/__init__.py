@@ -1,9 +1,8 @@
 """Scoring classifiers and their features."""
 
-from keras_vit.evaluation.fewshot import FewShotCallback, few_shot_transfer
+from keras_vit.evaluation.fewshot import FewShotCallback, few_shot, few_shot_transfer
 from keras_vit.evaluation.real import real_accuracy
 from keras_vit.evaluation.result import Report
-from keras_vit.evaluation.ridge import few_shot
 from keras_vit.evaluation.scoring import report
 
 __all__ = ["FewShotCallback", "Report", "few_shot", "few_shot_transfer", "real_accuracy", "report"]

@@ -15,8 +15,8 @@ from PIL import Image
 
 from keras_vit.data import ImageError, InputSpec
 from keras_vit.data.images.decode import decode, to_pil, to_uint8
-from keras_vit.inspection.heat_maps import heat_maps_of, painted
-from keras_vit.inspection.overlay import on_photo
+from keras_vit.inspection.heat_maps import heat_maps_of
+from keras_vit.inspection.overlay import on_photo, painted
 from keras_vit.models import describe
 from keras_vit.tables import escaped
 

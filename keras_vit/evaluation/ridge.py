@@ -1,14 +1,12 @@
-"""The paper's linear few-shot evaluation: ridge regression from frozen features to targets of +1 and -1."""
+"""Ridge regression from frozen features to targets of +1 and -1, with leave-one-out scores."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from keras_vit.checks import whole_number
 from keras_vit.data.labels import SparseLabels
 
 # The reference's values. The constant feature is large so that the penalty hardly touches the bias.
@@ -149,109 +147,5 @@ def mean_and_deviation(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(mean), np.sqrt(squares / len(features))
 
 
-def few_shot(
-    features: Any,
-    labels: Any,
-    test_features: Any,
-    test_labels: Any,
-    shots: Sequence[int] = (1, 5, 10),
-    seeds: int = 3,
-) -> dict[int, list[float]]:
-    """Score features by the paper's few-shot test: a linear classifier fitted to a few images per class.
-
-    The arrays may be memory-mapped, since the test features are read a block at a time.
-
-    Args:
-        features: The training images' features, `(images, width)`, such as `embed` gives.
-        labels: Their classes, `(images,)`.
-        test_features: The test images' features, `(test images, width)`.
-        test_labels: Their classes, `(test images,)`.
-        shots: The numbers of training images per class to try.
-        seeds: How many random samples of those images to try.
-
-    Returns:
-        A dict from each number of shots to the test accuracies, from 0 to 1, one for each seed.
-
-    Example:
-
-    ```python
-    train, test = kv.data.from_folder("parts/", validation=0.2)
-    model = kv.ViTB16(weights="i21k", include_top=False)
-    features, test_features = kv.embed(model, train), kv.embed(model, test)
-    kv.evaluation.few_shot(features, train.labels, test_features, test.labels, shots=[5])
-    ```
-    """
-    features, labels = _checked("", features, labels)
-    test_features, test_labels = _checked("test_", test_features, test_labels)
-    if features.shape[1] != test_features.shape[1]:
-        raise ValueError(
-            f"features are {features.shape[1]} wide and test_features {test_features.shape[1]}; "
-            "take both from one model and layer."
-        )
-    classes = np.unique(labels)
-    if unseen := sorted(set(test_labels.tolist()) - set(classes.tolist())):
-        raise ValueError(f"test_labels has the class {unseen[0]!r}, which labels lacks; add images of it.")
-    supports = support_sets(labels, shots, seeds)
-    return score_probes(supports, features, labels, blocks_of_rows(test_features), test_labels)
-
-
-def support_sets(labels: np.ndarray, shots: Sequence[int], seeds: int) -> dict[int, list[np.ndarray]]:
-    """For each number of shots and each seed, the rows that the reference would draw."""
-    classes, counts = np.unique(labels, return_counts=True)
-    supports: dict[int, list[np.ndarray]] = {
-        whole_number("shots", k): [] for k in np.atleast_1d(shots).tolist()
-    }
-    if not supports:
-        raise ValueError("shots is empty; give the numbers of images per class to try, such as (1, 5, 10).")
-    if max(supports) > counts.min():
-        raise ValueError(
-            f"shots={max(supports)} needs that many images of every class, but class "
-            f"{classes[counts.argmin()].item()!r} has {counts.min()}; ask for fewer shots."
-        )
-    members = np.split(np.argsort(labels, kind="stable"), np.cumsum(counts)[:-1])
-    for seed in range(whole_number("seeds", seeds)):
-        rng = np.random.default_rng(seed)
-        shuffled = [rng.permutation(rows) for rows in members]
-        for k, sets in supports.items():
-            sets.append(np.concatenate([rows[:k] for rows in shuffled]))
-    return supports
-
-
-def score_probes(
-    supports: dict[int, list[np.ndarray]],
-    features: np.ndarray,
-    labels: np.ndarray,
-    test_blocks: Iterable[np.ndarray],
-    test_labels: np.ndarray,
-) -> dict[int, list[float]]:
-    """Fit a probe to each support set, and score them all in one pass over the test features."""
-    classes = np.unique(labels)
-
-    def fitted(rows: np.ndarray) -> Ridge:
-        targets = Targets.one_hot(np.searchsorted(classes, labels[rows]), len(classes))
-        return fit_ridge(features[rows], targets, leave_out=rows[:0])
-
-    ridges = {k: [fitted(rows) for rows in sets] for k, sets in supports.items()}
-    right, seen = {k: np.zeros(len(sets), np.int64) for k, sets in supports.items()}, 0
-    for block in test_blocks:
-        truth = test_labels[seen : seen + len(block)]
-        seen += len(block)
-        for k, probes in ridges.items():
-            right[k] += [np.sum(classes[probe.scores(block).argmax(axis=1)] == truth) for probe in probes]
-    return {k: (counts / seen).tolist() for k, counts in right.items()}
-
-
 def blocks_of_rows(array: np.ndarray) -> Iterable[np.ndarray]:
     return (array[start : start + _BLOCK_ROWS] for start in range(0, len(array), _BLOCK_ROWS))
-
-
-def _checked(prefix: str, features: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    features, labels = np.asarray(features), np.asarray(labels)
-    if features.ndim != 2 or labels.shape != features.shape[:1] or not features.size:
-        raise ValueError(
-            f"{prefix}features has shape {features.shape} and {prefix}labels {labels.shape}; "
-            "they must be (images, width) and (images,)."
-        )
-    if not all(np.isfinite(block).all() for block in blocks_of_rows(features)):
-        raise ValueError(f"{prefix}features holds NaN or infinity; check the model and its input.")
-    return features, labels

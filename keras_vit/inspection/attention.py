@@ -9,8 +9,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.inference import iter_prepared
-from keras_vit.inspection.encoder import covered_size, encoder_of, run_eagerly, vit_in, watch_attention
+from keras_vit.inspection.encoder import covered_size, encoder_of, vit_in
+from keras_vit.inspection.watching import (
+    batches_of,
+    watch_attention,
+)
 
 
 def attention_maps(
@@ -169,13 +172,3 @@ def mean_distance(
     if renormalize:
         by_query = by_query / among_patches.sum(axis=-1).clip(1e-30)
     return by_query.mean(axis=-1)
-
-
-def batches_of(model: keras.Model, images: Any, batch_size: int) -> Iterator[np.ndarray]:
-    batch = None
-    for batch in iter_prepared(model, images, batch_size):
-        if not model.built:  # Its first call runs every layer twice, which would confuse the watching.
-            run_eagerly(model, batch)
-        yield batch
-    if batch is None:
-        raise ValueError("images is empty; pass at least one.")

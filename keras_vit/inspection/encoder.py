@@ -1,15 +1,10 @@
-"""Finding the ViT in a model, and watching its layers while the whole model runs.
-
-Watching needs no second graph, so it works however the ViT is nested and whatever comes before it.
-"""
+"""Finding the ViT in a model, and the order of its tokens."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +16,6 @@ from keras_vit.config import TokenLayout, ViTConfig
 from keras_vit.data import InputSpec
 from keras_vit.metadata import Metadata
 from keras_vit.models.graph.lookup import find_layers, has_layer, is_headless, metadata_of
-from keras_vit.tensors import Tensor, to_numpy
-
-_OBSERVING = threading.Lock()  # A layer has one observer.
 
 
 @dataclass(frozen=True)
@@ -157,58 +149,3 @@ def gives_features(model: keras.Model) -> bool:
     """Whether the model is a backbone with no head, of one output or of several feature maps."""
     outputs = model.outputs if isinstance(model, keras.Function) else []
     return is_headless(model) or (bool(outputs) and all(len(each.shape) == 4 for each in outputs))
-
-
-@contextlib.contextmanager
-def observing(watched: Sequence[Any], observer: Callable[..., Any]) -> Iterator[None]:
-    """Within the block, each of those layers shows `observer` its input, in this thread's calls alone."""
-    thread = threading.get_ident()
-    with _OBSERVING:
-        try:
-            for layer in watched:
-                layer.observer = lambda *seen: observer(*seen) if threading.get_ident() == thread else None
-            yield
-        finally:
-            for layer in watched:
-                layer.observer = None
-
-
-def run_eagerly(model: keras.Model, batch: np.ndarray) -> Any:
-    """The model's output, computed outside any compiled function and with no record for gradients."""
-    context: Any = contextlib.nullcontext()
-    if keras.backend.backend() == "torch":
-        import torch
-
-        context = torch.no_grad()
-    with context:
-        return model(keras.ops.convert_to_tensor(batch), training=False)
-
-
-def watch_attention(
-    model: keras.Model, encoder: Encoder, batch: np.ndarray, reduce: Callable[[np.ndarray], np.ndarray]
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """`reduce` of each block's `(batch, heads, tokens, tokens)` attention, and the output's token weights."""
-    reduced: list[np.ndarray] = []
-    weights = np.tile(encoder.output_weights(), (len(batch), 1))
-
-    def observe(layer: Any, x: Tensor, rotation: Tensor = None) -> None:
-        if isinstance(layer, layers.AttentionPooling):
-            probabilities = to_numpy(layer.attention_probabilities(x), "float32").mean(axis=(1, 2))
-            weights[:, -probabilities.shape[1] :] = probabilities
-        elif tuple(x.shape[:2]) == weights.shape and encoder.blocks.index(layer) == len(reduced):
-            reduced.append(reduce(to_numpy(layer.attention_probabilities(x, rotation), "float32")))
-        else:
-            raise ValueError(
-                f"The model {model.name!r} does not call its ViT once on each image at "
-                f"{encoder.size[0]}x{encoder.size[1]}; inspect the ViT alone."
-            )
-
-    with observing(
-        [*encoder.blocks, *[encoder.attention_pooling] * (encoder.attention_pooling is not None)], observe
-    ):
-        run_eagerly(model, batch)
-    if not reduced:
-        raise ValueError(
-            f"The model {model.name!r} does not run its ViT's blocks eagerly; inspect the ViT alone."
-        )
-    return reduced, weights

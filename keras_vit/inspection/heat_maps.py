@@ -10,12 +10,16 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
-from PIL import Image, ImageOps
 
 from keras_vit import layers
 from keras_vit.inference import in_one_process, iter_prepared
-from keras_vit.inspection.encoder import encoder_of, observing, scaled_to_one, vit_in
-from keras_vit.inspection.relevance import grad_cam, gradients_at, intercepting
+from keras_vit.inspection.encoder import encoder_of, scaled_to_one, vit_in
+from keras_vit.inspection.relevance import grad_cam
+from keras_vit.inspection.watching import (
+    gradients_at,
+    intercepting,
+    observing,
+)
 from keras_vit.models import describe
 from keras_vit.models.graph.logits import logits_model
 from keras_vit.models.graph.lookup import has_layer
@@ -24,8 +28,6 @@ from keras_vit.models.graph.lookup import has_layer
 Method = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 _CELLS = 5
-# From crimson to pale yellow: no grey picture has them, and the brightest shows on black.
-_COLOURS = np.array([(190, 20, 110), (235, 50, 35), (255, 150, 0), (255, 240, 90)])
 
 
 def heat_maps_of(model: Any, images: Any, weights: np.ndarray) -> np.ndarray:
@@ -128,13 +130,3 @@ def _gradient_function(model: keras.Model, score: Callable[..., Any]) -> Callabl
 
     compiled = jax.jit(jax.grad(stateless))
     return lambda first, *rest: np.asarray(compiled(first, [each.value for each in model.variables], *rest))
-
-
-def painted(photo: Image.Image, heat: np.ndarray) -> Image.Image:
-    """The photo in grey with its contrast stretched, and in colour where its map from `on_photo` is high."""
-    grey = np.asarray(ImageOps.autocontrast(photo.convert("L"), cutoff=1), "float32")[..., None] * 0.7 + 25
-    level = np.nan_to_num(heat / (np.nanmax(heat, initial=0) or 1))
-    colour = np.stack([np.interp(level, np.linspace(0, 1, len(_COLOURS)), each) for each in _COLOURS.T], -1)
-    cover = 0.8 * (level[..., None] * 1.6).clip(0, 1)
-    mixed = grey * (1 - cover) + colour * cover
-    return Image.fromarray(np.where(np.isnan(heat)[..., None], grey * 0.4, mixed).astype("uint8"))

@@ -6,11 +6,15 @@ from typing import Any
 
 import keras
 import numpy as np
+from PIL import Image, ImageOps
 
 from keras_vit.data import InputSpec
 from keras_vit.data.images.decode import decode, size_of
 from keras_vit.data.images.preprocess import seen_part
 from keras_vit.inspection.encoder import covered_size
+
+# From crimson to pale yellow: no grey picture has them, and the brightest shows on black.
+_COLOURS = np.array([(190, 20, 110), (235, 50, 35), (255, 150, 0), (255, 240, 90)])
 
 
 def on_photo(model: keras.Model, photo: Any, grid: np.ndarray) -> np.ndarray:
@@ -50,3 +54,13 @@ def _spread(pixels: int, start: float, length: float, cells: int) -> np.ndarray:
     weights = (1 - np.abs(place.clip(0.5, cells - 0.5)[:, None] - (np.arange(cells) + 0.5))).clip(0)
     weights[(place < 0) | (place > cells)] = np.nan
     return weights.astype("float32")
+
+
+def painted(photo: Image.Image, heat: np.ndarray) -> Image.Image:
+    """The photo in grey with its contrast stretched, and in colour where its map from `on_photo` is high."""
+    grey = np.asarray(ImageOps.autocontrast(photo.convert("L"), cutoff=1), "float32")[..., None] * 0.7 + 25
+    level = np.nan_to_num(heat / (np.nanmax(heat, initial=0) or 1))
+    colour = np.stack([np.interp(level, np.linspace(0, 1, len(_COLOURS)), each) for each in _COLOURS.T], -1)
+    cover = 0.8 * (level[..., None] * 1.6).clip(0, 1)
+    mixed = grey * (1 - cover) + colour * cover
+    return Image.fromarray(np.where(np.isnan(heat)[..., None], grey * 0.4, mixed).astype("uint8"))

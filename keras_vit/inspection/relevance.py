@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import numbers
 from collections.abc import Callable, Iterator
@@ -13,14 +12,13 @@ import numpy as np
 from keras import ops
 
 from keras_vit import layers
-from keras_vit.inspection.attention import batches_of
-from keras_vit.inspection.encoder import (
-    Encoder,
-    encoder_of,
-    gives_features,
+from keras_vit.inspection.encoder import Encoder, encoder_of, gives_features, scaled_to_one
+from keras_vit.inspection.watching import (
+    batches_of,
+    gradients_at,
+    intercepting,
     observing,
     run_eagerly,
-    scaled_to_one,
     watch_attention,
 )
 from keras_vit.models import describe
@@ -159,51 +157,9 @@ def grad_cam(model: keras.Model, batch: np.ndarray, score: Score) -> np.ndarray:
     return scaled_to_one(np.einsum("bhwc,bc->bhw", features, gradient.mean(axis=(1, 2))).clip(0))
 
 
-@contextlib.contextmanager
-def intercepting(watched: list[Any], replacement: Callable[..., Any]) -> Iterator[None]:
-    """Within the block, each layer's `call` is `replacement(index, call, *arguments)`: Keras has no hook."""
-
-    def replace(index: int, original: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: replacement(index, original, *args, **kwargs)
-
-    own = [vars(layer).get("call") for layer in watched]
-    try:
-        for index, layer in enumerate(watched):
-            vars(layer)["call"] = replace(index, layer.call)
-        yield
-    finally:
-        for layer, original in zip(watched, own, strict=True):
-            vars(layer).pop("call", None)
-            if original is not None:
-                vars(layer)["call"] = original
-
-
 def _leaves(model: keras.Model) -> Iterator[keras.layers.Layer]:
     for layer in steps_of(model) or model.layers:
         if isinstance(layer, keras.Model):
             yield from _leaves(layer)
         elif isinstance(layer, keras.layers.Layer):
             yield layer
-
-
-def gradients_at(function: Callable[[list[Any]], Any], arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """The gradient of a scalar function at `arrays`. Keras has no call for this."""
-    tensors = [ops.convert_to_tensor(array) for array in arrays]
-    if keras.backend.backend() == "jax":
-        import jax
-
-        gradients = jax.grad(function)(tensors)
-    elif keras.backend.backend() == "tensorflow":
-        import tensorflow as tf
-
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(tensors)
-            value = function(tensors)
-        gradients = tape.gradient(value, tensors, unconnected_gradients="zero")
-    else:
-        import torch
-
-        with torch.enable_grad():
-            tensors = [tensor.requires_grad_() for tensor in tensors]
-            gradients = torch.autograd.grad(function(tensors), tensors, materialize_grads=True)
-    return [to_numpy(gradient, "float32") for gradient in gradients]

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from keras_vit.evaluation.ridge import few_shot, fit_ridge
+from keras_vit.evaluation import few_shot
+from keras_vit.evaluation.ridge import fit_ridge
 
 pytestmark = pytest.mark.one_backend
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
-from keras_vit.inspection import heat_maps
+from keras_vit.inspection import heat_maps, overlay
 from keras_vit.tensors import to_numpy
 from tests.tiny import LATER, TINY_VIT, pixels, randomized, run
 
@@ -89,6 +89,6 @@ def test_an_exported_file_gets_a_report_with_heat_maps(tmp_path):
 @pytest.mark.parametrize("grey", [0, 20, 128, 255])
 def test_the_heat_shows_on_any_grey(grey):
     heat = np.float32([[0, 0.1, 0.2, np.nan]])
-    picture = np.asarray(heat_maps.painted(Image.new("RGB", (4, 1), (grey,) * 3), heat), int)[0]
+    picture = np.asarray(overlay.painted(Image.new("RGB", (4, 1), (grey,) * 3), heat), int)[0]
     cold, warm, hot, cropped = np.ptp(picture, axis=1)
     assert cold == cropped == 0 and min(warm, hot) > 100 and picture[2].max() > 200

@@ -6,8 +6,8 @@ from scipy.special import expit, softmax
 
 import keras_vit as kv
 from keras_vit.evaluation.ridge import Targets, fit_ridge
-from keras_vit.training import head_init
-from keras_vit.training.head_init import calibrated_head
+from keras_vit.training import calibration
+from keras_vit.training.calibration import calibrated_head
 from tests.training.toys import NAMES, classifier, colour_images
 
 pytestmark = pytest.mark.one_backend
@@ -87,7 +87,7 @@ def test_a_sample_of_the_images_gives_the_scale_of_all(multi_label, monkeypatch)
     targets = one_hot(2000)
     features = features_of(targets, 0.25, 1)
     exact = calibrated_head(features, targets, multi_label=multi_label)
-    monkeypatch.setattr(head_init, "_MAX_SCORES", 0)
+    monkeypatch.setattr(calibration, "_MAX_SCORES", 0)
     sampled = calibrated_head(features, targets, multi_label=multi_label)
     assert 0 < np.abs(sampled[0] / exact[0] - 1).max() < 0.3  # The noise of 256 images.
     first, second = (features @ kernel + bias for kernel, bias in (exact, sampled))

@@ -11,7 +11,7 @@ import numpy as np
 from keras_vit.evaluation.ridge import CONSTANT_FEATURE, PENALTY, Targets, blocks_of_rows, groups_by_size
 from keras_vit.evaluation.ridge import mean_and_deviation as moments
 from keras_vit.inference import probabilities
-from keras_vit.training import head_init
+from keras_vit.training import calibration
 
 # For each standardised feature, so that they mean the same for any width. The paper's is 1.33 for B/16.
 PENALTIES = (0.03, 0.3, 1.5)
@@ -72,7 +72,7 @@ class Search:
                 x = self._part(Choice(backbone, (tap,), 0), rows[self._sample])[:].astype(np.float64)
                 deviation = x.std(axis=0)
                 x = (x - x.mean(axis=0)) / (
-                    np.maximum(deviation, head_init.least_deviation(deviation)) + 1e-5
+                    np.maximum(deviation, calibration.least_deviation(deviation)) + 1e-5
                 )
                 kernel = x @ x.T
                 for taps in (taps for taps in sets[backbone] if tap in taps):
@@ -91,10 +91,10 @@ class Search:
         weights, targets = self._weights[chosen] / self._weights[chosen].mean(), self._targets.take(chosen)
         present, values = np.unique(targets.labels.values, return_inverse=True)
         targets = Targets(type(targets.labels)(targets.labels.offsets, values), len(present))
-        groups = head_init.distinct_groups(self._groups[chosen], weights)
+        groups = calibration.distinct_groups(self._groups[chosen], weights)
         blocks = list(groups_by_size(groups, everyone))
         signs, root = 2 * targets.dense(everyone) - 1, np.sqrt(weights)[:, None]
-        wanted = root * (signs - head_init.base_left_out(targets, weights, groups, everyone))
+        wanted = root * (signs - calibration.base_left_out(targets, weights, groups, everyone))
         errors = {}
         for key, kernel in self._kernels.items():
             kernel = kernel[np.ix_(used, used)]
@@ -118,10 +118,10 @@ class Search:
         mean, deviation = moments(part)
         ends = np.cumsum([len(self._columns[choice.backbone][tap]) for tap in choice.taps])
         least = np.concatenate(
-            [np.full(len(each), head_init.least_deviation(each)) for each in np.split(deviation, ends[:-1])]
+            [np.full(len(each), calibration.least_deviation(each)) for each in np.split(deviation, ends[:-1])]
         )
         how = self._weights[used], self._multi_label, choice.penalty * len(mean), self._groups[used], least
-        head = head_init.calibrated_head(part, self._targets.take(used), *how)
+        head = calibration.calibrated_head(part, self._targets.take(used), *how)
         return mean, np.maximum(deviation, least) + 1e-5, *head
 
     def predict(
