@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import messages, model_flags, output, zero_shot_flags
+from keras_vit_cli import image_flags, messages, model_flags, output, zero_shot_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files or folders")
-    model_flags.add_reading_arguments(parser)
+    image_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     model_flags.add_model_arguments(parser)
     zero_shot_flags.add_arguments(parser)
@@ -37,7 +37,7 @@ def check(args: argparse.Namespace) -> None:
         output.check_folder(Path(args.out).parent, args.out)
     if (args.csv or args.out) and args.json:
         raise ValueError("CSV and --json are two forms of the same result; drop one of them.")
-    model_flags.check_images(args)
+    image_flags.check_images(args)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -48,8 +48,8 @@ def run(args: argparse.Namespace) -> None:
     as_csv = args.csv or args.out
     top = (1 if as_csv else 5) if args.top is None and args.threshold is None else args.top
     model = model_flags.open_model_or_export(args)
-    model_flags.say_images(args)
-    results = model_flags.any_readable(
+    image_flags.say_images(args)
+    results = image_flags.any_readable(
         iter_classify(model, args.images, top, args.threshold, args.batch_size, args.on_error, not args.quiet)
     )
     if as_csv:

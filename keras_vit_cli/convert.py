@@ -63,8 +63,7 @@ def run(args: argparse.Namespace) -> None:
     output, format = _output_and_format(args)
     args.needs_head = not args.drop_head
     with warnings.catch_warnings():
-        # Nothing is predicted here, so a release without a head is no surprise.
-        warnings.filterwarnings("ignore", message=".* has no usable head")
+        model_flags.expect_no_head()
         model = model_flags.open_model(args)
     checkpoint = models.snapshot(model)
     if args.drop_head:

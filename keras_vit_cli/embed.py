@@ -5,18 +5,17 @@ from __future__ import annotations
 import argparse
 import shutil
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import model_flags, output
+from keras_vit_cli import image_flags, model_flags, output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files or folders")
-    model_flags.add_reading_arguments(parser)
+    image_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     model_flags.add_model_arguments(parser, weights="i21k")
     parser.add_argument(
@@ -31,16 +30,16 @@ def check(args: argparse.Namespace) -> None:
         raise ValueError("Say where the features go: --out features.npz, or --json to print them.")
     if args.out and (not args.out.endswith(".npz") or Path(args.out).expanduser().is_dir()):
         raise ValueError(f"--out={args.out} must name an .npz file, such as features.npz.")
-    model_flags.check_images(args)
+    image_flags.check_images(args)
 
 
 def run(args: argparse.Namespace) -> None:
     from keras_vit.inference import iter_embed
 
-    warnings.filterwarnings("ignore", ".* has no usable head")
+    model_flags.expect_no_head()
     model = model_flags.open_model_or_export(args)
-    model_flags.say_images(args)
-    results = model_flags.any_readable(
+    image_flags.say_images(args)
+    results = image_flags.any_readable(
         iter_embed(model, args.images, args.layer, args.batch_size, args.on_error, not args.quiet, args.grid)
     )
     if not args.out:

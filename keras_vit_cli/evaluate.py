@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import data_flags, messages, model_flags, output, training_flags, zero_shot_flags
+from keras_vit_cli import (
+    data_flags,
+    image_flags,
+    messages,
+    model_flags,
+    output,
+    training_flags,
+    zero_shot_flags,
+)
 
 _REAL_IN_TFDS = "imagenet2012_real"
 
@@ -43,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"{_REAL_IN_TFDS}",
     )
     add("--out", metavar="DIR", help="write report.html, report.json and predictions.csv into this folder")
-    model_flags.add_reading_arguments(parser)
+    image_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     data_flags.add_arguments(parser)
     parser.set_defaults(renamed={"validation": "split"})

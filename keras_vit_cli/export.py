@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
-import warnings
 from pathlib import Path
 
-from keras_vit_cli import model_flags, output, zero_shot_flags
+from keras_vit_cli import image_flags, model_flags, output, zero_shot_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check(args: argparse.Namespace) -> None:
-    model_flags.check_paths([*(args.images or []), *(args.tune or [])])
+    image_flags.check_paths([*(args.images or []), *(args.tune or [])])
     if args.tune and args.merge_tokens:
         raise ValueError("--tune chooses how many tokens to merge; leave out --merge_tokens.")
 
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
     format = kv.export.check_target(Path(args.out).expanduser(), args.format, args.quantize)
     kv.export.check_tuning(format, args.quantize, bool(args.tune), args.agreement)
-    warnings.filterwarnings("ignore", ".* has no usable head")
+    model_flags.expect_no_head()
     model = model_flags.open_model(args)
     options = {name: getattr(args, name) for name in ("format", "images", "tune", "agreement")}
     with contextlib.redirect_stdout(sys.stderr):  # The converters talk.

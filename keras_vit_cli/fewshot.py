@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import argparse
 import os
-import warnings
 
-from keras_vit_cli import data_flags, messages, model_flags, output
+from keras_vit_cli import data_flags, image_flags, messages, model_flags, output
 
 
 def _numbers(text: str) -> list[int]:
@@ -41,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache_dir", help="a folder that keeps the features for later runs")
     add("--split", help="the split of a TFDS data set to sample the training images from")
     model_flags.add_model_arguments(parser, weights="i21k")
-    model_flags.add_reading_arguments(parser)
+    image_flags.add_reading_arguments(parser)
     data_flags.add_arguments(parser)
     parser.set_defaults(renamed={"validation": "test"})
 
@@ -61,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.quiet:
         messages.say(f"Sampling training images from {train.summary()}.")
         messages.say(f"Scoring {test.summary()}.")
-    warnings.filterwarnings("ignore", ".* has no usable head")
+    model_flags.expect_no_head()
     scores = kv.evaluation.few_shot_transfer(
         model_flags.open_model(args),
         train,

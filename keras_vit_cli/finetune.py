@@ -84,10 +84,8 @@ def _auto(args: argparse.Namespace, options: dict[str, Any]) -> None:
         )
         recipe = training_flags.for_device(args, recipe, largest)
         options |= {name: getattr(recipe, name) for name in ("accumulate", "precision", "tf32")}
-    names = "run_dir", "cache_dir", "seed", "class_weights", "on_error", "checkpoint_every", "tensorboard"
-    options |= {name: getattr(args, name) for name in (*names, "processes")}
-    options["teacher"] = args.teacher and kv.load_pretrained(args.teacher)
-    result = kv.training.fine_tune(models, train, val, "auto", verbose=0 if args.quiet else "auto", **options)
+    options |= training_flags.run_options(args)
+    result = kv.training.fine_tune(models, train, val, "auto", cache_dir=args.cache_dir, **options)
     model, page = (os.path.join(args.run_dir, name) for name in ("model.keras", "report.html"))
     if args.json:
         output.print_json({"model": model, "report": page, **result.choice, **result.report.to_dict()})

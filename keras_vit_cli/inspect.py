@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import warnings
 from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import messages, model_flags, output
+from keras_vit_cli import image_flags, messages, model_flags, output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check(args: argparse.Namespace) -> None:
-    model_flags.check_paths(args.images)
+    image_flags.check_paths(args.images)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -65,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     if not photos:
         raise ValueError(f"{args.out} holds only figures; pass photos.")
     drawn = photos[: whole_number("--max_figures", args.max_figures, minimum=0)]
-    warnings.filterwarnings("ignore", ".* has no usable head")
+    model_flags.expect_no_head()
     model = model_flags.open_model(args)
     if not args.quiet:
         messages.say(f"Found {messages.count(len(photos), 'image')}, and drawing {len(drawn):,}.")

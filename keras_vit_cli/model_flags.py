@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
-from keras_vit_cli import messages, zero_shot_flags
+from keras_vit_cli import zero_shot_flags
 
 
 def image_size(text: str) -> tuple[int, int]:
@@ -59,54 +60,6 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         help="the value that is white in 16-bit files, such as 4095 for 12 bits (default: the model's)",
     )
-
-
-def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--batch_size", type=int, default=32, help="images that the model gets at once (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--on_error",
-        choices=("raise", "skip"),
-        default="raise",
-        help="stop at an unreadable image (the default), or skip it",
-    )
-
-
-def add_data_dir_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data_dir", help="TFDS's folder (default: TFDS_DATA_DIR, or ~/tensorflow_datasets)")
-
-
-def check_paths(paths: list[str]) -> None:
-    """Report a mistyped path now, not after the model has been downloaded."""
-    for path in paths:
-        if not os.path.exists(os.path.expanduser(path)):
-            raise FileNotFoundError(f"There is no file or folder {path}; check the path.")
-
-
-def check_images(args: argparse.Namespace) -> None:
-    """`check_paths` for the images to predict. Under --on_error=skip, one that exists is enough."""
-    if args.on_error == "raise" or not any(os.path.exists(os.path.expanduser(each)) for each in args.images):
-        check_paths(args.images)
-
-
-def say_images(args: argparse.Namespace) -> None:
-    from keras_vit.data import count_images
-
-    if not args.quiet:
-        count = count_images(args.images)
-        where = f" in {args.images[0]}" if len(args.images) == 1 and os.path.isdir(args.images[0]) else ""
-        messages.say(f"Found {messages.count(count or 0, 'image')}{where}.")
-
-
-def any_readable(results: Iterable[Any]) -> Iterator[Any]:
-    """`results`, and then an error if every image was skipped."""
-    read, count, first = False, 0, None
-    for result in results:
-        read, count, first = read or not result.error, count + 1, first or result.error
-        yield result
-    if not read:
-        raise ValueError(f"No image could be read, of {count:,}. {first}")
 
 
 def variant_named(text: str) -> str | None:
@@ -174,13 +127,18 @@ def open_model(args: argparse.Namespace, **options: Any) -> Any:
 
     if kv.runtimes.format_of(args.model):
         raise ValueError(
-            f"--model={args.model} is an export, which only classify, embed and evaluate can run."
+            f"--model={args.model} is an export, which only classify, embed, predict and evaluate can run."
         )
     if args.pixel_max is not None:
         options["pixel_max"] = args.pixel_max
     model = _zero_shot(args, options) if zero_shot_flags.wanted(args) else _open(args, **options)
     merge = getattr(args, "merge_tokens", None)
     return model if merge is None else kv.with_token_merging(model, merge)
+
+
+def expect_no_head() -> None:
+    """For a command that reads no classes, a release without a head is no surprise."""
+    warnings.filterwarnings("ignore", ".* has no usable head")
 
 
 def _zero_shot(args: argparse.Namespace, options: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from keras_vit_cli import data_flags, model_flags, output, plan, pretrain, training_flags
+from keras_vit_cli import data_flags, image_flags, model_flags, output, plan, pretrain, training_flags
 
 _OWN = ("rounds", "threshold", "soft", "balance", "per_class", "labelled_share")
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check(args: argparse.Namespace) -> None:
     if not args.unlabelled:
         raise ValueError("Name the folder of unlabelled images with --unlabelled.")
-    model_flags.check_paths([args.unlabelled])
+    image_flags.check_paths([args.unlabelled])
 
 
 def run(args: argparse.Namespace) -> None:

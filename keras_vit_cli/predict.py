@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import argparse
 
-from keras_vit_cli import model_flags, output
+from keras_vit_cli import image_flags, model_flags, output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files or folders")
-    model_flags.add_reading_arguments(parser)
+    image_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     model_flags.add_model_arguments(parser)
     parser.set_defaults(needs_head=True)
 
 
 def check(args: argparse.Namespace) -> None:
-    model_flags.check_images(args)
+    image_flags.check_images(args)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -25,8 +25,8 @@ def run(args: argparse.Namespace) -> None:
     from keras_vit.inference import iter_predict
 
     model = model_flags.open_model_or_export(args)
-    model_flags.say_images(args)
-    results = model_flags.any_readable(
+    image_flags.say_images(args)
+    results = image_flags.any_readable(
         iter_predict(
             model, args.images, batch_size=args.batch_size, on_error=args.on_error, progress=not args.quiet
         )

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from keras_vit_cli import model_flags, output, training_flags
+from keras_vit_cli import data_flags, model_flags, output, training_flags
 
 
 def names(text: str) -> list[str]:
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="the folder for results and logs; the same command continues a stopped suite",
     )
-    model_flags.add_data_dir_argument(parser)
+    add("--data_dir", help=data_flags.TEXT_OPTIONS["data_dir"])
     add(
         "--runs",
         type=int,
@@ -46,7 +45,7 @@ def run_suite(
     overrides = training_flags.overrides(args)
     kv.training.get_recipe(largest, **overrides)  # A mistyped setting is reported before the download.
     training_flags.begin(args)
-    warnings.filterwarnings("ignore", ".* has no usable head")
+    model_flags.expect_no_head()
     shared = (
         "run_dir",
         "data_dir",

@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import backends, data_flags, messages, model_flags, output, plan
+from keras_vit_cli import backends, data_flags, image_flags, messages, output, plan
 from keras_vit_cli.data_flags import add_switch
 
 _RECIPE_FLAGS = (
@@ -193,7 +193,7 @@ def head_arguments(train: Any) -> dict[str, Any]:
 
 def check(args: argparse.Namespace) -> None:
     if args.unlabelled:
-        model_flags.check_paths([args.unlabelled])
+        image_flags.check_paths([args.unlabelled])
         if not args.teacher:
             raise ValueError(
                 "--unlabelled needs a --teacher to label the images; keras-vit noisy_student trains one."

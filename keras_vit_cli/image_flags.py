@@ -1,0 +1,54 @@
+"""The flags that name images and say how they are read, and the checks of them."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from keras_vit_cli import messages
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--batch_size", type=int, default=32, help="images that the model gets at once (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--on_error",
+        choices=("raise", "skip"),
+        default="raise",
+        help="stop at an unreadable image (the default), or skip it",
+    )
+
+
+def check_paths(paths: list[str]) -> None:
+    """Report a mistyped path now, not after the model has been downloaded."""
+    for path in paths:
+        if not os.path.exists(os.path.expanduser(path)):
+            raise FileNotFoundError(f"There is no file or folder {path}; check the path.")
+
+
+def check_images(args: argparse.Namespace) -> None:
+    """`check_paths` for the images to predict. Under --on_error=skip, one that exists is enough."""
+    if args.on_error == "raise" or not any(os.path.exists(os.path.expanduser(each)) for each in args.images):
+        check_paths(args.images)
+
+
+def say_images(args: argparse.Namespace) -> None:
+    from keras_vit.data import count_images
+
+    if not args.quiet:
+        count = count_images(args.images)
+        where = f" in {args.images[0]}" if len(args.images) == 1 and os.path.isdir(args.images[0]) else ""
+        messages.say(f"Found {messages.count(count or 0, 'image')}{where}.")
+
+
+def any_readable(results: Iterable[Any]) -> Iterator[Any]:
+    """`results`, and then an error if every image was skipped."""
+    read, count, first = False, 0, None
+    for result in results:
+        read, count, first = read or not result.error, count + 1, first or result.error
+        yield result
+    if not read:
+        raise ValueError(f"No image could be read, of {count:,}. {first}")
