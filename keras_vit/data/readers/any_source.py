@@ -85,7 +85,7 @@ def open_source(
 
 
 def _open_local(path: str, validation: float | Path | None, seed: int, options: Options) -> Any:
-    named = os.fspath(validation) if isinstance(validation, str | os.PathLike) else ""
+    named = os.path.expanduser(validation) if isinstance(validation, str | os.PathLike) else ""
     if os.path.exists(named) and os.path.isdir(named) != os.path.isdir(path) and options.split_column is None:
 
         def one(source: str, options: Options) -> Dataset:

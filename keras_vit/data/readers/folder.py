@@ -79,7 +79,7 @@ def read_folder(
 ) -> Any:
     """`from_folder`. With `held_out`, the folder's own validation or test images come unasked."""
     own = own_splits(root := _existing(folder))
-    named = os.fspath(validation) if isinstance(validation, str | os.PathLike) else None
+    named = os.path.expanduser(validation) if isinstance(validation, str | os.PathLike) else None
     if not any(map(label_files, own.values())) and (file := carried_file(root, options)):
         if named and os.path.isdir(named) and not any(column.rows(named) for column in file.splits):
             return paired(file.sets(None, seed), _read(_inside_repeat(named), options.for_validation()))

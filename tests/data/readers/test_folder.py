@@ -310,3 +310,12 @@ def test_a_training_folder_beside_images_to_predict_is_pointed_out(tmp_path):
     write(tmp_path, [*(f"train/{name}" for name in CLEAN), "predict/1.png"])
     with pytest.warns(UserWarning, match="'train' in .* look like splits"):
         from_folder(tmp_path)
+
+
+def test_validation_may_start_with_a_tilde(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    write(tmp_path / "folders", CLEAN)
+    carry(tmp_path / "carried", "metadata.csv", {"1.png": "cat", "2.png": "dog"})
+    assert [len(x) for x in open_source("~/folders", "~/carried/metadata.csv")] == [4, 2]
+    assert [len(x) for x in from_folder("~/carried", validation="~/folders")] == [2, 4]
