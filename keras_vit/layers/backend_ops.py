@@ -79,7 +79,7 @@ def call_part(parent: keras.layers.Layer, part: keras.layers.Layer, x: Any, **ar
 
 
 def on_cpu(*backends: str) -> bool:
-    """Whether the forms of `cpu_gradients` apply: one of these backends is in use and has no accelerator."""
+    """Whether the forms for a CPU apply: one of these backends is in use and has no accelerator."""
     if _BACKEND not in backends or _textbook:
         return False
     if _BACKEND == "jax":

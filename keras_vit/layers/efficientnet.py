@@ -117,23 +117,22 @@ class ConvNorm(Composite):
 
 def _depthwise(x: Tensor, kernel: Tensor, stride: int) -> Tensor:
     """Without padding, by a kernel of `(size, size, 1, channels)`."""
-    if keras.backend.backend() == "jax" and not backend_ops._textbook:
+    if backend_ops.on_cpu("jax"):
         import jax
 
         # On a CPU, XLA runs a sum of shifted copies ten times as fast as its grouped convolution.
-        if jax.default_backend() == "cpu":
-            size, (count, height, width, channels) = kernel.shape[0], x.shape
-            return sum(
-                jax.lax.slice(
-                    x,
-                    (0, i, j, 0),
-                    (count, height - size + i + 1, width - size + j + 1, channels),
-                    (1, stride, stride, 1),
-                ).astype("float32")
-                * kernel[i, j, 0]
-                for i in range(size)
-                for j in range(size)
-            )
+        size, (count, height, width, channels) = kernel.shape[0], x.shape
+        return sum(
+            jax.lax.slice(
+                x,
+                (0, i, j, 0),
+                (count, height - size + i + 1, width - size + j + 1, channels),
+                (1, stride, stride, 1),
+            ).astype("float32")
+            * kernel[i, j, 0]
+            for i in range(size)
+            for j in range(size)
+        )
     return ops.depthwise_conv(x, ops.transpose(kernel, (0, 1, 3, 2)), stride, "valid", "channels_last")
 
 

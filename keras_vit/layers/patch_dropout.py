@@ -12,6 +12,13 @@ from keras_vit.layers.base import Composite
 from keras_vit.layers.seeds import Seeds
 
 
+def pick_patches(tokens: Any, prefix: int, indices: Any) -> Any:
+    """The prefix, and behind it each image's patches at its `indices`."""
+    picked = ops.take_along_axis(tokens[:, prefix:], indices[:, :, None], axis=1)
+    picked = ops.reshape(picked, (-1, indices.shape[1], tokens.shape[2]))
+    return ops.concatenate([tokens[:, :prefix], picked], axis=1) if prefix else picked
+
+
 @keras.saving.register_keras_serializable(package="keras_vit")
 class PatchDropout(Composite):
     """In training, removes a random share of each image's patches, which makes the step cheaper.
@@ -54,9 +61,7 @@ class PatchDropout(Composite):
             (ops.shape(tokens)[0], patches), dtype="float32", seed=self.seed_generator
         )
         chosen = ops.sort(ops.argsort(draws, axis=1)[:, :kept], axis=1)
-        picked = ops.take_along_axis(tokens[:, self.prefix_tokens :], chosen[:, :, None], axis=1)
-        picked = ops.reshape(picked, (-1, kept, tokens.shape[2]))
-        return ops.concatenate([tokens[:, : self.prefix_tokens], picked], axis=1)
+        return pick_patches(tokens, self.prefix_tokens, chosen)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

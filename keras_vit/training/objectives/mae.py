@@ -12,6 +12,7 @@ from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import Config, ViTConfig
 from keras_vit.layers import initializers
 from keras_vit.layers.backend_ops import constant
+from keras_vit.layers.patch_dropout import pick_patches
 from keras_vit.layers.seeds import Seeds
 from keras_vit.metadata import Options
 from keras_vit.models import blocks_of, metadata_of, vit
@@ -125,16 +126,16 @@ class MaskedAutoencoder(keras.Model):
         places = ops.argsort(order, axis=1)
 
         rescaled, z, *rotations = self.embedding(images, training=training)
-        z, options = _pick(z, prefix, order[:, :kept]), {}
+        z, options = pick_patches(z, prefix, order[:, :kept]), {}
         for rotation in rotations:
             rotation = ops.broadcast_to(rotation, (batch, *rotation.shape[1:]))
-            options["rotation"] = _pick(rotation, prefix, order[:, :kept])
+            options["rotation"] = pick_patches(rotation, prefix, order[:, :kept])
         for block in blocks_of(self.backbone):
             z = block(z, training=training, **options)
         z = self.decoder_embedding(steps_of(self.backbone)[-2](z))
 
         gaps = ops.broadcast_to(ops.cast(self.mask_token, z.dtype), (batch, patches - kept, z.shape[2]))
-        z = _pick(ops.concatenate([z, gaps], axis=1), prefix, places)
+        z = pick_patches(ops.concatenate([z, gaps], axis=1), prefix, places)
         z = z + ops.cast(constant(_positions(config, self.decoder_width)), z.dtype)
         return {
             "pixels": self.decoder(z, training=training),
@@ -186,13 +187,6 @@ def _plain_config(config: Config) -> ViTConfig:
     if config.tokens.patches < 2:
         raise ValueError("MAE needs two patches or more, and this model has one; use larger images.")
     return config
-
-
-def _pick(tokens: Tensor, prefix: int, indices: Tensor) -> Tensor:
-    """The prefix, and behind it each image's patches at its `indices`."""
-    picked = ops.take_along_axis(tokens[:, prefix:], indices[:, :, None], axis=1)
-    picked = ops.reshape(picked, (-1, indices.shape[1], tokens.shape[2]))
-    return ops.concatenate([tokens[:, :prefix], picked], axis=1) if prefix else picked
 
 
 def _positions(config: ViTConfig, width: int) -> np.ndarray:
