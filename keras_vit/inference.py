@@ -457,7 +457,7 @@ def _fill(row: np.ndarray, image: Future[np.ndarray], source: str | int, on_erro
         message = (
             str(error)
             if str(source) in str(error) and isinstance(source, str)
-            else f"Image {source}: {error}"
+            else f"Image {str(source).removeprefix('image ')}: {error}"
         )
         if on_error == "raise":
             raise ImageError(message) from None

@@ -112,6 +112,6 @@ def test_the_probes_of_21843_classes_need_nothing_of_images_by_classes():
 def test_the_probe_names_a_damaged_image_and_goes_on():
     model, (images, labels) = classifier(), colour_images(12)
     data = kv.data.from_arrays([b"not a picture", *images[1:]], labels, class_names=NAMES)
-    with pytest.warns(UserWarning, match="without an image|Skipped 1 of 12"):
+    with pytest.warns(UserWarning, match="unreadable image. Image 0: Cannot|Skipped 1 of 12"):
         kv.training.start_from_probe(model, data, verbose=False)
     assert [result.top[0][0] for result in kv.classify(model, images)] == list(labels)
