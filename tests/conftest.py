@@ -5,6 +5,7 @@ and with KERAS_VIT_TEST_STRICT=1, as in CI, a skip fails the run.
 """
 
 import gc
+import importlib.metadata
 import os
 import signal
 from pathlib import Path
@@ -38,6 +39,10 @@ import keras_vit  # noqa: E402, F401  (picks a backend before Keras loads)
 import keras  # noqa: E402
 
 from keras_vit_cli.main import build_parser  # noqa: E402
+
+# This older code generator compiles a third faster. XLA aborts on a flag that it does not know.
+if keras.backend.backend() == "jax" and importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 # This imports every subcommand. One that was first imported while a test patches a name would keep the patch.
 build_parser()

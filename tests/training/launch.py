@@ -16,6 +16,8 @@ SCRIPT = ROOT / "examples" / "train_tpu.py"
 
 def launch(arguments, folder, processes=1, **environment):
     """Run `python ARGUMENTS` in each process, and return the first one's output."""
+    if "XLA_FLAGS" in environment:
+        environment["XLA_FLAGS"] += " " + os.environ.get("XLA_FLAGS", "")
     environment = (
         os.environ | {"PYTHONPATH": str(ROOT), "KERAS_BACKEND": keras.backend.backend()} | environment
     )
