@@ -35,9 +35,12 @@ def build_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"keras_vit_cli.{name}")
-        # An abbreviation that works today would break when a later flag shares it.
         command = subparsers.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            allow_abbrev=False,  # One that works today would break when a later flag shares it.
+            conflict_handler="resolve",  # absl adds the flags of whatever else is imported; ours win.
         )
         module.add_arguments(command)
         command.add_argument(
