@@ -68,9 +68,7 @@ def _auto(args: argparse.Namespace, options: dict[str, Any]) -> None:
     options.pop("image_size", None)  # The models are built at that size.
     recipe = kv.training.get_recipe("quick", **options)
     training_flags.begin(args)
-    held_out = {"validation": None} if args.validation is _DEFAULT_VALIDATION else {}
-    # Its split need not stay the same when a file goes bad, so there is no stored run to look at.
-    train, val = data_flags.open_for_training(vars(args) | held_out | {"run_dir": None})
+    train, val = _open_for_auto(args)
     if not args.quiet:
         messages.say(f"Training on {train.summary()}.")
         messages.say("Scoring by cross-validation." if val is None else f"Scoring on {val.summary()}.")
@@ -90,4 +88,18 @@ def _auto(args: argparse.Namespace, options: dict[str, Any]) -> None:
     if args.json:
         output.print_json({"model": model, "report": page, **result.choice, **result.report.to_dict()})
     else:
-        print(f"{result.report.summary()}\nSaved {output.printable(model)}\nReport: {output.printable(page)}")
+        output.print_report(result.report, page)
+        print(f"Saved {output.printable(model)}")
+
+
+def _open_for_auto(args: argparse.Namespace) -> tuple[Any, Any]:
+    """A fraction is held out only if it was typed, and then divides no set of near-duplicates."""
+    import keras_vit as kv
+
+    held_out = data_flags.held_out(vars(args))
+    # Its split need not stay the same when a file goes bad, so there is no stored run to look at.
+    changed = {"run_dir": None, "validation": None if isinstance(held_out, float) else args.validation}
+    train, val = data_flags.open_for_training(vars(args) | changed)
+    if val is not None or not isinstance(held_out, float) or held_out is _DEFAULT_VALIDATION:
+        return train, val
+    return train.with_groups(kv.data.find_duplicates(train), keep=True).split(held_out, args.seed)

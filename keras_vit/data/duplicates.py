@@ -62,7 +62,7 @@ def thumbnail(pixels: Pixels) -> np.ndarray:
     return np.asarray(to_pil(pixels).convert("L").resize(THUMBNAIL_SHAPE, Image.Resampling.BILINEAR))
 
 
-def thumbnails(dataset: Dataset) -> np.ndarray:
+def thumbnails(dataset: Dataset, pixel_max: int | None = None) -> np.ndarray:
     """Each image's `thumbnail`, which is black if it cannot be read."""
     result = np.zeros((len(dataset), *THUMBNAIL_SHAPE), np.uint8)
 
@@ -71,7 +71,8 @@ def thumbnails(dataset: Dataset) -> np.ndarray:
             try:
                 raw = dataset.raw(index)
                 channels = raw.shape[-1] if getattr(raw, "ndim", 0) == 3 else 3
-                result[index] = thumbnail(decode(raw, channels, min_side=4 * _SIDE, warn=False))
+                pixels = decode(raw, channels, min_side=4 * _SIDE, pixel_max=pixel_max, warn=False)
+                result[index] = thumbnail(pixels)
             except (ImageError, OSError):
                 continue
 

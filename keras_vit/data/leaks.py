@@ -42,11 +42,9 @@ def warn_of_leaks(train: Any, val: Any, unlabelled: bool = False) -> None:
         part.subset(np.sort(random.permutation(len(part))[:limit]))
         for part, limit in zip((train, val), _MAX_DECODED.values(), strict=True)
     )
-    # Stricter than for folds: a look-alike that joins a group does no harm, but a false alarm does.
-    groups = duplicate_groups(np.concatenate([thumbnails(train), thumbnails(val)]), ratio=0.1)
-    left, right = np.split(groups, [len(train)])
-    if (leaked := np.flatnonzero(np.isin(right, left))).size:
-        original = train.source(int(np.argmax(left == right[leaked[0]])))
+    originals = originals_of(thumbnails(val), thumbnails(train))
+    if (leaked := np.flatnonzero(originals >= 0)).size:
+        original = train.source(originals[leaked[0]])
         kind, way_out = "training", _KEEP_TOGETHER
         if unlabelled:
             kind, way_out = "unlabelled", "Take those out of the unlabelled images."
@@ -58,11 +56,28 @@ def warn_of_leaks(train: Any, val: Any, unlabelled: bool = False) -> None:
         )
 
 
-def warn_of_shared_groups(train: Dataset, val: Dataset) -> None:
+def originals_of(val: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """For each validation thumbnail, the position of a close near-duplicate in `train`, or -1."""
+    # Stricter than for folds: a look-alike that joins a group does no harm, but a false alarm does.
+    known, scored = np.split(duplicate_groups(np.concatenate([train, val]), ratio=0.1), [len(train)])
+    first = np.full(len(train) + len(val), -1)
+    sets, positions = np.unique(known, return_index=True)
+    first[sets] = positions
+    return first[scored]
+
+
+def in_shared_groups(val: Dataset, train: Dataset) -> np.ndarray:
+    """A mask of the validation images whose group also has training images."""
     if not train._groups or not val._groups:
-        return
+        return np.zeros(len(val), bool)
     known, scored = train._groups.numbered_with(val._groups)
-    shared = [scored.names[group] for group in scored.ids[np.isin(scored.ids, known.ids)]]
+    return np.isin(scored.ids, known.ids)
+
+
+def warn_of_shared_groups(train: Dataset, val: Dataset) -> None:
+    if val.groups is None:
+        return
+    shared = [val.group_names[group] for group in val.groups[in_shared_groups(val, train)]]
     if shared and _REPORTED.get(val) != shared:
         _REPORTED[val] = shared
         warnings.warn(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import os
@@ -27,7 +28,7 @@ from keras_vit.tensors import to_numpy
 # Part of each file's name, so that another version's files are never read.
 _CACHE_VERSION = 1
 _ROWS_IN_A_FILE, _SECONDS_BETWEEN_FILES = 2048, 60
-_MAX_BYTES_IN_MEMORY = 2**29
+_MAX_BYTES_IN_MEMORY, _MAX_BYTES_CACHED = 2**29, 2**32
 
 
 def feature_blocks(
@@ -117,9 +118,13 @@ def cached_rows(
             stored = np.load(path, mmap_mode="r")
         except (OSError, ValueError, EOFError):  # A damaged file costs time and nothing else.
             continue
+        wanted = len(missing)
         for index, key in enumerate(stored["hash"].tolist() if stored.dtype == record else ()):
             if key in missing:
                 rows[missing.pop(key)] = stored["row"][index]
+        if len(missing) < wanted:
+            with contextlib.suppress(OSError):
+                os.utime(path)  # For `prune`.
 
     found, saved_at = np.ones(len(hashes), bool), time.monotonic()
     unsaved: list[tuple[bytes, np.ndarray]] = []
@@ -148,3 +153,15 @@ def cached_rows(
         if unsaved:
             save()
     return rows, found
+
+
+def prune(cache: Path, unused_since: float) -> None:
+    """Delete files of `cached_rows` below `cache`, longest unused first, while they take more than 4 GiB."""
+    with contextlib.suppress(OSError):  # Another run may be pruning too.
+        files = {path: path.stat() for path in cache.glob("*/*.npy")}
+        excess = sum(status.st_size for status in files.values()) - _MAX_BYTES_CACHED
+        for path, status in sorted(files.items(), key=lambda item: item[1].st_mtime):
+            if excess <= 0 or status.st_mtime >= unused_since:
+                return
+            path.unlink()
+            excess -= status.st_size

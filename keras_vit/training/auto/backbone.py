@@ -64,9 +64,9 @@ class Backbone:
             self._view.jit_compile = model.jit_compile
         ends = itertools.accumulate(widths.values())
         self.columns = {tap: np.arange(end - widths[tap], end) for tap, end in zip(widths, ends, strict=True)}
-        self._spec = InputSpec.of(model)
+        self.spec = InputSpec.of(model)
         # The metadata holds the class names, which the features do not depend on.
-        identity = fingerprint(self._view, ignoring=("metadata",)), stored_repr(self._spec), list(widths)
+        identity = fingerprint(self._view, ignoring=("metadata",)), stored_repr(self.spec), list(widths)
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def features(
@@ -76,9 +76,9 @@ class Backbone:
 
         def compute(positions: np.ndarray) -> Iterator[np.ndarray | None]:
             how: Any = batch_size, on_error, talk and self.name
-            return (
-                each.values for each in iter_outputs(self._view, self._spec, data.subset(positions), *how)
-            )
+            outputs = iter_outputs(self._view, self.spec, data.subset(positions), *how)
+            # Not to its end, where it would count the skipped images among the uncached ones alone.
+            return (each.values for each in itertools.islice(outputs, len(positions)))
 
         return cached_rows(cache / self.key, hashes, np.dtype(("<f4", self._view.output_shape[1:])), compute)
 

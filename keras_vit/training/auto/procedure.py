@@ -7,6 +7,7 @@ import hashlib
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ import numpy as np
 
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import OWN_FEATURES
-from keras_vit.data import Dataset, leaks
+from keras_vit.data import Dataset
 from keras_vit.evaluation import Report
+from keras_vit.evaluation.features import prune
 from keras_vit.files import cache_folder
 from keras_vit.models import describe
 from keras_vit.tables import escaped
 from keras_vit.training import head_init
-from keras_vit.training.auto import tuning
+from keras_vit.training.auto import scoring, tuning
 from keras_vit.training.auto.backbone import Backbone
 from keras_vit.training.auto.images import Images
 from keras_vit.training.auto.search import Choice, Search
@@ -33,9 +35,8 @@ from keras_vit.training.runs.folder import MODEL, SETTINGS, RunFolder, check_for
 
 _RUN = {"recipe": "auto"}
 _REPORT_FILES = ("report.json", "predictions.csv", "report.html")
-# Each fold's classifier lacks that fold, which costs accuracy where images are few.
-_FEW_IMAGES, _FOLDS_OF_FEW, _FOLDS = 1000, 10, 5
 _MIN_IMAGES, _MAX_BATCH_SIZE = 4, 32
+_SECONDS_IN_A_DAY = 86_400
 _NOT_WITH_AUTO = ("probe", "probe_images", "objective", "patience", "keep_best", "metric")
 # The arguments of `train` that change no weight.
 _INCIDENTAL = ("validate_every", "checkpoint_every", "tensorboard", "callbacks", "workers", "processes")
@@ -69,7 +70,7 @@ def run(
             print(escaped(text), file=sys.stderr, flush=True)
 
     with _taking(run_dir) as folder:
-        images = Images.read(train, backbones, *reading)
+        yesterday, images = time.time() - _SECONDS_IN_A_DAY, Images.read(train, backbones, *reading)
         train, everything = images.data, np.ones(len(images.data), bool)
         if len(train) < _MIN_IMAGES:
             raise ValueError(f'The recipe "auto" needs {_MIN_IMAGES} readable images, and has {len(train)}.')
@@ -91,15 +92,6 @@ def run(
             fitted = search.fit(choice, among)
             return backbones[choice.backbone].classifier(choice.taps, *fitted), fitted
 
-        note = "The validation images had no part in choosing, fitting or calibrating the classifier."
-        if val is None:
-            folds = images.folds(_FOLDS_OF_FEW if len(train) <= _FEW_IMAGES else _FOLDS, seed)
-            answers = search.held_out(folds)
-            note = (
-                "Each image was scored by a classifier chosen, fitted and calibrated without it and its "
-                f"group (nested {folds.max() + 1}-fold cross-validation)."
-            )
-
         options |= {"seed": seed, "class_weights": class_weights}
         decisive = manifest.plain({name: value for name, value in options.items() if name not in _INCIDENTAL})
         teacher = options.get("teacher") and collectives.weights_fingerprint(options["teacher"])
@@ -110,28 +102,19 @@ def run(
             teacher,
         )
         tuner = tuning.Tuner(fit, options | {"verbose": verbose}, folder, key)
-        scored, kept, tried = everything, False, {}
+        trial = None
         if options.get("epochs") or options.get("steps"):
-            tested = images.folds(3, seed) == 0
+            tested = tuning.third_to_test(images, seed)
             say(
                 f"Trying fine-tuning on {(~tested).sum():,} images, to compare on the other {tested.sum():,}."
             )
             model, fitted = classifier(choice := next(iter(search.compare(~tested))), ~tested)
             before = search.predict(choice, fitted, images.rows[tested])
-            trial = tuner.try_out(
-                model, train.subset(~tested), images.grouped.subset(tested), before, weights[tested]
-            )
-            kept, figures = trial.kept, {name: x for name, x in vars(trial).items() if name != "answers"}
-            tried = {"fine_tuning": figures | {"images": int(tested.sum())}}
+            trial = tuner.try_out(model, images, tested, before, weights[tested])
             say(
                 f"Fine-tuning went from {trial.accuracy_before:.1%} to {trial.accuracy_after:.1%}, so "
-                + ("it is repeated on every image." if kept else "it is dropped.")
+                + ("it is repeated on every image." if trial.kept else "it is dropped.")
             )
-            if val is None:
-                answers[tested] = trial.answers
-                if kept:
-                    scored, note = tested, "These images were held out of a trial of fine-tuning on the rest."
-                note += " Whether the fine-tuned model answered an image was decided without that image."
 
         compared = search.compare(everything)
         choice = next(iter(compared))
@@ -144,35 +127,44 @@ def run(
         blocks = dict.fromkeys(
             tap.partition("/")[0].replace(OWN_FEATURES, "its final features") for tap in choice.taps
         )
-        say(f"Chose {backbones[choice.backbone].name}, reading {', '.join(blocks)}.")
+        place = f"model {choice.backbone + 1} of {len(backbones)}, " * (len(backbones) > 1)
+        say(f"Chose {place}{backbones[choice.backbone].name}, reading {', '.join(blocks)}.")
         if models is backbones[0].model is not model:
             say("That classifier is the result's .model; the one that was passed reads its final features.")
+        kept = trial is not None and trial.kept
         history = tuner.tune(model, train, "final") if kept else logs.history_of([], model)
-        note += f" The saved model has learned from all {len(train):,} training images."
 
-        if val is None:
-            result = images.report(answers[scored], scored)
-        else:
-            images = Images.read(val, [backbones[choice.backbone]], *reading)
-            leaks.warn_of_leaks(train, images.data)
-            result = images.report(
-                tuning.probabilities_of(model, images.data)
-                if kept
-                else search.predict(choice, fitted, images.rows, images.features[0])
+        held_out, scored = val and Images.read(val, [backbones[choice.backbone]], *reading), None
+        if cache_dir is None:
+            prune(cache, yesterday)
+        if held_out:
+            scored = scoring.on_validation(
+                held_out,
+                images,
+                lambda: (
+                    tuning.probabilities_of(model, held_out.data)
+                    if kept
+                    else search.predict(choice, fitted, held_out.rows, held_out.features[0])
+                ),
             )
+        result, note = scored or scoring.on_training(images, search, trial, seed)
+        note += f" The saved model has learned from all {len(train):,} training images."
 
         def described(choice: Choice) -> dict[str, Any]:
             return {
                 "backbone": backbones[choice.backbone].name,
+                **({"backbone_index": choice.backbone} if len(backbones) > 1 else {}),
                 "taps": choice.taps,
                 "penalty": choice.penalty,
             }
 
-        facts = {**_RUN, **described(choice), "training_images": len(train), **tried}
+        facts = {**_RUN, **described(choice), "training_images": len(train)}
+        facts |= {"fine_tuning": trial.facts} if trial else {}
         if folder:
-            names = [images.data.source(index) for index in range(len(images.data))]
+            shown = held_out if held_out and scored else images
+            names = [shown.data.source(index) for index in range(len(shown.data))]
             settings = {
-                "inputs": _hash(key, val is None or images.identity, names, images.data.group_names),
+                "inputs": _hash(key, shown.identity, names, shown.data.group_names, note),
                 "options": decisive,
                 "compared": [described(each) | {"error": error} for each, error in compared.items()],
             }
@@ -248,6 +240,7 @@ def _write(
         stored.get("inputs") == settings["inputs"]
         and folder.has_model()
         and all(map(folder.exists, _REPORT_FILES))
+        and stored.get("report") == _report_hash(folder)
     ):
         return
     with tempfile.TemporaryDirectory() as staging:
@@ -256,4 +249,10 @@ def _write(
         folder.write_model(model)
         for name in _REPORT_FILES:
             folder.write(name, Path(staging, name).read_bytes())
-        folder.write_settings({"run": _RUN, "settings": settings})
+        folder.write_settings({"run": _RUN, "settings": settings | {"report": _report_hash(folder)}})
+
+
+def _report_hash(folder: RunFolder) -> str:
+    """`evaluate` may have written its own report here since."""
+    with folder.open(_REPORT_FILES[0]) as file:
+        return _hash(file.read())

@@ -14,6 +14,7 @@ from keras_vit.data import Dataset
 from keras_vit.evaluation import Report
 from keras_vit.inference import predict, probabilities
 from keras_vit.models import describe
+from keras_vit.training.auto.images import Images
 from keras_vit.training.runs.folder import RunFolder
 
 FOLDER = "fine_tuning"
@@ -24,13 +25,20 @@ class Trial:
     """How a classifier did on held-out images before and after fine-tuning.
 
     Attributes:
-        answers: Each image's probabilities, from whichever did better on the other half of the images.
+        tested: A mask of the held-out images among all.
+        answers: Each held-out image's probabilities, from whichever did better on the other half of them.
     """
 
     kept: bool
     accuracy_before: float
     accuracy_after: float
+    tested: np.ndarray
     answers: np.ndarray
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        names = "kept", "accuracy_before", "accuracy_after"
+        return {name: getattr(self, name) for name in names} | {"images": len(self.answers)}
 
 
 @dataclass(frozen=True)
@@ -47,21 +55,28 @@ class Tuner:
         return self.fit(model, data, None, "quick", run_dir=run_dir, **self.options)
 
     def try_out(
-        self, model: keras.Model, data: Dataset, held_out: Dataset, before: np.ndarray, weights: np.ndarray
+        self, model: keras.Model, images: Images, tested: np.ndarray, before: np.ndarray, weights: np.ndarray
     ) -> Trial:
-        """`before` and `weights` are of the images `held_out`, which have groups. `model` stays as it is."""
+        """`before` and `weights` are of the images `tested`, a mask. `model` stays as it is."""
+        held_out = images.grouped.subset(tested)
         with _restoring_weights(model):
-            self.tune(model, data, "trial")
+            self.tune(model, images.data.subset(~tested), "trial")
             after = probabilities_of(model, held_out)
         right = [_right(each, held_out) for each in (before, after)]
         kept, by_others = _verdicts((right[1] - right[0]) * weights, np.asarray(held_out.groups))
         answers = np.where(by_others[:, None], after, before)
-        return Trial(kept, float(right[0].mean()), float(right[1].mean()), answers)
+        return Trial(kept, float(right[0].mean()), float(right[1].mean()), tested, answers)
 
     def remove_earlier_runs(self) -> None:
         if self.folder:
             for earlier in set(self.folder.names_in(FOLDER)) - {self.key}:
                 self.folder.remove(f"{FOLDER}/{earlier}")
+
+
+def third_to_test(images: Images, seed: int) -> np.ndarray:
+    """A mask of the fold that is nearest to a third, since a large group may fill another."""
+    folds = images.folds(3, seed)
+    return folds == np.abs(np.bincount(folds) - len(folds) / 3).argmin()
 
 
 def probabilities_of(model: keras.Model, data: Dataset) -> np.ndarray:

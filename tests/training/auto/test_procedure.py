@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import shutil
 
 import keras
@@ -10,7 +11,9 @@ from PIL import Image
 import keras_vit as kv
 from keras_vit.evaluation import features
 from keras_vit.training.auto import backbone, procedure, tuning
+from keras_vit.training.auto.images import Images
 from keras_vit.training.auto.search import Search
+from keras_vit_cli import finetune
 from keras_vit_cli.main import build_parser, execute
 from tests.tiny import TINY_EFFICIENTNET, TINY_VIT, randomized
 
@@ -99,6 +102,9 @@ def test_a_second_run_of_the_command_pays_only_for_new_images(vit, photos, compu
     assert execute(build_parser().parse_args(flags)) == 0
     assert capsys.readouterr().out.count("on 24 images") == 2
     assert (tmp_path / "run/model.keras").stat().st_ino == written
+    (tmp_path / "run/report.json").write_text("{}")  # As by `evaluate --out run`.
+    assert execute(build_parser().parse_args(flags)) == 0 and "report.html" in capsys.readouterr().out
+    assert json.loads((tmp_path / "run/report.json").read_text())["recipe"] == "auto"
     Image.fromarray(pictures(1, seed=5)[0][0]).save(photos / "blue/new.png")
     (photos / "red").rename(photos / "crimson")
     shutil.move(photos / "blue/0.png", photos / "crimson/0.png")
@@ -119,6 +125,51 @@ def test_copies_do_not_flatter_the_score(vit, computed):
 
 
 @pytest.mark.one_backend
+def test_validation_images_that_the_classifier_has_seen_are_not_scored(vit):
+    train, (images, labels) = dataset().with_groups(list(range(24))), pictures(8, seed=1)
+    images[0] = train.raw(0)
+    val = kv.data.from_arrays(images, labels, class_names=NAMES, groups=[30, 5, *range(32, 38)])
+    with pytest.warns(UserWarning, match="2 of 8 validation .*'image 0', 'image 1'. They are left out"):
+        result = auto(vit, train, val).report
+    assert [result.dataset.source(i) for i in range(result.images)] == [val.source(i) for i in range(2, 8)]
+    with pytest.warns(UserWarning, match="2 of 3 validation .* from the training images instead"):
+        assert auto(vit, train, val.subset(slice(3))).report.images == 24
+
+
+@pytest.mark.one_backend
+def test_a_fraction_of_the_command_divides_no_copies(photos):
+    for path in list(photos.glob("*/*.png")):
+        shutil.copy(path, path.with_stem(f"{path.stem}_copy"))
+    line = f"finetune {photos} --run_dir run --recipe auto".split()
+    assert finetune._open_for_auto(build_parser().parse_args(line))[1] is None
+    parts = finetune._open_for_auto(build_parser().parse_args([*line, "--validation=0.25"]))
+    train, val = ({part.image(i).tobytes() for i in range(len(part))} for part in parts)
+    assert (len(train), len(val), train & val) == (18, 6, set())
+
+
+@pytest.mark.one_backend
+def test_copies_of_ten_bit_pictures_are_found(tmp_path):
+    paths = [str(tmp_path / f"{index}.png") for index in range(12)]
+    for index, path in enumerate(paths):
+        Image.fromarray(pictures(6)[0][index % 6, ..., 1].astype("uint16") * 4).save(path)
+    model = randomized(dataclasses.replace(TINY_VIT, classes=2, depth=1), pixel_max=1023)
+    result = auto(model, kv.data.from_arrays(paths, np.arange(12) % 2))
+    assert result.report.duplicates.tolist() == [*range(6)] * 2
+
+
+@pytest.mark.one_backend
+def test_a_giant_group_is_named_and_is_not_the_trials_third(vit, tmp_path):
+    def images(others):
+        data = dataset().with_groups([min(index, others) for index in range(24)])
+        return Images.read(data, [backbone.Backbone(vit, data)], tmp_path, 24, "raise", False)
+
+    with pytest.raises(ValueError, match=r"23 of the 24 images are one group.* image 1.* cannot be scored"):
+        images(1).folds(10, 0)
+    with pytest.warns(UserWarning, match="leave 6 to learn from, so the score may be too low"):
+        assert tuning.third_to_test(images(6), 0).sum() == 3
+
+
+@pytest.mark.one_backend
 def test_the_better_backbone_wins_and_may_be_convolutional(vit, forcing):
     kernel = vit.get_layer("patch_embedding").weights[0]
     kernel.assign(np.zeros(kernel.shape))
@@ -127,6 +178,7 @@ def test_the_better_backbone_wins_and_may_be_convolutional(vit, forcing):
     targets = np.c_[labels, 1 - labels, np.ones(24)].astype(int)
     data = kv.data.from_arrays(images, targets, class_names=[*NAMES, "all"])
     result = auto([vit, randomized(TINY_EFFICIENTNET)], data)
+    assert result.choice["backbone_index"] == 1
     assert kv.metadata_of(result.model).config.frozen_statistics and result.report.multi_label
     assert result.report.accuracy > 0.9 and ((kv.predict(result.model, data) > 0.5) == targets).all()
 
@@ -146,9 +198,9 @@ def test_an_unreadable_image_stops_the_run_or_is_skipped(vit, photos, computed):
     (photos / "red/z.png").write_bytes(b"no picture")
     with pytest.raises(kv.data.ImageError, match=r"z\.png"):
         auto(vit, kv.data.from_folder(photos), batch_size=5)
-    with pytest.warns(UserWarning, match="Skipped 1"):
+    with pytest.warns(UserWarning, match=r"Skipped 1 of 25 images .*z\.png") as caught:
         assert auto(vit, kv.data.from_folder(photos), on_error="skip").report.images == 24
-    assert computed == [25, 5]
+    assert computed == [25, 5] and len(caught) == 1
 
 
 @pytest.mark.one_backend
@@ -227,3 +279,19 @@ def test_the_cache_survives_damage_and_interruption_and_spills_to_disk(tmp_path,
     smallest.write_bytes(smallest.read_bytes()[:-3])
     assert rows()[:, 0].tolist() == rows()[:, 1].tolist() == list(range(6))
     assert asked == [[0, 1, 2, 3, 4, 5], [2, 3, 4, 5]]
+
+
+@pytest.mark.one_backend
+def test_pruning_deletes_the_longest_unused_and_nothing_recent(tmp_path, monkeypatch):
+    def read(name):
+        features.cached_rows(tmp_path / name, [bytes(32)], np.dtype(("<f4", 2)), lambda _: [np.ones(2)])
+        return next((tmp_path / name).iterdir())
+
+    def pruned(files):
+        monkeypatch.setattr(features, "_MAX_BYTES_CACHED", files * read("a").stat().st_size)
+        features.prune(tmp_path, unused_since=100)
+        return sorted(path.parent.name for path in tmp_path.glob("*/*.npy"))
+
+    for used, name in enumerate("abc"):
+        os.utime(read(name), (used, used))
+    assert [pruned(3), pruned(2), pruned(0)] == [["a", "b", "c"], ["a", "c"], ["a"]]
