@@ -143,7 +143,7 @@ def clothing_test() -> Any:
 
 def score(path: Path) -> list[str]:
     if path.name.startswith("clothing"):
-        truth, exact = clothing_test().labels.values, answers(path.with_name("clothing"))
+        truth, exact = clothing_test().labels, answers(path.with_name("clothing"))
     else:
         truth = [int(photo.name.split("_")[0]) for photo in photos()[unseen(path)]]
         exact = answers(path.with_name("transformers"))[unseen(path)]
