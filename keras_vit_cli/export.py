@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tune",
         nargs="+",
         metavar="PHOTOS",
-        help="unlabelled photos: write the fastest .xml or .onnx that answers on them as the model does",
+        help="unlabelled photos that the model was not trained on: write the fastest .xml or .onnx "
+        "that answers on them as the model does",
     )
     add("--agreement", type=float, metavar="SHARE", help="of the answers, for --tune (default: 0.95)")
 

@@ -2,13 +2,14 @@
 
 python -m benchmarks.speed.tuned --data=DATA --out=results
 
-B/16 is tuned on each half of the photos and scored on the other. Files that `--out` holds are not made again.
+A model is tuned on each half of the photos and scored on the other. Files in `--out` are not made again.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import json
 import random
 import statistics
@@ -31,13 +32,16 @@ OUT = flags.DEFINE_string("out", None, "A folder for the exports and their score
 STEPS = flags.DEFINE_list("steps", "theirs,untuned,tuned,score,time,profile", "The parts to run.")
 TUNINGS = flags.DEFINE_list("tunings", "0.95.xml,0.97.xml,0.95.onnx", "B/16's agreements and formats.")
 CLOTHING = flags.DEFINE_string("clothing_model", None, "A DINOv2-S classifier of the clothing task.")
+CLOTHING_TUNINGS = flags.DEFINE_list("clothing_tunings", "0.95.xml", "Its agreements and formats.")
 TURNS = flags.DEFINE_integer("turns", 7, "Timings of each case.", lower_bound=1)
 SOURCE = flags.DEFINE_string("model", "google/vit-base-patch16-224", "In the format of transformers.")
 BATCH_SIZE = 8
 Predict = Callable[[np.ndarray], np.ndarray]
 
 
-def photos() -> list[Path]:
+def photos(case: str = "b16") -> list[Path]:
+    if case.startswith("clothing"):
+        return sorted(Path(DATA.value, "tasks/clothing/test").glob("*/*"))
     return sorted(Path(DATA.value, "imagenet").iterdir())
 
 
@@ -89,17 +93,13 @@ def export_untuned(out: Path) -> None:
 
 
 def export_tuned(out: Path) -> None:
-    jobs: list[tuple[str, str, Any, float]] = [
-        (f"b16_half{half}_{name}", SOURCE.value, photos()[half::2], float(Path(name).stem))
-        for name in TUNINGS.value
-        for half in (0, 1)
-    ]
+    tasks = [("b16", SOURCE.value, name) for name in TUNINGS.value]
     if CLOTHING.value:
-        jobs.append(("clothing_0.95.xml", CLOTHING.value, Path(DATA.value, "tasks/clothing/train"), 0.95))
-    for name, source, images, agreement in jobs:
-        if not (out / name).exists():
-            began = time.perf_counter()
-            print(kv.export_model(our_model(source), out / name, tune=images, agreement=agreement))
+        tasks += [("clothing", CLOTHING.value, name) for name in CLOTHING_TUNINGS.value]
+    for (task, source, name), half in itertools.product(tasks, (0, 1)):
+        if not (path := out / f"{task}_half{half}_{name}").exists():
+            began, images, agreement = time.perf_counter(), photos(task)[half::2], float(Path(name).stem)
+            print(kv.export_model(our_model(source), path, tune=images, agreement=agreement))
             print(f"That took {time.perf_counter() - began:.0f} s.\n", flush=True)
 
 
@@ -121,8 +121,8 @@ def answers(path: Path) -> list[int]:
     """A case's class for each photo that it is scored on, computed once."""
     if not (stored := path.with_name(f"{path.name}.json")).exists():
         if path.name.startswith("clothing"):
-            model = kv.load_exported(path) if path.exists() else kv.load_pretrained(CLOTHING.value)
-            scores = kv.predict(model, clothing_test(), BATCH_SIZE)
+            model = kv.load_exported(path) if path.exists() else our_model(CLOTHING.value)
+            scores = kv.predict(model, photos(path.name)[unseen(path)], BATCH_SIZE)
         else:
             images, predict = pixels(photos()[unseen(path)]), open_case(path)
             scores = np.vstack(
@@ -134,16 +134,14 @@ def answers(path: Path) -> list[int]:
 
 
 def unseen(path: Path) -> slice:
-    return slice(1 - int(path.name[len("b16_half")]), None, 2) if "half" in path.name else slice(None)
-
-
-def clothing_test() -> Any:
-    return kv.data.from_folder(Path(DATA.value, "tasks/clothing/test"))
+    return slice(1 - int(path.name.partition("_half")[2][0]), None, 2) if "half" in path.name else slice(None)
 
 
 def score(path: Path) -> list[str]:
     if path.name.startswith("clothing"):
-        truth, exact = clothing_test().labels, answers(path.with_name("clothing"))
+        classes = sorted({photo.parent.name for photo in photos(path.name)})
+        truth = [classes.index(photo.parent.name) for photo in photos(path.name)[unseen(path)]]
+        exact = answers(path.with_name("clothing"))[unseen(path)]
     else:
         truth = [int(photo.name.split("_")[0]) for photo in photos()[unseen(path)]]
         exact = answers(path.with_name("transformers"))[unseen(path)]

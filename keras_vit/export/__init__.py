@@ -104,7 +104,7 @@ def export_model(
             Up to 256 are used.
         tune: Unlabelled photos to tune an ONNX or OpenVINO file on; up to 1,024 are used. Quantisation and
             token merging are tried and timed on this machine, and the fastest export that keeps the
-            `agreement` is written.
+            `agreement` is written. Use photos that the model was not trained on.
         agreement: The share of those photos whose answer must stay the model's; 0.95 by default. For a
             model that gives features, a photo's answer is its nearest neighbour among the others.
         progress: Whether to report each step of tuning on standard error.

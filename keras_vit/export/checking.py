@@ -99,6 +99,20 @@ def relative_error(model: keras.Model, expected: np.ndarray, found: np.ndarray) 
     return float(difference / max(size, 0.01))
 
 
+def has_close_calls(model: keras.Model, rows: np.ndarray) -> bool:
+    """False if a classifier's two best classes are far apart on nearly every photo, as on its training set.
+
+    Such photos keep their answers under errors that change those of new ones.
+    """
+    described = describe(model)
+    if described.output not in ("softmax", "logits") or described.multi_label or rows.shape[1] < 2:
+        return True
+    logits = np.sort(np.log(rows.clip(1e-20)) if described.output == "softmax" else rows, axis=1)
+    closest, typical = np.quantile(logits[:, -1] - logits[:, -2], [0.05, 0.5])
+    # DINOv2-S on clothing has a ratio of 0.6 on its training photos, and of 0.13 on new ones.
+    return bool(closest <= 0.4 * typical)
+
+
 def _logits(probabilities: np.ndarray, activation: str) -> np.ndarray:
     if activation == "sigmoid":
         # float32 resolves little near 1.

@@ -25,6 +25,10 @@ from keras_vit.tables import as_table
 
 MAX_PHOTOS = 1024
 _MIN_PHOTOS, _CALIBRATION_PHOTOS, _BATCH_SIZE = 4, 16, 8
+_NO_CLOSE_CALLS = (
+    "The model is sure of nearly all these photos. If it was trained on them, many more answers can change "
+    "on new photos; tune on photos that it was not trained on."
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Tuning:
         target: The agreement that was asked for.
         calibration_photos: How many photos were set aside for calibration, and so not compared.
         enough_photos: Whether the others are enough to show such a rate.
+        close_calls: False if a classifier is sure of nearly all of them, as it is of its training photos.
         candidates: In the order they were tried; the first is the exact model.
         chosen: The fastest that qualifies.
     """
@@ -61,6 +66,7 @@ class Tuning:
     target: float
     calibration_photos: int
     enough_photos: bool
+    close_calls: bool
     candidates: tuple[Candidate, ...]
     chosen: Candidate
 
@@ -70,7 +76,7 @@ class Tuning:
         rows = [("Precision", "Tokens merged", "Images/s", "Speed", "Changed", "Verdict")] + [
             (
                 each.precision,
-                str(sum(each.merging)),
+                _counts(each.merging) or "none",
                 f"{each.images_per_second:.1f}",
                 f"{each.images_per_second / exact.images_per_second:.2f}x",
                 f"{each.agreement.changed} of {each.agreement.photos}",
@@ -86,6 +92,7 @@ class Tuning:
             "exact export on this machine."
         )
         doubt = [] if self.enough_photos else [_too_few(exact.agreement.photos, self.target)]
+        doubt += [] if self.close_calls else [_NO_CLOSE_CALLS]
         return "\n".join([as_table(rows), verdict, *doubt])
 
 
@@ -132,6 +139,8 @@ def write(
     exact = onnx_writer.convert(model, description.input, path.parent, fold=True)
     search.graphs["float32"] = exact
     search.score("float32", ())
+    if not (close_calls := checking.has_close_calls(model, search.exact)):
+        warnings.warn(_NO_CLOSE_CALLS, stacklevel=3)
     search.say(f"Calibrating on {aside} photos.")
     smooth, products = quantizing.prepare(exact, photos[:aside], convolutions=openvino)
     if products:
@@ -146,7 +155,7 @@ def write(
         if (products or "int8" not in precision) and (halves or "bfloat16" not in precision):
             search.climb(precision)
     best = search.best
-    found = Tuning(target, aside, enough, tuple(search.tried.values()), best)
+    found = Tuning(target, aside, enough, close_calls, tuple(search.tried.values()), best)
     graph, description = search.build(best.precision, best.merging)
     onnx_writer.save(graph, dataclasses.replace(description, tuning=dataclasses.asdict(found)), path)
     return found
@@ -213,7 +222,7 @@ class _Search:
         if self.exact is None:  # It stands in for the model from here on.
             checking.compare(self.model, file, self.photos)
         file.predict_on_batch(self.photos[:_BATCH_SIZE])
-        rows, rates, differs, slow = [], [], False, False
+        rows, rates, differs, slow = [], list[float](), False, False
         starts = range(0, len(self.photos), _BATCH_SIZE)
         with tqdm(starts, title, unit="batch", leave=False, disable=None if self.progress else True) as bar:
             for start in bar:
@@ -251,4 +260,8 @@ class _Search:
 
 
 def _name(precision: str, merging: tuple[int, ...]) -> str:
-    return precision + (f" with {sum(merging)} tokens merged" if merging else "")
+    return precision + (f" with {_counts(merging)} tokens merged" if merging else "")
+
+
+def _counts(merging: tuple[int, ...]) -> str:
+    return "+".join(str(count) for count in merging if count)

@@ -33,8 +33,13 @@ class ConvNorm(Composite):
         stride: Each side of the output is the input's divided by this, rounded up.
         depthwise: Filter each channel on its own; `filters` must equal the input's channels.
         activate: End with SiLU.
-        even_padding, norm_epsilon, norm_momentum, frozen_statistics: See `EfficientNetConfig`.
-        lora_rank, lora_scale: Of a low-rank adapter on the kernel; rank 0 is none.
+        even_padding: Pad all sides alike, as PyTorch does, and not as TensorFlow's `"same"` does.
+        norm_epsilon: What batch norm adds to the variance.
+        norm_momentum: The share of batch norm's statistics that a training step keeps.
+        frozen_statistics: Use the stored statistics in training too, and leave them unchanged.
+        lora_rank: The rank of an adapter on the kernel; 0 adds none.
+        lora_scale: The factor on the adapter's output.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Returns:
         From a call, `(batch, height / stride, width / stride, filters)`.
@@ -159,12 +164,19 @@ class MBConv(ResidualBlock):
     The input is added to the result if the two have one shape.
 
     Args:
-        input_width, width: Channels of the input and of the output.
-        kernel_size, stride: Of the depthwise convolution.
+        input_width: Input channels.
+        width: Output channels.
+        kernel_size: The side of the depthwise convolution's filters.
+        stride: The depthwise convolution's stride.
         expansion: The inner width is this times `input_width`; at 1 there is no first convolution.
-        even_padding, norm_epsilon, norm_momentum, frozen_statistics: See `EfficientNetConfig`.
+        even_padding: Pad all sides alike, as PyTorch does, and not as TensorFlow's `"same"` does.
+        norm_epsilon: What batch norm adds to the variance.
+        norm_momentum: The share of batch norm's statistics that a training step keeps.
+        frozen_statistics: Use the stored statistics in training too, and leave them unchanged.
         drop_path_rate: The chance that training skips the block for an image, if it has a shortcut.
-        lora_rank, lora_scale: Of low-rank adapters on the 1x1 convolutions; rank 0 is none.
+        lora_rank: The rank of adapters on the 1x1 convolutions; 0 adds none.
+        lora_scale: The factor on the adapters' outputs.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Returns:
         From a call, a map of `width` channels whose sides are the input's divided by `stride`.

@@ -161,3 +161,6 @@ class Predictions(keras.layers.Activation):
         Predictions("softmax")(logits)  # (None, 10)
         ```
     """
+
+    def __init__(self, activation: Any, **kwargs: Any) -> None:
+        super().__init__(activation, **kwargs)

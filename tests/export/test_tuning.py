@@ -106,6 +106,20 @@ def test_if_nothing_qualifies_the_export_is_exact_and_scoring_stops_early(tmp_pa
 
 
 @pytest.mark.one_backend
+@pytest.mark.parametrize("activation", ["softmax", None])
+def test_the_photos_that_a_head_was_fitted_to_are_told_from_new_ones(activation, tmp_path):
+    config = dataclasses.replace(TINY_VIT, width=32, classes=2)
+    model, seen, new = randomized(config, classifier_activation=activation), PHOTOS[:24], PHOTOS[24:]
+    features = kv.embed(model, seen)
+    targets = 4 * np.eye(2)[np.arange(24) % 2]
+    model.get_layer("head").set_weights([np.linalg.lstsq(features, targets)[0], np.zeros(2)])
+    with pytest.warns(UserWarning, match="tune on photos that it was not trained on"):
+        done = kv.export_model(model, tmp_path / "a.onnx", tune=seen, agreement=0.7, progress=False)
+    assert not done.tuning.close_calls and "not trained on" in str(done)
+    assert kv.export.checking.has_close_calls(model, run(model, new))
+
+
+@pytest.mark.one_backend
 def test_a_file_that_needs_vnni_warns_on_a_cpu_without_it(tmp_path, monkeypatch):
     monkeypatch.setattr(sessions, "int8_may_overflow", lambda: False)
     monkeypatch.setattr(kv.runtimes, "int8_may_overflow", lambda: True)

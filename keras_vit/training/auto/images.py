@@ -56,7 +56,7 @@ class Images:
         )
         if not len(rows := np.flatnonzero(np.all(found, axis=0))):
             raise ImageError(f"None of the {len(data):,} images is readable; the first is {data.source(0)}.")
-        if skipped := [data.source(index) for index in np.delete(np.arange(len(data)), rows)]:
+        if skipped := [data.source(int(index)) for index in np.delete(np.arange(len(data)), rows)]:
             warnings.warn(
                 f"Skipped {len(skipped):,} of {len(data):,} images as unreadable: {preview(skipped)}.",
                 stacklevel=2,

@@ -21,7 +21,7 @@ def on_validation(val: Images, train: Images, answer: Callable[[], np.ndarray]) 
     """Of the validation images that are new to the classifier; `None` if most are not."""
     note = "The validation images had no part in choosing, fitting or calibrating the classifier."
     unseen = val.unseen(train)
-    if seen := [val.data.source(index) for index in np.flatnonzero(~unseen)]:
+    if seen := [val.data.source(int(index)) for index in np.flatnonzero(~unseen)]:
         problem = (
             f"{len(seen):,} of {len(unseen):,} validation images have a near-duplicate or a group among the "
             f"training images: {preview(seen)}."
