@@ -5,7 +5,7 @@ python examples/fine_tune_folder.py --data=parts/ --run_dir=run
 
 import os
 
-from absl import app, flags
+from absl import app, flags, logging
 
 import keras_vit as kv
 
@@ -16,6 +16,7 @@ EPOCHS = flags.DEFINE_integer("epochs", 1, "0 fits the head alone, in closed for
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # absl would show every request of a download.
     train, val = kv.data.from_folder(DATA.value, validation=0.2, seed=0)
     model = kv.load_pretrained(WEIGHTS.value, classes=train.class_names)
     kv.training.fine_tune(model, train, val, epochs=EPOCHS.value, run_dir=RUN_DIR.value)

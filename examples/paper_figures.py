@@ -9,7 +9,7 @@ The paper's filters and positions are L/32's; its nearest release is google/vit-
 import itertools
 from pathlib import Path
 
-from absl import app, flags
+from absl import app, flags, logging
 
 import keras_vit as kv
 from keras_vit import inspection
@@ -21,6 +21,7 @@ WEIGHTS = flags.DEFINE_string("weights", "google/vit-base-patch16-224", "A hub i
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # absl would show every request of a download.
     model = kv.load_pretrained(WEIGHTS.value)
     photos = [photo for _, photo in itertools.islice(kv.data.iter_images(PHOTOS.value), 128)]
     rollout = inspection.on_photo(model, photos[0], inspection.attention_rollout(model, photos[0])[0])

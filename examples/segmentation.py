@@ -6,7 +6,7 @@ It learns to find a disc in noise; put your images and masks in place of `discs`
 """
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 import keras_vit as kv
 
@@ -29,6 +29,7 @@ def discs(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # absl would show every request of a download.
     # Was: keras.applications.ResNet50(include_top=False, input_shape=(HEIGHT, WIDTH, 3))
     backbone = kv.load_pretrained(WEIGHTS.value, include_top=False, input_shape=(HEIGHT, WIDTH, 3))
     backbone.trainable = False

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from absl import app, flags
+from absl import app, flags, logging
 from PIL import Image, ImageOps
 
 import keras_vit as kv
@@ -37,6 +37,7 @@ def name_without_keras(path: Path, photo: str) -> str:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # absl would show every request of a download.
     with contextlib.suppress(ImportError):  # keras_vit reads HEIC by itself, but plain Pillow must be told.
         import pillow_heif
 

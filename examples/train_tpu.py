@@ -12,7 +12,7 @@ import math
 import sys
 import time
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from keras_vit_cli import backends, data_flags, messages, plan
 
@@ -80,11 +80,14 @@ def cpu_warning(config: kv.config.Config, recipe: kv.training.Recipe) -> str:
     seconds = kv.models.cost(config).training_flops(recipe.batch_size) / flops_per_second
     # The data is not open yet, and may be a download.
     steps = recipe.total_steps(10_000)
+    why, hours = backends.why_on_cpu(keras.backend.backend()), steps * seconds / 3600
+    if hours < 0.1:
+        return why
     length = f"{steps:,} steps" if recipe.epochs is None else f"{recipe.epochs} epochs of 10,000 images"
     return (
-        f"{backends.why_on_cpu(keras.backend.backend())}\nAt this CPU's best, a step takes about "
-        f"{seconds:,.1f} seconds, and {length} {steps * seconds / 3600:,.1f} hours. For less, try "
-        "--model=ViTTi16 --recipe=quick --steps=100, or lower --image_size or --batch_size."
+        f"{why}\nAt this CPU's best, a step takes about {seconds:,.1f} seconds, and {length} {hours:,.1f} "
+        "hours. For less, try --model=ViTTi16 --recipe=quick --steps=100, or lower --image_size or "
+        "--batch_size."
     )
 
 
@@ -144,6 +147,8 @@ def train() -> None:
 def main(argv: list[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}; flags are written --name=value.")
+    if FLAGS.verbosity < 1:
+        logging.set_verbosity(logging.WARNING)  # absl would show every request of a download.
     wording = messages.Wording(set(FLAGS), off="--no")
     try:
         with wording.for_warnings("warning: "):

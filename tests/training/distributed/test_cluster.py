@@ -70,8 +70,9 @@ def test_an_uneven_batch_is_named_as_the_recipe_gave_it(monkeypatch):
 
 @pytest.mark.one_backend
 def test_the_cost_on_a_cpu_covers_a_recipe_of_epochs(script):
-    warning = script.cpu_warning(jobs.ONE_BLOCK, kv.training.get_recipe("plain_s16"))
-    assert "90 epochs of 10,000 images" in warning
+    recipe = kv.training.get_recipe("plain_s16")
+    assert "90 epochs of 10,000 images" in script.cpu_warning(kv.config.VARIANTS["ViTL16"], recipe)
+    assert "hours" not in script.cpu_warning(jobs.ONE_BLOCK, recipe.replace(epochs=1, warmup_steps=0))
 
 
 @pytest.mark.backends("jax")
