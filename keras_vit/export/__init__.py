@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import os
-import shutil
 import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from keras_vit.checks import check_choice
 from keras_vit.data.labels import check_class_names
 from keras_vit.export import checking, onnx_writer, tensorflow_writer, tuning
 from keras_vit.export.agreement import Agreement
-from keras_vit.export.tuning import Tuning
+from keras_vit.export.tuning_result import Tuning
 from keras_vit.layers.base import Composite
 from keras_vit.models import describe
 from keras_vit.models.graph.lookup import find_layers, is_as_built, metadata_of, policy_of
@@ -33,6 +33,11 @@ _WRITERS = {
     "saved_model": tensorflow_writer.write_saved_model,
 }
 _COMPARED_PHOTOS = 256
+_TAKEN_FOR_CLASSES = (
+    "The model ends in a linear layer of your own, so changed answers are counted as for a classifier. If it "
+    "is one, pass class_names. For values, features or several labels, that count misses errors; compare the "
+    "file's outputs with the model's yourself."
+)
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,8 @@ def export_model(
 
     Raises:
         ValueError: If the model cannot be converted, or the file differs too much from it.
-        FileExistsError: If something that is no earlier export is in the way.
+        FileExistsError: If a folder or a `.bin` file that is no earlier export is in the way. A file at
+            `path` itself is replaced.
 
     Example:
         ```python
@@ -133,6 +139,9 @@ def export_model(
     if class_names is not None:
         described = dataclasses.replace(described, class_names=_checked_names(class_names, described.classes))
     description = Description.of(described, quantize)
+    unknown = described.output == "logits" and described.multi_label is None and not described.class_names
+    if unknown and (images is not None or tune is not None):
+        warnings.warn(_TAKEN_FOR_CLASSES, stacklevel=2)
     photos = None if images is None else checking.read_photos("images", images, spec, _COMPARED_PHOTOS)
     trial = checking.random_pictures(spec) if photos is None else photos
     if tune is not None:
@@ -153,14 +162,35 @@ def export_model(
         difference = checking.compare(model, file := Exported(staged, format), trial)
         changes = None if photos is None else checking.agreement_on(model, file, photos)
         size = sum(each.stat().st_size for each in staged.parent.rglob("*") if each.is_file())
-        if format == "openvino":
-            os.replace(staged.with_suffix(".bin"), path.with_suffix(".bin"))
-        if path.is_dir():  # A folder cannot replace another in one step.
-            shutil.move(path, Path(folder, "old"))
-        os.replace(staged, path)
+        _put_in_place(staged, path, Path(folder, "old"))
     return Export(
         str(path), format, size, difference, changes or (found.chosen.agreement if found else None), found
     )
+
+
+def _put_in_place(staged: Path, path: Path, aside: Path) -> None:
+    """Move `staged`, and any weights beside it, to `path`. If that fails, an earlier export is put back."""
+    for file in filter(Path.is_file, staged.parent.rglob("*")):
+        with open(file, "rb+") as opened:
+            os.fsync(opened.fileno())
+    names = [each.name for each in staged.parent.iterdir() if each != staged] + [staged.name]
+    if len(names) == 1 and staged.is_file():
+        os.replace(staged, path)
+        return
+    # The graph leaves first and arrives last, so that it never lies beside another export's weights.
+    aside.mkdir()
+    old = [(path.with_name(name), aside / name) for name in names[::-1] if path.with_name(name).exists()]
+    moves = old + [(staged.with_name(name), path.with_name(name)) for name in names]
+    done = []
+    try:
+        for source, target in moves:
+            done.append((source, target))
+            os.replace(source, target)
+    except BaseException:
+        for source, target in done[::-1]:
+            if not source.exists():
+                os.replace(target, source)
+        raise
 
 
 def check_tuning(format: str, quantize: str | None, tunes: bool, agreement: float | None) -> float:

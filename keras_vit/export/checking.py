@@ -23,6 +23,8 @@ from keras_vit.runtimes import Exported
 _IMAGES, _BATCH_SIZE = 4, 8
 # Of the relative error. Rounding can tip a near tie in token merging, and half precision rounds everything.
 _EXACT, _ROUNDED, INT8_LIMIT = 1e-3, 0.1, 0.5
+# The smallest margins are about 0.6 of the median on training photos, and 0.1 on new ones.
+_CLOSE_CALL = 0.4
 
 
 def random_pictures(spec: InputSpec) -> np.ndarray:
@@ -41,7 +43,8 @@ def read_photos(name: str, images: Any, spec: InputSpec, limit: int) -> np.ndarr
     """A random `limit` of `images`, or a stream's first, prepared and shuffled. Folders are often sorted."""
     rng, total = np.random.default_rng(0), count_images(images, spec.channels) or limit
     chosen, photos, errors = set(rng.permutation(total)[:limit].tolist()), [], []
-    for index, (_, image) in enumerate(itertools.islice(iter_images(images, spec.channels), total)):
+    # One more, since the check of the pixels' scale comes after the last image.
+    for index, (_, image) in enumerate(itertools.islice(iter_images(images, spec.channels), total + 1)):
         try:
             photos += [prepare_image(image, spec)] if index in chosen else []
         except ImageError as error:
@@ -105,12 +108,17 @@ def has_close_calls(model: keras.Model, rows: np.ndarray) -> bool:
     Such photos keep their answers under errors that change those of new ones.
     """
     described = describe(model)
-    if described.output not in ("softmax", "logits") or described.multi_label or rows.shape[1] < 2:
+    if described.output not in ("softmax", "sigmoid", "logits"):
         return True
-    logits = np.sort(np.log(rows.clip(1e-20)) if described.output == "softmax" else rows, axis=1)
-    closest, typical = np.quantile(logits[:, -1] - logits[:, -2], [0.05, 0.5])
-    # DINOv2-S on clothing has a ratio of 0.6 on its training photos, and of 0.13 on new ones.
-    return bool(closest <= 0.4 * typical)
+    logits = rows if described.output == "logits" else _logits(rows, described.output)
+    if described.classes == 1:
+        margins = abs(logits[:, 0])
+    elif described.multi_label or described.output == "sigmoid":
+        return True
+    else:
+        margins = np.diff(np.sort(logits, axis=1)[:, -2:])
+    closest, typical = np.quantile(margins, [0.05, 0.5])
+    return bool(closest <= _CLOSE_CALL * typical)
 
 
 def _logits(probabilities: np.ndarray, activation: str) -> np.ndarray:

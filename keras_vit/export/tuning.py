@@ -1,4 +1,4 @@
-"""The search for the fastest export that still answers as the model does, and its record."""
+"""The search for the fastest export that still answers as the model does."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import statistics
 import sys
 import time
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,95 +16,22 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_vit.export import checking, onnx_merging, onnx_writer, quantizing
-from keras_vit.export.agreement import Agreement, as_rows, count_changes
+from keras_vit.export.agreement import as_rows, count_changes
+from keras_vit.export.tuning_result import (
+    CALIBRATION_PHOTOS,
+    NO_CLOSE_CALLS,
+    Candidate,
+    Tuning,
+    name_of,
+    needed,
+    too_few,
+)
 from keras_vit.models import describe
 from keras_vit.runtimes import format_of, load_exported, sessions
 from keras_vit.runtimes.description import Description
-from keras_vit.tables import as_table
 
 MAX_PHOTOS = 1024
-_MIN_PHOTOS, _CALIBRATION_PHOTOS, _BATCH_SIZE = 4, 16, 8
-_NO_CLOSE_CALLS = (
-    "The model is sure of nearly all these photos. If it was trained on them, many more answers can change "
-    "on new photos; tune on photos that it was not trained on."
-)
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One export that tuning tried.
-
-    Attributes:
-        precision: `"float32"`, `"bfloat16"`, `"int8"` or `"int8+bfloat16"`.
-        merging: The tokens that each block merges; empty for none.
-        images_per_second: On this machine, at batch 8.
-        agreement: Its scoring stops once too many answers have changed, or it proves too slow.
-        qualifies: Whether it was run on every photo, and agreed often enough.
-    """
-
-    precision: str
-    merging: tuple[int, ...]
-    images_per_second: float
-    agreement: Agreement
-    qualifies: bool
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What tuning tried and chose. It prints as a table and a verdict.
-
-    Attributes:
-        target: The agreement that was asked for.
-        calibration_photos: How many photos were set aside for calibration, and so not compared.
-        enough_photos: Whether the others are enough to show such a rate.
-        close_calls: False if a classifier is sure of nearly all of them, as it is of its training photos.
-        candidates: In the order they were tried; the first is the exact model.
-        chosen: The fastest that qualifies.
-    """
-
-    target: float
-    calibration_photos: int
-    enough_photos: bool
-    close_calls: bool
-    candidates: tuple[Candidate, ...]
-    chosen: Candidate
-
-    def __str__(self) -> str:
-        exact, best = self.candidates[0], self.chosen
-        slower = [each for each in self.candidates if each.images_per_second <= best.images_per_second]
-        rows = [("Precision", "Tokens merged", "Images/s", "Speed", "Changed", "Verdict")] + [
-            (
-                each.precision,
-                _counts(each.merging) or "none",
-                f"{each.images_per_second:.1f}",
-                f"{each.images_per_second / exact.images_per_second:.2f}x",
-                f"{each.agreement.changed} of {each.agreement.photos}",
-                "chosen" if each is best else "slower" if each in slower else "differs too much",
-            )
-            for each in sorted(self.candidates, key=lambda each: each.images_per_second)
-        ]
-        speed = best.images_per_second / exact.images_per_second
-        verdict = (
-            f"Nothing faster qualifies at {100 * self.target:g}% agreement, so the export is the exact model."
-            if best is exact
-            else f"Chose {_name(best.precision, best.merging)}, which is {speed:.1f} times as fast as the "
-            "exact export on this machine."
-        )
-        doubt = [] if self.enough_photos else [_too_few(exact.agreement.photos, self.target)]
-        doubt += [] if self.close_calls else [_NO_CLOSE_CALLS]
-        return "\n".join([as_table(rows), verdict, *doubt])
-
-
-def _needed(target: float) -> int:
-    """The rule of three: no change among n photos shows, with 95% confidence, a rate of 1 - 3 / n."""
-    return math.ceil(round(3 / max(1 - target, 0.003), 6))
-
-
-def _too_few(compared: int, target: float) -> str:
-    return (
-        f"The {compared} photos that are compared are too few to tell whether {100 * target:g}% of answers "
-        f"agree; tune on at least {_needed(target) + _CALIBRATION_PHOTOS:,} different photos."
-    )
+_MIN_PHOTOS, _BATCH_SIZE = 4, 8
 
 
 def usable_photos(photos: np.ndarray, target: float) -> np.ndarray:
@@ -114,7 +40,7 @@ def usable_photos(photos: np.ndarray, target: float) -> np.ndarray:
     if len(photos) < _MIN_PHOTOS:
         raise ValueError(
             f"There are too few different photos to tune on, only {len(photos)}; "
-            f"give at least {_needed(target) + _CALIBRATION_PHOTOS:,}."
+            f"give at least {needed(target) + CALIBRATION_PHOTOS:,}."
         )
     return photos
 
@@ -130,9 +56,9 @@ def write(
     """Write each candidate to `path` in turn, and last the best."""
     if openvino := format_of(path) == "openvino":
         sessions.import_runtime("nncf")  # If it is missing, say so before the work.
-    aside = min(_CALIBRATION_PHOTOS, len(photos) // 4)
-    if not (enough := len(photos) - aside >= _needed(target)):
-        warnings.warn(_too_few(len(photos) - aside, target), stacklevel=3)
+    aside = min(CALIBRATION_PHOTOS, len(photos) // 4)
+    if not (enough := len(photos) - aside >= needed(target)):
+        warnings.warn(too_few(len(photos) - aside, target), stacklevel=3)
 
     search = _Search(model, description, path, photos[aside:], target, progress)
     search.say("Converting the model.")
@@ -140,7 +66,7 @@ def write(
     search.graphs["float32"] = exact
     search.score("float32", ())
     if not (close_calls := checking.has_close_calls(model, search.exact)):
-        warnings.warn(_NO_CLOSE_CALLS, stacklevel=3)
+        warnings.warn(NO_CLOSE_CALLS, stacklevel=3)
     search.say(f"Calibrating on {aside} photos.")
     smooth, products = quantizing.prepare(exact, photos[:aside], convolutions=openvino)
     if products:
@@ -218,7 +144,7 @@ class _Search:
     def score(self, precision: str, merging: tuple[int, ...]) -> Candidate:
         """Run a candidate on the photos until it is done, has changed too many answers, or is too slow."""
         onnx_writer.save(*self.build(precision, merging), self.path)
-        file, title = load_exported(self.path), _name(precision, merging)
+        file, title = load_exported(self.path), name_of(precision, merging)
         if self.exact is None:  # It stands in for the model from here on.
             checking.compare(self.model, file, self.photos)
         file.predict_on_batch(self.photos[:_BATCH_SIZE])
@@ -257,11 +183,3 @@ class _Search:
         # A photo's nearest neighbour may be the last one.
         known = done or self.described.output != "features"
         return known and count_changes(self.described, self.exact, found).changed > self.allowed
-
-
-def _name(precision: str, merging: tuple[int, ...]) -> str:
-    return precision + (f" with {_counts(merging)} tokens merged" if merging else "")
-
-
-def _counts(merging: tuple[int, ...]) -> str:
-    return "+".join(str(count) for count in merging if count)

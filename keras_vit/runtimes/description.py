@@ -28,7 +28,7 @@ class Description:
         quantize: `"int8"`, or `None` for floating point.
         bfloat16: OpenVINO may compute in bfloat16 what is not quantised.
         needs_vnni: The int8 weights use all 8 bits, with which x86 CPUs that lack VNNI overflow.
-        tuning: What tuning tried and chose, as `export.tuning.Tuning` has it.
+        tuning: What tuning tried and chose, as `export.Tuning` has it.
     """
 
     input: InputSpec

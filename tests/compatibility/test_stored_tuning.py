@@ -9,7 +9,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.export.agreement import Agreement
-from keras_vit.export.tuning import Candidate, Tuning
+from keras_vit.export.tuning_result import Candidate, Tuning
 from keras_vit.runtimes.description import Description
 from tests.tiny import TINY_VIT, pixels, randomized
 

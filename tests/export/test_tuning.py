@@ -1,8 +1,10 @@
 import dataclasses
+import itertools
 import json
 import os
 import types
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -117,6 +119,56 @@ def test_the_photos_that_a_head_was_fitted_to_are_told_from_new_ones(activation,
         done = kv.export_model(model, tmp_path / "a.onnx", tune=seen, agreement=0.7, progress=False)
     assert not done.tuning.close_calls and "not trained on" in str(done)
     assert kv.export.checking.has_close_calls(model, run(model, new))
+
+
+@pytest.mark.one_backend
+def test_a_head_of_one_output_is_sure_where_its_logit_is_far_from_zero():
+    model = randomized(dataclasses.replace(TINY_VIT, classes=1), classifier_activation="sigmoid")
+    assert not kv.export.checking.has_close_calls(model, np.resize([0.02, 0.97], (40, 1)))
+    assert kv.export.checking.has_close_calls(model, np.linspace(0.01, 0.99, 40)[:, None])
+
+
+@pytest.mark.backends("torch")
+def test_a_model_with_nothing_to_try_says_so(tmp_path):
+    model = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Conv2D(4, 3)])
+    done = kv.export_model(model, tmp_path / "a.onnx", tune=PHOTOS, agreement=0.4, progress=False)
+    assert "Convolutions are quantised only in an .xml" in str(done)
+
+
+@pytest.mark.one_backend
+def test_photos_from_0_to_1_are_warned_of():
+    spec = kv.data.InputSpec((16, 16))
+    with pytest.warns(UserWarning, match="255"):
+        kv.export.checking.read_photos("tune", PHOTOS / 255, spec, 99)
+
+
+@pytest.mark.backends("torch")
+def test_a_linear_head_of_your_own_is_not_silently_taken_for_a_classifier(tmp_path):
+    model = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Flatten(), keras.layers.Dense(1)])
+    with pytest.warns(UserWarning, match="counted as for a classifier"):
+        kv.export_model(model, tmp_path / "a.onnx", images=PHOTOS)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("failing", range(4))
+def test_an_interrupt_leaves_the_earlier_graph_with_its_own_weights(failing, tmp_path, monkeypatch):
+    for folder in ("new", "out"):
+        (tmp_path / folder).mkdir()
+        for name in ("a.xml", "a.bin"):
+            (tmp_path / folder / name).write_text(folder)
+    calls, replace = itertools.count(), os.replace
+
+    def interrupted(source, target):
+        replace(source, target)
+        if (graph := tmp_path / "out/a.xml").exists():  # What a kill would leave.
+            assert graph.read_text() == (tmp_path / "out/a.bin").read_text()
+        if next(calls) == failing:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        kv.export._put_in_place(tmp_path / "new/a.xml", tmp_path / "out/a.xml", tmp_path / "old")
+    assert [each.read_text() for each in (tmp_path / "out").iterdir()] == ["out", "out"]
 
 
 @pytest.mark.one_backend
