@@ -43,7 +43,7 @@ def commands(code):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_names_flags_and_links_exist(page):
     text = page.read_text("utf-8")
-    for name in re.findall(r"\bkv\.([\w.]*\w)", text):
+    for name in re.findall(r"(?<![\w/])kv\.([\w.]*\w)", text):
         functools.reduce(getattr, name.split("."), kv)
     for language, code, _ in blocks(page):
         if language == "python":

@@ -58,7 +58,7 @@ class Attention(Composite):
     Example:
         ```python
         tokens = keras.Input((197, 768))
-        Attention(width=768, heads=12)(tokens)  # (None, 197, 768)
+        kv.layers.Attention(width=768, heads=12)(tokens)  # (None, 197, 768)
         ```
     """
 

@@ -68,7 +68,8 @@ def needs_no_checks(layer: keras.layers.Layer, x: Any) -> bool:
 
 def call_part(parent: keras.layers.Layer, part: keras.layers.Layer, x: Any, **arguments: Any) -> Any:
     """`part(x)` for a sublayer. Under a parent in half precision, it is left to Keras to cast the weights."""
-    is_norm = type(part) is keras.layers.LayerNormalization
+    # Inspection replaces a norm's `call`, which must then run.
+    is_norm = type(part) is keras.layers.LayerNormalization and "call" not in vars(part)
     if parent.compute_dtype == "float32" and needs_no_checks(part, x):
         if is_norm:
             return torch.layer_norm(x, x.shape[-1:], part.gamma.value, part.beta.value, part.epsilon)

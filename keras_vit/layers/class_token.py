@@ -28,7 +28,7 @@ class ClassToken(Composite):
     Example:
         ```python
         patches = keras.Input((196, 768))
-        ClassToken()(patches)  # (None, 197, 768)
+        kv.layers.ClassToken()(patches)  # (None, 197, 768)
         ```
     """
 
@@ -64,7 +64,7 @@ class DistillationToken(ClassToken):
     Example:
         ```python
         patches = keras.Input((196, 768))
-        ClassToken()(DistillationToken()(patches))  # (None, 198, 768)
+        kv.layers.ClassToken()(kv.layers.DistillationToken()(patches))  # (None, 198, 768)
         ```
     """
 
@@ -87,7 +87,7 @@ class RegisterTokens(Composite):
     Example:
         ```python
         tokens = keras.Input((197, 768))
-        RegisterTokens(count=4)(tokens)  # (None, 201, 768)
+        kv.layers.RegisterTokens(count=4)(tokens)  # (None, 201, 768)
         ```
     """
 

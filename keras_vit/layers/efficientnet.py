@@ -47,7 +47,8 @@ class ConvNorm(Composite):
     Example:
 
     ```python
-    kv.layers.ConvNorm(32, 3, stride=2)(images)  # (batch, 112, 112, 32) at 224 px
+    images = keras.Input((224, 224, 3))
+    kv.layers.ConvNorm(32, 3, stride=2)(images)  # (None, 112, 112, 32)
     ```
     """
 
@@ -184,7 +185,8 @@ class MBConv(ResidualBlock):
     Example:
 
     ```python
-    kv.layers.MBConv(16, 24, stride=2)(maps)  # (batch, 112, 112, 16) to (batch, 56, 56, 24)
+    maps = keras.Input((112, 112, 16))
+    kv.layers.MBConv(16, 24, stride=2)(maps)  # (None, 56, 56, 24)
     ```
     """
 

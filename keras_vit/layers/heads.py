@@ -45,7 +45,7 @@ class PreLogits(_WrappedDense):
     Example:
         ```python
         features = keras.Input((768,))
-        PreLogits(width=768)(features)  # (None, 768)
+        kv.layers.PreLogits(width=768)(features)  # (None, 768)
         ```
     """
 
@@ -74,7 +74,7 @@ class Projection(_WrappedDense):
     Example:
         ```python
         features = keras.Input((768,))
-        Projection(width=512)(features)  # (None, 512)
+        kv.layers.Projection(width=512)(features)  # (None, 512)
         ```
     """
 
@@ -104,7 +104,7 @@ class ClassifierHead(_WrappedDense):
     Example:
         ```python
         features = keras.Input((768,))
-        ClassifierHead(classes=10)(features)  # (None, 10)
+        kv.layers.ClassifierHead(classes=10)(features)  # (None, 10)
         ```
     """
 
@@ -136,7 +136,7 @@ class DistillationHead(ClassifierHead):
     Example:
         ```python
         features = keras.Input((768,))
-        DistillationHead(classes=10)(features)  # (None, 10)
+        kv.layers.DistillationHead(classes=10)(features)  # (None, 10)
         ```
     """
 
@@ -158,7 +158,7 @@ class Predictions(keras.layers.Activation):
     Example:
         ```python
         logits = keras.Input((10,))
-        Predictions("softmax")(logits)  # (None, 10)
+        kv.layers.Predictions("softmax")(logits)  # (None, 10)
         ```
     """
 

@@ -28,7 +28,7 @@ class LayerScale(Composite):
     Example:
         ```python
         tokens = keras.Input((197, 768))
-        LayerScale(1e-5)(tokens)  # (None, 197, 768)
+        kv.layers.LayerScale(1e-5)(tokens)  # (None, 197, 768)
         ```
     """
 

@@ -34,7 +34,7 @@ class LowRank(Composite):
     Example:
         ```python
         features = keras.Input((768,))
-        LowRank(units=768, rank=8)(features)  # (None, 768)
+        kv.layers.LowRank(units=768, rank=8)(features)  # (None, 768)
         ```
     """
 

@@ -47,7 +47,7 @@ class Mlp(Composite):
     Example:
         ```python
         tokens = keras.Input((197, 768))
-        Mlp(width=768, mlp_width=3072)(tokens)  # (None, 197, 768)
+        kv.layers.Mlp(width=768, mlp_width=3072)(tokens)  # (None, 197, 768)
         ```
     """
 

@@ -39,7 +39,7 @@ class PatchDropout(Composite):
     Example:
         ```python
         tokens = keras.Input((197, 768))
-        PatchDropout(0.5)(tokens)  # (None, 197, 768)
+        kv.layers.PatchDropout(0.5)(tokens)  # (None, 197, 768)
         ```
     """
 

@@ -34,7 +34,7 @@ class PatchEmbedding(Composite):
     Example:
         ```python
         images = keras.Input((224, 224, 3))
-        PatchEmbedding(width=768, patch_size=16)(images)  # (None, 196, 768)
+        kv.layers.PatchEmbedding(width=768, patch_size=16)(images)  # (None, 196, 768)
         ```
     """
 
@@ -93,7 +93,7 @@ class PatchGrid(Composite):
         ```python
         images = keras.Input((224, 224, 3))
         tokens = keras.Input((197, 768))
-        PatchGrid(patch_size=16)(tokens, images)  # (None, 14, 14, 768)
+        kv.layers.PatchGrid(patch_size=16)(tokens, images)  # (None, 14, 14, 768)
         ```
     """
 

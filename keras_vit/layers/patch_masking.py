@@ -33,7 +33,7 @@ class PatchMasking(Composite):
     Example:
         ```python
         patches = keras.Input((196, 768))
-        corrupted, selected = PatchMasking(0.5)(patches)
+        corrupted, selected = kv.layers.PatchMasking(0.5)(patches)
         selected  # (None, 196)
         ```
     """

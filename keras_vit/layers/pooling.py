@@ -37,7 +37,7 @@ class TokenPooling(Composite):
     Example:
         ```python
         tokens = keras.Input((197, 768))
-        TokenPooling("avg", index=1)(tokens)  # (None, 768)
+        kv.layers.TokenPooling("avg", index=1)(tokens)  # (None, 768)
         ```
     """
 
@@ -97,7 +97,7 @@ class AttentionPooling(Composite):
     Example:
         ```python
         patches = keras.Input((196, 768))
-        AttentionPooling(width=768, heads=12, mlp_width=3072)(patches)  # (None, 768)
+        kv.layers.AttentionPooling(width=768, heads=12, mlp_width=3072)(patches)  # (None, 768)
         ```
     """
 

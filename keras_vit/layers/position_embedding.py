@@ -61,7 +61,7 @@ class PositionEmbedding(Composite):
     Example:
         ```python
         tokens = keras.Input((197, 768))
-        PositionEmbedding(grid=(14, 14), prefix_tokens=1)(tokens)  # (None, 197, 768)
+        kv.layers.PositionEmbedding(grid=(14, 14), prefix_tokens=1)(tokens)  # (None, 197, 768)
         ```
     """
 

@@ -31,9 +31,9 @@ class Preprocessor(keras.layers.Layer):
 
     Example:
         ```python
-        metadata = keras_vit.metadata.Metadata(keras_vit.ViTConfig())
+        metadata = kv.metadata.Metadata(kv.ViTConfig())
         images = keras.Input((224, 224, 3))
-        Preprocessor(metadata)(images)  # (None, 224, 224, 3)
+        kv.layers.Preprocessor(metadata)(images)  # (None, 224, 224, 3)
         ```
     """
 

@@ -61,7 +61,7 @@ class StandardizedConv(Composite):
     Example:
         ```python
         maps = keras.Input((56, 56, 64))
-        StandardizedConv(filters=128, kernel_size=3, stride=2)(maps)  # (None, 28, 28, 128)
+        kv.layers.StandardizedConv(filters=128, kernel_size=3, stride=2)(maps)  # (None, 28, 28, 128)
         ```
     """
 
@@ -176,7 +176,7 @@ class ResNetRoot(_ResNetParts):
     Example:
         ```python
         images = keras.Input((224, 224, 3))
-        ResNetRoot(width=64)(images)  # (None, 56, 56, 64)
+        kv.layers.ResNetRoot(width=64)(images)  # (None, 56, 56, 64)
         ```
     """
 
@@ -264,7 +264,7 @@ class ResNetUnit(_ResNetParts, ResidualBlock):
     Example:
         ```python
         maps = keras.Input((56, 56, 64))
-        ResNetUnit(width=64, project=True)(maps)  # (None, 56, 56, 256)
+        kv.layers.ResNetUnit(width=64, project=True)(maps)  # (None, 56, 56, 256)
         ```
     """
 

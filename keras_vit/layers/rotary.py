@@ -44,8 +44,8 @@ class RotaryPositions(Composite):
         ```python
         images = keras.Input((224, 224, 3))
         tokens = keras.Input((197, 768))
-        rotation = RotaryPositions(head_width=64, patch_size=16)(images)
-        TransformerBlock(768, 12, 3072)(tokens, rotation=rotation)  # (None, 197, 768)
+        rotation = kv.layers.RotaryPositions(head_width=64, patch_size=16)(images)
+        kv.layers.TransformerBlock(768, 12, 3072)(tokens, rotation=rotation)  # (None, 197, 768)
         ```
     """
 

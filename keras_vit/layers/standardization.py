@@ -16,8 +16,17 @@ class Standardization(Composite):
     They start at 0 and 1, and training leaves them alone. Folded into the head instead, they would leave it
     with inputs that neither gradient descent nor int8 can handle.
 
+    Call arguments:
+        inputs: Features, `(batch, width)`.
+
+    Returns:
+        A tensor of the same shape.
+
     Example:
-        Standardization()(features)
+        ```python
+        features = keras.Input((768,))
+        kv.layers.Standardization()(features)  # (None, 768)
+        ```
     """
 
     def build(self, input_shape: Any) -> None:

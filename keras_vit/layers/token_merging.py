@@ -75,7 +75,8 @@ class MergingBlock(TransformerBlock):
 
     Example:
         ```python
-        tokens, sizes = MergingBlock(768, 12, 3072, merge=13)(tokens)  # from 197 tokens to 184
+        tokens = keras.Input((197, 768))
+        merged, sizes = kv.layers.MergingBlock(768, 12, 3072, merge=13)(tokens)  # 184 tokens
         ```
     """
 

@@ -186,7 +186,8 @@ class TokensToToken(PatchEmbedding):
 
     Example:
         ```python
-        TokensToToken(width=384)(images)  # (batch, 196, 384) from 224x224
+        images = keras.Input((224, 224, 3))
+        kv.layers.TokensToToken(width=384)(images)  # (None, 196, 384)
         ```
     """
 

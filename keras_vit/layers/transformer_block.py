@@ -71,7 +71,7 @@ class TransformerBlock(ResidualBlock):
     Example:
         ```python
         tokens = keras.Input((197, 768))
-        TransformerBlock(width=768, heads=12, mlp_width=3072)(tokens)  # (None, 197, 768)
+        kv.layers.TransformerBlock(width=768, heads=12, mlp_width=3072)(tokens)  # (None, 197, 768)
         ```
     """
 

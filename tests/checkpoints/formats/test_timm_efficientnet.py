@@ -10,10 +10,13 @@ import keras_vit as kv
 from keras_vit.checkpoints import CheckpointError, read, save
 from keras_vit.checkpoints.formats import timm_efficientnet
 from keras_vit.config import VARIANTS, variant_of
-from tests.checkpoints.formats.test_timm import reopened, run_timm
 from tests.checkpoints.peers import TOLERANCE, assert_agree, randomize, timm, torch
 from tests.checkpoints.samples import assert_same_arrays, edit_json, random_checkpoint
 from tests.tiny import TINY_EFFICIENTNET, pixels
+
+# isort: split
+# After `peers`, which skips this file where that module would be left half imported.
+from tests.checkpoints.formats.test_timm import reopened, run_timm
 
 # The maps' sides are odd before some strides and even before others, where SAME pads differently.
 SIZE = (37, 58)
