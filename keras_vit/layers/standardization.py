@@ -17,7 +17,7 @@ class Standardization(Composite):
     with inputs that neither gradient descent nor int8 can handle.
 
     Call arguments:
-        inputs: Features, `(batch, width)`.
+        features: `(batch, width)`.
 
     Returns:
         A tensor of the same shape.
