@@ -45,11 +45,10 @@ class ConvNorm(Composite):
         From a call, `(batch, height / stride, width / stride, filters)`.
 
     Example:
-
-    ```python
-    images = keras.Input((224, 224, 3))
-    kv.layers.ConvNorm(32, 3, stride=2)(images)  # (None, 112, 112, 32)
-    ```
+        ```python
+        images = keras.Input((224, 224, 3))
+        kv.layers.ConvNorm(32, 3, stride=2)(images)  # (None, 112, 112, 32)
+        ```
     """
 
     def __init__(
@@ -183,11 +182,10 @@ class MBConv(ResidualBlock):
         From a call, a map of `width` channels whose sides are the input's divided by `stride`.
 
     Example:
-
-    ```python
-    maps = keras.Input((112, 112, 16))
-    kv.layers.MBConv(16, 24, stride=2)(maps)  # (None, 56, 56, 24)
-    ```
+        ```python
+        maps = keras.Input((112, 112, 16))
+        kv.layers.MBConv(16, 24, stride=2)(maps)  # (None, 56, 56, 24)
+        ```
     """
 
     def __init__(

@@ -76,7 +76,8 @@ class MergingBlock(TransformerBlock):
     Example:
         ```python
         tokens = keras.Input((197, 768))
-        merged, sizes = kv.layers.MergingBlock(768, 12, 3072, merge=13)(tokens)  # 184 tokens
+        merged, sizes = kv.layers.MergingBlock(768, 12, 3072, merge=13)(tokens)
+        merged  # (None, 184, 768)
         ```
     """
 

@@ -22,7 +22,7 @@ def test_the_docstring_has_every_argument_and_its_example_gives_the_stated_shape
     assert arguments <= set(re.findall(r"^    (\w+):", text, re.MULTILINE))
     example = textwrap.dedent(re.search(r"Example:\n +```python\n(.*)\n +```", text, re.DOTALL)[1])
     steps, _, last = example.rpartition("\n")
-    names = vars(layers) | {"keras": keras, "keras_vit": keras_vit}
+    names = {"keras": keras, "kv": keras_vit}
     with blank_weights():
         exec(steps, names)
         assert str(eval(last, names).shape) == last.partition("# ")[2]
