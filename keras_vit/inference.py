@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import math
 import numbers
-import os
 import threading
 import warnings
 import weakref
@@ -22,6 +21,7 @@ from tqdm import tqdm
 
 from keras_vit.checks import check_choice, whole_number
 from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
+from keras_vit.data.batches import usable_cores
 from keras_vit.models import describe
 from keras_vit.models.graph.forward import forward
 from keras_vit.models.graph.views import embedding_model
@@ -377,7 +377,7 @@ def _decode_ahead(
     images: Any, spec: InputSpec, ahead: int
 ) -> Generator[tuple[str | int, Future[np.ndarray]]]:
     """Each image in order, while threads prepare the next `ahead`."""
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+    pool = ThreadPoolExecutor(min(usable_cores(), 8))
     waiting: collections.deque[tuple[str | int, Future[np.ndarray]]] = collections.deque()
     try:
         for source, image in iter_images(images, spec.channels):

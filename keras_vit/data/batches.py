@@ -174,7 +174,7 @@ def default_processes() -> int:
     batches = kv.data.training_batches(train, model, batch_size=256, processes=kv.data.default_processes())
     ```
     """
-    cores = _cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     return min(cores * 3 // 4, _MAX_DEFAULT_PROCESSES) if cores >= _LARGE_HOST_CORES else 0
 
 
@@ -277,7 +277,7 @@ def _thread_count(workers: int | None, processes: int, make: Rows) -> int:
         return whole_number("workers", workers, minimum=0)
     if processes:
         return 0
-    return 1 if _has_small_images(make) else min(_cores(), _MAX_DEFAULT_WORKERS)
+    return 1 if _has_small_images(make) else min(usable_cores(), _MAX_DEFAULT_WORKERS)
 
 
 def _has_small_images(make: Rows) -> bool:
@@ -293,7 +293,7 @@ def _has_small_images(make: Rows) -> bool:
     return isinstance(first, np.ndarray) and max(first.shape[:2]) <= 64
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A container sees every core of its host, whatever share of their time it has.
     with contextlib.suppress(OSError, ValueError):
