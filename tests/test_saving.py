@@ -97,7 +97,8 @@ def test_a_model_saved_on_one_backend_loads_whole_on_the_others(tmp_path):
     command = [sys.executable, "-m", "tests.test_saving", str(tmp_path)]
     root = Path(__file__).parents[1]
     # Keras stores jit_compile with a model, and torch would spend minutes on what JAX compiles in seconds.
-    environment = os.environ | {"TORCHDYNAMO_DISABLE": "1"}
+    # TensorFlow's own XLA would abort on the flag that conftest.py gives JAX.
+    environment = os.environ | {"TORCHDYNAMO_DISABLE": "1", "XLA_FLAGS": ""}
     processes = [
         subprocess.Popen(command, cwd=root, env=environment | {"KERAS_BACKEND": b}) for b in BACKENDS
     ]
