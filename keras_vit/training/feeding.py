@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -60,6 +61,11 @@ def _as_tf_dataset(source: Iterable[Any]) -> Iterator[Any]:
         if errors:  # TensorFlow buries an unreadable image's message in an error of its own.
             raise errors[0] from None
         raise
+    finally:
+        # A strategy adds an iterator for each device, with a tuner that no option turns off. Its sleeps
+        # lengthen for as long as it lives, and Keras leaves it in a cycle.
+        if cluster.current().replicas > 1:
+            gc.collect()
 
 
 class KeepWeights(keras.callbacks.Callback):

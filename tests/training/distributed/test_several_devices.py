@@ -136,6 +136,11 @@ def test_processes_talk_only_in_logged_steps_and_save_at_the_next_after_sigterm(
         assert seen["quiet"] == {"stop": "SystemExit: 143", "talking": [0, 4, 8], "saved": ["00000008.npz"]}
 
 
+@pytest.mark.backends("tensorflow")
+def test_no_iterator_outlives_its_run_to_stall_a_later_one(ran):
+    assert ran[2][0]["data"]["iterators"] == 0
+
+
 @pytest.mark.backends("torch")
 def test_loss_scaling_with_split_weights_equals_one_device(ran, one_device):
     for layout in ("sharded", "tensor"):

@@ -5,6 +5,7 @@ Starting one is slow, so it does everything for each layout, and leaves what it 
 
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import runpy
@@ -77,6 +78,9 @@ def train(layout):
         if collectives.is_chief():
             shutil.copytree(layout, f"{layout}_stopped")
     seen["history"] = jobs.train_vit(model, run_dir=layout).history
+    if BACKEND == "tensorflow":
+        iterator = sys.modules["tensorflow"].distribute.DistributedIterator
+        seen["iterators"] = sum(issubclass(type(thing), iterator) for thing in gc.get_objects())
     seen["weights"] = jobs.weights(model).tolist()
     seen["shapes"] = {v.path: local_shape(v) for v in [*model.weights, *model.optimizer.variables]}
     seen["predictions"] = feeding.predict(model, pixels((16, 16), 9), batch_size=3).tolist()
