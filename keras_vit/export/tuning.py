@@ -61,6 +61,8 @@ def write(
         warnings.warn(too_few(len(photos) - aside, target), stacklevel=3)
 
     search = _Search(model, description, path, photos[aside:], target, progress)
+    if openvino and not search.full_range:
+        search.say("This CPU lacks AVX-512 VNNI, so an .onnx file may be much faster. Tune one as well.")
     search.say("Converting the model.")
     exact = onnx_writer.convert(model, description.input, path.parent, fold=True)
     search.graphs["float32"] = exact

@@ -97,6 +97,16 @@ def test_features_of_models_that_cannot_merge_are_quantised(config, name, tmp_pa
 
 
 @pytest.mark.one_backend
+@pytest.mark.parametrize(("name", "vnni"), [("a.xml", False), ("a.xml", True), ("a.onnx", False)])
+def test_without_vnni_openvino_points_to_onnx(name, vnni, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("nncf")
+    monkeypatch.setattr(sessions, "int8_may_overflow", lambda: not vnni)
+    monkeypatch.setattr(tuning._Search, "climb", lambda *_: None)
+    kv.export_model(randomized(TINY_VIT), tmp_path / name, tune=PHOTOS, agreement=0.5)
+    assert ("an .onnx file may be much faster" in capsys.readouterr().err) == (name == "a.xml" and not vnni)
+
+
+@pytest.mark.one_backend
 def test_if_nothing_qualifies_the_export_is_exact_and_scoring_stops_early(tmp_path):
     config = dataclasses.replace(TINY_VIT, classes=2000, multi_label=True)  # Any error flips some label.
     with pytest.warns(UserWarning, match="too few to tell whether 99% .* at least 316"):
