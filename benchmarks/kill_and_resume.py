@@ -12,6 +12,7 @@ import contextlib
 import hashlib
 import os
 import random
+import select
 import signal
 import subprocess
 import sys
@@ -123,7 +124,8 @@ def main(_: list[str]) -> None:
                 assert process.stdout
                 launched = time.monotonic()
                 if moment == "start-up":
-                    time.sleep(rng.uniform(0.5, 1) * start_up)
+                    # No later than the first batch, since the last start may have been a slow one.
+                    select.select([process.stdout], [], [], rng.uniform(0.5, 1) * start_up)
                 else:
                     for _batch in range(rng.randint(1, STEPS_PER_KILL)):
                         process.stdout.readline()
