@@ -105,7 +105,7 @@ from keras_vit.surgery import (
 )
 from keras_vit.text import zero_shot
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CLIPB16",
