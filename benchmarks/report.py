@@ -21,7 +21,9 @@ def size(folder: Path) -> None:
     for count in (5000, 50_000):
         # Half are mistakes, and each photo is there up to three times.
         labels, images = np.arange(count) % 10, photos[np.arange(count) % (count * 2 // 5)]
-        scores = kv.inference.probabilities(1.5 * np.eye(10)[labels] + random.normal(size=(count, 10)), False)
+        scores = kv.inference.api.probabilities(
+            1.5 * np.eye(10)[labels] + random.normal(size=(count, 10)), False
+        )
         with tempfile.TemporaryDirectory() as out:
             start = time.process_time()
             kv.evaluation.Report.from_probabilities(scores, kv.data.from_arrays(images, labels)).save(out)

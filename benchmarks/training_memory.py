@@ -10,7 +10,7 @@ import dataclasses
 from absl import app, flags
 
 import keras_vit as kv
-from keras_vit.training.distributed.memory import footprint
+from keras_vit.training.workflows.memory import footprint
 
 flags.DEFINE_list("models", "ViTTi16,ViTS16,ViTB16,ViTB16@384,ViTL16,ViTH14", "Variants, or variant@size.")
 FLAGS = flags.FLAGS

@@ -22,8 +22,8 @@ flags.DEFINE_string("run_dir", "runs/vit", "A folder or gs:// path for the model
 backends.prefer_for_training(backends.run_dir_among(FLAGS.read_flags_from_files(sys.argv[1:])) or "runs/vit")
 
 import keras_vit as kv  # Before keras, so that it can pick the backend.
-from keras_vit.training.distributed import defaults, memory
-from keras_vit.training.runs import continuing
+from keras_vit.training.engine import continuing
+from keras_vit.training.workflows import defaults, memory
 
 # isort: split
 import keras

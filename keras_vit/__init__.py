@@ -10,7 +10,7 @@ print(kv.classify(kv.ViTB16(), "cat.jpg")[0].top)
 """
 
 # This must run before anything imports Keras.
-from keras_vit import backend_choice  # noqa: F401
+from keras_vit._utils import backend_choice  # noqa: F401
 
 # isort: split
 from keras_vit import (
@@ -87,14 +87,20 @@ from keras_vit.applications import (
     preprocess_input,
 )
 from keras_vit.checkpoints import list_pretrained
-from keras_vit.config import EfficientNetConfig, Preprocessing, ResNetConfig, ViTConfig, hybrid_stem
+from keras_vit.config import (
+    EfficientNetConfig,
+    Preprocessing,
+    ResNetConfig,
+    ViTConfig,
+    hybrid_stem,
+    metadata,  # noqa: F401  (the reference shows kv.metadata.Metadata)
+)
 from keras_vit.data import load_image
 from keras_vit.export import export_model
-from keras_vit.inference import classify, embed, predict, prepare
+from keras_vit.inference.api import classify, embed, predict, prepare
 from keras_vit.labels import decode_predictions
 from keras_vit.models import BiT, EfficientNet, VisionTransformer, metadata_of
-from keras_vit.runtimes import load_exported
-from keras_vit.surgery import (
+from keras_vit.models.surgery import (
     merge_lora,
     with_config,
     with_features,
@@ -103,6 +109,7 @@ from keras_vit.surgery import (
     with_resolution,
     with_token_merging,
 )
+from keras_vit.runtimes import load_exported
 from keras_vit.text import zero_shot
 
 __version__ = "0.2.0"

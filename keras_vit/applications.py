@@ -12,11 +12,12 @@ from typing import Any, Protocol, Unpack, get_args
 import keras
 
 from keras_vit import checkpoints
+from keras_vit._utils.checks import check_choice
 from keras_vit.checkpoints import keras_file
 from keras_vit.checkpoints.reading import read_for
 from keras_vit.checkpoints.sources.catalog import default_tag
-from keras_vit.checks import check_choice
-from keras_vit.config import VARIANTS, TokenKind, ViTConfig, variant_of
+from keras_vit.config import VARIANTS, ViTConfig, variant_of
+from keras_vit.config.vit import TokenKind
 from keras_vit.models import Checkpoint, metadata_of, snapshot
 from keras_vit.models.constructors import Classes, ModelArguments, construct
 from keras_vit.models.graph.lookup import policy_of

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.checks import whole_number
-from keras_vit.tensors import to_numpy
+from keras_vit._utils.checks import whole_number
+from keras_vit._utils.tensors import to_numpy
 
 
 @functools.cache

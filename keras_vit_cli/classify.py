@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _rows(results: Iterable[Any]) -> Iterator[Sequence[object]]:
-    from keras_vit.tables import name_cell, path_cell
+    from keras_vit._utils.text import name_cell, path_cell
 
     for result in results:
         image = path_cell(result.source)

@@ -56,9 +56,9 @@ def check(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     from keras_vit import checkpoints, models
     from keras_vit.config import ViTConfig, variant_of
-    from keras_vit.files import atomic_path
     from keras_vit.models.adapt import adapt
     from keras_vit.models.graph.lookup import policy_of
+    from keras_vit.storage.files import atomic_path
 
     output, format = _output_and_format(args)
     args.needs_head = not args.drop_head

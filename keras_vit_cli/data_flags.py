@@ -77,7 +77,7 @@ def held_out(values: Mapping[str, Any]) -> float | str | None:
 def open_for_training(values: Mapping[str, Any]) -> tuple[Any, Any]:
     """The training and held-out images that the flags' values name."""
     import keras_vit as kv
-    from keras_vit.training.runs import continuing
+    from keras_vit.training.engine import continuing
 
     def read(on_error: str) -> tuple[Any, Any]:
         options: dict[str, Any] = reader_options(values) | {"on_error": on_error}

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 def _write(path: Path, results: Iterable[Any]) -> tuple[int, tuple[int, ...]]:
     import numpy as np
 
-    from keras_vit.files import atomic_path
+    from keras_vit.storage.files import atomic_path
 
     sources, shape = [], (0,)
     # The vectors wait on disk: an array's header needs their number, and they may not fit in memory.

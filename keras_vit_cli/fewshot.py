@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
     from keras_vit.data.readers.any_source import is_tfds, open_train_and_test
-    from keras_vit.training.experiments.sweeps import Runs
+    from keras_vit.training.workflows.sweeps import Runs
 
     options = data_flags.reader_options(vars(args))
     if not is_tfds(os.path.expanduser(args.data)):

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
     import keras_vit as kv
     from keras_vit import inspection
-    from keras_vit.checks import whole_number
+    from keras_vit._utils.checks import whole_number
     from keras_vit.inspection import plots
     from keras_vit.models.graph.lookup import has_layer
 

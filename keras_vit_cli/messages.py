@@ -140,5 +140,5 @@ def _recipe_fields() -> set[str]:
 
 def _is_out_of_memory(error: Exception) -> bool:
     # Before the library is loaded, no backend can have failed.
-    device = sys.modules.get("keras_vit.training.distributed.device")
+    device = sys.modules.get("keras_vit.devices.device")
     return device.is_out_of_memory(error) if device else isinstance(error, MemoryError)

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
-    from keras_vit.checks import check_choice
+    from keras_vit._utils.checks import check_choice
     from keras_vit.config import VARIANTS
 
     if args.variant:

@@ -41,8 +41,8 @@ def check(args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
-    from keras_vit.training.distributed import collectives
-    from keras_vit.training.self_training import NOISE
+    from keras_vit.devices import collectives
+    from keras_vit.training.workflows.noisy_student import NOISE
 
     overrides = training_flags.overrides(args)
     noise = {name: overrides.pop(name) for name in NOISE if name in overrides}

@@ -12,7 +12,7 @@ from typing import Any
 
 def printable(text: object) -> str:
     """`text` as one line, with control characters and whatever the terminal cannot encode escaped."""
-    from keras_vit.tables import escaped
+    from keras_vit._utils.text import escaped
 
     encoding = sys.stdout.encoding or "utf-8"
     return escaped(text).encode(encoding, "backslashreplace").decode(encoding)
@@ -46,8 +46,8 @@ def check_folder(folder: Path, out: str) -> None:
 
 def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]], path: str | None) -> None:
     """A whole file; or without a path, rows printed as they come."""
-    from keras_vit.files import atomic_path
-    from keras_vit.tables import as_csv, csv_file
+    from keras_vit._utils.text import as_csv, csv_file
+    from keras_vit.storage.files import atomic_path
 
     if path:
         with atomic_path(Path(path).expanduser()) as temporary:
@@ -79,6 +79,6 @@ def vector_as_json(result: Any, key: str) -> dict[str, Any]:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from keras_vit.tables import as_table
+    from keras_vit._utils.text import as_table
 
     print(as_table([header, *([printable(cell) for cell in row] for row in rows)]))

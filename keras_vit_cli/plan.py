@@ -17,9 +17,9 @@ def say_data(train: Any, held_out: Any) -> None:
 
 def say_recipe(recipe: Any, images: int, model: Any, run_dir: str, processes: int) -> None:
     """The length of the run, its batches and its precision."""
+    from keras_vit.devices import cluster, device, precision
     from keras_vit.models.graph.lookup import policy_of
-    from keras_vit.training.distributed import cluster, device, precision
-    from keras_vit.training.runs import continuing
+    from keras_vit.training.engine import continuing
 
     steps, found = recipe.total_steps(images), device.current()
     at_a_time = recipe.batch_size // recipe.accumulate // cluster.current().replicas

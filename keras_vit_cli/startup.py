@@ -19,7 +19,7 @@ def start(args: argparse.Namespace) -> None:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if getattr(args, "trains", False):
         backends.prefer_for_training(args.run_dir)
-    from keras_vit.files import cache_folder
+    from keras_vit.storage.files import cache_folder
 
     # isort: split
     import keras

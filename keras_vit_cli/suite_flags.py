@@ -40,7 +40,7 @@ def run_suite(
     """`largest` is the suite's recipe that needs the most memory."""
     import keras_vit as kv
     from keras_vit.config import variant_of
-    from keras_vit.training.distributed import collectives
+    from keras_vit.devices import collectives
 
     overrides = training_flags.overrides(args)
     kv.training.get_recipe(largest, **overrides)  # A mistyped setting is reported before the download.

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from keras_vit.training.experiments import table2, transfer
+    from keras_vit.training.workflows import table2, transfer
 
     columns = transfer.chosen("--columns", args.columns, table2.COLUMNS)
     transfer.chosen("--row", args.row, list(table2.PUBLISHED))

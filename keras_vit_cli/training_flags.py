@@ -157,7 +157,7 @@ def overrides(args: argparse.Namespace) -> dict[str, Any]:
 def begin(args: argparse.Namespace) -> None:
     """Seed and distribute; both must come before a model is built."""
     import keras_vit as kv
-    from keras_vit.checks import whole_number
+    from keras_vit._utils.checks import whole_number
 
     # isort: split
     import keras
@@ -170,15 +170,16 @@ def begin(args: argparse.Namespace) -> None:
 
 
 def talks(args: argparse.Namespace) -> bool:
-    from keras_vit.training.distributed import collectives
+    from keras_vit.devices import collectives
 
     return not args.quiet and collectives.is_chief()
 
 
 def for_device(args: argparse.Namespace, recipe: Any, config: Any, teacher: Any = None) -> Any:
     """`recipe` with batches that fit the device, or with the precision and batches of the stored run."""
-    from keras_vit.training.distributed import cluster, defaults
-    from keras_vit.training.runs import continuing
+    from keras_vit.devices import cluster
+    from keras_vit.training.engine import continuing
+    from keras_vit.training.workflows import defaults
 
     if talks(args) and (where := cluster.current()).platform == "cpu":
         messages.say(backends.why_on_cpu(where.backend))
@@ -251,7 +252,7 @@ def run_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def train_and_report(args: argparse.Namespace, model: Any, train: Any, val: Any, recipe: Any) -> None:
     import keras_vit as kv
-    from keras_vit.training.distributed import collectives
+    from keras_vit.devices import collectives
 
     teacher, teacher_config = teacher_of(args), None
     with contextlib.suppress(ValueError):  # A teacher may be any Keras model.

@@ -25,5 +25,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
 
-    tasks = kv.training.experiments.transfer.chosen("--tasks", args.tasks, list(kv.data.VTAB_TASKS))
+    tasks = kv.training.workflows.transfer.chosen("--tasks", args.tasks, list(kv.data.VTAB_TASKS))
     suite_flags.run_suite(args, kv.training.vtab, args.recipe, tasks, recipe=args.recipe, tuning=args.tuning)

@@ -18,7 +18,7 @@ from PIL import Image
 import keras_vit as kv
 from keras_vit.config import VARIANTS, ViTConfig
 from keras_vit.text.classifier import DEFAULT_SOURCE
-from keras_vit.training import trainer
+from keras_vit.training.engine import train
 from keras_vit_cli.main import build_parser, execute
 from tests.checkpoints.samples import random_checkpoint, save_quietly
 from tests.training.toys import colour_images
@@ -67,7 +67,7 @@ def small_world(tmp_path, monkeypatch):
         tiny = ViTConfig(patch_size=32, width=8, depth=2, heads=2, mlp_width=8 * number)
         monkeypatch.setitem(VARIANTS, name, tiny)
     release = functools.cache(lambda variant, tag: random_checkpoint(VARIANTS[variant]))
-    read, recipe_for, fit = kv.applications.read_for, trainer._recipe_for, keras.Model.fit
+    read, recipe_for, fit = kv.applications.read_for, train._recipe_for, keras.Model.fit
     monkeypatch.setattr(kv.checkpoints, "read_release", release)
     monkeypatch.setattr(
         kv.applications,
@@ -76,7 +76,7 @@ def small_world(tmp_path, monkeypatch):
     )
     short = dict(steps=2, warmup_steps=0, batch_size=4, accumulate=1)
     monkeypatch.setattr(
-        trainer, "_recipe_for", lambda *args, **more: recipe_for(*args, **more).replace(**short)
+        train, "_recipe_for", lambda *args, **more: recipe_for(*args, **more).replace(**short)
     )
     monkeypatch.setattr(
         keras.Model,

@@ -65,8 +65,8 @@ def test_a_short_last_batch_keeps_the_shape(model, monkeypatch):
 
 @pytest.mark.one_backend
 def test_the_next_batch_is_decoded_while_the_model_runs(model, monkeypatch):
-    decoded, prepare, predict = threading.Semaphore(0), inference.prepare_image, model.predict_on_batch
-    monkeypatch.setattr(inference, "prepare_image", lambda *a: (prepare(*a), decoded.release())[0])
+    decoded, prepare, predict = threading.Semaphore(0), inference.api.prepare_image, model.predict_on_batch
+    monkeypatch.setattr(inference.api, "prepare_image", lambda *a: (prepare(*a), decoded.release())[0])
 
     def predict_after_two_batches(x):
         assert all(decoded.acquire(timeout=30) for _ in range(8))
@@ -255,8 +255,8 @@ def test_pixels_are_rescaled_exactly_once():
 def test_a_regression_head_gives_values_and_no_classes():
     model = randomized(dataclasses.replace(TINY_VIT, depth=1, classes=2, regression=True))
     kernel, bias = model.get_layer("head").get_weights()
-    np.testing.assert_allclose(kv.inference.predict(model, X), kv.embed(model, X) @ kernel + bias, atol=1e-5)
-    assert kv.inference.predict(model, []).shape == (0, 2)
+    np.testing.assert_allclose(kv.predict(model, X), kv.embed(model, X) @ kernel + bias, atol=1e-5)
+    assert kv.predict(model, []).shape == (0, 2)
     data = kv.data.from_arrays(X[:2], [0, 1])
     for refuses in (kv.classify, kv.evaluation.report, kv.training.fine_tune):
         with pytest.raises(ValueError, match="regression head"):

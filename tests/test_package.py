@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import keras_vit
-from keras_vit.backend_choice import choose_backend
-from keras_vit.training.runs.folder import RunFolder
+from keras_vit._utils.backend_choice import choose_backend
+from keras_vit.storage.folder import RunFolder
 from tests.tiny import TINY_VIT, randomized
 
 pytestmark = pytest.mark.one_backend

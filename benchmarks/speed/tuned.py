@@ -23,9 +23,9 @@ from absl import app, flags
 
 import keras_vit as kv
 from benchmarks.speed.case import ratio
-from keras_vit.files import atomic_path
+from keras_vit._utils.text import as_table
 from keras_vit.runtimes.sessions import import_runtime
-from keras_vit.tables import as_table
+from keras_vit.storage.files import atomic_path
 
 DATA = flags.DEFINE_string("data", None, "A folder with imagenet/ and tasks/clothing/.", required=True)
 OUT = flags.DEFINE_string("out", None, "A folder for the exports and their scores.", required=True)

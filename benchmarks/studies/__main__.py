@@ -16,13 +16,13 @@ from absl import app, flags
 
 import keras_vit as kv
 from benchmarks.studies import figures, running, tables
-from keras_vit.checks import check_choice
+from keras_vit._utils.checks import check_choice
+from keras_vit.devices import collectives
 from keras_vit.inspection import plots
-from keras_vit.training.distributed import collectives
-from keras_vit.training.experiments.results import Ledger
-from keras_vit.training.runs import manifest
-from keras_vit.training.runs.continuing import stored_settings
-from keras_vit.training.runs.folder import RunFolder
+from keras_vit.storage.folder import RunFolder
+from keras_vit.training.engine import manifest
+from keras_vit.training.engine.continuing import stored_settings
+from keras_vit.training.workflows.results import Ledger
 
 
 def run_study(

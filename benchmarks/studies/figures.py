@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.text import as_table
 from keras_vit.inspection import plots
-from keras_vit.tables import as_table
-from keras_vit.training.experiments.sweeps import Runs
+from keras_vit.training.workflows.sweeps import Runs
 
 # Each row is a run's name and series, and under "seeds" what `carry_out` gave for each seed.
 Rows = list[dict[str, Any]]

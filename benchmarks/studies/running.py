@@ -17,7 +17,7 @@ from keras_vit.config import Config
 from keras_vit.data import Dataset
 from keras_vit.data.readers.any_source import open_train_and_test
 from keras_vit.models.constructors import construct
-from keras_vit.training.distributed.memory import trained_parts
+from keras_vit.training.workflows.memory import trained_parts
 
 # isort: split
 import keras

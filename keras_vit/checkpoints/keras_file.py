@@ -13,8 +13,8 @@ import h5py
 import keras
 
 from keras_vit.checkpoints import limits
+from keras_vit.config.metadata import Metadata
 from keras_vit.layers.initializers import blank_weights
-from keras_vit.metadata import Metadata
 from keras_vit.models import has_own_head, metadata_of
 from keras_vit.models.build import prefer_xla
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit.checkpoints import lora_adapter
 from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.errors import CheckpointError, blaming, brief, some
@@ -31,10 +32,9 @@ from keras_vit.checkpoints.sources.catalog import Release, find_release, release
 from keras_vit.checkpoints.sources.download import download
 from keras_vit.checkpoints.sources.hub import Folder, HubRepository
 from keras_vit.checkpoints.unwrapping import unwrap
-from keras_vit.checks import check_choice, whole_number
 from keras_vit.config import variant_of
+from keras_vit.config.metadata import Provenance
 from keras_vit.labels import imagenet_names
-from keras_vit.metadata import Provenance
 from keras_vit.models import Checkpoint
 from keras_vit.models.adapt import adapt, backbone_config
 from keras_vit.models.constructors import ModelArguments

@@ -15,6 +15,7 @@ from typing import Any
 
 import keras
 
+from keras_vit._utils.checks import check_choice
 from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.containers.npz_file import write_npz
 from keras_vit.checkpoints.containers.safetensors_file import safetensors_metadata, write_safetensors
@@ -30,11 +31,10 @@ from keras_vit.checkpoints.formats.content import (
 )
 from keras_vit.checkpoints.opening import note_of
 from keras_vit.checkpoints.reading import FORMATS
-from keras_vit.checks import check_choice
 from keras_vit.config import Config, ResNetConfig, ViTConfig
-from keras_vit.fields import names_with_role
-from keras_vit.files import atomic_path
+from keras_vit.config.fields import names_with_role
 from keras_vit.models import Checkpoint, snapshot
+from keras_vit.storage.files import atomic_path
 
 # A format that loses one of these, or a field of the role "numerics", still holds the weights.
 _MEANING_OF_OUTPUTS = {"multi_label", "regression"}

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from keras_vit._utils.tensors import to_numpy
+from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.decode import is_encoded, name_of
 from keras_vit.data.images.find import refuse_archive, walk_images
-from keras_vit.tables import escaped
-from keras_vit.tensors import to_numpy
 
 
 def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any]]:

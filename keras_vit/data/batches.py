@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from keras_vit.checks import check_choice, whole_number
+from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit.data import reading
 from keras_vit.data.augment.augmentation import Augmentation, keeps_8_bits, training_spec
 from keras_vit.data.augment.keras_layers import apply_layers

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
 from keras_vit.data.groups import Groups, read_groups
 from keras_vit.data.images.decode import ImageError, decode, to_array
 from keras_vit.data.images.find import composed

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.data.images.find import composed
-from keras_vit.tensors import to_numpy
 
 
 class Groups(NamedTuple):

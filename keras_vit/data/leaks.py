@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.duplicates import duplicate_groups, thumbnails
 from keras_vit.data.labels import preview
 from keras_vit.data.reading import is_remote
-from keras_vit.tables import escaped
 
 # Looking for copies touches every file, which would delay the start of a large run.
 _MAX_FILES_COMPARED = 100_000

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.data.images.decode import is_encoded, name_of
-from keras_vit.tensors import to_numpy
 
 
 class Store(Protocol):

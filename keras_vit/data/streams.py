@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.preprocess import prepare_image, rescale_in_place
 from keras_vit.data.pieces import Batch
 from keras_vit.data.readers.arrays import from_arrays
 from keras_vit.models.graph.input_spec import InputSpec
-from keras_vit.tensors import to_numpy
 
 _KINDS = (
     ("tensorflow", "data.Dataset"),

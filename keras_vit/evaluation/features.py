@@ -17,13 +17,13 @@ from pathlib import Path
 import keras
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
+from keras_vit.config.fields import stored_repr
 from keras_vit.data import Dataset, ImageError, InputSpec
-from keras_vit.evaluation.ridge import blocks_of_rows
-from keras_vit.fields import stored_repr
-from keras_vit.files import atomic_path
 from keras_vit.inference import iter_embed
 from keras_vit.models.graph.fingerprint import fingerprint
-from keras_vit.tensors import to_numpy
+from keras_vit.probes.ridge import blocks_of_rows
+from keras_vit.storage.files import atomic_path
 
 # Part of each file's name, so that another version's files are never read.
 _CACHE_VERSION = 1

@@ -10,10 +10,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
 from keras_vit.data import Dataset
 from keras_vit.evaluation.features import feature_blocks
-from keras_vit.evaluation.ridge import Ridge, Targets, blocks_of_rows, fit_ridge
+from keras_vit.probes.ridge import Ridge, Targets, blocks_of_rows, fit_ridge
 
 
 def few_shot(

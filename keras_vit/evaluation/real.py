@@ -8,7 +8,8 @@ import keras
 import numpy as np
 
 from keras_vit.data import Dataset
-from keras_vit.inference import Output, iter_outputs
+from keras_vit.inference import Output
+from keras_vit.inference.api import iter_outputs
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import match_classes
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from keras_vit._utils.text import csv_file, name_cell, path_cell
 from keras_vit.evaluation import report_page
 from keras_vit.evaluation.answers import LEVEL
-from keras_vit.files import atomic_path
-from keras_vit.tables import csv_file, name_cell, path_cell
+from keras_vit.storage.files import atomic_path
 
 if TYPE_CHECKING:
     from keras_vit.evaluation.result import Report

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from keras_vit._utils.text import escaped
 from keras_vit.data import ImageError, InputSpec
 from keras_vit.data.images.decode import decode, to_pil, to_uint8
 from keras_vit.inspection.heat_maps import heat_maps_of
 from keras_vit.inspection.overlay import on_photo, painted
 from keras_vit.models import describe
-from keras_vit.tables import escaped
 
 if TYPE_CHECKING:
     from keras_vit.evaluation.result import Report

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
+from keras_vit._utils.text import escaped
 from keras_vit.data import Dataset, find_duplicates
 from keras_vit.data.labels import SparseLabels
 from keras_vit.evaluation import report_files
 from keras_vit.evaluation.answers import LEVEL, Answers, effective_size, wilson_interval
-from keras_vit.tables import escaped
 
 # The matrix of 21,843 classes would take 3.8 GB, and several times that as JSON.
 _MOST_CLASSES_IN_A_MATRIX = 2000

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 from tqdm import tqdm
 
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
 from keras_vit.data import Dataset
 from keras_vit.data.labels import preview
 from keras_vit.data.streams import Stream, is_stream, opened
 from keras_vit.evaluation.result import Report, Tally, check_threshold
-from keras_vit.inference import in_one_process, iter_outputs, probabilities
+from keras_vit.inference.api import in_one_process, iter_outputs, probabilities
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import match_classes
 

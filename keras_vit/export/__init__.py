@@ -13,18 +13,17 @@ from typing import Any
 
 import keras
 
-from keras_vit import surgery
-from keras_vit.checks import check_choice
+from keras_vit._utils.checks import check_choice
+from keras_vit._utils.text import escaped
 from keras_vit.data.labels import check_class_names
 from keras_vit.export import checking, onnx_writer, tensorflow_writer, tuning
 from keras_vit.export.agreement import Agreement
 from keras_vit.export.tuning_result import Tuning
 from keras_vit.layers.base import Composite
-from keras_vit.models import describe
+from keras_vit.models import describe, surgery
 from keras_vit.models.graph.lookup import find_layers, is_as_built, metadata_of, policy_of
 from keras_vit.runtimes import SUFFIXES, Exported
 from keras_vit.runtimes.description import FILE, Description
-from keras_vit.tables import escaped
 
 _WRITERS = {
     "onnx": onnx_writer.write,

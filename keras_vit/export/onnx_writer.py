@@ -9,11 +9,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit import surgery
+from keras_vit._utils.extras import require
 from keras_vit.data import InputSpec
 from keras_vit.export import onnx_blocks, onnx_merging, quantizing
-from keras_vit.extras import require
 from keras_vit.layers.backend_ops import textbook_forms
+from keras_vit.models import surgery
 from keras_vit.models.graph.lookup import is_as_built, metadata_of
 from keras_vit.runtimes.description import KEY, Description
 from keras_vit.runtimes.sessions import import_runtime

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import keras
 
-from keras_vit.extras import require
+from keras_vit._utils.extras import require
+from keras_vit._utils.tensorflow_import import import_tensorflow
 from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.runtimes.description import FILE, Description
-from keras_vit.tensorflow_import import import_tensorflow
 
 
 @textbook_forms()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from keras_vit._utils.text import as_table
 from keras_vit.export.agreement import Agreement
-from keras_vit.tables import as_table
 
 CALIBRATION_PHOTOS = 16
 NO_CLOSE_CALLS = (

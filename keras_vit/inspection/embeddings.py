@@ -6,10 +6,10 @@ import keras
 import numpy as np
 
 from keras_vit import layers
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.inspection.encoder import encoder_of, vit_in
 from keras_vit.models.graph.lookup import find_layers
-from keras_vit.tensors import to_numpy
 
 
 def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.ndarray:

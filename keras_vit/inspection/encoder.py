@@ -12,9 +12,10 @@ import keras
 import numpy as np
 
 from keras_vit import layers
-from keras_vit.config import TokenLayout, ViTConfig
+from keras_vit.config import ViTConfig
+from keras_vit.config.metadata import Metadata
+from keras_vit.config.vit import TokenLayout
 from keras_vit.data import InputSpec
-from keras_vit.metadata import Metadata
 from keras_vit.models.graph.lookup import find_layers, has_layer, is_headless, metadata_of
 
 

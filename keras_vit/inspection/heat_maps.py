@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from keras_vit import layers
-from keras_vit.inference import in_one_process, iter_prepared
+from keras_vit.inference.api import in_one_process, iter_prepared
 from keras_vit.inspection.encoder import encoder_of, scaled_to_one, vit_in
 from keras_vit.inspection.relevance import grad_cam
 from keras_vit.inspection.watching import (

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.extras import require
+from keras_vit._utils.text import escaped
 from keras_vit.data import load_image
-from keras_vit.extras import require
-from keras_vit.files import atomic_path
-from keras_vit.tables import escaped
+from keras_vit.storage.files import atomic_path
 
 # Longer photos are thinned before matplotlib makes float copies of them.
 _MAX_SIDE = 1024

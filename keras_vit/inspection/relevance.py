@@ -12,6 +12,7 @@ import numpy as np
 from keras import ops
 
 from keras_vit import layers
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.inspection.encoder import Encoder, encoder_of, gives_features, scaled_to_one
 from keras_vit.inspection.watching import (
     batches_of,
@@ -24,7 +25,6 @@ from keras_vit.inspection.watching import (
 from keras_vit.models import describe
 from keras_vit.models.graph.logits import logits_model
 from keras_vit.models.graph.lookup import has_layer, steps_of
-from keras_vit.tensors import to_numpy
 
 Score = Callable[[], Any]
 

@@ -15,9 +15,9 @@ import numpy as np
 from keras import ops
 
 from keras_vit import layers
-from keras_vit.inference import iter_prepared
+from keras_vit._utils.tensors import Tensor, to_numpy
+from keras_vit.inference.api import iter_prepared
 from keras_vit.inspection.encoder import Encoder
-from keras_vit.tensors import Tensor, to_numpy
 
 _OBSERVING = threading.Lock()  # A layer has one observer.
 

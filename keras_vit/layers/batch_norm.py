@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.tensors import Tensor
+from keras_vit._utils.tensors import Tensor
 
 STATISTICS = ("moving_mean", "moving_variance")
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
 from keras_vit.layers import initializers
 from keras_vit.layers.base import Composite
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.tensors import Tensor
+from keras_vit._utils.tensors import Tensor
 
 
 def before_updates(x: Tensor, kernels: list[Tensor]) -> Tensor:

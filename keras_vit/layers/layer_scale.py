@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from keras_vit.checks import check_positive
+from keras_vit._utils.checks import check_positive
+from keras_vit._utils.tensors import Tensor
 from keras_vit.layers.base import Composite
-from keras_vit.tensors import Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")

@@ -7,8 +7,8 @@ from typing import Any, get_args
 import keras
 from keras import ops
 
-from keras_vit.checks import check_choice, whole_number
-from keras_vit.config import Gelu
+from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit.config.vit import Gelu
 from keras_vit.layers import backend_ops, initializers
 from keras_vit.layers.backend_ops import reshape, shape
 from keras_vit.layers.base import Composite, Shapes, dense_shapes

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.checks import check_rate, whole_number
+from keras_vit._utils.checks import check_rate, whole_number
 from keras_vit.layers.base import Composite
 from keras_vit.layers.seeds import Seeds
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.checks import check_choice
+from keras_vit._utils.checks import check_choice
 from keras_vit.config import ViTConfig
 from keras_vit.layers import attention, initializers, mlp
 from keras_vit.layers.attention import Attention

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.checks import check_choice, height_and_width, whole_number
-from keras_vit.config import PositionResize, Positions
+from keras_vit._utils.checks import check_choice, height_and_width, whole_number
+from keras_vit.config.vit import PositionResize, Positions
 from keras_vit.layers import initializers
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.base import Composite, Shapes

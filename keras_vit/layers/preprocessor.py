@@ -8,8 +8,8 @@ import keras
 from keras import ops
 
 from keras_vit.config import ViTConfig
+from keras_vit.config.metadata import Metadata
 from keras_vit.layers.backend_ops import constant
-from keras_vit.metadata import Metadata
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_vit._utils.tensors import Tensor
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.base import Composite
 from keras_vit.layers.interpolation import cell_indices
-from keras_vit.tensors import Tensor
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:

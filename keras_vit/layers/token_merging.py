@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.residual import Masks
 from keras_vit.layers.transformer_block import TransformerBlock

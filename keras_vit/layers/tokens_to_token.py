@@ -9,14 +9,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.checks import check_choice, whole_number
-from keras_vit.config import T2T_PATCH_SIZES, TokenKind, ViTConfig
+from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.tensors import Tensor
+from keras_vit.config import ViTConfig
+from keras_vit.config.vit import T2T_PATCH_SIZES, TokenKind
 from keras_vit.layers import backend_ops, initializers, mlp
 from keras_vit.layers.base import Shapes, dense_shapes, nested, norm_shapes
 from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.patch_embedding import PatchEmbedding
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
-from keras_vit.tensors import Tensor
 
 # The authors add this to the performer's denominator.
 _LOG_EPSILON = math.log(1e-8)

@@ -10,9 +10,9 @@ import keras
 
 from keras_vit import layers
 from keras_vit.config import Config, ResNetConfig
+from keras_vit.config.metadata import Metadata
 from keras_vit.layers import resnet
 from keras_vit.layers.base import Shapes, dense_shapes, nested, norm_shapes
-from keras_vit.metadata import Metadata
 from keras_vit.models import heads
 
 

@@ -9,9 +9,9 @@ import keras
 
 from keras_vit import layers
 from keras_vit.config import ViTConfig, variant_of
+from keras_vit.config.metadata import Metadata, Options
 from keras_vit.layers.base import Composite
 from keras_vit.layers.initializers import blank_weights
-from keras_vit.metadata import Metadata, Options
 from keras_vit.models.costs import cost
 from keras_vit.models.families import family_of
 from keras_vit.models.graph.lookup import named_weights

@@ -10,9 +10,9 @@ from typing import Any, TypedDict, Unpack
 
 import keras
 
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
 from keras_vit.config import Config, EfficientNetConfig, Preprocessing, ResNetConfig, ViTConfig
-from keras_vit.metadata import Metadata, Options
+from keras_vit.config.metadata import Metadata, Options
 from keras_vit.models.adapt import adapt, backbone_config
 from keras_vit.models.build import assemble, build
 from keras_vit.models.weights import Checkpoint

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from keras_vit import layers
+from keras_vit._utils.tensors import Tensor
 from keras_vit.config import EfficientNetConfig
+from keras_vit.config.metadata import Metadata
 from keras_vit.layers.base import Shapes, dense_shapes, nested
 from keras_vit.layers.efficientnet import block_macs, block_shapes, conv_shapes
-from keras_vit.metadata import Metadata
 from keras_vit.models import heads
-from keras_vit.tensors import Tensor
 
 
 class Block(NamedTuple):

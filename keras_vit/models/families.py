@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from keras_vit._utils.tensors import Tensor
 from keras_vit.config import Config, EfficientNetConfig, ResNetConfig, ViTConfig
+from keras_vit.config.metadata import Metadata
 from keras_vit.layers.base import Shapes
-from keras_vit.metadata import Metadata
 from keras_vit.models import bit, efficientnet, taps, vit
-from keras_vit.tensors import Tensor
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import keras
 
 from keras_vit import layers
 from keras_vit.config import EfficientNetConfig, ResNetConfig
+from keras_vit.config.metadata import Metadata
 from keras_vit.layers.seeds import seeded_dropout
-from keras_vit.metadata import Metadata
 
 
 def pool_map(x: Any, config: ResNetConfig | EfficientNetConfig, metadata: Metadata, dtype: Any) -> Any:

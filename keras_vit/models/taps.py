@@ -9,12 +9,13 @@ from typing import Any
 import keras
 
 from keras_vit import layers
-from keras_vit.config import OWN_FEATURES, Config, EfficientNetConfig, ResNetConfig, ViTConfig
+from keras_vit._utils.tensors import Tensor
+from keras_vit.config import Config, EfficientNetConfig, ResNetConfig, ViTConfig
+from keras_vit.config.classifier import OWN_FEATURES
+from keras_vit.config.metadata import Metadata
 from keras_vit.layers.base import Shapes, dense_shapes, nested
 from keras_vit.layers.efficientnet import block_macs
-from keras_vit.metadata import Metadata
 from keras_vit.models import bit, efficientnet, heads
-from keras_vit.tensors import Tensor
 
 
 def joined(taps: Sequence[str], steps: Sequence[Any], own: Tensor, config: Config) -> Tensor:

@@ -8,13 +8,13 @@ from typing import Any
 import keras
 
 from keras_vit import layers
+from keras_vit._utils.tensors import Tensor
 from keras_vit.config import ViTConfig
+from keras_vit.config.metadata import Metadata, Options
 from keras_vit.layers import pooling, position_embedding, tokens_to_token, transformer_block
 from keras_vit.layers.base import Shapes, arguments_of, dense_shapes, nested, norm_shapes
 from keras_vit.layers.seeds import seeded_dropout
-from keras_vit.metadata import Metadata, Options
 from keras_vit.models import bit, heads
-from keras_vit.tensors import Tensor
 
 Tensors = dict[str, Tensor]
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 import keras
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.config import Config, Preprocessing
+from keras_vit.config.metadata import Provenance
 from keras_vit.layers import Preprocessor
-from keras_vit.metadata import Provenance
 from keras_vit.models.graph.lookup import metadata_of, named_weights
 from keras_vit.models.shapes import weight_shapes
-from keras_vit.tensors import to_numpy
 
 
 @dataclass(frozen=True)

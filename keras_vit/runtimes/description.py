@@ -6,10 +6,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from keras_vit.checks import check_choice
+from keras_vit._utils.checks import check_choice
 from keras_vit.config import Preprocessing
+from keras_vit.config.fields import added, stored_dict
 from keras_vit.data import InputSpec
-from keras_vit.fields import added, stored_dict
 from keras_vit.models import ModelDescription
 
 FORMAT_VERSION = 1

@@ -12,9 +12,9 @@ from types import ModuleType
 
 import numpy as np
 
-from keras_vit.extras import require
+from keras_vit._utils.extras import require
+from keras_vit._utils.tensorflow_import import import_tensorflow
 from keras_vit.runtimes.description import FILE, KEY, Description
-from keras_vit.tensorflow_import import import_tensorflow
 
 Run = Callable[[np.ndarray], list[np.ndarray]]
 Opened = tuple[Run, str | bytes | None]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from keras_vit._utils.extras import require
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.errors import DAMAGED, blaming
-from keras_vit.extras import require
 
 FILE = "tokenizer.json"
 

@@ -12,11 +12,11 @@ from typing import Any, Self
 import keras
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.data.streams import opened
+from keras_vit.devices import cluster, collectives
+from keras_vit.devices.prefetch import Batches, Prefetcher
 from keras_vit.models.graph.forward import forward
-from keras_vit.tensors import to_numpy
-from keras_vit.training.distributed import cluster, collectives
-from keras_vit.training.prefetch import Batches, Prefetcher
 
 
 @contextlib.contextmanager

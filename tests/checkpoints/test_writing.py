@@ -12,7 +12,7 @@ from keras_vit.checkpoints import CheckpointError, read, save
 from keras_vit.checkpoints.formats.conventions import GOOGLE, TORCH_RESNET, crop_fraction, timm_vit
 from keras_vit.checkpoints.formats.name_table import _transposed
 from keras_vit.config import Preprocessing, hybrid_stem
-from keras_vit.fields import added
+from keras_vit.config.fields import added
 from keras_vit.models import snapshot
 from keras_vit.models.weights import LazyArrays
 from tests.checkpoints.samples import BIT, HYBRID, VIT, assert_same_arrays, random_checkpoint, save_quietly

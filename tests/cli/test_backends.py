@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-from keras_vit.backend_choice import choose_backend
+from keras_vit._utils.backend_choice import choose_backend
 from keras_vit_cli import backends
 
 pytestmark = pytest.mark.one_backend

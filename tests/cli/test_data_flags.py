@@ -114,7 +114,7 @@ def test_scoring_and_predicting_take_the_flags_and_say_what_they_read(command):
     assert said.startswith("Scoring 4 images in 2 classes") and "pass --pixel_max=4095" in said
 
     _, out, said = command("predict scans --pixel_max=4095 --json")
-    expected = kv.inference.predict(kv.load_pretrained("tiny.keras", pixel_max=4095), "scans")
+    expected = kv.predict(kv.load_pretrained("tiny.keras", pixel_max=4095), "scans")
     np.testing.assert_allclose([each["values"] for each in json.loads(out)], expected, atol=1e-6)
     assert said.startswith("Found 12 images in scans.\n")
 

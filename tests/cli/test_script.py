@@ -10,8 +10,8 @@ import pytest
 from absl import app, flags
 
 import keras_vit as kv
-from keras_vit.training.distributed import device
-from keras_vit.training.distributed.device import Device
+from keras_vit.devices import device
+from keras_vit.devices.device import Device
 from keras_vit_cli.main import build_parser, execute
 from tests.training import jobs
 from tests.training.launch import SCRIPT

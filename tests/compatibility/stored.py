@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 import keras_vit as kv
-from keras_vit.training.experiments.results import Ledger
+from keras_vit.training.workflows.results import Ledger
 from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, randomized, run
 
 # No random generator, whose stream a later NumPy might change.

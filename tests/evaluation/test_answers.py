@@ -77,7 +77,9 @@ def test_calibration_equals_scikit_learn_and_coverage_equals_counting():
 def test_swapped_labels_come_first_among_the_suspects():
     rng = np.random.default_rng(2)
     truth = rng.integers(0, 10, 500)
-    scores = kv.inference.probabilities(8 * np.eye(10)[truth] + 8**0.5 * rng.normal(size=(500, 10)), False)
+    scores = kv.inference.api.probabilities(
+        8 * np.eye(10)[truth] + 8**0.5 * rng.normal(size=(500, 10)), False
+    )
     labels = np.where(np.arange(500) < 50, (truth + rng.integers(1, 10, 500)) % 10, truth)
     result = Report.from_probabilities(scores, data_of(labels, 10))
     assert result.accuracy < 0.85 and (result.suspects[:100] < 50).sum() >= 40

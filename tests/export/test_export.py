@@ -164,6 +164,6 @@ def test_a_regression_on_12_bit_pictures_is_exported_as_that(onnx, tmp_path):
     assert (file.description.output, kv.models.describe(file).classes) == ("values", 1)
     expected = run(model, np.float32(grey)[None, ..., None].repeat(3, axis=-1))
     for each in (model, file):
-        np.testing.assert_allclose(kv.inference.predict(each, picture), expected, atol=1e-3)
+        np.testing.assert_allclose(kv.predict(each, picture), expected, atol=1e-3)
     with pytest.raises(ValueError, match="regression head"):
         kv.classify(file, picture)

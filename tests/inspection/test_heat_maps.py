@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.inspection import heat_maps, overlay
-from keras_vit.tensors import to_numpy
 from tests.tiny import LATER, TINY_VIT, pixels, randomized, run
 
 SHALLOW = dataclasses.replace(TINY_VIT, depth=1)

@@ -10,10 +10,10 @@ import pytest
 
 import keras_vit as kv
 from keras_vit import layers
-from keras_vit.fields import names_with_role
+from keras_vit.config.fields import names_with_role
+from keras_vit.config.metadata import Metadata
 from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.layers.base import Composite, arguments_of
-from keras_vit.metadata import Metadata
 from tests.tiny import TINY_BIT, TINY_EFFICIENTNET, TINY_HYBRID, TINY_VIT, randomize, randomized, run
 
 pytestmark = pytest.mark.one_backend

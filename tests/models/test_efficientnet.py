@@ -9,8 +9,8 @@ import pytest
 import keras_vit as kv
 from keras_vit.config import VARIANTS
 from keras_vit.export import checking
-from keras_vit.training.distributed.memory import footprint
-from keras_vit.training.experiments.table2 import _row_of
+from keras_vit.training.workflows.memory import footprint
+from keras_vit.training.workflows.table2 import _row_of
 from tests.export.test_export import assert_classifies_alike, onnx  # noqa: F401
 from tests.tiny import TINY_EFFICIENTNET, pixels, randomized, run
 
@@ -63,5 +63,5 @@ def test_its_cost_memory_and_row_of_table_2(model, monkeypatch):
     recipe = kv.training.get_recipe("quick")
     plain, remat = (footprint(VARIANTS["EfficientNetB0"], recipe.replace(remat=r)) for r in (False, True))
     assert remat.per_image < plain.per_image
-    monkeypatch.setattr("keras_vit.training.experiments.table2.variant_of", lambda _: "EfficientNetL2")
+    monkeypatch.setattr("keras_vit.training.workflows.table2.variant_of", lambda _: "EfficientNetL2")
     assert _row_of(model) == "NoisyStudent"

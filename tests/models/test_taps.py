@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from keras_vit.surgery import with_taps
+from keras_vit.models.surgery import with_taps
 from tests.tiny import LATER, TINY_BIT, TINY_VIT, pixels, randomize, randomized, run
 
 TAPS = ("block_0/token", "block_0/avg", "block_1/max")
@@ -28,7 +28,7 @@ def test_the_head_reads_the_pooled_blocks_and_later_ones_are_gone(whole, cut, tm
     first, second = run(keras.Model(whole.input, [whole.get_layer(f"block_{i}").output for i in (0, 1)]), x)
     features = np.hstack([first[:, 0], first[:, prefix:].mean(axis=1), second[:, prefix:].max(axis=1)])
     mean, scale, kernel, bias = cut.get_weights()[-4:]
-    expected = kv.inference.probabilities((features - mean) * scale @ kernel + bias, False)
+    expected = kv.inference.api.probabilities((features - mean) * scale @ kernel + bias, False)
     assert [block.name for block in kv.models.blocks_of(cut)] == ["block_0", "block_1"]
     cut.save(tmp_path / "model.keras")
     np.testing.assert_allclose(run(kv.load_pretrained(tmp_path / "model.keras"), x), expected, atol=1e-5)

@@ -13,12 +13,12 @@ import numpy as np
 from PIL import Image
 
 from keras_vit import data
-from keras_vit.surgery import with_head
-from keras_vit.tensors import to_numpy
+from keras_vit._utils.tensors import to_numpy
+from keras_vit.models.surgery import with_head
 from keras_vit.training import fine_tune
+from keras_vit.training.engine import resumable_fit
 from keras_vit.training.optim.optimizers import AdamW, LossScaling
 from keras_vit.training.optim.schedules import WarmupDecay
-from keras_vit.training.runs import resumable_fit
 from tests.tiny import LATER, TINY_EFFICIENTNET, TINY_VIT, pixels, randomized
 
 ONE_BLOCK = dataclasses.replace(TINY_VIT, depth=1)

@@ -13,7 +13,7 @@ from keras_vit.checkpoints.containers.safetensors_file import open_safetensors
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.containers.torch_file import open_torch_stream, open_torch_zip, pickle_of
 from keras_vit.checkpoints.errors import DAMAGED, CheckpointError, blaming, brief, some
-from keras_vit.files import archive_kind
+from keras_vit.storage.files import archive_kind
 
 _UNPACK = "not a file of weights. If a model is in it, unpack it and give that file or folder."
 

@@ -24,8 +24,9 @@ from keras_vit.checkpoints.formats.infer_config import (
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import Table
-from keras_vit.config import Pooling, ViTConfig
-from keras_vit.fields import added, stored_dict
+from keras_vit.config import ViTConfig
+from keras_vit.config.fields import added, stored_dict
+from keras_vit.config.vit import Pooling
 from keras_vit.models import Checkpoint
 
 _FLAX_SUFFIXES = {"kernel": "/kernel", "bias": "/bias", "gamma": "/scale", "beta": "/bias"}

@@ -14,7 +14,8 @@ from keras_vit.checkpoints.formats import conventions, timm_vit
 from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes
 from keras_vit.checkpoints.formats.name_table import Table
-from keras_vit.config import VARIANTS, TokenKind, ViTConfig
+from keras_vit.config import VARIANTS, ViTConfig
+from keras_vit.config.vit import TokenKind
 from keras_vit.models import Checkpoint
 from keras_vit.models.weights import LazyArrays
 

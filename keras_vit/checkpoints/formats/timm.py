@@ -27,7 +27,7 @@ from keras_vit.checkpoints.formats.infer_config import (
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
-from keras_vit.metadata import Provenance
+from keras_vit.config.metadata import Provenance
 from keras_vit.models import Checkpoint
 
 # One module for each of timm's classes, with the names that `timm_vit` has.

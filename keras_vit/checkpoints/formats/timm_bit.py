@@ -11,7 +11,8 @@ from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes, bit_widths, infer_bit
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
-from keras_vit.config import Preprocessing, ResNetConfig, rounded_width
+from keras_vit.config import Preprocessing, ResNetConfig
+from keras_vit.config.convnets import rounded_width
 from keras_vit.models import Checkpoint
 
 NAMING = Naming("stages.0.blocks.0.conv3.weight", "norm.weight", ("head.fc",), convolutional=True)

@@ -11,7 +11,8 @@ from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
-from keras_vit.config import VARIANTS, EfficientNetConfig, Preprocessing, structure_of
+from keras_vit.config import VARIANTS, EfficientNetConfig, Preprocessing
+from keras_vit.config.variants import structure_of
 from keras_vit.models import Checkpoint
 
 NAMING = Naming("blocks.0.0.se.conv_reduce.weight", "bn2.weight", ("classifier",), kept=("conv_head.",))

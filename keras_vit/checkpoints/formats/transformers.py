@@ -29,7 +29,8 @@ from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
 from keras_vit.checkpoints.formats.transformers_families import FAMILIES, TWO_TOWERS, name_in_files
 from keras_vit.checkpoints.formats.transformers_processor import read_processor, write_processor
-from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig, rounded_width
+from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
+from keras_vit.config.convnets import rounded_width
 from keras_vit.models import Checkpoint, weight_shapes
 from keras_vit.models.adapt import adapt
 from keras_vit.models.weights import with_arrays

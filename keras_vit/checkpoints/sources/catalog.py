@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from keras_vit._utils.checks import check_choice
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.infer_config import I21K_CLASSES
-from keras_vit.checks import check_choice
 from keras_vit.config import VARIANTS, Preprocessing
 
 

@@ -14,7 +14,7 @@ import filelock
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.errors import CheckpointError, blaming
-from keras_vit.files import atomic_path, cache_folder
+from keras_vit.storage.files import atomic_path, cache_folder
 
 
 def _stamp(path: Path, sha256: str) -> Path:

@@ -12,13 +12,13 @@ from typing import Any, Literal, get_args
 import numpy as np
 from PIL import Image
 
-from keras_vit.checks import check_choice, whole_number
-from keras_vit.config import Interpolation
+from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit.config.fields import added
+from keras_vit.config.preprocessing import Interpolation
 from keras_vit.data.augment.randaugment import RandAugment, randaugment
 from keras_vit.data.images.decode import Pixels, size_of, to_array, to_pil
 from keras_vit.data.images.preprocess import fit
 from keras_vit.data.images.resize import Box, crop, gives_floats, resize
-from keras_vit.fields import added
 from keras_vit.models.graph.input_spec import InputSpec
 
 _CROP_ASPECT = 4 / 3

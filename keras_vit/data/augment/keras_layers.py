@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.tensorflow_import import import_tensorflow
-from keras_vit.tensors import to_numpy
+from keras_vit._utils.tensorflow_import import import_tensorflow
+from keras_vit._utils.tensors import to_numpy
 
 # Layers keep their random state in variables, which workers would race for.
 _LOCK = threading.RLock()

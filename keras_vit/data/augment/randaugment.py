@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from PIL import Image, ImageEnhance, ImageOps
 
-from keras_vit.checks import check_choice, whole_number
+from keras_vit._utils.checks import check_choice, whole_number
 
 _ENHANCERS: dict[str, Callable[[Image.Image], Any]] = {
     "Color": ImageEnhance.Color,

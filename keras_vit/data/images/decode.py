@@ -13,12 +13,12 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
+from keras_vit._utils.extras import require
+from keras_vit._utils.tensors import to_numpy
+from keras_vit._utils.text import escaped
 from keras_vit.data.images.depth import WhiteLevel
-from keras_vit.extras import require
-from keras_vit.files import archive_kind
-from keras_vit.tables import escaped
-from keras_vit.tensors import to_numpy
+from keras_vit.storage.files import archive_kind
 
 # A PIL image in mode L or RGB, or a (height, width, channels) array of uint8 or float32.
 # Each step keeps the form it was given, because a conversion costs as much as a cheap transform.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from keras_vit.tables import escaped
+from keras_vit._utils.text import escaped
 
 _FULL = 65_535
 _TWELVE_BITS = 4095

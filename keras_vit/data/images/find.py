@@ -6,9 +6,9 @@ import os
 import unicodedata
 from collections.abc import Iterator
 
+from keras_vit._utils.text import escaped
 from keras_vit.data.images.decode import HEIF_BRANDS
-from keras_vit.files import archive_kind
-from keras_vit.tables import escaped
+from keras_vit.storage.files import archive_kind
 
 IMAGE_SUFFIXES = frozenset(
     [

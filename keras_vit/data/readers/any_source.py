@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from keras_vit.checks import check_choice
+from keras_vit._utils.checks import check_choice
+from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import tfds
 from keras_vit.data.readers.csv import LabelFile
@@ -16,7 +17,6 @@ from keras_vit.data.readers.folder import carried_file, read_folder, split_folde
 from keras_vit.data.readers.options import Options, Path, refuse_label_file_options
 from keras_vit.data.readers.own_splits import label_files, own_splits
 from keras_vit.data.readers.train_val import paired
-from keras_vit.tables import escaped
 
 _TFDS_NAME = re.compile(r"[A-Za-z]\w*(/[\w=,.+-]+)?(:[\d*.]+)?")
 

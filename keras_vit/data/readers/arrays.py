@@ -9,13 +9,13 @@ from typing import Any, overload
 
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
+from keras_vit._utils.text import escaped
 from keras_vit.data.any_images import ScaleCheck, iter_images
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import LabelCollector, SparseLabels, check_class_names
 from keras_vit.data.readers.train_val import split_if_asked
 from keras_vit.data.stores import FileStore, MemoryStore, Store
-from keras_vit.tables import escaped
-from keras_vit.tensors import to_numpy
 
 
 @overload

@@ -11,6 +11,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
+from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.groups import Groups, read_groups
 from keras_vit.data.labels import LabelCollector, preview
@@ -21,7 +22,6 @@ from keras_vit.data.readers.csv_table import Table, read_table
 from keras_vit.data.readers.options import Column, Options, Path
 from keras_vit.data.readers.train_val import paired, split_if_asked
 from keras_vit.data.stores import FileStore
-from keras_vit.tables import escaped
 
 
 @overload

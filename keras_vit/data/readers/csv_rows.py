@@ -13,9 +13,9 @@ from typing import Any
 
 import charset_normalizer
 
+from keras_vit._utils.text import escaped
 from keras_vit.data.images.find import refuse_archive
 from keras_vit.data.images.locate import FileFinder
-from keras_vit.tables import escaped
 
 # A line number and the cells on that line.
 Row = tuple[int, list[str]]

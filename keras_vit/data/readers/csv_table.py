@@ -9,11 +9,11 @@ import re
 import warnings
 from dataclasses import dataclass, field
 
+from keras_vit._utils.text import escaped
 from keras_vit.data.images.locate import FileFinder, file_finders, has_image_suffix, locate
 from keras_vit.data.labels import preview
 from keras_vit.data.readers.csv_rows import Row, csv_rows, json_rows, read_text
 from keras_vit.data.readers.options import Column, Options
-from keras_vit.tables import escaped
 
 _SAMPLE_ROWS = 200
 _FILE = r"[# ]*(image|img|photo|picture|file|f(?=name|path)|(?=path))[ _.-]?(file)?[ _.-]?"

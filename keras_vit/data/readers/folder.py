@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
+from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.find import is_image, refuse_archive, visible_entries, walk_images
 from keras_vit.data.labels import LabelCollector, preview
@@ -23,7 +24,6 @@ from keras_vit.data.readers.own_splits import (
 )
 from keras_vit.data.readers.train_val import paired, split_if_asked
 from keras_vit.data.stores import FileStore
-from keras_vit.tables import escaped
 
 _MASKS = re.compile(
     r"(.*[ _-])?(masks?|segmentations?|annotations?|ground[ _-]?truth|gt|labels)", re.IGNORECASE

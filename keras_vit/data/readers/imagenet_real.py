@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.find import walk_images
 from keras_vit.data.labels import SparseLabels
 from keras_vit.data.readers import tfds
 from keras_vit.data.stores import FileStore
 from keras_vit.labels import imagenet_wnids
-from keras_vit.tables import escaped
 
 _SOURCE = "https://github.com/google-research/reassessed-imagenet"
 _NUMBERED = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)

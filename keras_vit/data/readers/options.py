@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from keras_vit.checks import check_choice
+from keras_vit._utils.checks import check_choice
 from keras_vit.data.labels import check_class_names
 
 Path = str | os.PathLike[str]

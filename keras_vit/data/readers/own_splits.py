@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 
+from keras_vit._utils.text import escaped
 from keras_vit.data.images.find import visible_entries
 from keras_vit.data.labels import preview
-from keras_vit.tables import escaped
 
 # Hugging Face's and Roboflow's names for the label file in a folder of images.
 LABEL_FILES = ("metadata.csv", "metadata.jsonl", "_classes.csv")

@@ -18,9 +18,9 @@ import fsspec
 import numpy as np
 from tqdm import tqdm
 
-from keras_vit.extras import how_to_install
-from keras_vit.files import atomic_path, cache_folder
-from keras_vit.locks import run_once
+from keras_vit._utils.extras import how_to_install
+from keras_vit.storage.files import atomic_path, cache_folder
+from keras_vit.storage.locks import run_once
 
 # A file's record offsets, each record's number of labels, and those labels.
 Index = dict[str, np.ndarray]

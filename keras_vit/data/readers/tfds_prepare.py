@@ -7,10 +7,10 @@ import os
 import sys
 from typing import Any
 
+from keras_vit._utils.extras import how_to_install, require
+from keras_vit._utils.tensorflow_import import import_tensorflow
 from keras_vit.data.readers.tfds_index import filesystem
-from keras_vit.extras import how_to_install, require
-from keras_vit.locks import run_once
-from keras_vit.tensorflow_import import import_tensorflow
+from keras_vit.storage.locks import run_once
 
 Name = str | os.PathLike[str]
 

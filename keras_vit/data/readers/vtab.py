@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.checks import check_choice
+from keras_vit._utils.checks import check_choice
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.decode import load_image
 from keras_vit.data.readers import tfds

@@ -12,9 +12,9 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.models.graph.input_spec import InputSpec
 from keras_vit.models.graph.lookup import declared_output, head_metadata
-from keras_vit.tensors import to_numpy
 
 OutputKind = Literal["features", "logits", "softmax", "sigmoid", "values", "scores"]
 

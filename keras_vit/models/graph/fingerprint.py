@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.models.graph.lookup import steps_of
-from keras_vit.tensors import to_numpy
 
 # These differ between two builds of one model, and do not change its predictions.
 _INCIDENTAL = ("name", "seed", "trainable", "shared_object_id", "source", "keras_history")

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from keras_vit.checks import height_and_width, whole_number
+from keras_vit._utils.checks import height_and_width, whole_number
 from keras_vit.config import Preprocessing
 from keras_vit.models.graph.lookup import expects_standardized_input, find_metadata
 

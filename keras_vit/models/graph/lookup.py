@@ -9,8 +9,8 @@ import keras
 
 from keras_vit import layers
 from keras_vit.config import ResNetConfig, ViTConfig
+from keras_vit.config.metadata import Metadata
 from keras_vit.layers.residual import ResidualBlock
-from keras_vit.metadata import Metadata
 
 _FEATURES = (
     *(ResidualBlock, layers.ResNetRoot, layers.ConvNorm, layers.PatchGrid),

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_vit import layers
-from keras_vit.checks import check_choice
+from keras_vit._utils.checks import check_choice
 from keras_vit.data import InputSpec
 from keras_vit.layers.backend_ops import constant
 from keras_vit.models.graph.logits import logits_of

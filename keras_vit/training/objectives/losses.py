@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.checks import check_rate
+from keras_vit._utils.checks import check_rate
 
 
 class _CrossEntropy(keras.losses.Loss):

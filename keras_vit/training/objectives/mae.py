@@ -8,16 +8,16 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.checks import check_choice, whole_number
+from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.tensors import Tensor
 from keras_vit.config import Config, ViTConfig
+from keras_vit.config.metadata import Options
 from keras_vit.layers import initializers
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.patch_dropout import pick_patches
 from keras_vit.layers.seeds import Seeds
-from keras_vit.metadata import Options
 from keras_vit.models import blocks_of, metadata_of, vit
 from keras_vit.models.graph.lookup import policy_of, steps_of
-from keras_vit.tensors import Tensor
 from keras_vit.training.objectives.masked_patches import (
     is_grid_backbone,
     mean_over_patches,

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_vit import layers
-from keras_vit.checks import check_divisible
+from keras_vit._utils.checks import check_divisible
 from keras_vit.config import ViTConfig
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.patch_masking import PatchMasking

@@ -14,14 +14,15 @@ import keras
 import numpy as np
 
 from keras_vit import data
-from keras_vit.checks import check_choice, check_rate, whole_number
+from keras_vit._utils.checks import check_choice, check_rate, whole_number
+from keras_vit.data import class_checks
 from keras_vit.data.labels import preview
-from keras_vit.inference import iter_outputs, probabilities
+from keras_vit.devices import collectives
+from keras_vit.inference.api import iter_outputs, probabilities
 from keras_vit.models import describe
 from keras_vit.models.graph.logits import logits_of
-from keras_vit.training import class_checks, feeding
-from keras_vit.training.distributed import collectives
-from keras_vit.training.runs.folder import RunFolder
+from keras_vit.storage.folder import RunFolder
+from keras_vit.training import feeding
 
 # A kill costs the teacher at most this many images.
 _SAVED_EVERY = 16_384

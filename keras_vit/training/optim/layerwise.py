@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import keras
 
 from keras_vit import layers
-from keras_vit.checks import whole_number
+from keras_vit._utils.checks import whole_number
 from keras_vit.models import blocks_of
 
 

@@ -16,8 +16,8 @@ import keras
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from keras_vit.checks import check_rate, whole_number
-from keras_vit.tensors import to_numpy
+from keras_vit._utils.checks import check_rate, whole_number
+from keras_vit._utils.tensors import to_numpy
 
 _KERAS_SPELLINGS = {
     "global_clipnorm": "clip_norm",

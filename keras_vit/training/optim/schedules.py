@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import keras
 from keras import ops
 
-from keras_vit.checks import check_choice, whole_number
+from keras_vit._utils.checks import check_choice, whole_number
 
 Decay = Literal["cosine", "linear", "constant"]
 

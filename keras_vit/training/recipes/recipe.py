@@ -15,13 +15,13 @@ import keras
 import numpy as np
 
 from keras_vit import layers
-from keras_vit.checks import check_choice, check_rate, height_and_width, whole_number
+from keras_vit._utils.checks import check_choice, check_rate, height_and_width, whole_number
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.config import Config, ViTConfig
+from keras_vit.config.fields import added
 from keras_vit.data import Augmentation
-from keras_vit.fields import added
 from keras_vit.models import metadata_of
-from keras_vit.surgery import with_config
-from keras_vit.tensors import to_numpy
+from keras_vit.models.surgery import with_config
 from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
 from keras_vit.training.optim.layerwise import layer_rate_scales
 from keras_vit.training.optim.optimizers import AdamW, Momentum

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 import pytest
 
-from keras_vit import locks
 from keras_vit.data import from_tfds
+from keras_vit.storage import locks
 from tests.stand_in_bucket import Bucket
 
 pytestmark = pytest.mark.one_backend

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from keras_vit import locks
 from keras_vit.data import InputSpec, evaluation_batches, training_batches
 from keras_vit.data.readers import tfds_index, tfds_records
+from keras_vit.storage import locks
 from tests.stand_in_bucket import Bucket, examples, write_shards
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.usefixtures("tfds")]

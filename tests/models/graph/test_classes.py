@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
+from keras_vit.data.class_checks import check_classes
 from keras_vit.labels import imagenet_names, imagenet_wnids
 from keras_vit.models.graph.classes import match_classes, same_classes
-from keras_vit.training.class_checks import check_classes
 from tests.tiny import TINY_VIT, pixels, randomized, run
 
 pytestmark = pytest.mark.one_backend

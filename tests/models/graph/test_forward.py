@@ -61,7 +61,7 @@ def test_any_count_up_to_32_takes_one_of_six_compilations():
     expected = run(model, X)
     traced.clear()
     for count in (13, *range(1, 33)):
-        np.testing.assert_allclose(kv.inference.predict(model, X[:count]), expected[:count], atol=1e-6)
+        np.testing.assert_allclose(kv.predict(model, X[:count]), expected[:count], atol=1e-6)
     assert traced == [13, 1, 4, 8, 16, 32]
     for limit in (5, 32, 100):
         for count in range(1, limit):

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_vit.tensors import to_numpy
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.training.optim.optimizers import AdamW, LossScaling, Momentum
 from keras_vit.training.optim.schedules import WarmupDecay
 from tests.training.jobs import torch_operations

@@ -8,6 +8,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.config import VARIANTS
+from keras_vit.devices import precision
 from keras_vit.training import (
     RECIPES,
     freeze_all_but_last,
@@ -17,8 +18,7 @@ from keras_vit.training import (
     sweep,
     train,
 )
-from keras_vit.training.distributed import precision
-from keras_vit.training.runs import manifest
+from keras_vit.training.engine import manifest
 from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, randomized
 from tests.training.toys import SHALLOW, changed, classifier, colours, weights_of
 

@@ -1,0 +1,121 @@
+"""What a model carries through `save` and `load_model` besides its weights."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit.config.convnets import ResNetConfig
+from keras_vit.config.fields import stored_dict
+from keras_vit.config.preprocessing import Preprocessing
+from keras_vit.config.variants import CONFIGS, Config
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where the weights first came from. All empty for a randomly initialised model."""
+
+    source: str = ""
+    revision: str | None = None
+    sha256: str | None = None
+    license: str | None = None
+    tag: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How a graph was built around a config; the first four are the constructors' arguments.
+
+    Attributes:
+        dynamic_size: The input is `(None, None, channels)` and positions are resized at call time.
+        feature_blocks: Names of the blocks whose patch grids are the outputs.
+        stem_name: Name of the user's own feature extractor in a hybrid.
+        token_merging: Tokens that each block removes; empty for none.
+        proportional_attention: Merged tokens draw attention in proportion to their size.
+    """
+
+    include_top: bool = True
+    pooling: str | None = None
+    classifier_activation: str | None = "auto"
+    include_preprocessing: bool = True
+    dynamic_size: bool = False
+    feature_blocks: tuple[str, ...] = ()
+    lora_rank: int = 0
+    lora_alpha: float | None = None
+    stem_name: str | None = None
+    token_merging: tuple[int, ...] = ()
+    proportional_attention: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "feature_blocks", tuple(self.feature_blocks))
+        object.__setattr__(self, "token_merging", tuple(whole_number("r", r, 0) for r in self.token_merging))
+        object.__setattr__(self, "lora_rank", whole_number("rank", self.lora_rank, minimum=0))
+        check_choice("pooling", self.pooling, (None, "token", "avg", "max", "tokens"))
+        check_choice(
+            "classifier_activation", self.classifier_activation, ("auto", "softmax", "sigmoid", None)
+        )
+
+    @property
+    def gives_every_patch(self) -> bool:
+        return not self.include_top and self.pooling in (None, "tokens")
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 1.0
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """A model's config, preprocessing, class names and provenance; see `keras_vit.metadata_of`."""
+
+    config: Config
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    class_names: tuple[str, ...] | None = None
+    provenance: Provenance = field(default_factory=Provenance)
+    options: Options = field(default_factory=Options)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "preprocessing", self.preprocessing.for_channels(self.config.channels))
+        if self.class_names is not None:
+            object.__setattr__(self, "class_names", tuple(self.class_names))
+            if len(self.class_names) != self.config.classes:
+                raise ValueError(
+                    f"There are {len(self.class_names)} class names for a head of {self.config.classes} "
+                    "classes; give one name per class."
+                )
+
+    @property
+    def activation(self) -> str | None:
+        """What follows the head: `"softmax"`, `"sigmoid"`, or `None` for logits and for no head."""
+        if not self.config.classes or self.config.regression:
+            return None
+        if self.options.classifier_activation == "auto":
+            return "sigmoid" if self.config.multi_label else "softmax"
+        return self.options.classifier_activation
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, with a format version."""
+        values = {"format_version": FORMAT_VERSION, "family": self.config.family, **stored_dict(self)}
+        return json.loads(json.dumps(values))
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Metadata:
+        if values["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"This model is in keras_vit format {values['format_version']}, and this release reads "
+                f"up to format {FORMAT_VERSION}; upgrade keras_vit."
+            )
+        config = dict(values["config"])
+        if config.get("stem"):
+            config["stem"] = ResNetConfig(**config["stem"])
+        return cls(
+            config=CONFIGS[values["family"]](**config),
+            preprocessing=Preprocessing(**values["preprocessing"]),
+            class_names=values["class_names"],
+            provenance=Provenance(**values["provenance"]),
+            options=Options(**values["options"]),
+        )

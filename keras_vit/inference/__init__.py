@@ -1,0 +1,25 @@
+"""Running a model on images, for their classes, values or features."""
+
+from keras_vit.inference.api import (
+    Classification,
+    Output,
+    classify,
+    embed,
+    iter_classify,
+    iter_embed,
+    iter_predict,
+    predict,
+    prepare,
+)
+
+__all__ = [
+    "Classification",
+    "Output",
+    "classify",
+    "embed",
+    "iter_classify",
+    "iter_embed",
+    "iter_predict",
+    "predict",
+    "prepare",
+]

@@ -1,0 +1,132 @@
+"""Finding a model's head, and starting it from a linear probe."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit import layers
+from keras_vit._utils.checks import whole_number
+from keras_vit._utils.tensors import to_numpy
+from keras_vit.data import Dataset, class_checks
+from keras_vit.inference.api import iter_outputs
+from keras_vit.models import describe, has_own_head, head_input_model
+from keras_vit.models.graph.lookup import activation_name, is_activation_step, last_model, last_step, steps_of
+from keras_vit.probes.calibration import calibrated_head
+from keras_vit.probes.ridge import Targets, blocks_of_rows
+from keras_vit.training import feeding
+
+# Beyond this many images, or ten a class, a better start is not worth their forward pass.
+_MAX_IMAGES = 4096
+
+
+def head_layers(model: keras.Model) -> list[keras.layers.Dense]:
+    """The dense layers that give the logits: ours, or a user's last. Empty if the model ends otherwise."""
+    if has_own_head(model):
+        return [each.dense for each in last_model(model).layers if isinstance(each, layers.ClassifierHead)]
+    last = last_step(model, nested=False)
+    allowed: tuple[str, ...] = ("linear", "softmax", "sigmoid")
+    if is_activation_step(last) or (
+        isinstance(last, keras.layers.Activation) and activation_name(last) == "linear"
+    ):
+        last, allowed = [None, *steps_of(model)][-2], ("linear",)
+    last = last.dense if isinstance(last, layers.ClassifierHead) else last
+    usable = isinstance(last, keras.layers.Dense) and last.use_bias and activation_name(last) in allowed
+    return [last] if usable else []
+
+
+def has_new_head(model: keras.Model) -> bool:
+    """Whether the head has never been trained: ours starts at zero, and Keras's with a zero bias."""
+    heads = head_layers(model)
+    if heads and has_own_head(model):
+        return not to_numpy(heads[0].kernel).any()
+    return bool(heads) and not to_numpy(heads[0].bias).any()
+
+
+def start_from_probe(
+    model: keras.Model,
+    data: Dataset,
+    *,
+    class_weights: Any = None,
+    images: int | None = None,
+    batch_size: int = 16,
+    verbose: bool = True,
+) -> None:
+    """Set a model's head, in place, to the linear probe: a ridge regression from its features to the labels.
+
+    This takes one pass over the images and no gradient steps. The head is scaled to give calibrated
+    probabilities.
+
+    Args:
+        model: A classifier that ends in a keras_vit head, or in a `Dense` layer with a bias.
+        data: A labelled data set with the model's classes.
+        class_weights: `"balanced"`, a dict by class name, or one weight for each class.
+        images: Use a stratified sample of about this many images, with at least one of every class. By
+            default it is 4,096, or ten for each class if that is more.
+        batch_size: How many images the model gets at once.
+        verbose: Show a progress bar in a terminal.
+
+    Example:
+
+    ```python
+    train = kv.data.from_folder("parts/")
+    model = kv.ViTB16(weights="i21k", classes=train.class_names)
+    kv.training.start_from_probe(model, train)
+    ```
+    """
+    described = describe(model)
+    class_checks.check_classes(described, data)
+    if not (heads := head_layers(model)):
+        raise ValueError(
+            "The probe needs a model that ends in a keras_vit head or a Dense layer with a bias."
+        )
+    if not data.labelled:
+        raise ValueError("The probe needs labels, and the data has none; give it labelled images.")
+    limit = (
+        max(_MAX_IMAGES, 10 * len(data.class_names)) if images is None else whole_number("images", images, 2)
+    )
+    if len(data) > (1.5 * limit if images is None else limit):
+        with warnings.catch_warnings(action="ignore"):  # about a validation set, which this is not
+            data = data.with_groups(None).split(limit / len(data))[1]
+    body = before_head(model)
+    features = np.empty((len(data), heads[0].kernel.shape[0]), "float32")
+    read: list[int] = []
+    how = batch_size, "skip", verbose and "Probe", feeding.predict
+    for index, output in enumerate(iter_outputs(body, described.input, data, *how)):
+        if not output.error:
+            features[len(read)] = output.values
+            read.append(index)
+        elif len(read) == index:  # The loop counts any further ones.
+            warnings.warn(f"The probe skips an unreadable image. {output.error}", stacklevel=2)
+    data = data.subset(read)
+    kernel, bias = calibrated_head(
+        features[: len(read)],
+        targets_of(data),
+        None if class_weights is None else data.sample_weights(class_weights),
+        multi_label=bool(data.multi_label or described.multi_label),
+    )
+    set_head(model, kernel, bias)
+
+
+def before_head(model: keras.Model) -> keras.Model:
+    """A view of the model that gives the input of its `head_layers`."""
+    if has_own_head(model):
+        return head_input_model(model)
+    dense = head_layers(model)[0]
+    head = next(each for each in model.layers if dense in (each, getattr(each, "dense", None)))
+    return keras.Model(model.inputs[0], head.input)
+
+
+def targets_of(data: Dataset) -> Targets:
+    if data.multi_label:
+        return Targets.of_blocks(map(data.targets, blocks_of_rows(np.arange(len(data)))))
+    return Targets.one_hot(data.labels, len(data.class_names))
+
+
+def set_head(model: keras.Model, kernel: np.ndarray, bias: np.ndarray) -> None:
+    for head in head_layers(model):
+        head.kernel.assign(kernel.astype("float32"))
+        head.bias.assign(bias.astype("float32"))

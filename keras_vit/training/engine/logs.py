@@ -1,0 +1,170 @@
+"""The log of a run: on the terminal, as `log.csv` and for TensorBoard.
+
+A row covers the steps since the row before it. Rows travel in the checkpoints and the files are rewritten
+from them, so a resumed run's log has no gap and no step twice.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import math
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+
+import keras
+from tqdm import tqdm
+
+from keras_vit._utils.extras import require
+from keras_vit.storage.folder import RunFolder
+
+Row = dict[str, float]
+LOG, TENSORBOARD = "log.csv", "tensorboard"
+_POSITION = ("step", "epoch")
+_SHARES_OF_TIME = ("input_wait", "flops_utilization")
+
+
+def is_validated(row: Row) -> bool:
+    return "val_loss" in row
+
+
+def epoch_summaries(rows: list[Row]) -> list[Row]:
+    """Per epoch: training figures averaged over its steps, with its last rate and its validation figures."""
+    summaries, start = [], 0.0
+    for _, group in itertools.groupby(rows, key=lambda row: row["epoch"]):
+        members = list(group)
+        lengths = [b - a for a, b in itertools.pairwise([start, *(row["step"] for row in members)])]
+        summary = {name: value for name, value in members[-1].items() if name not in _POSITION}
+        for name in summary:
+            if len(members) > 1 and name != "learning_rate" and all(name in row for row in members):
+                pairs = [(n, row[name]) for n, row in zip(lengths, members, strict=True)]
+                if name == "images_per_second":
+                    summary[name] = sum(lengths) / sum(n / speed for n, speed in pairs)
+                    continue
+                if name in _SHARES_OF_TIME:
+                    pairs = [
+                        (n / r["images_per_second"], r[name]) for n, r in zip(lengths, members, strict=True)
+                    ]
+                summary[name] = sum(n * value for n, value in pairs) / sum(n for n, _ in pairs)
+        summaries.append(summary)
+        start = members[-1]["step"]
+    return summaries
+
+
+def history_of(rows: list[Row], model: keras.Model) -> keras.callbacks.History:
+    """What `fit` would have returned for the whole run."""
+    history = keras.callbacks.History()
+    history.set_model(model)
+    history.on_train_begin()
+    for epoch, summary in enumerate(epoch_summaries(rows)):
+        history.on_epoch_end(epoch, summary)
+    return history
+
+
+class LogFiles:
+    """Keeps `log.csv`, and TensorBoard's events if asked, equal to the rows."""
+
+    def __init__(self, folder: RunFolder, tensorboard: bool) -> None:
+        self._folder = folder
+        self._events = _Events(folder) if tensorboard and _has_tensorboard() else None
+        self._written = -math.inf
+
+    def write(self, rows: list[Row], *, now: bool = False) -> None:
+        if not now and time.monotonic() - self._written < 5:
+            return
+        text = io.StringIO()
+        columns = dict.fromkeys(itertools.chain(_POSITION, *rows))
+        writer = csv.DictWriter(text, list(columns), lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({name: v if name in _POSITION else f"{v:.7g}" for name, v in row.items()})
+        self._folder.write(LOG, text.getvalue().encode())
+        if self._events:
+            self._events.write(rows)
+        self._written = time.monotonic()
+
+
+def _has_tensorboard() -> bool:
+    try:
+        require("tensorboard", "scale", "Writing logs for TensorBoard")
+    except ImportError as error:
+        warnings.warn(f"{error} {LOG} has the same metrics.", stacklevel=2)
+        return False
+    return True
+
+
+class _Events:
+    """TensorBoard's own writers need TensorFlow to reach a bucket, so its records are collected here."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._folder = folder
+        for name in folder.names_in(TENSORBOARD):  # They may hold steps that are about to be repeated.
+            if name.endswith(".keras_vit"):
+                folder.remove(f"{TENSORBOARD}/{name}")
+        self._name = f"{TENSORBOARD}/events.out.tfevents.{time.time_ns()}.keras_vit"
+        self._data = io.BytesIO()
+        self._records = RecordWriter(self._data)
+        self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        self._seen: set[tuple[float, str]] = set()
+
+    def write(self, rows: list[Row]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        for row in rows:
+            if names := [n for n in row if n not in _POSITION and (row["step"], n) not in self._seen]:
+                event = Event(wall_time=time.time(), step=int(row["step"]))
+                for name in names:
+                    event.summary.value.add(tag=name, simple_value=row[name])
+                    self._seen.add((row["step"], name))
+                self._records.write(event.SerializeToString())
+        self._folder.grow(self._name, self._data.getvalue())
+
+
+class Console:
+    """Progress on stderr. `verbose`: 0 is silent, 1 a bar, 2 a line per row, `"auto"` a bar on a terminal."""
+
+    def __init__(self, verbose: int | str, steps: int) -> None:
+        self._verbose = (1 if sys.stderr.isatty() else 2) if verbose == "auto" else verbose
+        self._steps = steps
+        self._bar: tqdm | None = None
+
+    @property
+    def has_bar(self) -> bool:
+        return self._verbose == 1
+
+    def say(self, text: str) -> None:
+        if self._verbose:
+            tqdm.write(text, file=sys.stderr)
+
+    def begin(self, step: int) -> None:
+        if self.has_bar:
+            self._bar = tqdm(
+                total=self._steps, initial=step, unit="step", file=sys.stderr, dynamic_ncols=True
+            )
+
+    def advance(self, figures: Mapping[str, float] | None) -> None:
+        if self._bar is not None:
+            if figures:
+                self._bar.set_postfix_str(_figures(figures), refresh=False)
+            self._bar.update()
+
+    def show(self, row: Row) -> None:
+        if self._bar is None or is_validated(row):
+            self.say(f"step {row['step']}/{self._steps}, epoch {row['epoch']}: {_figures(row)}")
+        else:
+            self._bar.set_postfix_str(_figures(row), refresh=False)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def _figures(row: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in row.items() if name not in _POSITION)

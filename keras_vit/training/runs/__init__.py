@@ -1,1 +1,0 @@
-"""A run that is safe to kill: its folder, checkpoints and logs."""

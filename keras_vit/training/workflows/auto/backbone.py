@@ -1,0 +1,144 @@
+"""A pretrained model as `auto` sees it: the features that it offers, and the classifier on some of them."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit import layers
+from keras_vit.config import ViTConfig, variant_of
+from keras_vit.config.classifier import OWN_FEATURES
+from keras_vit.config.fields import stored_repr
+from keras_vit.data import Dataset, InputSpec, class_checks
+from keras_vit.evaluation.features import cached_rows
+from keras_vit.inference.api import iter_outputs
+from keras_vit.models import blocks_of, describe, metadata_of, surgery, taps
+from keras_vit.models.graph.fingerprint import fingerprint
+from keras_vit.models.graph.lookup import is_as_built
+from keras_vit.models.graph.views import view_of
+from keras_vit.probes import head
+from keras_vit.training.engine.batch_statistics import norms_of
+
+
+class Backbone:
+    """One model with a head for the data's classes.
+
+    Attributes:
+        model: The given model if its head fits the data, or else a copy with a new head.
+        columns: Where each tap lies in a row of `features`.
+        sets: The sets of taps to choose from, the model's own features first.
+    """
+
+    def __init__(self, model: keras.Model, data: Dataset) -> None:
+        if not isinstance(model, keras.Model):
+            raise ValueError(
+                f"model must be a Keras model, such as keras_vit.ViTB16(), or a list of them, "
+                f"not {type(model).__name__}."
+            )
+        ours = is_as_built(model)
+        self.model = model = _with_fitting_head(model, data) if ours else model
+        class_checks.check_classes(model, data)
+        if not head.head_layers(model):
+            raise ValueError(
+                f'The recipe "auto" needs a model that ends in a keras_vit head or a Dense with a bias, '
+                f"and {model.name!r} does not."
+            )
+        self.name, self._view = model.name, head.before_head(model)
+        own, by_depth = self._view.outputs[0], []
+        if ours:
+            metadata = metadata_of(model)
+            self.name = metadata.provenance.source or variant_of(metadata.config) or model.name
+            by_depth = [] if metadata.config.taps else _taps_by_depth(model)
+        self.sets = _sets(by_depth)
+        widths = {OWN_FEATURES: own.shape[-1]}
+        if every := list(dict.fromkeys(itertools.chain(*by_depth))):
+            blocks = blocks_of(model)
+            width = {block.name: keras.tree.flatten(block.output)[0].shape[-1] for block in blocks}
+            widths = {tap: width[tap.partition("/")[0]] for tap in every} | widths
+            self._view = view_of(model, taps.joined(list(widths), blocks, own, metadata.config), "taps")
+            self._view.jit_compile = model.jit_compile
+        ends = itertools.accumulate(widths.values())
+        self.columns = {tap: np.arange(end - widths[tap], end) for tap, end in zip(widths, ends, strict=True)}
+        self.spec = InputSpec.of(model)
+        # The metadata holds the class names, which the features do not depend on.
+        identity = fingerprint(self._view, ignoring=("metadata",)), stored_repr(self.spec), list(widths)
+        self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+    def features(
+        self, data: Dataset, hashes: Sequence[bytes], cache: Path, batch_size: int, on_error: str, talk: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Every tap of every image, float32 (images, width), and a mask of the readable images."""
+
+        def compute(positions: np.ndarray) -> Iterator[np.ndarray | None]:
+            how: Any = batch_size, on_error, talk and self.name
+            outputs = iter_outputs(self._view, self.spec, data.subset(positions), *how)
+            # Not to its end, where it would count the skipped images among the uncached ones alone.
+            return (each.values for each in itertools.islice(outputs, len(positions)))
+
+        return cached_rows(cache / self.key, hashes, np.dtype(("<f4", self._view.output_shape[1:])), compute)
+
+    def classifier(
+        self,
+        read: Sequence[str],
+        mean: np.ndarray,
+        deviation: np.ndarray,
+        kernel: np.ndarray,
+        bias: np.ndarray,
+    ) -> keras.Model:
+        """The model whose logits are `features @ kernel + bias`: `model` itself if it reads its own."""
+        model = self.model
+        if tuple(read) != (OWN_FEATURES,):
+            # Together as long as one block's features, for which the recipes' rates are made.
+            scale = 1 / deviation / np.sqrt(len(read))
+            model = surgery.with_taps(model, read)
+            (layer,) = (each for each in model.layers if isinstance(each, layers.Standardization))
+            layer.set_weights([mean.astype("float32"), scale.astype("float32")])
+            kernel, bias = kernel / scale[:, None], bias + mean @ kernel
+        head.set_head(model, kernel, bias)
+        if is_as_built(model) and any(norm.is_live for norm in norms_of(model)):
+            # The head was fitted on batch norm's stored statistics, which training would replace.
+            return surgery.with_config(model, frozen_statistics=True)
+        return model
+
+
+def _with_fitting_head(model: keras.Model, data: Dataset) -> keras.Model:
+    described, config = describe(model), metadata_of(model).config
+    fits = (
+        described.classes == len(data.class_names)
+        and described.class_names in (None, data.class_names)
+        and (described.multi_label or not data.multi_label)
+        and not (config.regression or getattr(config, "pre_logits", False))
+    )
+    activation = "sigmoid" if data.multi_label else "auto"
+    return model if fits else surgery.with_head(model, data.class_names, activation)
+
+
+def _taps_by_depth(model: keras.Model) -> list[list[str]]:
+    """The taps at a quarter, a half and three quarters of the depth, and at the last block but one.
+
+    The last block counts through the model's own features, so a class-token ViT still skips its patches.
+    """
+    config, blocks = metadata_of(model).config, blocks_of(model)
+    modes = ["avg", "max"]
+    if isinstance(config, ViTConfig):
+        blocks = [block for block in blocks if isinstance(block, layers.TransformerBlock)]
+        modes = ["token"] * config.has_class_token + modes
+    if (depth := len(blocks)) < 2:
+        return []
+    places = [min(max(quarter * depth // 4, 1), depth - 1) - 1 for quarter in (1, 2, 3, 4)]
+    return [[f"{blocks[place].name}/{mode}" for mode in modes] for place in places]
+
+
+def _sets(by_depth: list[list[str]]) -> list[tuple[str, ...]]:
+    """Runs of neighbouring depths: late ones suit images like the pre-training's, and early ones textures."""
+    levels = [*(by_depth or [[]] * 4), [OWN_FEATURES]]
+    runs = (levels[start:stop] for start, stop in ((4, 5), (3, 5), (2, 5), (0, 5), (1, 3), (0, 2)))
+    return [
+        each for each in dict.fromkeys(tuple(dict.fromkeys(itertools.chain(*run))) for run in runs) if each
+    ]

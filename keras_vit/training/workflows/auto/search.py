@@ -1,0 +1,162 @@
+"""Choosing features and a penalty in closed form, and scoring that choice on images outside it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_vit.inference.api import probabilities
+from keras_vit.probes import calibration
+from keras_vit.probes.ridge import CONSTANT_FEATURE, PENALTY, Targets, blocks_of_rows, groups_by_size
+from keras_vit.probes.ridge import mean_and_deviation as moments
+
+# For each standardised feature, so that they mean the same for any width. The paper's is 1.33 for B/16.
+PENALTIES = (0.03, 0.3, 1.5)
+# Choosing takes time in the cube of the images. More would hardly change the choice.
+_MAX_COMPARED = 1024
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A backbone's position, the taps that are read, and one of `PENALTIES`."""
+
+    backbone: int
+    taps: tuple[str, ...]
+    penalty: float
+
+
+class _Part:
+    """Some rows and columns of a matrix that may be larger than memory; it is read a block at a time."""
+
+    def __init__(self, matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
+        self._matrix, self._rows, self._columns = matrix, rows, columns
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return self._matrix[self._rows[rows]].take(self._columns, axis=1)
+
+
+class Search:
+    """Ridge regressions from the features of some backbones to the labels, on any rows.
+
+    Args:
+        features: For each backbone, (images, width).
+        columns, sets: For each backbone, where each tap lies, and the sets of taps to compare.
+        rows: The training images. `targets`, `weights` and `groups` have an entry for each.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[np.ndarray],
+        columns: Sequence[Mapping[str, np.ndarray]],
+        sets: Sequence[Sequence[tuple[str, ...]]],
+        rows: np.ndarray,
+        targets: Targets,
+        weights: np.ndarray,
+        groups: np.ndarray,
+        multi_label: bool,
+    ) -> None:
+        self._features, self._columns, self._rows = features, columns, rows
+        self._targets, self._weights, self._groups, self._multi_label = targets, weights, groups, multi_label
+        self._sample, self._kernels = _sample(targets, weights), {}
+        # The kernels are shared by all folds. They know the scale of every image's features, and no label.
+        for backbone, places in enumerate(columns):
+            for taps in sets[backbone]:
+                self._kernels[backbone, taps] = np.zeros((len(self._sample),) * 2)
+            for tap in places:
+                x = self._part(Choice(backbone, (tap,), 0), rows[self._sample])[:].astype(np.float64)
+                deviation = x.std(axis=0)
+                x = (x - x.mean(axis=0)) / (
+                    np.maximum(deviation, calibration.least_deviation(deviation)) + 1e-5
+                )
+                kernel = x @ x.T
+                for taps in (taps for taps in sets[backbone] if tap in taps):
+                    self._kernels[backbone, taps] += kernel / sum(len(places[each]) for each in taps)
+
+    def compare(self, among: np.ndarray) -> dict[Choice, float]:
+        """The share of the targets' variance that each choice leaves unexplained, best first.
+
+        Each group of the images `among`, a mask, is predicted from the others. The scores are then scaled, as
+        calibration will. That is smoother than accuracy, so that a few images can tell the choices apart.
+        """
+        used = np.flatnonzero(among[self._sample])
+        if len(used) < 2:
+            return {Choice(*next(iter(self._kernels)), PENALTIES[1]): 1.0}
+        chosen, everyone = self._sample[used], np.arange(len(used))
+        weights, targets = self._weights[chosen] / self._weights[chosen].mean(), self._targets.take(chosen)
+        present, values = np.unique(targets.labels.values, return_inverse=True)
+        targets = Targets(type(targets.labels)(targets.labels.offsets, values), len(present))
+        groups = calibration.distinct_groups(self._groups[chosen], weights)
+        blocks = list(groups_by_size(groups, everyone))
+        signs, root = 2 * targets.dense(everyone) - 1, np.sqrt(weights)[:, None]
+        wanted = root * (signs - calibration.base_left_out(targets, weights, groups, everyone))
+        errors = {}
+        for key, kernel in self._kernels.items():
+            kernel = kernel[np.ix_(used, used)]
+            for penalty in PENALTIES:
+                system = root * (kernel / penalty + CONSTANT_FEATURE**2 / PENALTY) * root.T
+                inverse = np.linalg.inv(system + np.eye(len(used)))
+                missed = inverse @ (root * signs)
+                for members in blocks:
+                    own = inverse[members[:, :, None], members[:, None]]
+                    missed[members] = np.linalg.solve(own, missed[members])
+                evidence = wanted - missed
+                explained = max(np.vdot(evidence, wanted), 0) ** 2
+                total = np.vdot(evidence, evidence) * np.vdot(wanted, wanted)
+                errors[Choice(*key, penalty)] = float(1 - explained / max(total, 1e-30))
+        return dict(sorted(errors.items(), key=lambda item: item[1]))
+
+    def fit(self, choice: Choice, among: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The features' mean and deviation, and the kernel and bias of calibrated logits."""
+        used = np.flatnonzero(among)
+        part = self._part(choice, self._rows[used])
+        mean, deviation = moments(part)
+        ends = np.cumsum([len(self._columns[choice.backbone][tap]) for tap in choice.taps])
+        least = np.concatenate(
+            [np.full(len(each), calibration.least_deviation(each)) for each in np.split(deviation, ends[:-1])]
+        )
+        how = self._weights[used], self._multi_label, choice.penalty * len(mean), self._groups[used], least
+        head = calibration.calibrated_head(part, self._targets.take(used), *how)
+        return mean, np.maximum(deviation, least) + 1e-5, *head
+
+    def predict(
+        self,
+        choice: Choice,
+        fitted: Sequence[np.ndarray],
+        rows: np.ndarray,
+        features: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """The probabilities, float32 (rows, classes), of rows of the features or of other `features`."""
+        logits = (
+            block @ fitted[2] + fitted[3] for block in blocks_of_rows(self._part(choice, rows, features))
+        )
+        return np.concatenate([probabilities(each, self._multi_label).astype("float32") for each in logits])
+
+    def held_out(self, folds: np.ndarray) -> np.ndarray:
+        """Each training image's probabilities, from a choice, a fit and a calibration on the other folds."""
+        found = np.empty((len(folds), self._targets.classes), "float32")
+        for fold in np.unique(folds):
+            others = folds != fold
+            choice = next(iter(self.compare(others)))
+            found[~others] = self.predict(choice, self.fit(choice, others), self._rows[~others])
+        return found
+
+    def _part(self, choice: Choice, rows: np.ndarray, features: np.ndarray | None = None) -> Any:
+        columns = np.concatenate([self._columns[choice.backbone][tap] for tap in choice.taps])
+        return _Part(self._features[choice.backbone] if features is None else features, rows, columns)
+
+
+def _sample(targets: Targets, weights: np.ndarray) -> np.ndarray:
+    """The images on which choices are compared. Of many classes it takes some, to have several of each."""
+    random, rows = np.random.default_rng(0), np.flatnonzero(weights)
+    if len(rows) > _MAX_COMPARED and targets.classes > (most := _MAX_COMPARED // 8):
+        labels = targets.labels
+        inside = np.isin(labels.values, random.permutation(np.unique(labels.values))[:most])
+        first = np.isin(rows, labels.owners()[inside])
+        return np.sort(np.concatenate([random.permutation(rows[first]), rows[~first]])[:_MAX_COMPARED])
+    return np.sort(random.permutation(rows)[:_MAX_COMPARED])

@@ -1,0 +1,63 @@
+"""The settings that a script or command takes from the device, or from the run that it continues."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from keras_vit.config import Config
+from keras_vit.devices import cluster, collectives, device
+from keras_vit.training.recipes.recipe import Recipe
+from keras_vit.training.workflows import memory
+
+
+def for_device(
+    recipe: Recipe,
+    config: Config,
+    *,
+    given: Collection[str] = (),
+    stored: Mapping[str, Any] | None = None,
+    fastest_precision: bool = False,
+    teacher: Config | None = None,
+) -> Recipe:
+    """`recipe` with its precision, TF32 and `accumulate` settled. Every process calls this.
+
+    Args:
+        given: The fields that the user set, which stay.
+        stored: The recipe of the run that is being continued. Its values stay too, whatever the device.
+        fastest_precision: Take mixed bfloat16 and TF32 where the accelerator has them.
+    """
+    found = device.current()
+    changes: dict[str, Any] = {}
+    if stored is not None:
+        changes = {name: stored.get(name) for name in ("precision", "tf32")}
+        if recipe.batch_size == stored["batch_size"]:  # It may not divide another batch.
+            changes["accumulate"] = stored["accumulate"]
+    elif fastest_precision:
+        changes = {"precision": "mixed_bfloat16"} if found.has("bfloat16") else {}
+        changes |= {"tf32": True} if found.has("tf32") else {}
+    recipe = recipe.replace(**{name: value for name, value in changes.items() if name not in given})
+    if "accumulate" in (*given, *changes) or found.memory is None:
+        return recipe
+    return recipe.replace(accumulate=_accumulate(recipe, config, found.memory, teacher))
+
+
+def _accumulate(recipe: Recipe, config: Config, available: int, teacher: Config | None) -> int:
+    where = cluster.current()
+    if recipe.batch_size % where.replicas:  # No cut mends that, and `train` says so.
+        return recipe.accumulate
+    shards = {"data": 1, "sharded": where.devices, "tensor": where.devices // where.replicas}[where.layout]
+    need = memory.footprint(
+        config, recipe, weight_shards=shards, fused_attention=where.backend == "torch", teacher=teacher
+    )
+    # All processes must cut a step alike.
+    available = int(collectives.gather(available).min())
+    if not (images := need.images_in(available)):
+        warnings.warn(
+            f"One image at a time may need {(need.fixed + need.per_image) / 2**30:.1f} GiB, and a device has "
+            f'{available / 2**30:.1f}. If it runs out, try remat=True, layout="sharded" on several devices, '
+            "or a smaller model.",
+            stacklevel=3,
+        )
+    return memory.fewest_batches(recipe.batch_size, where.replicas, images)

@@ -1,0 +1,201 @@
+"""Noisy Student (Xie et al., 2020): a student learns a teacher's labels under noise, and then replaces it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_vit import data
+from keras_vit._utils.checks import whole_number
+from keras_vit.data import class_checks
+from keras_vit.devices import collectives
+from keras_vit.models import describe, has_own_head, metadata_of
+from keras_vit.models.surgery import with_config
+from keras_vit.storage.folder import MODEL, SETTINGS, RunFolder
+from keras_vit.training.engine import train as trainer
+from keras_vit.training.objectives import pseudo_labels
+from keras_vit.training.objectives.losses import accuracy_metric
+from keras_vit.training.recipes.recipe import Recipe
+from keras_vit.training.workflows.results import Ledger
+from keras_vit.training.workflows.sweeps import recipe_and_options
+from keras_vit.training.workflows.transfer import announce
+
+NOISE = ("randaugment", "dropout_rate", "drop_path_rate")
+_LEAST_RATE = 0.1
+# The paper's magnitude, 27, is for runs of hundreds of epochs.
+_RANDAUGMENT = data.RandAugment(2, 9, "deit")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounds:
+    """What `noisy_student` returns. The lists begin with the first teacher, and then have each student.
+
+    Attributes:
+        model: The last student.
+        accuracies: On the validation images, or `None` without any.
+        pseudo_labelled: How many different unlabelled images each model was trained on.
+    """
+
+    model: keras.Model
+    accuracies: list[float | None]
+    pseudo_labelled: list[int]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The lists, as JSON values."""
+        return {"accuracies": self.accuracies, "pseudo_labelled": self.pseudo_labelled}
+
+
+def noisy_student(
+    model: keras.Model | Callable[[int], keras.Model],
+    train: data.Dataset,
+    unlabelled: Any,
+    val: data.Dataset | None = None,
+    recipe: str | Recipe | None = None,
+    *,
+    teacher: keras.Model | None = None,
+    rounds: int = 3,
+    threshold: float = 0.3,
+    soft: bool = True,
+    balance: bool = True,
+    per_class: int | None = None,
+    labelled_share: float = 0.25,
+    run_dir: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Rounds:
+    """Improve a classifier with unlabelled images. With a `run_dir`, the same call continues a stopped run.
+
+    In each round the teacher labels the unlabelled images. A new student learns those and the labelled ones
+    under noise (augmentation, dropout and stochastic depth), and then becomes the teacher.
+
+    Args:
+        model: The model that every round trains a copy of; it is left unchanged. Or a function from the
+            round's number to a new model, for students that grow. Round 0 is the first teacher.
+        train: A labelled data set from `kv.data`.
+        unlabelled: A folder, an array, a list of images or a data set, whose labels are ignored.
+        val: A labelled data set on which each round is scored.
+        recipe: The recipe of every round; by default that of `fine_tune`. A student's epoch also covers its
+            pseudo-labelled images.
+        teacher: A trained classifier for the same classes. By default one is trained on `train`.
+        rounds: The number of students. A finished `run_dir` can be continued with more.
+        threshold: Leave out the images whose highest probability is below this.
+        soft: Use the teacher's probabilities as targets. `False` uses its decisions.
+        balance: Give each class equally many pseudo-labelled images; see `with_pseudo_labels`.
+        per_class: That number of images; by default the classes' mean. Without `balance` it is only a limit.
+        labelled_share: Repeat `train` until it is at least this share of a student's images.
+        run_dir: A folder for the last student as `model.keras`, `rounds.json`, and each round's run folder.
+        seed: The seed of round 0. Each later round takes the next number.
+        **options: Keyword arguments of `train`, and recipe settings. `randaugment`, `dropout_rate` and
+            `drop_path_rate` apply to the students alone. By default those get the recipe's RandAugment, or
+            else DeiT's, and rates of at least 0.1.
+
+    Returns:
+        A record of the last student (`model`), and lists of each round's validation accuracy (`accuracies`)
+        and number of pseudo-labelled images (`pseudo_labelled`). The lists begin with the first teacher.
+
+    Example:
+
+    ```python
+    train, val = kv.data.from_folder("parts/", validation=0.2)
+    model = kv.ViTB16(weights="i21k", classes=train.class_names)
+    rounds = kv.training.noisy_student(model, train, "photos/", val, run_dir="students")
+    print(rounds.accuracies)
+    ```
+    """
+    if not (isinstance(train, data.Dataset) and train.labelled and isinstance(val, data.Dataset | None)):
+        raise ValueError("train and val must be labelled data sets; read them with keras_vit.data.")
+    if not callable(model):
+        raise ValueError(f"model must be a keras_vit model or a function that builds one, not {model!r}.")
+    if teacher is not None:
+        class_checks.check_classes(teacher, train, "teacher")
+    rounds, seed = whole_number("rounds", rounds), whole_number("seed", seed, minimum=0)
+    selection = pseudo_labels.Selection(threshold, soft, balance, per_class, labelled_share)
+    pool = data.unlabelled(unlabelled, train.class_names)
+    noise = {name: options.pop(name) for name in NOISE if name in options}
+    folder = None if run_dir is None else RunFolder(run_dir)
+    if folder and folder.exists(MODEL) and not folder.exists(SETTINGS):
+        raise ValueError(f"{folder.address(MODEL)} would be overwritten. Move it or choose another run_dir.")
+    accuracies: list[float | None] = []
+    counts: list[int] = []
+
+    # Each round's folder checks its own settings, so those of a round that has not begun may still change.
+    with Ledger(run_dir, "noisy_student", {}) as ledger:
+        reading = {
+            "on_error": options.get("on_error", "raise"),
+            "verbose": options.get("verbose") != 0 and collectives.is_chief(),
+            "cache_dir": ledger.place("labels"),
+        }
+        if teacher is not None:
+            accuracies, counts = [_accuracy(teacher, val, **reading) if val else None], [0]
+        for number in range(len(counts), rounds + 1):
+            with trainer.seeded(seed + number):
+                student = _copy(model) if isinstance(model, keras.Model) else model(number)
+                noised = _with_noise(student, recipe, options, noise)  # Refuses a bad value in round 0.
+                if teacher is None:
+                    images, count = train, 0
+                    announce(f"Training the first teacher on {len(train):,} labelled images.", options)
+                else:
+                    if student is teacher:
+                        raise ValueError("The function must build a new model for each round.")
+                    images = pseudo_labels.with_pseudo_labels(
+                        train, pool, teacher, **dataclasses.asdict(selection), **reading
+                    )
+                    count = len(pseudo_labels.added_part(images) or ())
+                    kept = f"{count:,} of the {len(pool):,} unlabelled images"
+                    announce(f"Round {number} of {rounds}: the student also learns {kept}.", options)
+                place = {"run_dir": ledger.place(f"round_{number}"), "seed": seed + number}
+                run = trainer.fine_tune(student, images, val, recipe, **place, **noised if count else options)
+            accuracies.append(run.history["val_accuracy"][run.kept_epoch] if val else None)
+            counts.append(count)
+            teacher = student
+        result = Rounds(teacher, accuracies, counts)
+        if folder:
+            folder.write_model(result.model)
+            with collectives.together():
+                if collectives.is_chief():
+                    folder.write("rounds.json", f"{json.dumps(result.to_dict(), indent=2)}\n".encode())
+    return result
+
+
+def _copy(model: keras.Model) -> keras.Model:
+    try:
+        return with_config(model)
+    except ValueError as error:
+        raise ValueError(
+            f"Each round needs a new model, and {model.name!r} is not as keras_vit builds them, so it cannot "
+            "be copied. Pass a function that builds it, such as lambda round: build_model()."
+        ) from error
+
+
+def _with_noise(
+    student: keras.Model, recipe: str | Recipe | None, options: dict[str, Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """`options` for a student. The dropout of a model that is not ours stays as it was built."""
+    base = recipe_and_options(student, recipe or "quick", options)[0]
+    if base.objective != "labels":
+        raise ValueError(
+            f"The recipe {base.name!r} uses no labels, and a student learns labels; take another."
+        )
+    noise: dict[str, Any] = {}
+    if not base.augmentation.randaugment and describe(student).input.channels in (1, 3):
+        noise["randaugment"] = _RANDAUGMENT
+    for name in NOISE[1:] if has_own_head(student) else ():
+        noise[name] = max(getattr(base, name) or getattr(metadata_of(student).config, name), _LEAST_RATE)
+    base.replace(**given)
+    return options | noise | given
+
+
+def _accuracy(teacher: keras.Model, val: data.Dataset, **reading: Any) -> float:
+    """As a run would log it."""
+    class_checks.check_classes(teacher, val, "teacher")
+    multi_label = bool(val.multi_label or describe(teacher).multi_label)
+    scores = pseudo_labels.scores_of(teacher, val, multi_label, **reading).astype("float32")
+    metric = accuracy_metric(multi_label, not val.multi_label)
+    # An unreadable image has scores of -1, and a probability of one half is a logit of 0.
+    metric.update_state(val.targets(slice(None)), scores - 0.5, (scores[:, 0] >= 0).astype("float32"))
+    return float(metric.result())

@@ -1,0 +1,297 @@
+import dataclasses
+import json
+import os
+import shutil
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+import keras_vit as kv
+from keras_vit.evaluation import features
+from keras_vit.training.workflows.auto import backbone, procedure, tuning
+from keras_vit.training.workflows.auto.images import Images
+from keras_vit.training.workflows.auto.search import Search
+from keras_vit_cli import finetune
+from keras_vit_cli.main import build_parser, execute
+from tests.tiny import TINY_EFFICIENTNET, TINY_VIT, randomized
+
+NAMES = ("blue", "red")
+
+
+def pictures(count, seed=0):
+    """Noise with a tint for each class."""
+    labels = np.arange(count) % 2
+    noise = np.random.default_rng(seed).integers(0, 170, (count, 16, 16, 3))
+    return (noise + 80 * np.eye(3)[2 - 2 * labels][:, None, None]).astype("uint8"), labels
+
+
+def dataset(count=24, seed=0):
+    return kv.data.from_arrays(*pictures(count, seed), class_names=NAMES)
+
+
+def auto(model, train, val=None, **options):
+    return kv.training.fine_tune(model, train, val, "auto", verbose=0, **options)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_VIT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def vit():
+    return randomized(dataclasses.replace(TINY_VIT, classes=2), class_names=NAMES)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for index, (image, label) in enumerate(zip(*pictures(24), strict=True)):
+        (tmp_path / "photos" / NAMES[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(tmp_path / "photos" / NAMES[label] / f"{index}.png")
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def forcing(monkeypatch):
+    """Makes the search prefer the choices that pass a test."""
+    compare = Search.compare
+
+    def force(test):
+        def preferring(self, among):
+            return dict(sorted(compare(self, among).items(), key=lambda item: not test(item[0])))
+
+        monkeypatch.setattr(Search, "compare", preferring)
+
+    return force
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """How many images each forward pass was given."""
+    counts, real = [], backbone.iter_outputs
+
+    def counting(model, spec, images, *how):
+        counts.append(len(images))
+        return real(model, spec, images, *how)
+
+    monkeypatch.setattr(backbone, "iter_outputs", counting)
+    return counts
+
+
+def test_the_saved_model_gives_the_scored_answers(vit, forcing, tmp_path):
+    forcing(lambda choice: "pre_logits" not in choice.taps)
+    val = dataset(10, seed=1)
+    result = auto(vit, dataset(), val, run_dir=tmp_path / "run")
+    saved = kv.load_pretrained(tmp_path / "run")
+    assert kv.metadata_of(saved).class_names == NAMES and len(kv.models.blocks_of(saved)) == 1
+    np.testing.assert_allclose(kv.predict(saved, val).max(1), result.report.answers.confidence, atol=1e-4)
+    stored = json.loads((tmp_path / "run/report.json").read_text())
+    assert (stored["accuracy"], stored["images"], stored["training_images"]) == (1, 10, 24)
+    assert stored["taps"] == ["block_0/token", "block_0/avg", "block_0/max"]
+    assert kv.probes.head.has_new_head(vit) is False and result.model is not vit
+
+
+@pytest.mark.one_backend
+def test_a_second_run_of_the_command_pays_only_for_new_images(vit, photos, computed, tmp_path, capsys):
+    vit.save(tmp_path / "vit.keras")
+    flags = f"finetune {photos} --run_dir {tmp_path}/run --recipe auto --model {tmp_path}/vit.keras".split()
+    assert execute(build_parser().parse_args(flags)) == 0
+    written = (tmp_path / "run/model.keras").stat().st_ino
+    assert execute(build_parser().parse_args(flags)) == 0
+    assert capsys.readouterr().out.count("on 24 images") == 2
+    assert (tmp_path / "run/model.keras").stat().st_ino == written
+    (tmp_path / "run/report.json").write_text("{}")  # As by `evaluate --out run`.
+    assert execute(build_parser().parse_args(flags)) == 0 and "report.html" in capsys.readouterr().out
+    assert json.loads((tmp_path / "run/report.json").read_text())["recipe"] == "auto"
+    Image.fromarray(pictures(1, seed=5)[0][0]).save(photos / "blue/new.png")
+    (photos / "red").rename(photos / "crimson")
+    shutil.move(photos / "blue/0.png", photos / "crimson/0.png")
+    assert execute(build_parser().parse_args([*flags, "--json"])) == 0
+    assert computed == [24, 1] and json.loads(capsys.readouterr().out)["images"] == 25
+    stored = json.loads((tmp_path / "run/report.json").read_text())
+    assert stored["likely_wrong_labels"][0]["image"].endswith("crimson/0.png")
+    assert kv.metadata_of(kv.load_pretrained(tmp_path / "run")).class_names == ("blue", "crimson")
+
+
+@pytest.mark.one_backend
+def test_copies_do_not_flatter_the_score(vit, computed):
+    images = np.random.default_rng(0).integers(0, 256, (30, 16, 16, 3)).astype("uint8")
+    result = auto(
+        vit, kv.data.from_arrays(np.tile(images, (3, 1, 1, 1)), np.arange(90) % 2, class_names=NAMES)
+    )
+    assert result.report.accuracy < 0.75 and result.report.interval[0] < 0.5 and computed == [30]
+
+
+@pytest.mark.one_backend
+def test_validation_images_that_the_classifier_has_seen_are_not_scored(vit):
+    train, (images, labels) = dataset().with_groups(list(range(24))), pictures(8, seed=1)
+    images[0] = train.raw(0)
+    val = kv.data.from_arrays(images, labels, class_names=NAMES, groups=[30, 5, *range(32, 38)])
+    with pytest.warns(UserWarning, match="2 of 8 validation .*'image 0', 'image 1'. They are left out"):
+        result = auto(vit, train, val).report
+    assert [result.dataset.source(i) for i in range(result.images)] == [val.source(i) for i in range(2, 8)]
+    with pytest.warns(UserWarning, match="2 of 3 validation .* from the training images instead"):
+        assert auto(vit, train, val.subset(slice(3))).report.images == 24
+
+
+@pytest.mark.one_backend
+def test_a_fraction_of_the_command_divides_no_copies(photos):
+    for path in list(photos.glob("*/*.png")):
+        shutil.copy(path, path.with_stem(f"{path.stem}_copy"))
+    line = f"finetune {photos} --run_dir run --recipe auto".split()
+    assert finetune._open_for_auto(build_parser().parse_args(line))[1] is None
+    parts = finetune._open_for_auto(build_parser().parse_args([*line, "--validation=0.25"]))
+    train, val = ({part.image(i).tobytes() for i in range(len(part))} for part in parts)
+    assert (len(train), len(val), train & val) == (18, 6, set())
+
+
+@pytest.mark.one_backend
+def test_copies_of_ten_bit_pictures_are_found(tmp_path):
+    paths = [str(tmp_path / f"{index}.png") for index in range(12)]
+    for index, path in enumerate(paths):
+        Image.fromarray(pictures(6)[0][index % 6, ..., 1].astype("uint16") * 4).save(path)
+    model = randomized(dataclasses.replace(TINY_VIT, classes=2, depth=1), pixel_max=1023)
+    result = auto(model, kv.data.from_arrays(paths, np.arange(12) % 2))
+    assert result.report.duplicates.tolist() == [*range(6)] * 2
+
+
+@pytest.mark.one_backend
+def test_a_giant_group_is_named_and_is_not_the_trials_third(vit, tmp_path):
+    def images(others):
+        data = dataset().with_groups([min(index, others) for index in range(24)])
+        return Images.read(data, [backbone.Backbone(vit, data)], tmp_path, 24, "raise", False)
+
+    with pytest.raises(ValueError, match=r"23 of the 24 images are one group.* image 1.* cannot be scored"):
+        images(1).folds(10, 0)
+    with pytest.warns(UserWarning, match="leave 6 to learn from, so the score may be too low"):
+        assert tuning.third_to_test(images(6), 0).sum() == 3
+
+
+@pytest.mark.one_backend
+def test_the_better_backbone_wins_and_may_be_convolutional(vit, forcing):
+    kernel = vit.get_layer("patch_embedding").weights[0]
+    kernel.assign(np.zeros(kernel.shape))
+    forcing(lambda choice: len(choice.taps) > 1)
+    images, labels = pictures(24)
+    targets = np.c_[labels, 1 - labels, np.ones(24)].astype(int)
+    data = kv.data.from_arrays(images, targets, class_names=[*NAMES, "all"])
+    result = auto([vit, randomized(TINY_EFFICIENTNET)], data)
+    assert result.choice["backbone_index"] == 1
+    assert kv.metadata_of(result.model).config.frozen_statistics and result.report.multi_label
+    assert result.report.accuracy > 0.9 and ((kv.predict(result.model, data) > 0.5) == targets).all()
+
+
+@pytest.mark.one_backend
+def test_any_keras_classifier_gets_its_head_in_place_even_from_few_images():
+    layers = keras.Input((16, 16, 3)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)
+    images, labels = pictures(9)
+    labels[-1] = 2
+    with pytest.warns(UserWarning, match="'2'.* have one image"):
+        result = auto(model := keras.Sequential(layers), kv.data.from_arrays(images, labels))
+    assert result.model is model and result.report.recall.tolist() == [1, 1, 0]
+
+
+@pytest.mark.one_backend
+def test_an_unreadable_image_stops_the_run_or_is_skipped(vit, photos, computed):
+    (photos / "red/z.png").write_bytes(b"no picture")
+    with pytest.raises(kv.data.ImageError, match=r"z\.png"):
+        auto(vit, kv.data.from_folder(photos), batch_size=5)
+    with pytest.warns(UserWarning, match=r"Skipped 1 of 25 images .*z\.png") as caught:
+        assert auto(vit, kv.data.from_folder(photos), on_error="skip").report.images == 24
+    assert computed == [25, 5] and len(caught) == 1
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("better", [False, True])
+def test_fine_tuning_is_kept_only_if_better_and_then_sees_every_image(vit, forcing, better, monkeypatch):
+    forcing(lambda choice: choice.taps == ("pre_logits",))
+    data, seen = dataset(), []
+    probe = kv.predict(auto(vit, data).model, data)
+
+    def fit(model, train, *_, **__):
+        seen.append({train.source(i) for i in range(len(train))})
+        kv.models.blocks_of(model)[0].weights[0].assign(kv.models.blocks_of(model)[0].weights[0] * 1.01)
+        return kv.training.engine.logs.history_of([], model)
+
+    calls = iter([0, 1] if better else [1, 1])
+    monkeypatch.setattr(tuning, "_right", lambda answers, _: np.full(len(answers), float(next(calls))))
+    result = procedure.run(vit, data, None, fit, epochs=1, verbose=0)
+    assert result.choice["fine_tuning"]["kept"] is better
+    assert [len(each) for each in seen] == ([16, 24] if better else [16])
+    assert np.array_equal(kv.predict(vit, data), probe) is not better
+    scored = {result.report.dataset.source(i) for i in range(result.report.images)}
+    assert len(scored) == (8 if better else 24) and not (better and scored & seen[0])
+
+
+@pytest.mark.one_backend
+def test_an_image_never_decides_which_model_answers_it():
+    better, by_others = tuning._verdicts(np.array([1.0, 1, 0, -1]), np.array([4, 4, 7, 7]))
+    assert better and by_others.tolist() == [False, False, True, True]
+
+
+@pytest.mark.one_backend
+def test_a_model_with_taps_fine_tunes_in_the_run_folder(vit, forcing, tmp_path, monkeypatch):
+    forcing(lambda choice: len(choice.taps) > 1)
+    (stale := tmp_path / "run/fine_tuning/earlier").mkdir(parents=True)
+    (tmp_path / "run/settings.json").write_text('{"format": 1, "run": {"recipe": "auto"}}')
+    result = auto(vit, dataset(), epochs=1, crop=False, run_dir=tmp_path / "run")
+    assert result.choice["fine_tuning"] == dict(kept=False, images=8, accuracy_before=1, accuracy_after=1)
+    assert not stale.exists() and len(list(tmp_path.glob("run/fine_tuning/*/trial/log.csv"))) == 1
+
+
+@pytest.mark.one_backend
+def test_mistakes_are_refused_before_any_image_is_read(vit, computed, tmp_path):
+    (tmp_path / "model.keras").write_text("mine")
+    for options, message in [
+        (dict(run_dir=tmp_path), "would be overwritten"),
+        (dict(learning_rate=0.1), "only if it is given epochs"),
+        (dict(epochs=1, patience=1), "decides patience"),
+        (dict(epoch=1), "epoch"),
+        (dict(class_weights={"green": 2}), "green"),
+        (dict(val=[1]), "labelled data set"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            auto(vit, dataset(), **options)
+    assert not computed and (tmp_path / "model.keras").read_text() == "mine"
+
+
+@pytest.mark.one_backend
+def test_the_cache_survives_damage_and_interruption_and_spills_to_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "_MAX_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(features, "_ROWS_IN_A_FILE", 2)
+    hashes, asked = [bytes([i]) + bytes(31) for i in range(6)], []
+
+    def rows(stop=None):
+        def compute(positions):
+            asked.append(positions.tolist())
+            for position in positions:
+                if position == stop:
+                    raise KeyboardInterrupt
+                yield np.full(2, position)
+
+        return features.cached_rows(tmp_path, hashes, np.dtype(("<f4", 2)), compute)[0]
+
+    with pytest.raises(KeyboardInterrupt):
+        rows(stop=3)
+    smallest = min(tmp_path.glob("*.npy"), key=lambda path: path.stat().st_size)
+    smallest.write_bytes(smallest.read_bytes()[:-3])
+    assert rows()[:, 0].tolist() == rows()[:, 1].tolist() == list(range(6))
+    assert asked == [[0, 1, 2, 3, 4, 5], [2, 3, 4, 5]]
+
+
+@pytest.mark.one_backend
+def test_pruning_deletes_the_longest_unused_and_nothing_recent(tmp_path, monkeypatch):
+    def read(name):
+        features.cached_rows(tmp_path / name, [bytes(32)], np.dtype(("<f4", 2)), lambda _: [np.ones(2)])
+        return next((tmp_path / name).iterdir())
+
+    def pruned(files):
+        monkeypatch.setattr(features, "_MAX_BYTES_CACHED", files * read("a").stat().st_size)
+        features.prune(tmp_path, unused_since=100)
+        return sorted(path.parent.name for path in tmp_path.glob("*/*.npy"))
+
+    for used, name in enumerate("abc"):
+        os.utime(read(name), (used, used))
+    assert [pruned(3), pruned(2), pruned(0)] == [["a", "b", "c"], ["a", "c"], ["a"]]
