@@ -47,7 +47,7 @@ def _ours(config: ViTConfig) -> dict[str, Any]:
         epsilon={config.norm_epsilon},
         activation={"swiglu" if config.swiglu else config.gelu},
         pooling=config.pooling,
-        prefix_tokens=config.prefix_tokens,
+        prefix_tokens=config.tokens.prefix,
         norm_after_pooling=config.norm_after_pooling,
         rope_base=config.rope_base if config.positions == "rope" else None,
         plain_blocks=True,

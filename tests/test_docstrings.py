@@ -13,7 +13,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.models.constructors import ModelArguments
-from tests.compatibility.surface import public_objects
+from tests.public import public_objects
 
 pytestmark = pytest.mark.one_backend
 

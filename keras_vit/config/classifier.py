@@ -10,7 +10,7 @@ from keras_vit._utils.checks import (
     height_and_width,
     whole_number,
 )
-from keras_vit.config.fields import added, tagged
+from keras_vit.config.fields import tagged
 
 # Among a config's `taps`: what the head reads in a model that has none.
 OWN_FEATURES = "pre_logits"
@@ -27,8 +27,8 @@ class ClassifierConfig:
     head_bias: float = tagged(0.0, "task")
     dropout_rate: float = tagged(0.0, "training")
     drop_path_rate: float = tagged(0.0, "training")
-    regression: bool = added(False, "task")
-    taps: tuple[str, ...] = added((), "option")
+    regression: bool = tagged(False, "task")
+    taps: tuple[str, ...] = tagged((), "option")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image_size", height_and_width("image_size", self.image_size))

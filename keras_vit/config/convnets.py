@@ -13,7 +13,7 @@ from keras_vit._utils.checks import (
     whole_number,
 )
 from keras_vit.config.classifier import ClassifierConfig
-from keras_vit.config.fields import added, tagged
+from keras_vit.config.fields import tagged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class ResNetConfig(ClassifierConfig):
     kernel_epsilon: float = tagged(1e-10, "numerics")
     kernel_epsilon_on_variance: bool = tagged(True, "numerics")
     pool_pads_with_zeros: bool = tagged(True, "numerics")
-    max_pooling: bool = added(False, "option")
+    max_pooling: bool = tagged(False, "option")
 
     def __post_init__(self) -> None:
         super().__post_init__()

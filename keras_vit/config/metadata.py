@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit.config.convnets import ResNetConfig
-from keras_vit.config.fields import stored_dict
 from keras_vit.config.preprocessing import Preprocessing
 from keras_vit.config.variants import CONFIGS, Config
-
-FORMAT_VERSION = 1
+from keras_vit.storage.migrations import stamped, upgrade
 
 
 @dataclass(frozen=True)
@@ -99,16 +97,12 @@ class Metadata:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, with a format version."""
-        values = {"format_version": FORMAT_VERSION, "family": self.config.family, **stored_dict(self)}
+        values = stamped("model", {"family": self.config.family, **asdict(self)})
         return json.loads(json.dumps(values))
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Metadata:
-        if values["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"This model is in keras_vit format {values['format_version']}, and this release reads "
-                f"up to format {FORMAT_VERSION}; upgrade keras_vit."
-            )
+        values = upgrade("model", values, "This model")
         config = dict(values["config"])
         if config.get("stem"):
             config["stem"] = ResNetConfig(**config["stem"])

@@ -11,7 +11,6 @@ from keras_vit._utils.checks import (
     check_positive,
     whole_number,
 )
-from keras_vit.config.fields import added
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]
 
@@ -50,8 +49,8 @@ class Preprocessing:
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
     round_crop_offset: bool = False
-    round_long_side: bool = added(False)
-    pixel_max: int | None = added(None)
+    round_long_side: bool = False
+    pixel_max: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(map(float, self.mean)))

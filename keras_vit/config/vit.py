@@ -15,7 +15,7 @@ from keras_vit._utils.checks import (
 )
 from keras_vit.config.classifier import ClassifierConfig
 from keras_vit.config.convnets import ResNetConfig
-from keras_vit.config.fields import added, tagged
+from keras_vit.config.fields import tagged
 
 Pooling = Literal["token", "avg", "map", "max", "first", "token_avg"]
 Positions = Literal["learned", "learned_2d", "sincos2d", "none", "rope", "sincos1d"]
@@ -135,20 +135,20 @@ class ViTConfig(ClassifierConfig):
     norm_epsilon: float = tagged(1e-6, "numerics")
     attention_dropout_rate: float = tagged(0.0, "training")
     patch_dropout_rate: float = tagged(0.0, "training")
-    layer_scale: float | None = added(None, "structure")
-    drop_edge: bool = added(False, "numerics")
-    registers: int = added(0, "option")
-    embedding_norm: bool = added(False, "structure")
-    swiglu: bool = added(False, "structure")
-    projection_width: int | None = added(None, "option")
-    normalize_features: bool = added(False, "task")
-    position_grid: tuple[int, int] | None = added(None, "option")
-    rope_base: float = added(100.0, "numerics")
-    final_norm: bool = added(True, "option")
-    tokens_to_token: TokenKind | None = added(None, "structure")
-    token_width: int = added(64, "option")
-    performer_dropout_rate: float = added(0.1, "training")
-    qk_scale: float | None = added(None, "numerics")
+    layer_scale: float | None = tagged(None, "structure")
+    drop_edge: bool = tagged(False, "numerics")
+    registers: int = tagged(0, "option")
+    embedding_norm: bool = tagged(False, "structure")
+    swiglu: bool = tagged(False, "structure")
+    projection_width: int | None = tagged(None, "option")
+    normalize_features: bool = tagged(False, "task")
+    position_grid: tuple[int, int] | None = tagged(None, "option")
+    rope_base: float = tagged(100.0, "numerics")
+    final_norm: bool = tagged(True, "option")
+    tokens_to_token: TokenKind | None = tagged(None, "structure")
+    token_width: int = tagged(64, "option")
+    performer_dropout_rate: float = tagged(0.1, "training")
+    qk_scale: float | None = tagged(None, "numerics")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -253,11 +253,6 @@ class ViTConfig(ClassifierConfig):
         learned = self.has_class_token + self.distillation_token
         read = {"token": learned, "first": 1}.get(self.pooling, 0)
         return TokenLayout(self.grid, learned + self.registers, learned, read)
-
-    @property
-    def prefix_tokens(self) -> int:
-        """Tokens in front of the patches."""
-        return self.tokens.prefix
 
     @property
     def stride(self) -> int:

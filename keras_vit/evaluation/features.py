@@ -18,7 +18,6 @@ import keras
 import numpy as np
 
 from keras_vit._utils.tensors import to_numpy
-from keras_vit.config.fields import stored_repr
 from keras_vit.data import Dataset, ImageError, InputSpec
 from keras_vit.inference import iter_embed
 from keras_vit.models.graph.fingerprint import fingerprint
@@ -61,7 +60,7 @@ def feature_blocks(
 
 
 def _key(model: keras.Model, dataset: Dataset, layer: str) -> str:
-    spec = stored_repr(InputSpec.of(model))
+    spec = repr(InputSpec.of(model))
     digest = hashlib.sha256(f"({_CACHE_VERSION}, {fingerprint(model)!r}, {spec}, {layer!r})".encode())
     # `Dataset.fingerprint` samples, and would miss an edited image. Reading all costs little beside a model.
     for index in range(len(dataset)):

@@ -62,8 +62,6 @@ class Attention(Composite):
         ```
     """
 
-    added_arguments = ("qk_scale",)
-
     def __init__(
         self,
         width: int,

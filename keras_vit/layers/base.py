@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import keras
 
+from keras_vit.storage.migrations import upgrade_layer
+
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -23,10 +25,13 @@ def dense_shapes(name: str, inputs: int, units: int, bias: bool = True) -> Shape
     return nested(name, {"kernel": (inputs, units)} | ({"bias": (units,)} if bias else {}))
 
 
+def _nearest_of_ours(cls: type) -> type:
+    return next(c for c in cls.__mro__ if "__init__" in vars(c) and c.__module__.startswith("keras_vit."))
+
+
 def arguments_of(cls: type) -> dict[str, Any]:
     """The arguments and defaults of the nearest constructor of ours; a user's subclass may add its own."""
-    ours = next(c for c in cls.__mro__ if "__init__" in vars(c) and c.__module__.startswith("keras_vit."))
-    parameters = inspect.signature(vars(ours)["__init__"]).parameters
+    parameters = inspect.signature(vars(_nearest_of_ours(cls))["__init__"]).parameters
     return {name: each.default for name, each in parameters.items() if name not in ("self", "args", "kwargs")}
 
 
@@ -35,13 +40,7 @@ class Composite(keras.layers.Layer):
 
     Keras rebuilds sublayers by calling the constructor, so by itself it forgets which were frozen,
     quantised or given LoRA, and then drops the optimiser's state. Sublayers made with `part` keep that.
-
-    Attributes:
-        added_arguments: Those newer than format 1. At their default they stay out of the config, so that
-            fingerprints hold and an earlier release opens the file.
     """
-
-    added_arguments: tuple[str, ...] = ()
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -61,11 +60,7 @@ class Composite(keras.layers.Layer):
                 yield from ((f"{name}/{path}", inner) for path, inner in layer.parts())
 
     def _stored_arguments(self, cls: type) -> dict[str, Any]:
-        return {
-            name: getattr(self, name)
-            for name, default in arguments_of(cls).items()
-            if name not in self.added_arguments or getattr(self, name) != default
-        }
+        return {name: getattr(self, name) for name in arguments_of(cls)}
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | self._stored_arguments(type(self))
@@ -84,7 +79,7 @@ class Composite(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        config = dict(config)
+        config = upgrade_layer(_nearest_of_ours(cls).__name__, config)
         states = config.pop("sublayers", [])
         composite = super().from_config(config)
         layers = dict(composite.parts())

@@ -51,8 +51,6 @@ class Mlp(Composite):
         ```
     """
 
-    added_arguments = ("swiglu",)
-
     def __init__(
         self,
         width: int,

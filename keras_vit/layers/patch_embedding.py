@@ -38,8 +38,6 @@ class PatchEmbedding(Composite):
         ```
     """
 
-    added_arguments = ("drop_edge",)
-
     def __init__(self, width: int, patch_size: int, drop_edge: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.width = whole_number("width", width)

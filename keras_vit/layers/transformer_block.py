@@ -75,7 +75,6 @@ class TransformerBlock(ResidualBlock):
         ```
     """
 
-    added_arguments = ("layer_scale", "swiglu", "causal", "qk_scale")
     # Inspection's hook: it is shown each input and rotation, and may give the masks to use.
     observer: Callable[[TransformerBlock, Any, Any], Masks | None] | None = None
 

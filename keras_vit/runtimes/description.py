@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from keras_vit._utils.checks import check_choice
 from keras_vit.config import Preprocessing
-from keras_vit.config.fields import added, stored_dict
 from keras_vit.data import InputSpec
 from keras_vit.models import ModelDescription
+from keras_vit.storage.migrations import LaterFormat, stamped, upgrade
 
-FORMAT_VERSION = 1
 KEY, FILE = "keras_vit", "keras_vit.json"
 
 
@@ -36,9 +35,9 @@ class Description:
     multi_label: bool = False
     class_names: tuple[str, ...] | None = None
     quantize: str | None = None
-    bfloat16: bool = added(False)
-    needs_vnni: bool = added(False)
-    tuning: dict[str, Any] | None = added(None)
+    bfloat16: bool = False
+    needs_vnni: bool = False
+    tuning: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, model: ModelDescription, quantize: str | None = None) -> Description:
@@ -46,7 +45,7 @@ class Description:
         return cls(model.input, output, bool(model.multi_label), model.class_names, quantize)
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **stored_dict(self)})
+        return json.dumps(stamped("export", asdict(self)))
 
     @classmethod
     def from_json(cls, text: str | bytes | None, path: object) -> Description:
@@ -55,17 +54,14 @@ class Description:
                 f"{path} does not say how to prepare its images; use a file written by keras-vit export."
             )
         try:
-            values = json.loads(text)
-            if (version := values.pop("format_version")) <= FORMAT_VERSION:
-                spec, names = values.pop("input"), values.pop("class_names")
-                check_choice("output", values["output"], ("scores", "logits", "features", "values"))
-                spec = InputSpec(**spec | {"preprocessing": Preprocessing(**spec["preprocessing"])})
-                return cls(spec, class_names=None if names is None else tuple(map(str, names)), **values)
+            values = upgrade("export", json.loads(text), path)
+            spec, names = values.pop("input"), values.pop("class_names")
+            check_choice("output", values["output"], ("scores", "logits", "features", "values"))
+            spec = InputSpec(**spec | {"preprocessing": Preprocessing(**spec["preprocessing"])})
+            return cls(spec, class_names=None if names is None else tuple(map(str, names)), **values)
+        except LaterFormat:
+            raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"The description in {path} is damaged ({error}); export the model again."
             ) from None
-        raise ValueError(
-            f"{path} is in export format {version}, and this release reads {FORMAT_VERSION}; "
-            "upgrade keras_vit."
-        )

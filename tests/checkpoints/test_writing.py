@@ -12,7 +12,7 @@ from keras_vit.checkpoints import CheckpointError, read, save
 from keras_vit.checkpoints.formats.conventions import GOOGLE, TORCH_RESNET, crop_fraction, timm_vit
 from keras_vit.checkpoints.formats.name_table import _transposed
 from keras_vit.config import Preprocessing, hybrid_stem
-from keras_vit.config.fields import added
+from keras_vit.config.fields import tagged
 from keras_vit.models import snapshot
 from keras_vit.models.weights import LazyArrays
 from tests.checkpoints.samples import BIT, HYBRID, VIT, assert_same_arrays, random_checkpoint, save_quietly
@@ -144,7 +144,7 @@ def test_impossible_structures_are_refused_and_nothing_is_written(tmp_path, form
 @pytest.mark.parametrize("role", ["structure", "option", "task", "numerics"])
 def test_a_field_that_no_writer_knows_is_never_dropped_silently(tmp_path, format, role):
     later = dataclasses.make_dataclass(
-        "Later", [("novelty", int, added(0, role))], bases=(kv.ViTConfig,), frozen=True, kw_only=True
+        "Later", [("novelty", int, tagged(0, role))], bases=(kv.ViTConfig,), frozen=True, kw_only=True
     )
     checkpoint = random_checkpoint(later(**dataclasses.asdict(VIT), novelty=3))
     noticed = pytest.warns if role == "numerics" else pytest.raises

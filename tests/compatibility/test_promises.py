@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from tests.compatibility import stored, stored_suites, surface
+from tests.compatibility import stored, stored_suites
 from tests.tiny import run
 
 HERE = Path(__file__).parent
@@ -37,18 +37,6 @@ def assert_whole(found, wanted):
                 assert_whole(found[key], value)
     else:
         assert found == wanted
-
-
-@pytest.mark.one_backend
-def test_no_signature_or_flag_has_changed():
-    assert sorted(surface.lines()) == (HERE / "surface.txt").read_text("utf-8").splitlines()
-
-
-@pytest.mark.one_backend
-def test_the_api_page_names_everything_public():
-    page = (HERE.parents[1] / "docs/api.md").read_text("utf-8")
-    names = {name.rpartition(".")[2] for name, _ in surface.public_objects()} - set(kv.config.VARIANTS)
-    assert not {name for name in names if f"`{name}`" not in page}
 
 
 @pytest.mark.oldest_keras

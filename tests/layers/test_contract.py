@@ -87,11 +87,9 @@ def test_every_layer_keeps_the_contract(name, tmp_path):
             np.testing.assert_allclose(run(mixed, x), y, atol=0.04 * np.abs(y).max())
 
 
-@pytest.mark.parametrize("kind", [k for k in CASES if issubclass(k, Composite) and k.added_arguments])
-def test_added_arguments_stay_out_of_the_config_at_their_default(kind):
-    assert set(kind.added_arguments) <= {*arguments_of(kind), *arguments_of(kind.__base__)}
-    arguments = {name: value for name, value in CASES[kind][0].items() if name not in kind.added_arguments}
-    assert not set(kind.added_arguments) & set(kind(**arguments).get_config())
+@pytest.mark.parametrize("kind", [k for k in CASES if issubclass(k, Composite)])
+def test_a_config_holds_every_argument(kind):
+    assert set(arguments_of(kind)) <= set(kind(**CASES[kind][0]).get_config())
 
 
 _STEM = dict(stem=keras.Sequential([keras.layers.AveragePooling2D(2)], name="own_stem"))

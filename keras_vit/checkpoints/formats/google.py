@@ -25,7 +25,6 @@ from keras_vit.checkpoints.formats.infer_config import (
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import Table
 from keras_vit.config import ViTConfig
-from keras_vit.config.fields import added, stored_dict
 from keras_vit.config.vit import Pooling
 from keras_vit.models import Checkpoint
 
@@ -122,8 +121,8 @@ class _Note:
     """The config fields that the arrays cannot show, such as whether a grid is 2x8 or 4x4."""
 
     image_size: tuple[int, int]
-    regression: bool = added(False)
-    reads_first_patch: bool = added(False)
+    regression: bool = False
+    reads_first_patch: bool = False
 
 
 def _prefixes(tensors: Tensors) -> list[str]:
@@ -234,5 +233,5 @@ def write(checkpoint: Checkpoint) -> Content:
     if (table := {"vit": ORIGINAL, "resnet": BIT}.get(config.family)) is None:
         raise ValueError('an EfficientNet is written only as "timm".')
     noted = _Note(config.image_size, config.regression, getattr(config, "pooling", None) == "first")
-    note = Settings("its zip comment", {MARK: MARK_VERSION, **stored_dict(noted)})
+    note = Settings("its zip comment", {MARK: MARK_VERSION, **dataclasses.asdict(noted)})
     return Content(table.write(config, checkpoint.arrays), note=note)

@@ -13,7 +13,6 @@ import numpy as np
 from PIL import Image
 
 from keras_vit._utils.checks import check_choice, whole_number
-from keras_vit.config.fields import added
 from keras_vit.config.preprocessing import Interpolation
 from keras_vit.data.augment.randaugment import RandAugment, randaugment
 from keras_vit.data.images.decode import Pixels, size_of, to_array, to_pil
@@ -59,14 +58,14 @@ class Augmentation:
     ```
     """
 
-    quarter_turns: bool = added(False)
+    quarter_turns: bool = False
     crop: bool | Literal["inception", "resize", "pad"] = True
     min_crop_area: float = 0.05
-    crop_sampler: Literal["torchvision", "tensorflow"] = added("torchvision")
+    crop_sampler: Literal["torchvision", "tensorflow"] = "torchvision"
     crop_margin: int | None = None
     interpolation: Interpolation | None = None
     flip: bool = True
-    vertical_flip: bool = added(False)
+    vertical_flip: bool = False
     randaugment: RandAugment | None = None
     erasing: float = 0.0
     mixup: float = 0.0

@@ -12,7 +12,6 @@ import keras
 import numpy as np
 
 from keras_vit._utils.text import as_csv, no_formula
-from keras_vit.config.fields import stored_fields
 from keras_vit.data import Dataset, ImageError, InputSpec
 from keras_vit.data.labels import preview
 from keras_vit.data.reading import read_images
@@ -108,7 +107,7 @@ def split_file(parts: Mapping[str, Dataset | Stream]) -> dict[str, str]:
 def plain(value: Any) -> Any:
     """`value` as JSON values."""
     if dataclasses.is_dataclass(value):
-        return plain(stored_fields(value))
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, keras.layers.Layer):
         # Names and default seeds differ from one start to the next.
         config = {key: item for key, item in value.get_config().items() if key not in ("name", "seed")}

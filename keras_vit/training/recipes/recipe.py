@@ -18,7 +18,6 @@ from keras_vit import layers
 from keras_vit._utils.checks import check_choice, check_rate, height_and_width, whole_number
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.config import Config, ViTConfig
-from keras_vit.config.fields import added
 from keras_vit.data import Augmentation
 from keras_vit.models import metadata_of
 from keras_vit.models.surgery import with_config
@@ -120,13 +119,13 @@ class Recipe:
     start_rate: float = 0.0
     end_rate: float = 0.0
     weight_decay: float = 0.0
-    beta_2: float = added(0.999)
+    beta_2: float = 0.999
     clip_norm: float | None = None
     polyak: float | None = None
 
-    keep_best: bool = added(False)
-    patience: int | None = added(None)
-    metric: Metric = added("auto")
+    keep_best: bool = False
+    patience: int | None = None
+    metric: Metric = "auto"
 
     loss: Literal["auto", "softmax", "sigmoid"] = "auto"
     label_smoothing: float = 0.0
@@ -135,9 +134,9 @@ class Recipe:
     probe_images: int | None = None
     objective: Literal["labels", "masked_patches", "mae"] = "labels"
     mask_rate: float = 0.5
-    decoder_width: int = added(512)
-    decoder_depth: int = added(8)
-    normalize_targets: bool = added(True)
+    decoder_width: int = 512
+    decoder_depth: int = 8
+    normalize_targets: bool = True
     distillation: Literal["hard", "soft"] = "hard"
     distillation_weight: float = 0.5
     temperature: float = 1.0
@@ -151,10 +150,10 @@ class Recipe:
     layer_decay: float | None = None
     last_blocks: int | None = None
     lora_rank: int = 0
-    frozen_statistics: bool | None = added(None)
+    frozen_statistics: bool | None = None
     remat: bool = False
     precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] | None = None
-    tf32: bool | None = added(None)
+    tf32: bool | None = None
 
     sweep_rates: tuple[float, ...] = ()
     held_out: float = 0.1

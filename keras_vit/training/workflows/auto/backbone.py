@@ -14,7 +14,6 @@ import numpy as np
 from keras_vit import layers
 from keras_vit.config import ViTConfig, variant_of
 from keras_vit.config.classifier import OWN_FEATURES
-from keras_vit.config.fields import stored_repr
 from keras_vit.data import Dataset, InputSpec, class_checks
 from keras_vit.evaluation.features import cached_rows
 from keras_vit.inference.api import iter_outputs
@@ -67,7 +66,7 @@ class Backbone:
         self.columns = {tap: np.arange(end - widths[tap], end) for tap, end in zip(widths, ends, strict=True)}
         self.spec = InputSpec.of(model)
         # The metadata holds the class names, which the features do not depend on.
-        identity = fingerprint(self._view, ignoring=("metadata",)), stored_repr(self.spec), list(widths)
+        identity = fingerprint(self._view, ignoring=("metadata",)), repr(self.spec), list(widths)
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def features(
