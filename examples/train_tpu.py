@@ -151,7 +151,7 @@ def main(argv: list[str]) -> None:
         logging.set_verbosity(logging.WARNING)  # absl would show every request of a download.
     wording = messages.Wording(set(FLAGS), off="--no")
     try:
-        with wording.for_warnings("warning: "):
+        with wording.for_warnings("warning: "), wording.for_options():
             train()
     except KeyboardInterrupt:
         messages.say("Interrupted; the same command continues from the last checkpoint.")

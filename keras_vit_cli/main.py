@@ -61,7 +61,8 @@ def execute(args: argparse.Namespace, start: Callable[[argparse.Namespace], None
                 args.check(args)
             if start:
                 start(args)
-            status = args.run(args) or 0
+            with wording.for_options():
+                status = args.run(args) or 0
         sys.stdout.flush()
         return status
     except BrokenPipeError:

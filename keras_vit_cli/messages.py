@@ -15,7 +15,7 @@ from typing import Any
 # A quoted name, which is the user's own text and stays; or an option, alone or with a value.
 _OPTION = re.compile(
     r"""(?<!\S)(?:'[^']*'|"[^"]*")"""
-    r"|(?<![^\s(])(?P<verb>[Pp]ass )?(?P<name>[a-z][a-z0-9_]*)"
+    r"|(?<![^\s(])(?<!--set )(?P<verb>[Pp]ass )?(?P<name>[a-z][a-z0-9_]*)"
     r"""(?:=(?P<value>"[^"]*"|'[^']*'|\[[^\]]*\]|\.\.\.|[\w.]+\([^)]*\)\.class_names|[\w.+-]*\w|))?(?=[,;:.)]*(?:\s|$))"""
 )
 _READ_CALL = re.compile(r"(load_pretrained\()?checkpoints\.read\(path, (?P<option>\w+=[^)]*)\)(?(1)\))")
@@ -75,6 +75,22 @@ class Wording:
             text = text.replace(theirs, ours)
         return one_line(_OPTION.sub(self._as_flag, text))
 
+    def spell(self, name: str, value: Any) -> str | None:
+        """An option as the user of this program types it; `None` if no flag sets it."""
+        name = self.renamed.get(name, name)
+        if name not in self.flags:
+            settable = "set" in self.flags and value is not ... and name in _recipe_fields()
+            return f"--set {name}={_typed(value)}" if settable else None
+        if value is False:
+            return f"{self.off}{name}"
+        return f"--{name}" if value is ... or value is True else f"--{name}={_typed(value)}"
+
+    def for_options(self) -> contextlib.AbstractContextManager[None]:
+        """Makes the library name options by these flags. It loads Keras, so the backend must be settled."""
+        from keras_vit._utils.options import spelled_by
+
+        return spelled_by(self.spell)
+
     def error(self, error: Exception) -> str | None:
         """The line for an error that the user can act on; `None` for a fault of the program."""
         if _is_out_of_memory(error):
@@ -112,6 +128,12 @@ class Wording:
         if not value or value == "True" or value.endswith(".class_names"):
             return f"{verb}--{name}"
         return f"{verb}--{name}={_as_typed(value)}"
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
+    return "none" if value is None else shlex.quote(str(value))
 
 
 def _ends_clause(match: re.Match[str]) -> bool:
