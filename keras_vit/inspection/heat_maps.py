@@ -21,8 +21,8 @@ from keras_vit.inspection.watching import (
     observing,
 )
 from keras_vit.models import describe
-from keras_vit.models.graph.logits import logits_model
 from keras_vit.models.graph.lookup import has_layer
+from keras_vit.models.logits import logits_model
 
 # From a batch of one image and a weight for each logit, to a map of `(rows, columns)`.
 Method = Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -23,8 +23,8 @@ from keras_vit.inspection.watching import (
     watch_attention,
 )
 from keras_vit.models import describe
-from keras_vit.models.graph.logits import logits_model
 from keras_vit.models.graph.lookup import has_layer, steps_of
+from keras_vit.models.logits import logits_model
 
 Score = Callable[[], Any]
 

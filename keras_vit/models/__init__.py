@@ -4,7 +4,6 @@ from keras_vit.models.build import assemble
 from keras_vit.models.constructors import BiT, EfficientNet, VisionTransformer
 from keras_vit.models.costs import Cost, cost
 from keras_vit.models.graph.description import ModelDescription, describe
-from keras_vit.models.graph.logits import logits_model
 from keras_vit.models.graph.lookup import (
     blocks_of,
     has_own_head,
@@ -12,8 +11,9 @@ from keras_vit.models.graph.lookup import (
     named_weights,
     output_activation,
 )
-from keras_vit.models.graph.views import head_input_model
+from keras_vit.models.logits import logits_model
 from keras_vit.models.shapes import weight_shapes
+from keras_vit.models.views import head_input_model
 from keras_vit.models.weights import Checkpoint, snapshot
 
 __all__ = [

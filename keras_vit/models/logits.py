@@ -11,7 +11,7 @@ from keras import ops
 from keras_vit.models.graph.description import describe
 from keras_vit.models.graph.input_spec import InputSpec
 from keras_vit.models.graph.lookup import declared_output, is_activation_step, last_step
-from keras_vit.models.graph.views import through_last_model, view_of
+from keras_vit.models.views import through_last_model, view_of
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
