@@ -2,7 +2,7 @@
 
 from keras_vit.config.convnets import EfficientNetConfig, ResNetConfig, hybrid_stem
 from keras_vit.config.preprocessing import Preprocessing
-from keras_vit.config.variants import VARIANTS, Config, variant_of
+from keras_vit.config.variants import VARIANTS, Config, as_vit, variant_of
 from keras_vit.config.vit import ViTConfig
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Preprocessing",
     "ResNetConfig",
     "ViTConfig",
+    "as_vit",
     "hybrid_stem",
     "variant_of",
 ]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 from keras_vit._utils.checks import (
     check_choice,
@@ -19,6 +22,8 @@ OWN_FEATURES = "pre_logits"
 @dataclass(frozen=True, kw_only=True)
 class ClassifierConfig:
     """The input, head and regularisation that every family has. `ViTConfig` describes these fields."""
+
+    has_tokens: ClassVar[bool] = False
 
     image_size: tuple[int, int] = tagged((224, 224), "task")
     channels: int = tagged(3, "task")
@@ -43,6 +48,50 @@ class ClassifierConfig:
             object.__setattr__(self, "regression", False)
         if self.regression and self.multi_label:
             raise ValueError("regression=True and multi_label=True are different kinds of head; choose one.")
+
+    @property
+    def has_pre_logits(self) -> bool:
+        """Whether a hidden layer comes before the head."""
+        return False
+
+    @property
+    def is_distilled(self) -> bool:
+        """Whether the model has DeiT's second token."""
+        return False
+
+    @property
+    def patches_are_pixels(self) -> bool:
+        """Whether each token is made from one square of the image alone, with no stem in front."""
+        return False
+
+    @property
+    def patches(self) -> int:
+        """How many tokens stand for parts of the image."""
+        return 0
+
+    @property
+    def poolings(self) -> tuple[str, ...]:
+        """The ways in which a block's output can become one vector."""
+        return "avg", "max"
+
+    def check_size(self, size: tuple[int, int]) -> None:
+        """Refuse a `(height, width)` that the model cannot be built for."""
+
+    def differing(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the `wanted` values that are fields of this config and have another value in it."""
+        return {name: value for name, value in wanted.items() if vars(self).get(name, value) != value}
+
+    def changed(self, **wanted: Any) -> Self:
+        """A copy with those of the `wanted` values that this config has a field for."""
+        return dataclasses.replace(self, **self.differing(wanted))
+
+    def without_head(self) -> Self:
+        """A copy without the head and any hidden layer before it."""
+        return self.changed(classes=0, multi_label=False, pre_logits=False)
+
+    def backbone(self) -> Self:
+        """A copy without the layers that only a classifier has."""
+        return self.without_head().changed(taps=(), projection_width=None, normalize_features=False)
 
     def _make_whole(self, *names: str, minimum: int = 1) -> None:
         # NumPy integers would not survive JSON.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from keras_vit._utils.checks import (
     check_choice,
@@ -16,8 +16,21 @@ from keras_vit.config.classifier import ClassifierConfig
 from keras_vit.config.fields import tagged
 
 
+class ConvNetConfig(ClassifierConfig):
+    """What the convolutional families share."""
+
+    @property
+    def head_pooling(self) -> str:
+        """How the head pools the last feature map."""
+        return "max" if vars(self)["max_pooling"] else "avg"
+
+    def with_pooling(self, pooling: str, pretrained: bool) -> Self:
+        """A copy whose head pools in that way."""
+        return self.changed(max_pooling=pooling == "max")
+
+
 @dataclass(frozen=True, kw_only=True)
-class ResNetConfig(ClassifierConfig):
+class ResNetConfig(ConvNetConfig):
     """The architecture of a BiT ResNet, or of the ResNet in front of a hybrid. The default is BiT R50x1.
 
     In a hybrid only the fields from `units` on count, since the `ViTConfig` sets the input and the head.
@@ -54,6 +67,7 @@ class ResNetConfig(ClassifierConfig):
     """
 
     family: ClassVar[str] = "resnet"
+    noun: ClassVar[str] = "a BiT ResNet"
 
     units: tuple[int, ...] = tagged((3, 4, 6, 3), "structure")
     width_factor: float = tagged(1, "structure")
@@ -82,6 +96,21 @@ class ResNetConfig(ClassifierConfig):
                     f"groups={self.groups} does not divide a layer of {width} channels; "
                     "change groups, width_factor or root_width."
                 )
+
+    @property
+    def resnet(self) -> ResNetConfig:
+        """The ResNet in the model, which is all of it."""
+        return self
+
+    @property
+    def depth(self) -> int:
+        """The number of units in all stages."""
+        return sum(self.units)
+
+    def ending_at(self, block: str) -> Self:
+        """A copy without the units behind that one."""
+        stage, unit = map(int, block.split("_")[1::2])
+        return self.changed(units=(*self.units[:stage], unit + 1))
 
     def inner_width(self, stage: int) -> int:
         """The channels inside the units of `stage`, which counts from 0."""
@@ -122,7 +151,7 @@ _B0 = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class EfficientNetConfig(ClassifierConfig):
+class EfficientNetConfig(ConvNetConfig):
     """The architecture of an EfficientNet. The default is B0 with the numerics of Google's code.
 
     Args:
@@ -152,6 +181,8 @@ class EfficientNetConfig(ClassifierConfig):
     """
 
     family: ClassVar[str] = "efficientnet"
+    noun: ClassVar[str] = "an EfficientNet"
+    resnet: ClassVar[None] = None
 
     width_factor: float = tagged(1.0, "structure")
     depth_factor: float = tagged(1.0, "structure")
@@ -169,6 +200,10 @@ class EfficientNetConfig(ClassifierConfig):
         check_rate("norm_momentum", self.norm_momentum)
         for name in ("width_factor", "depth_factor", "norm_epsilon"):
             check_positive(name, getattr(self, name))
+
+    def ending_at(self, block: str) -> Self:
+        """A copy without the stages behind that block's."""
+        return self.changed(stages=int(block.split("_")[1]) + 1)
 
     @property
     def layout(self) -> list[tuple[int, ...]]:

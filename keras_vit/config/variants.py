@@ -133,3 +133,10 @@ def variant_of(config: Config) -> str | None:
     """The name of the variant with this config's structure, whatever its input, head and numerics."""
     wanted = structure_of(config)
     return next((name for name, variant in VARIANTS.items() if structure_of(variant) == wanted), None)
+
+
+def as_vit(config: Config) -> ViTConfig:
+    """`config`, for code that only a ViT may reach."""
+    if not isinstance(config, ViTConfig):
+        raise ValueError(f"This needs a ViT or a hybrid, and the model is {config.noun}.")
+    return config

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, Literal, Self, get_args
 
 from keras_vit._utils.checks import (
     check_choice,
@@ -115,6 +115,7 @@ class ViTConfig(ClassifierConfig):
     """
 
     family: ClassVar[str] = "vit"
+    has_tokens: ClassVar[bool] = True
 
     patch_size: int = tagged(16, "structure")
     width: int = tagged(768, "structure")
@@ -227,6 +228,65 @@ class ViTConfig(ClassifierConfig):
         """Refuse images that the patches do not cover, unless their edge is to be dropped."""
         if not self.drop_edge or min(size) < self.stride:
             check_divisible(size, self.stride)
+
+    def backbone(self) -> Self:
+        config = super().backbone()
+        if self.pooling in ("map", "first"):
+            return config.changed(pooling="avg", class_token=self.has_class_token)
+        return config.changed(pooling=self.pooling.replace("token_avg", "token"))
+
+    def with_pooling(self, pooling: str, pretrained: bool) -> Self:
+        """A copy whose head pools in that way. Trained blocks keep their class token."""
+        return self.changed(
+            pooling=pooling,
+            class_token=self.has_class_token if pretrained else None,
+            norm_after_pooling=self.norm_after_pooling and pooling != "token",
+        )
+
+    def ending_at(self, block: str) -> Self:
+        """A copy without the layers behind that block."""
+        return self.changed(
+            depth=int(block.rpartition("_")[2]) + 1,
+            final_norm=False,
+            projection_width=None,
+            pooling="token" if self.distillation_token else "avg",
+            class_token=self.has_class_token,
+        )
+
+    @property
+    def noun(self) -> str:
+        """What a message calls the model."""
+        return "a T2T-ViT" if self.tokens_to_token else "a ViT" if self.patches_are_pixels else "a hybrid"
+
+    @property
+    def resnet(self) -> ResNetConfig | None:
+        """The ResNet in the model, which is a hybrid's stem."""
+        return self.stem
+
+    @property
+    def head_pooling(self) -> str:
+        """How the head pools the tokens."""
+        return self.pooling
+
+    @property
+    def poolings(self) -> tuple[str, ...]:
+        return ("token",) * self.has_class_token + super().poolings
+
+    @property
+    def has_pre_logits(self) -> bool:
+        return self.pre_logits
+
+    @property
+    def is_distilled(self) -> bool:
+        return self.distillation_token
+
+    @property
+    def patches_are_pixels(self) -> bool:
+        return not (self.stem or self.stem_output or self.tokens_to_token)
+
+    @property
+    def patches(self) -> int:
+        return self.tokens.patches
 
     @property
     def _pools_class_token(self) -> bool:

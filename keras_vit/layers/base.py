@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import keras
@@ -25,30 +26,95 @@ def dense_shapes(name: str, inputs: int, units: int, bias: bool = True) -> Shape
     return nested(name, {"kernel": (inputs, units)} | ({"bias": (units,)} if bias else {}))
 
 
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("keras_vit.")
+
+
 def _nearest_of_ours(cls: type) -> type:
-    return next(c for c in cls.__mro__ if "__init__" in vars(c) and c.__module__.startswith("keras_vit."))
+    return next(c for c in cls.__mro__ if "__init__" in vars(c) and _is_ours(c))
 
 
-def arguments_of(cls: type) -> dict[str, Any]:
-    """The arguments and defaults of the nearest constructor of ours; a user's subclass may add its own."""
+@functools.cache
+def arguments_of(cls: type) -> list[str]:
+    """The arguments of the nearest constructor of ours; a user's subclass may add its own."""
     parameters = inspect.signature(vars(_nearest_of_ours(cls))["__init__"]).parameters
-    return {name: each.default for name, each in parameters.items() if name not in ("self", "args", "kwargs")}
+    return [name for name in parameters if name not in ("self", "args", "kwargs")]
+
+
+def patched_methods(layer: keras.layers.Layer) -> list[str]:
+    """The methods that were assigned to this one object. Keras wraps `build` and `quantize` so."""
+    assigned = (name for name in vars(layer) if name not in ("build", "quantize"))
+    return [name for name in assigned if inspect.isfunction(getattr(type(layer), name, None))]
+
+
+def overrides(layer: keras.layers.Layer) -> list[str]:
+    """What is a user's in a layer: its class, methods assigned to it, and the same of replaced sublayers."""
+    stock = type(layer).__module__.startswith(("keras_vit.", "keras."))
+    found = [] if stock else [type(layer).__name__]
+    found += [f"{type(layer).__name__}.{name}" for name in patched_methods(layer)]
+    if isinstance(layer, Composite):
+        for name in layer._part_names:
+            part = getattr(layer, name)
+            found += overrides(part) or [type(part).__name__] * (name in layer._replaced)
+    return list(dict.fromkeys(found))
+
+
+def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
+    """A user's constructor that keeps its arguments, which need not be attributes or reach our own."""
+
+    @functools.wraps(constructor)
+    def recording(self: Composite, *args: Any, **kwargs: Any) -> None:
+        constructor(self, *args, **kwargs)
+        parameters = list(inspect.signature(constructor).parameters.values())[1:]
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        names += [name for name in arguments_of(type(self)) if name not in names]
+        # Past Keras's tracking. The sublayers that the constructor replaced, it will replace again.
+        vars(self).update(_given=dict(zip(names, args, strict=False)) | kwargs, _replaced=())
+
+    return recording
 
 
 class Composite(keras.layers.Layer):
     """A layer whose config is its constructor's arguments, each kept in an attribute of the same name.
 
     Keras rebuilds sublayers by calling the constructor, so by itself it forgets which were frozen,
-    quantised or given LoRA, and then drops the optimiser's state. Sublayers made with `part` keep that.
+    quantised, replaced or given LoRA, and then drops the optimiser's state. Sublayers made with `part` keep
+    that.
+
+    Attributes:
+        is_overridden: The class, a method or a direct sublayer is a user's, so no shortcut may be taken.
     """
+
+    is_overridden = False
+    _part_names: tuple[str, ...] = ()
+    _replaced: tuple[str, ...] = ()
+    _given: dict[str, Any] | None = None
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._part_names: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not _is_ours(cls):
+            cls.is_overridden = True
+            if cls.__init__ is not vars(_nearest_of_ours(cls))["__init__"]:
+                cls.__init__ = _recording(cls.__init__)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._part_names and getattr(self, name, value) is not value:
+            if not self.built:  # Or Keras would go on tracking it.
+                delattr(self, name)
+            value.name = name
+            super().__setattr__(name, value)
+            vars(self).update(is_overridden=True, _replaced=(*self._replaced, name))
+            return
+        super().__setattr__(name, value)
+        if callable(value) and name in patched_methods(self):
+            self.is_overridden = True
 
     def part(self, name: str) -> dict[str, Any]:
         """Constructor arguments for the sublayer that will be the attribute `name`."""
-        self._part_names = (*self._part_names, name)
+        self._part_names = tuple(dict.fromkeys((*self._part_names, name)))
         return {"name": name, "dtype": self.dtype_policy, "trainable": self.trainable}
 
     def parts(self) -> Iterator[tuple[str, keras.layers.Layer]]:
@@ -59,14 +125,43 @@ class Composite(keras.layers.Layer):
             if isinstance(layer, Composite):
                 yield from ((f"{name}/{path}", inner) for path, inner in layer.parts())
 
+    def replacements(self) -> dict[str, keras.layers.Layer]:
+        """The sublayers, by path, that were put in the place of the constructor's."""
+        found = {}
+        for name in self._part_names:
+            layer = getattr(self, name)
+            if name in self._replaced:
+                found[name] = layer
+            elif isinstance(layer, Composite):
+                found |= {f"{name}/{path}": inner for path, inner in layer.replacements().items()}
+        return found
+
+    def replace(self, path: str, layer: keras.layers.Layer) -> None:
+        parent, _, name = path.rpartition("/")
+        setattr(dict(self.parts()).get(parent, self), name, layer)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        if overrides(self):  # Tracing `call` builds the user's sublayers, and finds the true shape.
+            return keras.Operation.compute_output_spec(self, *args, **kwargs)
+        return super().compute_output_spec(*args, **kwargs)
+
     def _stored_arguments(self, cls: type) -> dict[str, Any]:
         return {name: getattr(self, name) for name in arguments_of(cls)}
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config() | self._stored_arguments(type(self))
         layers = {"": self, **dict(self.parts())}
+        if patched := [f"{each.name}.{name}" for each in layers.values() for name in patched_methods(each)]:
+            raise NotImplementedError(
+                f"{patched[0]} was assigned to one layer, which no copy or file can hold; define it in a "
+                "subclass."
+            )
+        config = super().get_config()
+        config = config | self._stored_arguments(type(self)) if self._given is None else self._given | config
+        replacements = self.replacements()
         for path, layer in self.parts():
             state: dict[str, Any] = {}
+            if path in replacements:
+                state["layer"] = keras.layers.serialize(layer)
             if layer.trainable != layers[path.rpartition("/")[0]].trainable:
                 state["trainable"] = layer.trainable
             if layer.dtype_policy.name != self.dtype_policy.name:
@@ -79,12 +174,19 @@ class Composite(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        config = upgrade_layer(_nearest_of_ours(cls).__name__, config)
+        config = upgrade_layer(_nearest_of_ours(cls).__name__, config) if _is_ours(cls) else dict(config)
         states = config.pop("sublayers", [])
+        for name, value in config.items():  # A subclass may take layers, initialisers or functions.
+            if name != "dtype" and isinstance(value, dict) and "class_name" in value:
+                config[name] = keras.saving.deserialize_keras_object(value)
         composite = super().from_config(config)
-        layers = dict(composite.parts())
         for state in states:
-            layer = layers[state["path"]]
+            if "layer" in state:
+                # Built with its parent, so that its variables' paths begin with the parent's name.
+                composite.replace(
+                    state["path"], keras.layers.deserialize(state["layer"] | {"build_config": {}})
+                )
+            layer = dict(composite.parts())[state["path"]]
             if "trainable" in state:
                 layer.trainable = state["trainable"]
             if "dtype" in state:

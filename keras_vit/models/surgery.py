@@ -27,8 +27,8 @@ from keras_vit.models.constructors import (
 )
 from keras_vit.models.graph.lookup import (
     blocks_of,
+    can_rebuild,
     find_layers,
-    is_as_built,
     metadata_of,
     policy_of,
 )
@@ -290,7 +290,7 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
 
 def _take_apart(model: keras.Model) -> tuple[Checkpoint, Options]:
     checkpoint, options = weights_as_they_are(model), metadata_of(model).options
-    if not is_as_built(model):
+    if not can_rebuild(model):
         raise ValueError(
             f"The model {model.name!r} was cut or has layers of its own at an end, and that would be lost; "
             "change the model as keras_vit built it, and add your own layers afterwards."

@@ -6,17 +6,19 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import keras
 import numpy as np
 
+from keras_vit import layers
+from keras_vit._utils.options import advice, option
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.models.graph.input_spec import InputSpec
-from keras_vit.models.graph.lookup import declared_output, head_metadata
+from keras_vit.models.graph.lookup import declared_output, find_metadata, head_metadata, last_model
 
-OutputKind = Literal["features", "logits", "softmax", "sigmoid", "values", "scores"]
+OutputKind = Literal["features", "logits", "softmax", "sigmoid", "values", "scores", "maps"]
 
 _TRIED: weakref.WeakKeyDictionary[keras.Model, tuple[int, OutputKind, int | None]] = (
     weakref.WeakKeyDictionary()
@@ -32,9 +34,9 @@ class ModelDescription:
         name: The model's name.
         input: The `InputSpec` of the images that it takes.
         output: `"softmax"`, `"sigmoid"`, `"logits"`, `"values"` (of a regression head), `"scores"` (from 0 to
-            1, by a last step that cannot be seen) or `"features"`. Anything but one output of `(batch, n)`
-            counts as features.
-        classes: How many classes or values there are; 0 for features.
+            1, by a last step that cannot be seen), `"maps"` (one output of `(batch, rows, columns, n)` from a
+            head, as in segmentation) or `"features"`, which is anything else.
+        classes: How many classes or values there are; 0 for features and maps.
         class_names: The names in a keras_vit head. A head of your own has none.
         multi_label: Whether each class is scored on its own; `None` if the model does not say.
 
@@ -52,19 +54,35 @@ class ModelDescription:
     classes: int = 0
     class_names: tuple[str, ...] | None = None
     multi_label: bool | None = None
+    _head_kernels: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+
+    def check_trained(self, role: str = "model") -> None:
+        """Raise a `ValueError` if the head is still all zeros. `role` is the message's word for the model."""
+        if self._head_kernels and not any(to_numpy(kernel).any() for kernel in self._head_kernels):
+            raise ValueError(
+                f"The head of the {role} {self.name!r} was never trained: its weights are all zero, so every "
+                "image gets the same answer. Train it first, with "
+                f"{advice('keras_vit.training.fine_tune(model, data)', 'keras-vit finetune')}."
+            )
 
     def check_classifier(self, role: str = "model") -> None:
         """Raise a `ValueError` if the outputs are not classes. `role` is the message's word for the model."""
         if self.output == "features":
             raise ValueError(
                 f"The {role} {self.name!r} has no head, so it gives features, not classes. A classification "
-                'head has one output, of shape (batch, classes). Use embed, take weights="imagenet", or add '
-                "a head with classes= or keras_vit.with_head and fine-tune it."
+                f"head has one output, of shape (batch, classes). Use embed, take "
+                f"{option('weights', 'imagenet')}, or add a head with "
+                + advice("classes= or keras_vit.with_head and fine-tune it.", "keras-vit finetune.")
+            )
+        read = advice("keras_vit.predict(model, images)", "keras-vit predict")
+        if self.output == "maps":
+            raise ValueError(
+                f"The {role} {self.name!r} gives a map for each image, not classes. Read them with {read}."
             )
         if self.output == "values":
             raise ValueError(
                 f"The {role} {self.name!r} has a regression head, so it gives values, not classes. Read them "
-                "with keras_vit.predict(model, images), or give it classes with keras_vit.with_head."
+                f"with {read}, or give it classes with {advice('keras_vit.with_head', 'keras-vit finetune')}."
             )
 
 
@@ -98,11 +116,25 @@ def describe(model: Any) -> ModelDescription:
                 _TRIED[model] = len(model.layers), output or _traced(model, spec) or found[0], found[1]
             _, output, width = _TRIED[model]
     if output == "features" or not width:
-        return ModelDescription(model.name, spec, "features")
+        is_map = output != "features" and isinstance(shape, tuple) and len(shape) == 4
+        # Another library's backbone gives a map too, but a smaller one than the image.
+        has_head = is_map and (output or find_metadata(model) or shape[1:3] == spec.size)
+        return ModelDescription(model.name, spec, "maps" if has_head else "features")
     multi_label = {"softmax": False, "sigmoid": True}.get(output)
     if head:
         multi_label = bool(multi_label or head.config.multi_label)
-    return ModelDescription(model.name, spec, output, width, head.class_names if head else None, multi_label)
+    names = head.class_names if head else None
+    return ModelDescription(model.name, spec, output, width, names, multi_label, _head_kernels(model))
+
+
+def _head_kernels(model: keras.Model) -> tuple[Any, ...]:
+    """Those of our heads, or of a last dense layer, if no other weights follow."""
+    weighted = [layer for layer in last_model(model).layers if layer.weights]
+    if weighted and isinstance(weighted[-1], layers.ClassifierHead):
+        weighted = [layer for layer in weighted if isinstance(layer, layers.ClassifierHead)]
+    else:
+        weighted = [layer for layer in weighted[-1:] if isinstance(layer, keras.layers.Dense)]
+    return tuple(each for layer in weighted for each in layer.weights if len(each.shape) == 2)
 
 
 def try_out(run: Callable[[np.ndarray], Any], spec: InputSpec) -> tuple[OutputKind, int | None]:

@@ -10,6 +10,7 @@ import keras
 from keras_vit import layers
 from keras_vit.config import ResNetConfig, ViTConfig
 from keras_vit.config.metadata import Metadata
+from keras_vit.layers.base import Composite, overrides
 from keras_vit.layers.residual import ResidualBlock
 
 _FEATURES = (
@@ -173,8 +174,25 @@ def is_headless(model: keras.Model) -> bool:
     return isinstance(next(steps, None), _FEATURES)
 
 
+def own_layers(model: keras.Model) -> dict[str, str]:
+    """By layer name, what a user put in the place of our layers, such as `{"block_0": "MyBlock"}`."""
+    found = {layer.name: overrides(layer) for layer in find_layers(model, Composite)}
+    return {name: ", ".join(classes) for name, classes in found.items() if classes}
+
+
+def refuse_own_layers(model: keras.Model, what: str, way_out: str) -> None:
+    """Raise a `ValueError` that names the first of `own_layers`, which `what` cannot honour."""
+    for name, classes in own_layers(model).items():
+        raise ValueError(f"{what} cannot honour your own {classes} in the layer {name!r}; {way_out}.")
+
+
 def is_as_built(model: keras.Model) -> bool:
-    """Whether the model is one of ours, neither cut nor extended, so that its metadata can build it again."""
+    """Whether the model computes just what its metadata says, so that a shortcut may stand in for it."""
+    return can_rebuild(model) and not own_layers(model)
+
+
+def can_rebuild(model: keras.Model) -> bool:
+    """Whether the model is one of ours, neither cut nor extended, so that surgery can build it again."""
     steps = steps_of(model)
     if not steps or not isinstance(steps[0], layers.Preprocessor):
         return False
