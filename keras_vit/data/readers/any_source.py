@@ -16,7 +16,7 @@ from keras_vit.data.readers.csv_splits import rows_of
 from keras_vit.data.readers.folder import carried_file, read_folder, split_folder
 from keras_vit.data.readers.options import Options, Path, refuse_label_file_options
 from keras_vit.data.readers.own_splits import label_files, own_splits
-from keras_vit.data.readers.train_val import paired
+from keras_vit.data.splits import paired
 
 _TFDS_NAME = re.compile(r"[A-Za-z]\w*(/[\w=,.+-]+)?(:[\d*.]+)?")
 

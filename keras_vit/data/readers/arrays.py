@@ -14,7 +14,7 @@ from keras_vit._utils.text import escaped
 from keras_vit.data.any_images import ScaleCheck, iter_images
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import LabelCollector, SparseLabels, check_class_names
-from keras_vit.data.readers.train_val import split_if_asked
+from keras_vit.data.splits import split_if_asked
 from keras_vit.data.stores import FileStore, MemoryStore, Store
 
 

@@ -20,7 +20,7 @@ from keras_vit.data.readers.csv_labels import read_labels
 from keras_vit.data.readers.csv_splits import choose_rows, split_columns
 from keras_vit.data.readers.csv_table import Table, read_table
 from keras_vit.data.readers.options import Column, Options, Path
-from keras_vit.data.readers.train_val import paired, split_if_asked
+from keras_vit.data.splits import paired, split_if_asked
 from keras_vit.data.stores import FileStore
 
 

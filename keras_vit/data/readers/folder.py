@@ -22,7 +22,7 @@ from keras_vit.data.readers.own_splits import (
     role_of,
     without_repeat,
 )
-from keras_vit.data.readers.train_val import paired, split_if_asked
+from keras_vit.data.splits import paired, split_if_asked
 from keras_vit.data.stores import FileStore
 
 _MASKS = re.compile(

@@ -11,7 +11,7 @@ from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import check_class_names, preview
 from keras_vit.data.readers.tfds_prepare import Name, is_prepared_folder, open_builder
 from keras_vit.data.readers.tfds_records import RecordStore
-from keras_vit.data.readers.train_val import split_if_asked
+from keras_vit.data.splits import split_if_asked
 
 # The percentage of "train" that the learning-rate sweep trains on, and the split that is scored.
 PAPER_SPLITS = {
