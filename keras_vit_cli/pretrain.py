@@ -58,7 +58,7 @@ def _images_alone(args: argparse.Namespace) -> tuple[Any, Any]:
     """A folder needs no class folders when no label is used."""
     import keras_vit as kv
     from keras_vit.data.readers.own_splits import own_splits
-    from keras_vit.data.readers.tfds import is_prepared_folder
+    from keras_vit.data.readers.tfds_prepare import is_prepared_folder
 
     def is_plain_folder(path: Any) -> bool:
         return isinstance(path, str) and os.path.isdir(path) and not is_prepared_folder(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from keras_vit._utils.options import advice
 from keras_vit.data import Dataset
 from keras_vit.data.labels import preview
 from keras_vit.models import ModelDescription, describe
@@ -12,7 +13,10 @@ def check_classes(model: object, data: Dataset, role: str = "model") -> None:
     """Refuse data whose labels would mean something else to a model, or to the one described."""
     model = describe(model)
     model.check_classifier(role)
-    fix = f"Build the {role} with classes=train.class_names, or use keras_vit.with_head"
+    fix = f"Build the {role} " + advice(
+        "with classes=train.class_names, or use keras_vit.with_head",
+        "for these classes with keras-vit finetune",
+    )
     if model.classes != len(data.class_names):
         raise ValueError(
             f"The {role} has {model.classes} classes and the data {len(data.class_names)}: "
@@ -20,14 +24,15 @@ def check_classes(model: object, data: Dataset, role: str = "model") -> None:
         )
     if (names := model.class_names) and not same_classes(data.class_names, names):
         index = next(i for i, name in enumerate(names) if name != data.class_names[i])
+        order = advice(f"class_names=keras_vit.metadata_of({role}).class_names", "--class_names")
         raise ValueError(
             f"Class {index} is {names[index]!r} to the {role} but {data.class_names[index]!r} in the data. "
-            f"{fix}; or read the data with class_names=keras_vit.metadata_of({role}).class_names."
+            f"{fix}; or read the data with {order}."
         )
     if data.multi_label and model.multi_label is False:
         raise ValueError(
             f"The data is multi-label, but the {role} gives one class per image. Build it with "
-            'classifier_activation="sigmoid".'
+            + advice('classifier_activation="sigmoid".', "keras-vit finetune --multi_label.")
         )
 
 
@@ -39,7 +44,10 @@ def check_teacher(student: ModelDescription, teacher: ModelDescription, multi_la
     if ours and theirs and not same_classes(ours, theirs):
         raise ValueError(
             f"The model's classes are {preview(ours)} and the teacher's {preview(theirs)}. "
-            "Build the model with classes=keras_vit.metadata_of(teacher).class_names."
+            + advice(
+                "Build the model with classes=keras_vit.metadata_of(teacher).class_names.",
+                "Take another teacher.",
+            )
         )
     if multi_label and teacher.multi_label is False:
         raise ValueError(

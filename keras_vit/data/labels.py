@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit.data.images.find import composed
 
 # Larger labels are record numbers rather than positions.
@@ -96,14 +97,14 @@ class LabelCollector:
             elif isinstance(label, str) and not (digits_are_positions and label.isdecimal()):
                 raise ValueError(
                     f"{where} has the label {label!r}, which is not among the {len(names)} class names "
-                    f"({preview(names)}); correct it or add it to class_names."
+                    f"({preview(names)}); correct it or add it to {option('class_names')}."
                 )
             elif 0 <= int(label) < len(names):
                 indices.append(int(label))
             else:
                 raise ValueError(
                     f"{where} has the label {label}, but the {len(names)} classes are numbered 0 to "
-                    f"{len(names) - 1}; correct it or pass class_names for every class."
+                    f"{len(names) - 1}; correct it or pass {option('class_names')} for every class."
                 )
         values = np.array(indices, np.int32)[np.array(self._values, np.int32)]
         return SparseLabels(np.array(self._offsets, np.int64), values), names

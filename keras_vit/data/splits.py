@@ -1,8 +1,10 @@
-"""A reader's training and validation sets, with the same classes and groups."""
+"""Which images are held out, for every reader and command. `stratify` deals the images of a fraction."""
 
 from __future__ import annotations
 
+import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,45 @@ import numpy as np
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import preview, sorted_names
 from keras_vit.data.leaks import warn_of_copies, warn_of_shared_groups
+
+
+def choose(
+    validation: float | str | os.PathLike[str] | None,
+    own: Mapping[str, str],
+    source: str,
+    unasked: bool = True,
+) -> str | float | None:
+    """The name of what to hold out, or else the fraction, or `None` for nothing.
+
+    What the caller names comes first. Next is the source's own validation split, also in place of a
+    fraction. Its test split is taken only if nothing else would be held out.
+
+    Args:
+        own: The source's names for those of "validation" and "test" that it has.
+        unasked: Whether the caller expects these, as `open_source` does. A plain reader's does not.
+    """
+    if isinstance(validation, str | os.PathLike):
+        return os.fspath(validation)
+    if validation is None:
+        return own.get("validation", own.get("test")) if unasked else None
+    if "validation" in own and not unasked:
+        warnings.warn(
+            f"Validating on the validation split of {source} rather than on a fraction.", stacklevel=4
+        )
+    return own.get("validation", validation)
+
+
+def from_flag(text: str, source: str, split_column: object) -> str | float:
+    """The value of --validation as a name or a fraction, which is 0 for none."""
+    # Only a label file has folds, and there 0 needs the split column, since it also means none.
+    if text.isdecimal() and (
+        split_column or (int(text) and (os.path.isfile(source) or os.path.exists(text)))
+    ):
+        return text
+    try:
+        return 0 if text.lower() == "none" else float(text)
+    except ValueError:
+        return text
 
 
 def split_if_asked(dataset: Dataset, validation: float | None, seed: int) -> Any:

@@ -139,7 +139,7 @@ def test_group_options_that_cannot_hold(parts):
     (root / "twice.csv").write_text("\n".join([*rows, rows[1] + "5"]))
     for source, options, message in (
         (root / "twice.csv", {"group_column": "part"}, "Lines 2 and 32 .* different groups"),
-        (root / "all.csv", {"group_column": "tile"}, "group_column='tile' fits 0 columns"),
+        (root / "all.csv", {"group_column": "tile"}, "group_column=.tile. fits 0 columns"),
         (root / "all.csv", {"group_column": "part", "group_pattern": "x"}, "only one"),
         (root, {"group_column": "part"}, "is for a label file"),
         ("cifar10", {"group_pattern": "x"}, "has no paths"),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from keras_vit._utils.checks import check_choice
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import tfds
@@ -16,7 +17,8 @@ from keras_vit.data.readers.csv_splits import rows_of
 from keras_vit.data.readers.folder import carried_file, read_folder, split_folder
 from keras_vit.data.readers.options import Options, Path, refuse_label_file_options
 from keras_vit.data.readers.own_splits import label_files, own_splits
-from keras_vit.data.splits import paired
+from keras_vit.data.readers.tfds_prepare import is_prepared_folder, open_builder
+from keras_vit.data.splits import choose, paired
 
 _TFDS_NAME = re.compile(r"[A-Za-z]\w*(/[\w=,.+-]+)?(:[\d*.]+)?")
 
@@ -56,17 +58,18 @@ def open_source(
     """
     check_choice("on_error", on_error, ("raise", "skip"))
     path = os.path.expanduser(text)
-    named = os.fspath(validation) if isinstance(validation, str | os.PathLike) else None
     options = {name: value for name, value in options.items() if value is not None}
     result: Any
     if is_tfds(path):
         refuse_label_file_options(f"the TFDS data set {escaped(path)}", options)
         if "group_pattern" in options:
-            raise ValueError(f"The TFDS data set {escaped(path)} has no paths; leave out group_pattern.")
+            raise ValueError(
+                f"The TFDS data set {escaped(path)} has no paths; leave out {option('group_pattern')}."
+            )
         options.pop("scoring", None)
-        builder = tfds.open_builder(path, options.get("data_dir"), options.get("download", True))
+        builder = open_builder(path, options.get("data_dir"), options.get("download", True))
         own = None if "split" in options else tfds.own_validation_split(builder)
-        chosen: Any = named or own or validation
+        chosen: Any = choose(validation, {"validation": own} if own else {}, path)
         result = tfds.from_tfds(path, validation=chosen, seed=seed, class_names=class_names, **options)
         if on_error == "skip":
             result = tuple(x.readable() for x in result) if isinstance(result, tuple) else result.readable()
@@ -130,11 +133,12 @@ def open_test_set(text: str | os.PathLike[str], split: str | None = None, **opti
     path = os.path.expanduser(text)
     if is_tfds(path):
         # Opening the training split as well would index all of ImageNet.
-        builder = tfds.open_builder(path, options.get("data_dir"))
+        builder = open_builder(path, options.get("data_dir"))
         options["split"] = split or tfds.own_validation_split(builder) or "train"
     elif options.pop("data_dir", None):
         raise ValueError(
-            f"The option data_dir is for TFDS, and {escaped(path)} is local; pass the folder to score."
+            f"The option {option('data_dir')} is for TFDS, and {escaped(path)} is local; pass the folder "
+            "to score."
         )
     elif split and os.path.isdir(path) and (folder := split_folder(path, split)):
         path = folder
@@ -153,7 +157,7 @@ def open_test_set(text: str | os.PathLike[str], split: str | None = None, **opti
 def is_tfds(text: str) -> bool:
     """Whether this is a prepared folder or may be a name; a mistyped file should not start a download."""
     if os.path.exists(text):
-        return tfds.is_prepared_folder(text)
+        return is_prepared_folder(text)
     if "://" in text:
         return True
     is_path = text.lower().endswith((".csv", ".tsv", ".txt", ".jsonl")) or os.path.isdir(

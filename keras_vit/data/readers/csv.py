@@ -11,6 +11,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.groups import Groups, read_groups
@@ -110,7 +111,9 @@ class LabelFile:
             collector.add(read.of_rows[row] or (), table.where(row))
         labels, names = collector.finish(read.class_names)
         if not labels.values.size:
-            raise ValueError(f"No row of {table.name} has a label; fill them in, or pass label_columns=...")
+            raise ValueError(
+                f"No row of {table.name} has a label; fill them in, or pass {option('label_columns')}=..."
+            )
         sizes, multi_label = labels.sizes(), self.options.multi_label
         if multi_label is None:
             multi_label = bool((sizes > 1).any() or (read.may_be_empty and not sizes.all()))
@@ -119,12 +122,12 @@ class LabelFile:
         for index in () if multi_label else np.flatnonzero(sizes != 1):
             raise ValueError(
                 f"{table.where(rows[index])} has {sizes[index] or 'no'} labels; give it exactly one or "
-                "remove it, or pass multi_label=True if an image may have any number."
+                f"remove it, or pass {option('multi_label', True)} if an image may have any number."
             )
         for index in () if multi_label else np.flatnonzero(labels.values != labels.values[owners]):
             raise ValueError(
                 f"{table.where_both(rows[owners[index]], rows[index])} give {store.name(int(index))!r} "
-                "different labels; remove one, or pass multi_label=True if it has both."
+                f"different labels; remove one, or pass {option('multi_label', True)} if it has both."
             )
         kept = None
         if len(first) < len(rows):  # One row for each image, so that none lands in two splits.
@@ -160,11 +163,11 @@ def _file(table: Table, row: int, may_be_missing: bool) -> str:
     if len(found) > 1:
         raise ValueError(
             f"{table.where(row)} names {text!r}, which could be {preview(sorted(found))}; write the whole "
-            "path, or pass root=... for the folder that is meant."
+            f"path, or pass {option('root')}=... for the folder that is meant."
         )
     if not found and not may_be_missing:
         raise FileNotFoundError(
             f"{table.where(row)} names {text[:200]!r}, which is no file under {escaped(table.root or '.')}; "
-            'correct or remove the line, or pass on_error="skip".'
+            f"correct or remove the line, or pass {option('on_error', 'skip')}."
         )
     return found[0] if found else text

@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit.data.readers.csv_splits import NO, SPLIT_HEADER, YES
 from keras_vit.data.readers.csv_table import LABEL_HEADER, LABELS_HEADER, Table
 from keras_vit.data.readers.options import Column, Options
@@ -54,7 +55,7 @@ def label_columns(table: Table, options: Options) -> list[int]:
     if not chosen:
         raise ValueError(
             f"Cannot tell which columns of {table.name} hold the labels: {table.titles(others)}; pass "
-            "label_columns=... with the one that does, or with all those that are classes."
+            f"{option('label_columns')}=... with the one that does, or with all those that are classes."
         )
     return chosen
 
@@ -90,7 +91,8 @@ def _by_header(table: Table, others: list[int], options: Options) -> list[int]:
         if len(chosen) + len(rest) > 2 or not named:
             warnings.warn(
                 f"The labels of {table.name} are read from {table.titles(chosen)} alone; if "
-                f"{table.titles(sorted(rest))} are classes too, pass label_columns=... with all of them.",
+                f"{table.titles(sorted(rest))} are classes too, pass {option('label_columns')}=... with "
+                "all of them.",
                 stacklevel=7,
             )
     return chosen
@@ -113,7 +115,8 @@ def flagged(table: Table, columns: list[int], uncertain: str | None) -> list[tup
     # Where there is no other way to say no, as in CelebA, -1 says it.
     wrong = ~np.isin(flags, (-1, 0, 1) if uncertain or flags.all() else (0, 1))
     for row, column in np.argwhere(wrong):
-        advice = 'pass uncertain="negative", uncertain="positive" or uncertain="skip" for what it means'
+        ways = (option("uncertain", meaning) for meaning in ("negative", "positive", "skip"))
+        advice = "pass {}, {} or {} for what it means".format(*ways)
         raise ValueError(
             f"{table.where(row)} has {table.cell(row, columns[column])[:200]!r} under {titles[column]!r}; "
             f"{advice if flags[row, column] == -1 else 'write 0 or 1'}."

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from keras_vit._utils.options import option
 from keras_vit.data.images.find import composed
 from keras_vit.data.labels import warn_of_lookalikes
 from keras_vit.data.readers.csv_columns import MISSING, are_flags, flagged, label_columns
@@ -41,7 +42,8 @@ def read_labels(table: Table, options: Options) -> Labels:
         if len(cells) > table.width and (flags or not several or columns[-1] < table.width - 1):
             raise ValueError(
                 f"{table.where(row)} has {len(cells)} cells where {table.width} are expected; put quotes "
-                "around a cell that holds the delimiter, or pass multi_label=True if they are further labels."
+                f"around a cell that holds the delimiter, or pass {option('multi_label', True)} if they are "
+                "further labels."
             )
     if flags:
         names = options.class_names or titles
@@ -53,9 +55,9 @@ def read_labels(table: Table, options: Options) -> Labels:
         if min(len(names), len(set(rows))) > 0.75 * images and not is_exempt:
             raise ValueError(
                 f"{table.name} has {len(names):,} classes for {images:,} images under "
-                f"{table.titles(columns)}, such as {names[0][:200]!r}; pass label_columns=... if these are "
-                "names or captions, multi_label=True if they are tags, or class_names=... if they really "
-                "are classes."
+                f"{table.titles(columns)}, such as {names[0][:200]!r}; pass {option('label_columns')}=... "
+                f"if these are names or captions, {option('multi_label', True)} if they are tags, or "
+                f"{option('class_names')}=... if they really are classes."
             )
         warn_of_lookalikes(table.name, names)
     return Labels(rows, columns, options.class_names, plural)
@@ -143,13 +145,11 @@ def _separators(
     split = multi_label and not explained and (tags or not has_gaps)
     unproved = split and spaces and not tags
     if unproved or (not split and tags and (plural or 2 * len(tags) >= len(spaces))):
-        reading, option = (
-            "several labels" if split else "one label",
-            "multi_label=True or " * (not multi_label),
-        )
+        reading = "several labels" if split else "one label"
+        either = "" if multi_label else f"{option('multi_label', True)} or "
         warnings.warn(
             f"{[*tags, *spaces][0][:200]!r} in {name} is read as {reading}; "
-            f'pass {option}separator=" " for several, or separator=";" for one.',
+            f"pass {either}{option('separator', ' ')} for several, or {option('separator', ';')} for one.",
             stacklevel=6,
         )
     return [" "] if split else []

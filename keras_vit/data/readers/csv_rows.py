@@ -13,6 +13,7 @@ from typing import Any
 
 import charset_normalizer
 
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.images.find import refuse_archive
 from keras_vit.data.images.locate import FileFinder
@@ -31,7 +32,7 @@ def read_text(path: str, encoding: str | None) -> str:
     refuse_archive(path)
     with open(path, "rb") as file:
         data = file.read()
-    advice = "save its table as CSV in UTF-8, or pass encoding=..."
+    advice = f"save its table as CSV in UTF-8, or pass {option('encoding')}=..."
     try:
         text = data.decode(encoding) if encoding else charset_normalizer.from_bytes(data, **_DETECTION).best()
     except (UnicodeError, LookupError) as error:

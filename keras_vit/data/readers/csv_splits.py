@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import os
+import numbers
 import re
 import warnings
 from collections.abc import Sequence
 
+from keras_vit._utils.options import option
 from keras_vit.data.labels import preview
 from keras_vit.data.readers.csv_table import Table
 from keras_vit.data.readers.options import Column, Path
 from keras_vit.data.readers.own_splits import role_of
+from keras_vit.data.splits import choose
 
 SPLIT_HEADER = re.compile(r"is[ _-]?(train|training|val|valid|validation|test)|split|k?fold", re.IGNORECASE)
 # These may also hold labels.
@@ -56,7 +58,7 @@ class RowSplits:
         if not rows or not (by_name or taken or any(self._roles.values())):
             raise ValueError(
                 f"{self._where} leaves no rows marked for training among {self.values()}; "
-                "pass validation=... with the value of the rows to hold out."
+                f"pass {option('validation')}=... with the value of the rows to hold out."
             )
         unknown = sorted({self._values[row] for row in free if not self._roles[self._values[row]]})
         if by_name and unknown:
@@ -65,8 +67,8 @@ class RowSplits:
             )
         elif len(unknown) > 1 and "fold" not in self._header.lower():
             warnings.warn(
-                f"{self._where} has {preview(unknown)}, which are all trained on; pass validation=... with "
-                "one of them to hold it out.",
+                f"{self._where} has {preview(unknown)}, which are all trained on; pass "
+                f"{option('validation')}=... with one of them to hold it out.",
                 stacklevel=5,
             )
         return rows
@@ -78,7 +80,7 @@ class RowSplits:
             marked = sorted(name for name, role in self._roles.items() if role in held_out)
             warnings.warn(
                 f"{self._where} marks rows as {preview(marked)}, but they are read with the rest and would "
-                f"be trained on; pass split_column={self._header!r} to keep them apart.",
+                f"be trained on; pass {option('split_column', self._header)} to keep them apart.",
                 stacklevel=5,
             )
 
@@ -100,7 +102,7 @@ def rows_of(file: str, columns: list[RowSplits], split: str) -> tuple[RowSplits,
         found = f"; its splits are {columns[0].values()}" if len(columns) == 1 else ""
         raise ValueError(
             f"{split!r} is no file, and {len(having) or 'no'} columns of {file} mark it as a split{found}; "
-            "correct it, or pass split_column=... for the column that does."
+            f"correct it, or pass {option('split_column')}=... for the column that does."
         )
     return having[0]
 
@@ -110,19 +112,11 @@ def choose_rows(
 ) -> tuple[list[int] | None, list[int] | None, float | None]:
     """The rows to train on (`None` for all), and the rows or else the fraction to validate on."""
     chosen = next((column for column in columns if column.chosen), None)
-    named, fraction = (
-        (os.fspath(validation), None) if isinstance(validation, str | os.PathLike) else (None, validation)
-    )
-    if chosen and fraction is not None and fraction == int(fraction):  # The number of a fold.
-        named = str(int(fraction))
-    elif chosen and not named and (held_out or fraction):
-        named = next(filter(chosen.rows, ["validation"] if fraction else ["validation", "test"]), None)
-        if named and not held_out:
-            warnings.warn(
-                f"Validating on the rows that {file} marks rather than on a fraction.", stacklevel=4
-            )
-    if named:
-        column, rows = rows_of(file, columns, named)
+    if chosen and isinstance(validation, numbers.Real) and float(validation).is_integer():
+        validation = f"{validation:.0f}"  # The number of a fold.
+    own = {role: role for role in ("validation", "test") if chosen and chosen.rows(role)}
+    if isinstance(fraction := choose(validation, own, file, held_out), str):
+        column, rows = rows_of(file, columns, fraction)
         return column.training_rows(rows), rows, None
     for column in () if chosen else columns:
         column.warn_if_mixed(fraction is not None)

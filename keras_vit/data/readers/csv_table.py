@@ -9,6 +9,7 @@ import re
 import warnings
 from dataclasses import dataclass, field
 
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.images.locate import FileFinder, file_finders, has_image_suffix, locate
 from keras_vit.data.labels import preview
@@ -58,7 +59,7 @@ class Table:
     def where_both(self, first: int, second: int) -> str:
         return f"Lines {self.rows[first][0]} and {self.rows[second][0]} of {self.name}"
 
-    def position(self, option: str, column: Column) -> int:
+    def position(self, name: str, column: Column) -> int:
         found = [c for c, title in enumerate(self.header) if title == column] or [
             c for c, title in enumerate(self.header) if title.casefold() == str(column).strip().casefold()
         ]
@@ -67,7 +68,7 @@ class Table:
         if str(column).isdecimal() and int(column) < self.width:
             return int(column)
         raise ValueError(
-            f"{option}={column!r} fits {len(found)} columns of {self.name}, whose columns are "
+            f"{option(name, column)} fits {len(found)} columns of {self.name}, whose columns are "
             f"{self.titles(list(range(self.width)))}; pass one header, or a position from 0."
         )
 
@@ -79,7 +80,7 @@ def cell(cells: list[str], column: int) -> str:
 def one_or_several(text: str, file: str) -> ValueError:
     return ValueError(
         f"{text[:200]!r} in {file} could be one label or several; "
-        "pass multi_label=True for several and multi_label=False for one."
+        f"pass {option('multi_label', True)} for several and {option('multi_label', False)} for one."
     )
 
 
@@ -114,8 +115,9 @@ def read_table(path: str, options: Options) -> Table:
     named = [x for rows in samples.values() for _, cells in rows for x in cells if has_image_suffix(x)]
     raise FileNotFoundError(
         f"The first rows of {name} name no image under {escaped(finders[0].root or '.')}"
-        f"{f', not even {named[0][:200]!r}' if named else ''}; correct the paths, or pass root=... "
-        "for the folder they start from, or encoding=... if the file is not UTF-8."
+        f"{f', not even {named[0][:200]!r}' if named else ''}; correct the paths, or pass "
+        f"{option('root')}=... for the folder they start from, or {option('encoding')}=... if the file is "
+        "not UTF-8."
     )
 
 
@@ -207,6 +209,6 @@ def _image_column(table: Table, finder: FileFinder, wanted: Column | None) -> in
         if any(files) and not set.intersection(*files) and cells != table.header:
             raise ValueError(
                 f"The columns {table.titles(rivals)} of {table.name} could each name the images; "
-                "pass image_column=... for the one that does."
+                f"pass {option('image_column')}=... for the one that does."
             )
     return max(rivals, key=lambda c: any(map(has_image_suffix, sample[c])), default=None)

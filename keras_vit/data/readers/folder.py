@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.find import is_image, refuse_archive, visible_entries, walk_images
@@ -15,14 +16,8 @@ from keras_vit.data.labels import LabelCollector, preview
 from keras_vit.data.readers.csv import LabelFile
 from keras_vit.data.readers.csv_splits import RowSplits
 from keras_vit.data.readers.options import Options, Path, refuse_label_file_options
-from keras_vit.data.readers.own_splits import (
-    has_labels,
-    label_files,
-    own_splits,
-    role_of,
-    without_repeat,
-)
-from keras_vit.data.splits import paired, split_if_asked
+from keras_vit.data.readers.own_splits import has_labels, label_files, own_splits, role_of, without_repeat
+from keras_vit.data.splits import choose, paired, split_if_asked
 from keras_vit.data.stores import FileStore
 
 _MASKS = re.compile(
@@ -84,21 +79,17 @@ def read_folder(
         if named and os.path.isdir(named) and not any(column.rows(named) for column in file.splits):
             return paired(file.sets(None, seed), _read(_inside_repeat(named), options.for_validation()))
         return file.sets(validation, seed, held_out)
-    roots = [own.get("train", root)]
-    if named:
-        roots.append(split_folder(root, named) or _inside_repeat(_existing(named)))
-    elif validation is None and len(own) > 1 and not held_out:
+    if validation is None and len(own) > 1 and not held_out:
         other = os.path.relpath(own.get("validation") or own["test"], root).split(os.sep)[0]
         raise ValueError(
-            f"{escaped(root)} holds splits rather than classes; pass validation={other!r} to get both, "
-            f"or name one, such as {escaped(own['train'])}."
+            f"{escaped(root)} holds splits rather than classes; pass {option('validation', other)} to get "
+            f"both, or name one, such as {escaped(own['train'])}."
         )
-    elif other := own.get("validation") or (own.get("test", "") if validation is None else ""):
-        if not held_out:
-            warnings.warn(
-                escaped(f"Validating on {other} rather than on a fraction of {own['train']}."), stacklevel=3
-            )
-        roots.append(other)
+    roots = [own.get("train", root)]
+    if isinstance(chosen := choose(validation, own, escaped(root), held_out), str):
+        roots.append(
+            chosen if named is None else split_folder(root, named) or _inside_repeat(_existing(named))
+        )
     if len({os.path.realpath(path) for path in roots}) < len(roots):
         raise ValueError(
             f"{escaped(roots[1])} is the training folder too; validate on another, or on a fraction."
@@ -110,10 +101,7 @@ def read_folder(
             f"{escaped(roots[0])} holds one class only; add a folder for another or, if the classes are "
             f"inside {escaped(os.path.join(roots[0], *names))}, pass that.{_hint_at_lists(root)}"
         )
-    if len(datasets) == 2:
-        return paired(*datasets)
-    assert not isinstance(validation, str | os.PathLike)
-    return split_if_asked(datasets[0], validation, seed)
+    return paired(*datasets) if isinstance(chosen, str) else split_if_asked(datasets[0], chosen, seed)
 
 
 def _inside_repeat(folder: str) -> str:

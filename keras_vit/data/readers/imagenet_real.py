@@ -14,6 +14,7 @@ from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.find import walk_images
 from keras_vit.data.labels import SparseLabels
 from keras_vit.data.readers import tfds
+from keras_vit.data.readers.tfds_prepare import Name
 from keras_vit.data.stores import FileStore
 from keras_vit.labels import imagenet_wnids
 
@@ -22,7 +23,7 @@ _NUMBERED = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 
 
 def imagenet_real(
-    folder: tfds.Name | None = None, labels: tfds.Name | None = None, *, data_dir: tfds.Name | None = None
+    folder: Name | None = None, labels: Name | None = None, *, data_dir: Name | None = None
 ) -> Dataset:
     """Read ImageNet's validation images with the ReaL labels, from TFDS or from your own copy.
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_vit._utils.checks import check_choice
+from keras_vit._utils.options import option
 from keras_vit.data.labels import check_class_names
 
 Path = str | os.PathLike[str]
@@ -49,7 +50,10 @@ class Options:
         check_choice("multi_label", self.multi_label, (None, True, False))
         check_choice("uncertain", self.uncertain, (None, "negative", "positive", "skip"))
         if self.group_column is not None and self.group_pattern is not None:
-            raise ValueError("group_column and group_pattern each say what the groups are; give only one.")
+            raise ValueError(
+                f"{option('group_column')} and {option('group_pattern')} each say what the groups are; "
+                "give only one."
+            )
         if not isinstance(self.group_pattern, str | re.Pattern | None):
             raise ValueError(
                 f"group_pattern must be a regular expression, not a {type(self.group_pattern).__name__}; "
@@ -63,7 +67,9 @@ class Options:
         """From keywords, of which `None` means not given."""
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() - {field.name for field in dataclasses.fields(cls)}:
-            raise ValueError(f"{name}={given[name]!r} is not for a folder or a label file; leave it out.")
+            raise ValueError(
+                f"{option(name, given[name])} is not for a folder or a label file; leave it out."
+            )
         return cls(**given)
 
     def for_validation(self) -> Options:
@@ -77,4 +83,6 @@ class Options:
 def refuse_label_file_options(source: str, options: dict[str, Any]) -> None:
     for name in LABEL_FILE_OPTIONS:
         if options.get(name) is not None:
-            raise ValueError(f"{name}={options[name]!r} is for a label file, not for {source}; leave it out.")
+            raise ValueError(
+                f"{option(name, options[name])} is for a label file, not for {source}; leave it out."
+            )

@@ -7,9 +7,10 @@ from typing import Any, overload
 
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import check_class_names, preview
-from keras_vit.data.readers.tfds_prepare import Name, is_prepared_folder, open_builder
+from keras_vit.data.readers.tfds_prepare import Name, open_builder
 from keras_vit.data.readers.tfds_records import RecordStore
 from keras_vit.data.splits import split_if_asked
 
@@ -21,8 +22,6 @@ PAPER_SPLITS = {
     "oxford_iiit_pet": (90, "test"),
     "oxford_flowers102": (90, "test"),
 }
-
-__all__ = ["Name", "from_tfds", "is_prepared_folder", "open_builder", "own_validation_split"]
 
 
 @overload
@@ -85,9 +84,9 @@ def _split_names(name: str, split: str, validation: str | None) -> list[str]:
         return [test if text == "test" else text for text in (split, validation) if text is not None]
     if percent is None or split != "train":
         raise ValueError(
-            f'validation="sweep" divides the split "train" of {preview(list(PAPER_SPLITS))}; '
+            f'{option("validation", "sweep")} divides the split "train" of {preview(list(PAPER_SPLITS))}; '
             f"for {split!r} of {name!r}, pass a fraction, or "
-            'split="train[:90%]" and validation="train[90%:]".'
+            f"{option('split', 'train[:90%]')} and {option('validation', 'train[90%:]')}."
         )
     return [f"train[:{percent}%]", f"train[{percent}%:]"]
 

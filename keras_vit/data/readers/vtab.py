@@ -14,6 +14,7 @@ from keras_vit._utils.checks import check_choice
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.decode import load_image
 from keras_vit.data.readers import tfds
+from keras_vit.data.readers.tfds_prepare import Name, open_builder
 from keras_vit.data.readers.tfds_records import RecordStore
 
 TRAIN_IMAGES, VALIDATION_IMAGES = 800, 200
@@ -114,7 +115,7 @@ VTAB_TASKS: Mapping[str, Task] = MappingProxyType(
 
 
 def from_vtab(
-    task: str, *, tuning: bool = False, data_dir: tfds.Name | None = None, download: bool = True
+    task: str, *, tuning: bool = False, data_dir: Name | None = None, download: bool = True
 ) -> tuple[Dataset, Dataset]:
     """Read one of the 19 tasks of VTAB-1k.
 
@@ -134,7 +135,7 @@ def from_vtab(
     ```
     """
     check_choice("task", task, tuple(VTAB_TASKS))
-    builder = tfds.open_builder(VTAB_TASKS[task].source, data_dir, download)
+    builder = open_builder(VTAB_TASKS[task].source, data_dir, download)
     limits = TRAIN_IMAGES, VALIDATION_IMAGES, None
     train, val, test = (_slice(builder, p, n) for p, n in zip(VTAB_TASKS[task].parts, limits, strict=True))
     first, second = (train, val) if tuning else (f"{train}+{val}", test)

@@ -345,7 +345,7 @@ def test_a_split_column(save, tmp_path):
     def numbers(*sets):
         return [sorted(shades(data)) for data in sets]
 
-    with pytest.warns(UserWarning, match=r"marks rows as 'test'.*split_column='split'"):
+    with pytest.warns(UserWarning, match=r"marks rows as 'test'.*split_column=.split."):
         assert len(from_csv(path)) == 8
     assert numbers(from_csv(path, split_column="split")) == [[0, 1, 2, 3]]
     for pair in (from_csv(path, validation="val"), open_source(path, 0.5, split_column="split")):
@@ -404,7 +404,7 @@ def test_control_characters_stay_text(save, content):
 def test_longer_headers_of_a_split_column(save, header):
     values = ["1", "1", "1", "0"] if header.startswith("is") else ["train", "train", "train", "test"]
     rows = zip(CLEAN.splitlines(), [header, *values], strict=True)
-    with pytest.warns(UserWarning, match=f"split_column='{header}'"):
+    with pytest.warns(UserWarning, match=f"split_column=.{header}."):
         assert listed(from_csv(save("\n".join(map(",".join, rows))))) == SINGLE
 
 

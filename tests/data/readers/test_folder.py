@@ -110,7 +110,7 @@ def test_a_folders_own_split(tmp_path, first, second):
     write(tmp_path, names[0] + names[1])
     for pair in (from_folder(tmp_path, validation=second), open_source(tmp_path)):
         assert [listed(side, tmp_path) for side in pair] == [by_folder(side, 1) for side in names]
-    with pytest.raises(ValueError, match=f"splits rather than classes; pass validation='{second}'"):
+    with pytest.raises(ValueError, match=f"splits rather than classes; pass validation=.{second}."):
         from_folder(tmp_path)
 
 
@@ -274,7 +274,7 @@ def test_a_label_file_decides_unless_it_only_repeats_the_class_folders(tmp_path)
 
 
 def test_what_does_not_fit_a_folder_is_named(tmp_path):
-    with pytest.raises(ValueError, match="label_columns='dx' is for a label file"):
+    with pytest.raises(ValueError, match=r"label_columns=.dx. is for a label file"):
         open_source(write(tmp_path / "classes", CLEAN), label_columns="dx")
     for name in ("metadata.csv", "metadata.jsonl"):
         carry(tmp_path / "two", name, {"1.png": "a"})
