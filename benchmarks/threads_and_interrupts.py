@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import keras_vit as kv
-from keras_vit.models.graph.forward import forward
+from keras_vit.inference.forward import forward
 
 
 def right_from_threads(model: Any, images: np.ndarray, calls: int, threads: int) -> int:

@@ -14,9 +14,9 @@ from keras_vit import layers
 from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
 from keras_vit.export.agreement import Agreement, as_rows, count_changes
 from keras_vit.inference.api import prepare
+from keras_vit.inference.forward import forward
 from keras_vit.layers.residual import ResidualBlock
 from keras_vit.models import describe
-from keras_vit.models.graph.forward import forward
 from keras_vit.models.graph.lookup import find_layers, output_activation
 from keras_vit.runtimes import Exported
 

@@ -22,8 +22,8 @@ from tqdm import tqdm
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
 from keras_vit.data.batches import usable_cores
+from keras_vit.inference.forward import forward
 from keras_vit.models import describe
-from keras_vit.models.graph.forward import forward
 from keras_vit.models.graph.views import embedding_model
 from keras_vit.runtimes import Exported
 

@@ -15,10 +15,10 @@ from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
 from keras_vit.checkpoints.formats.transformers_families import CLIP_BLOCK, GELU, blocks, tower
 from keras_vit.config import ViTConfig
 from keras_vit.config.metadata import Options
+from keras_vit.inference.forward import forward
 from keras_vit.layers.base import dense_shapes
 from keras_vit.layers.initializers import blank_weights
 from keras_vit.models import named_weights, vit, weight_shapes
-from keras_vit.models.graph.forward import forward
 
 TOKENS = "text_model.embeddings.token_embedding.weight"
 

@@ -16,7 +16,7 @@ from keras_vit._utils.tensors import to_numpy
 from keras_vit.data.streams import opened
 from keras_vit.devices import cluster, collectives
 from keras_vit.devices.prefetch import Batches, Prefetcher
-from keras_vit.models.graph.forward import forward
+from keras_vit.inference.forward import forward
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import pytest
 
 import keras_vit as kv
 from benchmarks.threads_and_interrupts import right_from_threads, usable_after_interrupts
-from keras_vit.models.graph.forward import _shared_sizes, forward
+from keras_vit.inference.forward import _shared_sizes, forward
 from tests.tiny import TINY_VIT, pixels, randomized, run
 
 X = pixels((16, 16), count=32)
