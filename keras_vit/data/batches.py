@@ -6,20 +6,19 @@ workers and resuming, none of which changes a pixel.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.options import option
 from keras_vit.data import reading
 from keras_vit.data.augment.augmentation import Augmentation, keeps_8_bits, training_spec
 from keras_vit.data.augment.keras_layers import apply_layers
@@ -28,6 +27,7 @@ from keras_vit.data.images.decode import ImageError
 from keras_vit.data.images.preprocess import rescale_in_place
 from keras_vit.data.pieces import Batch, EvaluationRows, Piece, Pieces, Rows, TrainingRows
 from keras_vit.data.shuffle import EpochOrder
+from keras_vit.devices import cluster
 from keras_vit.models.graph.input_spec import InputSpec
 
 if TYPE_CHECKING:
@@ -120,10 +120,12 @@ def evaluation_batches(
     processes: int = 0,
     uint8: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
+    pad: bool = False,
 ) -> grain.IterDataset:
     """Make batches of every image, once and in order, with the model's own resize and crop.
 
-    All batches have one shape: the last is padded with rows of weight 0, which `weighted_metrics` ignore.
+    On one device the last batch is short, so every Keras metric is exact. Several devices need batches of one
+    shape, so there it is padded with rows of weight 0, which only `weighted_metrics` leave out.
 
     Args:
         dataset: The images and their labels.
@@ -133,7 +135,8 @@ def evaluation_batches(
         workers: Decoding threads; `None` is one per core, up to 16, and 0 decodes in the caller.
         processes: The most worker processes to decode in. Each must have 1,000 images.
         uint8: Give the images as uint8 if that changes no value in any batch.
-        on_error: `"skip"` gives an unreadable image a weight of 0 and warns of it once, unless most are.
+        on_error: `"skip"` leaves an unreadable image out and warns of it once, unless most are.
+        pad: Pad on one device too, so that the model compiles for one shape only.
 
     Returns:
         A grain data set of (images, targets, sample weights), which are float32 (n, height, width, channels),
@@ -143,7 +146,7 @@ def evaluation_batches(
 
     ```python
     model, val = kv.load_pretrained("run/"), kv.data.from_folder("test_photos/")
-    model.compile(loss="categorical_crossentropy", weighted_metrics=["accuracy"])
+    model.compile(loss="categorical_crossentropy", metrics=["accuracy"])
     model.evaluate(kv.data.evaluation_batches(val, model, batch_size=32))
     ```
     """
@@ -157,7 +160,22 @@ def evaluation_batches(
     if whole_number("processes", processes, minimum=0) > worthwhile:
         # A few processes would be slower than a large host's threads.
         processes = worthwhile if worthwhile >= _LARGE_HOST_CORES // 2 else 0
-    return _batches(make, steps, rows, workers, processes, images)
+    check_choice("pad", pad, (True, False))
+    batches = _batches(make, steps, rows, workers, processes, images)
+    if not (pad or shard[1] > 1 or cluster.current().replicas > 1):
+        return batches.map(_without_padding).filter(lambda batch: len(batch[0]) > 0)
+    if len(dataset) % batch_size or on_error == "skip":
+        check_ignores_padding(model_or_spec)
+    return batches
+
+
+def check_ignores_padding(model: Any) -> None:
+    """Raise if the model is compiled with metrics that would count rows of weight 0."""
+    if getattr(model, "compiled", False) and (model.get_compile_config() or {}).get("metrics"):
+        raise ValueError(
+            "These batches are padded to one shape, as several devices need, and the model's metrics would "
+            "count the padding; compile it with weighted_metrics= in place of metrics=."
+        )
 
 
 def default_processes() -> int:
@@ -174,7 +192,7 @@ def default_processes() -> int:
     batches = kv.data.training_batches(train, model, batch_size=256, processes=kv.data.default_processes())
     ```
     """
-    cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    cores = reading.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     return min(cores * 3 // 4, _MAX_DEFAULT_PROCESSES) if cores >= _LARGE_HOST_CORES else 0
 
 
@@ -236,6 +254,11 @@ def _deliver(skipped: reading.SkippedImages | None, whole: Piece) -> Batch:
     return whole.batch
 
 
+def _without_padding(batch: Batch) -> Batch:
+    images, targets, weights = batch
+    return batch if (real := weights > 0).all() else (images[real], targets[real], weights[real])
+
+
 def _rows_of_shard(dataset: Dataset, batch_size: int, shard: tuple[int, int]) -> range:
     if not isinstance(dataset, Dataset):
         raise ValueError(
@@ -248,7 +271,8 @@ def _rows_of_shard(dataset: Dataset, batch_size: int, shard: tuple[int, int]) ->
         raise ValueError(f"shard={shard!r} must be (index, count) with the index below the count.")
     if whole_number("batch_size", batch_size) % count:
         raise ValueError(
-            f"batch_size={batch_size} cannot be shared by {count} processes; use a multiple of {count}."
+            f"{option('batch_size', batch_size)} cannot be shared by {count} processes; "
+            f"use a multiple of {count}."
         )
     return range(index * batch_size // count, (index + 1) * batch_size // count)
 
@@ -264,7 +288,8 @@ def _process_count(processes: int, dataset: Dataset) -> int:
     if processes and (copied := processes * reading.bytes_in_memory(dataset)) > _MAX_COPIED_BYTES:
         warnings.warn(
             f"{processes} worker processes would copy {copied / 2**30:,.1f} GiB of images that are held in "
-            "memory, so threads make the batches. Pass processes=0, or read the images from files.",
+            f"memory, so threads make the batches. Pass {option('processes', 0)}, or read the images from "
+            "files.",
             stacklevel=4,
         )
         return 0
@@ -277,7 +302,7 @@ def _thread_count(workers: int | None, processes: int, make: Rows) -> int:
         return whole_number("workers", workers, minimum=0)
     if processes:
         return 0
-    return 1 if _has_small_images(make) else min(usable_cores(), _MAX_DEFAULT_WORKERS)
+    return 1 if _has_small_images(make) else min(reading.usable_cores(), _MAX_DEFAULT_WORKERS)
 
 
 def _has_small_images(make: Rows) -> bool:
@@ -291,12 +316,3 @@ def _has_small_images(make: Rows) -> bool:
     if isinstance(first, bytes):
         return len(first) <= 64 * 64 * 3
     return isinstance(first, np.ndarray) and max(first.shape[:2]) <= 64
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container sees every core of its host, whatever share of their time it has.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores

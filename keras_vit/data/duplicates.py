@@ -7,7 +7,7 @@ each other than to their other neighbours, so photos that merely come from one c
 from __future__ import annotations
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,7 @@ from PIL import Image
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.groups import components
 from keras_vit.data.images.decode import ImageError, Pixels, decode, to_array, to_pil
+from keras_vit.data.reading import map_images
 
 _SIDE, _FREQUENCIES = 32, 12
 THUMBNAIL_SHAPE = (_SIDE, _SIDE)
@@ -64,20 +65,14 @@ def thumbnail(pixels: Pixels) -> np.ndarray:
 
 def thumbnails(dataset: Dataset, pixel_max: int | None = None) -> np.ndarray:
     """Each image's `thumbnail`, which is black if it cannot be read."""
+
+    def one(_: int, raw: Any) -> np.ndarray:
+        channels = raw.shape[-1] if getattr(raw, "ndim", 0) == 3 else 3
+        return thumbnail(decode(raw, channels, min_side=4 * _SIDE, pixel_max=pixel_max, warn=False))
+
     result = np.zeros((len(dataset), *THUMBNAIL_SHAPE), np.uint8)
-
-    def fill(start: int) -> None:
-        for index in range(start, min(start + 32, len(dataset))):
-            try:
-                raw = dataset.raw(index)
-                channels = raw.shape[-1] if getattr(raw, "ndim", 0) == 3 else 3
-                pixels = decode(raw, channels, min_side=4 * _SIDE, pixel_max=pixel_max, warn=False)
-                result[index] = thumbnail(pixels)
-            except (ImageError, OSError):
-                continue
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(fill, range(0, len(dataset), 32)))
+    for index, (_, small) in enumerate(map_images(one, dataset)):
+        result[index] = 0 if isinstance(small, ImageError) else small
     return result
 
 

@@ -1,25 +1,37 @@
-"""Reading a data set's images for the batches, and what happens to those that cannot be read."""
+"""Reading many images on threads, and what happens to those that cannot be read."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
+import itertools
+import math
+import os
 import warnings
 import weakref
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from keras_vit._utils.options import option
+from keras_vit._utils.text import escaped
+from keras_vit.data.any_images import iter_images
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.images.decode import ImageError, Pixels, decode, is_encoded
+from keras_vit.data.identity import digest
+from keras_vit.data.images.decode import ImageError, Pixels, decode, is_encoded, snapshot
 from keras_vit.data.labels import preview
 from keras_vit.data.readers.tfds_records import RecordStore
 from keras_vit.data.stores import FileStore, MemoryStore, Store
 from keras_vit.models.graph.input_spec import InputSpec
 
+# An image's path, or else its position.
+Source = str | int
 # The answers that a bucket owes, by the position of each image.
 Requests = Mapping[int, Future[Any]]
 
@@ -28,6 +40,69 @@ REQUESTS = 192
 
 # Validation makes new batches of the same data set in every epoch.
 _REPORTED: weakref.WeakKeyDictionary[Dataset, set[int]] = weakref.WeakKeyDictionary()
+
+
+def map_images(
+    work: Callable[[int, Any], Any], images: Any, channels: int = 3, ahead: int | None = None
+) -> Generator[tuple[Source, Any]]:
+    """The one loop over images: each one's source, and `work(position, image)` or else its `ImageError`.
+
+    Args:
+        images: Whatever `iter_images` takes. The results keep their order.
+        ahead: How many results the threads make while the caller is busy. By default the results are small
+            and the caller only waits, so every core is used.
+    """
+    # Small images are handed over in blocks, or the threads would mostly wait for each other.
+    threads, block = (min(usable_cores(), 8), 1) if ahead else (min(usable_cores() + 4, 32), 32)
+    ahead, items = ahead or 2 * threads, iter_images(images, channels)
+    if isinstance(images, Dataset):
+        items = ((images.source(index), None) for index in range(len(images)))
+        if is_remote(images):
+            threads, block, ahead = REQUESTS // 4, 1, max(ahead, REQUESTS // 4)
+
+    def one(position: int, source: Source, raw: Any) -> tuple[Source, Any]:
+        try:
+            return source, work(position, images.raw(position) if raw is None else raw)
+        except (ImageError, OSError) as error:
+            named = isinstance(source, str) and escaped(source) in str(error)
+            prefix = "" if named else f"Image {escaped(str(source).removeprefix('image '))}: "
+            return source, ImageError(f"{prefix}{error}")
+
+    pool, numbered = ThreadPoolExecutor(threads), ((i, *item) for i, item in enumerate(items))
+    waiting: deque[Future[list[tuple[Source, Any]]]] = deque()
+    try:
+        while chunk := list(itertools.islice(numbered, block)):
+            waiting.append(pool.submit(list, itertools.starmap(one, chunk)))
+            if len(waiting) > ahead:
+                yield from waiting.popleft().result()
+        while waiting:
+            yield from waiting.popleft().result()
+        pool.shutdown()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def content_digests(dataset: Dataset) -> list[bytes]:
+    """The `digest` of each image. One that cannot be opened, or is too large, gets one that no image has."""
+
+    def one(_: int, raw: Any) -> bytes:
+        with snapshot(raw) as copy:
+            return _digest(copy)
+
+    return [os.urandom(32) if isinstance(x, ImageError) else x for _, x in map_images(one, dataset)]
+
+
+@contextlib.contextmanager
+def unchanged(raw: Any, expected: bytes) -> Iterator[Any]:
+    """A `snapshot` with that digest, so that what is decoded is what was hashed."""
+    with snapshot(raw) as copy:
+        if _digest(copy) != expected:
+            raise ValueError("it changed while the images were being read; run the same command again")
+        yield copy
+
+
+def _digest(copy: Any) -> bytes:
+    return hashlib.file_digest(copy, "sha256").digest() if hasattr(copy, "read") else digest(copy)
 
 
 def request(dataset: Dataset, indices: Iterable[int]) -> Requests:
@@ -43,15 +118,14 @@ def read_images(
     requests: Requests,
     spec: InputSpec,
     min_side: int | None = None,
-    warn: bool = True,
 ) -> Iterator[Pixels | ImageError]:
-    """Each image, or the error that names it."""
+    """Each image of a batch, or the error that names it, in the calling worker."""
     pixel_max = spec.preprocessing.pixel_max
     for index in indices:
         name = dataset.source(index)
         try:
             raw = requests[index].result() if requests else dataset.raw(index)
-            yield decode(raw, spec.channels, min_side=min_side, name=name, pixel_max=pixel_max, warn=warn)
+            yield decode(raw, spec.channels, min_side=min_side, name=name, pixel_max=pixel_max)
         except ImageError as error:
             yield error
         except OSError as error:
@@ -61,15 +135,11 @@ def read_images(
 def unreadable(dataset: Dataset, spec: InputSpec, warn: bool = True) -> dict[int, ImageError]:
     """The error of each image that cannot be decoded, by position."""
 
-    def errors_from(start: int) -> dict[int, ImageError]:
-        block = range(start, min(start + 32, len(dataset)))
-        images = read_images(dataset, block, request(dataset, block), spec, min_side=1, warn=warn)
-        found = zip(block, images, strict=True)
-        return {index: error for index, error in found if isinstance(error, ImageError)}
+    def check(index: int, raw: Any) -> None:
+        name, white = dataset.source(index), spec.preprocessing.pixel_max
+        decode(raw, spec.channels, min_side=1, name=name, pixel_max=white, warn=warn)
 
-    with ThreadPoolExecutor() as pool:
-        blocks = pool.map(errors_from, range(0, len(dataset), 32))
-        return {index: error for block in blocks for index, error in block.items()}
+    return {index: error for index, (_, error) in enumerate(map_images(check, dataset)) if error}
 
 
 def check_readable(dataset: Dataset, model_or_spec: Any) -> None:
@@ -92,8 +162,15 @@ def check_readable(dataset: Dataset, model_or_spec: Any) -> None:
         first, names = next(iter(errors.values())), preview([dataset.source(index) for index in errors])
         raise ImageError(
             f"{first} In all, {len(errors):,} of {len(dataset):,} images cannot be read: {names}. Replace "
-            'or remove them, or open the data with on_error="skip".'
+            f"or remove them, or open the data with {option('on_error', 'skip')}."
         )
+
+
+def warn_of_skipped(dataset: Dataset, found: np.ndarray) -> None:
+    """`found` is a mask of the images that were read."""
+    if names := [dataset.source(int(index)) for index in np.flatnonzero(~found)]:
+        message = f"Skipped {len(names):,} of {len(dataset):,} images as unreadable: {preview(names)}."
+        warnings.warn(message, stacklevel=3)
 
 
 class SkippedImages:
@@ -149,6 +226,15 @@ def bytes_in_memory(dataset: Dataset) -> int:
     first = dataset.raw(0)
     size = len(first) if isinstance(first, bytes | bytearray) else getattr(first, "nbytes", 0)
     return size * len(store or dataset)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A container sees every core of its host, whatever share of their time it has.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def _store_of(dataset: Dataset) -> Store | None:

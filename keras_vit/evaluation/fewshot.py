@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_vit._utils.checks import whole_number
-from keras_vit.data import Dataset
-from keras_vit.evaluation.features import feature_blocks
+from keras_vit.data import Dataset, InputSpec
+from keras_vit.data.reading import content_digests
+from keras_vit.inference.api import embedding_view
+from keras_vit.inference.cached import cached_outputs
+from keras_vit.inference.loop import iter_outputs
+from keras_vit.models.graph.fingerprint import fingerprint
 from keras_vit.probes.ridge import Ridge, Targets, blocks_of_rows, fit_ridge
 
 
@@ -59,7 +64,8 @@ def few_shot(
     if unseen := sorted(set(test_labels.tolist()) - set(classes.tolist())):
         raise ValueError(f"test_labels has the class {unseen[0]!r}, which labels lacks; add images of it.")
     supports = _support_sets(labels, shots, seeds)
-    return _score_probes(supports, features, labels, blocks_of_rows(test_features), test_labels)
+    blocks = zip(blocks_of_rows(test_features), blocks_of_rows(test_labels), strict=True)
+    return _score_probes(supports, features, labels, blocks)
 
 
 def few_shot_transfer(
@@ -84,7 +90,7 @@ def few_shot_transfer(
         seeds: How many random samples of those images to try.
         layer: The layer whose features are used, as for `embed`.
         batch_size: How many images the model gets at once.
-        cache_dir: A folder that keeps the features, for later calls with the same model, layer and images.
+        cache_dir: A folder that keeps each image's features, for later calls with the same model and layer.
         progress: Show a progress bar.
 
     Returns:
@@ -101,11 +107,32 @@ def few_shot_transfer(
     supports = _support_sets(train.labels, shots, seeds)
     drawn = np.unique(np.concatenate([rows for sets in supports.values() for rows in sets]))
     supports = {k: [np.searchsorted(drawn, rows) for rows in sets] for k, sets in supports.items()}
-    how = layer, batch_size, cache_dir, progress
-    features = np.concatenate(list(feature_blocks(model, train.subset(drawn), *how)))
-    return _score_probes(
-        supports, features, train.labels[drawn], feature_blocks(model, test, *how), test.labels
-    )
+    view, spec = embedding_view(model, layer), InputSpec.of(model)
+
+    def blocks(data: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some images' positions and features, in any order."""
+        rows: Iterator[tuple[int, Any]]
+        if cache_dir is None:
+            rows = enumerate(x.values for x in iter_outputs(view, spec, data, batch_size, progress=progress))
+        else:
+            key, digests = f"{fingerprint(model)} {layer}", content_digests(data)
+            rows = cached_outputs(
+                view,
+                spec,
+                data,
+                batch_size,
+                folder=cache_dir,
+                model_key=key,
+                digests=digests,
+                progress=progress,
+            )
+        while block := list(itertools.islice(rows, 64)):
+            yield np.array([position for position, _ in block]), np.array([row for _, row in block])
+
+    positions, features = map(np.concatenate, zip(*blocks(train.subset(drawn)), strict=True))
+    truth = test.labels
+    tested = ((block, truth[rows]) for rows, block in blocks(test))
+    return _score_probes(supports, features[np.argsort(positions)], train.labels[drawn], tested)
 
 
 class FewShotCallback(keras.callbacks.Callback):
@@ -205,10 +232,9 @@ def _score_probes(
     supports: dict[int, list[np.ndarray]],
     features: np.ndarray,
     labels: np.ndarray,
-    test_blocks: Iterable[np.ndarray],
-    test_labels: np.ndarray,
+    tested: Iterable[tuple[np.ndarray, np.ndarray]],
 ) -> dict[int, list[float]]:
-    """Fit a probe to each support set, and score them all in one pass over the test features."""
+    """Fit a probe to each support set, and score them all in one pass over the test features and labels."""
     classes = np.unique(labels)
 
     def fitted(rows: np.ndarray) -> Ridge:
@@ -217,8 +243,7 @@ def _score_probes(
 
     ridges = {k: [fitted(rows) for rows in sets] for k, sets in supports.items()}
     right, seen = {k: np.zeros(len(sets), np.int64) for k, sets in supports.items()}, 0
-    for block in test_blocks:
-        truth = test_labels[seen : seen + len(block)]
+    for block, truth in tested:
         seen += len(block)
         for k, probes in ridges.items():
             right[k] += [np.sum(classes[probe.scores(block).argmax(axis=1)] == truth) for probe in probes]

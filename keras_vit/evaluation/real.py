@@ -8,8 +8,7 @@ import keras
 import numpy as np
 
 from keras_vit.data import Dataset
-from keras_vit.inference import Output
-from keras_vit.inference.api import iter_outputs
+from keras_vit.inference.loop import Output, iter_outputs
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import match_classes
 
@@ -50,6 +49,7 @@ def labelled_images(dataset: Dataset) -> Dataset:
 def share_among_labels(model: ModelDescription, dataset: Dataset, scores: Iterable[Output]) -> float:
     """ReaL's rule on the model's `scores` for each image of `dataset`."""
     model.check_classifier()
+    model.check_trained()
     right, columns = 0, match_classes(dataset.class_names, model.class_names, model.classes)
     for index, output in enumerate(scores):
         assert output.values is not None

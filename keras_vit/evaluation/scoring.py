@@ -15,7 +15,9 @@ from keras_vit.data import Dataset
 from keras_vit.data.labels import preview
 from keras_vit.data.streams import Stream, is_stream, opened
 from keras_vit.evaluation.result import Report, Tally, check_threshold
-from keras_vit.inference.api import in_one_process, iter_outputs, probabilities
+from keras_vit.inference.api import probabilities
+from keras_vit.inference.forward import forward
+from keras_vit.inference.loop import iter_outputs
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import match_classes
 
@@ -59,6 +61,7 @@ def report(
     check_threshold(threshold)
     described = describe(model)
     described.check_classifier()
+    described.check_trained()
     border = math.log(threshold / (1 - threshold)) if described.output == "logits" else threshold
     read = _from_dataset if isinstance(dataset, Dataset) else _from_stream
     names, kinds, rows = read(model, described, dataset, whole_number("batch_size", batch_size), progress)
@@ -119,7 +122,7 @@ def _from_stream(
     def rows() -> Iterator[tuple[Any, np.ndarray]]:
         with opened(stream.evaluation_batches(batch_size=batch_size)) as batches:
             for images, targets, weights in tqdm(batches, unit="batch", leave=False) if progress else batches:
-                outputs = np.asarray(in_one_process(model, images.astype("float32"), batch_size), "float32")
+                outputs = np.asarray(forward(model, images.astype("float32"), batch_size), "float32")
                 for output, target in zip(outputs[weights > 0], targets[weights > 0], strict=True):
                     if not np.isfinite(output).all():
                         raise ValueError(

@@ -2,7 +2,6 @@
 
 from keras_vit.inference.api import (
     Classification,
-    Output,
     classify,
     embed,
     iter_classify,
@@ -11,6 +10,7 @@ from keras_vit.inference.api import (
     predict,
     prepare,
 )
+from keras_vit.inference.loop import Output
 
 __all__ = [
     "Classification",

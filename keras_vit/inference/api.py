@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import itertools
-import math
 import numbers
 import threading
-import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import numpy as np
-from tqdm import tqdm
 
-from keras_vit._utils.checks import check_choice, whole_number
-from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
-from keras_vit.data.batches import usable_cores
+from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import option
+from keras_vit.data import InputSpec
 from keras_vit.inference.forward import forward
+from keras_vit.inference.loop import Output, iter_outputs, iter_prepared
 from keras_vit.models import describe
-from keras_vit.models.graph.views import embedding_model
+from keras_vit.models.views import embedding_model
 from keras_vit.runtimes import Exported
 
 # Each view compiles once, so it is kept for as long as its model lives.
@@ -56,28 +50,6 @@ class Classification:
     error: str | None = None
 
 
-@dataclass(frozen=True)
-class Output:
-    """A model's output for one image, from `iter_predict` or `iter_embed`.
-
-    Attributes:
-        source: The image's path, or its position if it has none.
-        values: A float32 array without a batch axis, or `None` for a skipped image.
-        error: Why the image was skipped, or `None`.
-
-    Example:
-
-    ```python
-    for output in kv.inference.iter_embed(kv.ViTB16(), "photos/", on_error="skip"):
-        print(output.source, output.error or output.values.shape)
-    ```
-    """
-
-    source: str | int
-    values: np.ndarray | None
-    error: str | None = None
-
-
 def prepare(model: keras.Model, images: Any) -> np.ndarray:
     """Read images and make the batch that a model expects, with its checkpoint's resize and crop.
 
@@ -97,15 +69,8 @@ def prepare(model: keras.Model, images: Any) -> np.ndarray:
     ```
     """
     spec = InputSpec.of(model)
-    prepared = [image.result() for _, image in _decode_ahead(images, spec, ahead=32)]
-    return np.stack(prepared) if prepared else np.zeros((0, *spec.size, spec.channels), "float32")
-
-
-def iter_prepared(model: keras.Model, images: Any, batch_size: int) -> Iterator[np.ndarray]:
-    """`prepare`, a batch at a time; the last may be short."""
-    decoded = _decode_ahead(images, InputSpec.of(model), ahead=whole_number("batch_size", batch_size))
-    while chunk := list(itertools.islice(decoded, batch_size)):
-        yield np.stack([image.result() for _, image in chunk])
+    none = np.zeros((0, *spec.size, spec.channels), "float32")
+    return np.concatenate([none, *iter_prepared(model, images, 32)])
 
 
 def classify(
@@ -114,6 +79,7 @@ def classify(
     top: int | None = 5,
     threshold: float | None = None,
     batch_size: int = 32,
+    *,
     on_error: str = "raise",
     progress: bool = False,
 ) -> list[Classification]:
@@ -141,7 +107,9 @@ def classify(
         print(result.source, name, probability)
     ```
     """
-    return list(iter_classify(model, images, top, threshold, batch_size, on_error, progress))
+    return list(
+        iter_classify(model, images, top, threshold, batch_size, on_error=on_error, progress=progress)
+    )
 
 
 def iter_classify(
@@ -150,6 +118,7 @@ def iter_classify(
     top: int | None = 5,
     threshold: float | None = None,
     batch_size: int = 32,
+    *,
     on_error: str = "raise",
     progress: bool = False,
 ) -> Iterator[Classification]:
@@ -177,11 +146,14 @@ def iter_classify(
     """
     top = None if top is None else whole_number("top", top)
     if threshold is not None and not (isinstance(threshold, numbers.Real) and 0 <= threshold <= 1):
-        raise ValueError(f"threshold={threshold!r} must be a probability, from 0 to 1.")
+        raise ValueError(f"{option('threshold', threshold)} must be a probability, from 0 to 1.")
     described = describe(model)
     described.check_classifier()
+    described.check_trained()
     names, apart = described.class_names, bool(described.multi_label) or described.classes == 1
-    for output in iter_outputs(model, described.input, images, batch_size, on_error, progress):
+    for output in iter_outputs(
+        model, described.input, images, batch_size, on_error=on_error, progress=progress
+    ):
         if (scores := output.values) is None:
             yield Classification(output.source, error=output.error)
             continue
@@ -203,20 +175,21 @@ def iter_classify(
 
 
 def predict(
-    model: keras.Model, images: Any, batch_size: int = 32, progress: bool = False, on_error: str = "raise"
+    model: keras.Model, images: Any, batch_size: int = 32, *, on_error: str = "raise", progress: bool = False
 ) -> np.ndarray:
-    """Run a model on images and return its raw output, such as the values of a regression head.
+    """Run a model on images and return its raw output, such as regression values or a segmentation map.
 
     Args:
         model: Any Keras model of images with one output, or the result of `load_exported`.
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         batch_size: How many images are read and run at once.
-        progress: Show a progress bar.
         on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a row of NaN, so that the rows
             stay in the images' order, and counts such images in a warning.
+        progress: Show a progress bar.
 
     Returns:
-        A float32 array, `(images, outputs)`.
+        A float32 array, `(images, outputs)`, or with whatever axes the model's output has. A map covers the
+        image as `prepare` gives it.
 
     Example:
 
@@ -224,12 +197,12 @@ def predict(
     probabilities = kv.predict(kv.ViTB16(), "photos/")  # (images, 1000)
     ```
     """
-    outputs = iter_predict(model, images, batch_size, on_error, progress)
-    return _stacked(outputs, lambda: (describe(model).classes,))
+    outputs = iter_predict(model, images, batch_size, on_error=on_error, progress=progress)
+    return _stacked(outputs, model, InputSpec.of(model))
 
 
 def iter_predict(
-    model: keras.Model, images: Any, batch_size: int = 32, on_error: str = "raise", progress: bool = False
+    model: keras.Model, images: Any, batch_size: int = 32, *, on_error: str = "raise", progress: bool = False
 ) -> Iterator[Output]:
     """Do what `predict` does, but yield each image's output as it comes, so that memory does not grow.
 
@@ -242,7 +215,7 @@ def iter_predict(
         progress: Show a progress bar.
 
     Yields:
-        One `Output` for each image, in order, whose `values` are `(outputs,)`.
+        One `Output` for each image, in order.
 
     Example:
 
@@ -251,7 +224,7 @@ def iter_predict(
         print(output.source, output.values.argmax())
     ```
     """
-    return iter_outputs(model, InputSpec.of(model), images, batch_size, on_error, progress)
+    return iter_outputs(model, InputSpec.of(model), images, batch_size, on_error=on_error, progress=progress)
 
 
 def embed(
@@ -259,8 +232,9 @@ def embed(
     images: Any,
     layer: str = "pre_logits",
     batch_size: int = 32,
-    progress: bool = False,
+    *,
     on_error: str = "raise",
+    progress: bool = False,
     grid: bool = False,
 ) -> np.ndarray:
     """Compute a feature vector for each image, or for each of its patches.
@@ -271,9 +245,9 @@ def embed(
         layer: `"pre_logits"` is the head's input, whether or not the model has that layer. Any other layer's
             name, such as `"block_5"` or `"encoder_norm"`, gives its class token, or else its mean patch.
         batch_size: How many images are read and run at once.
-        progress: Show a progress bar.
         on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a row of NaN, so that the rows
             stay in the images' order, and counts such images in a warning.
+        progress: Show a progress bar.
         grid: Give each patch's vector, after the final norm or at `layer`, without class token or registers.
 
     Returns:
@@ -285,14 +259,8 @@ def embed(
     features = kv.embed(kv.ViTB16(), "photos/")  # (images, 768)
     ```
     """
-
-    def shape() -> tuple[int, ...]:
-        view, spec = _embedding_view(model, layer, grid), InputSpec.of(model)
-        if None in view.output_shape[1:]:
-            return forward(view, np.zeros((1, *spec.size, spec.channels), "float32")).shape[1:]
-        return view.output_shape[1:]
-
-    return _stacked(iter_embed(model, images, layer, batch_size, on_error, progress, grid), shape)
+    outputs = iter_embed(model, images, layer, batch_size, on_error=on_error, progress=progress, grid=grid)
+    return _stacked(outputs, embedding_view(model, layer, grid), InputSpec.of(model))
 
 
 def iter_embed(
@@ -300,6 +268,7 @@ def iter_embed(
     images: Any,
     layer: str = "pre_logits",
     batch_size: int = 32,
+    *,
     on_error: str = "raise",
     progress: bool = False,
     grid: bool = False,
@@ -326,14 +295,24 @@ def iter_embed(
         print(output.source, output.values.shape)
     ```
     """
-    view, spec = _embedding_view(model, layer, grid), InputSpec.of(model)
-    return iter_outputs(view, spec, images, batch_size, on_error, progress, rank=4 if grid else 2)
+    view, spec = embedding_view(model, layer, grid), InputSpec.of(model)
+
+    def checked(output: Output) -> Output:
+        if output.values is not None and output.values.ndim != (3 if grid else 1):
+            raise ValueError(
+                f"The model {model.name!r} gives each image an array of shape {output.values.shape}, not one "
+                f"vector; end it in a pooling layer, or build it with {option('pooling', 'avg')}."
+            )
+        return output
+
+    return map(checked, iter_outputs(view, spec, images, batch_size, on_error=on_error, progress=progress))
 
 
-def _stacked(outputs: Iterator[Output], shape: Callable[[], tuple[int, ...]]) -> np.ndarray:
-    """One row for each image, NaN if it was skipped. `shape` is asked only if no image tells it."""
+def _stacked(outputs: Iterator[Output], model: keras.Model, spec: InputSpec) -> np.ndarray:
+    """One row for each image, NaN if it was skipped."""
     rows = [output.values for output in outputs]
-    found = next((row.shape for row in rows if row is not None), None) or shape()
+    if (found := next((row.shape for row in rows if row is not None), None)) is None:
+        found = forward(model, np.zeros((1, *spec.size, spec.channels), "float32")).shape[1:]
     skipped = np.full(found, np.nan, "float32")
     return np.array([skipped if row is None else row for row in rows], "float32").reshape(-1, *found)
 
@@ -346,7 +325,8 @@ def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
     return powers / powers.sum(axis=-1, keepdims=True)
 
 
-def _embedding_view(model: keras.Model, layer: str, grid: bool) -> keras.Model:
+def embedding_view(model: keras.Model, layer: str, grid: bool = False) -> keras.Model:
+    """The model that gives what `embed` returns."""
     if isinstance(model, Exported):
         if grid or layer != "pre_logits" or model.description.output != "features":
             raise ValueError(
@@ -359,105 +339,3 @@ def _embedding_view(model: keras.Model, layer: str, grid: bool) -> keras.Model:
         if view is not model:
             _VIEWS.setdefault(model, {})[layer, grid] = view
     return view
-
-
-def _decode_ahead(
-    images: Any, spec: InputSpec, ahead: int
-) -> Generator[tuple[str | int, Future[np.ndarray]]]:
-    """Each image in order, while threads prepare the next `ahead`."""
-    pool = ThreadPoolExecutor(min(usable_cores(), 8))
-    waiting: collections.deque[tuple[str | int, Future[np.ndarray]]] = collections.deque()
-    try:
-        for source, image in iter_images(images, spec.channels):
-            waiting.append((source, pool.submit(prepare_image, image, spec)))
-            if len(waiting) > ahead:
-                yield waiting.popleft()
-        yield from waiting
-        pool.shutdown()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-def iter_outputs(
-    model: keras.Model,
-    spec: InputSpec,
-    images: Any,
-    batch_size: int,
-    on_error: str = "raise",
-    progress: bool | str = False,
-    run: Callable[[keras.Model, np.ndarray, int], Any] | None = None,
-    rank: int = 2,
-) -> Iterator[Output]:
-    """The one loop from images to a model's outputs.
-
-    Args:
-        progress: A text titles the bar, which then shows in a terminal only.
-        run: Takes the place of `forward`, as `training.feeding.predict` does to span processes.
-    """
-    check_choice("on_error", on_error, ("raise", "skip"))
-    batch_size = limit = whole_number("batch_size", batch_size)
-    if total := count_images(images, spec.channels):
-        # Every batch is padded to one shape, which compiles once; equal shares keep the padding small.
-        batch_size = math.ceil(total / math.ceil(total / batch_size))
-        # A shape of its own repays compiling only over several batches.
-        limit = batch_size if run or total > 2 * limit else limit
-    decoded = _decode_ahead(images, spec, ahead=batch_size)
-    skipped, seen = 0, 0
-    with contextlib.closing(decoded), _bar(total, progress) as bar:
-        while chunk := list(itertools.islice(decoded, batch_size)):
-            # A stream of unknown length may end within its first batch.
-            batch = np.zeros((batch_size if seen else len(chunk), *spec.size, spec.channels), "float32")
-            errors = [
-                _fill(row, image, source, on_error)
-                for row, (source, image) in zip(batch, chunk, strict=False)
-            ]
-            values = (run or in_one_process)(model, batch, limit)
-            if getattr(values, "ndim", None) != rank:
-                raise ValueError(
-                    f"The model {model.name!r} must have one output, of shape (batch, classes); end it in a "
-                    'pooling layer, or build it with pooling="avg".'
-                )
-            values = np.asarray(values, "float32")
-            if bar is not None:
-                bar.update(len(chunk))
-            seen, skipped = seen + len(chunk), skipped + sum(map(bool, errors))
-            for (source, _), row, error in zip(chunk, values, errors, strict=False):
-                if not error and not np.isfinite(row).all():
-                    raise ValueError(
-                        f"The model's output for image {source} is not finite; check its weights and dtype."
-                    )
-                yield Output(source, None if error else row, error)
-    if skipped:
-        warnings.warn(f"Skipped {skipped:,} of {seen:,} images that could not be read.", stacklevel=2)
-
-
-def _bar(total: int | None, progress: bool | str) -> contextlib.AbstractContextManager[Any]:
-    if not progress:  # Even a disabled bar takes a lock that all threads share.
-        return contextlib.nullcontext()
-    title = progress if isinstance(progress, str) else None
-    return tqdm(desc=title, total=total, unit="image", leave=False, disable=None if title else False)
-
-
-def _fill(row: np.ndarray, image: Future[np.ndarray], source: str | int, on_error: str) -> str | None:
-    try:
-        row[...] = image.result()
-    except ImageError as error:
-        message = (
-            str(error)
-            if str(source) in str(error) and isinstance(source, str)
-            else f"Image {str(source).removeprefix('image ')}: {error}"
-        )
-        if on_error == "raise":
-            raise ImageError(message) from None
-        return message
-    return None
-
-
-def in_one_process(model: keras.Model, batch: np.ndarray, batch_size: int) -> Any:
-    """`forward`, refused where it would wait for ever for the other processes."""
-    if (distribution := keras.distribution.distribution()) and distribution.num_processes > 1:
-        raise ValueError(
-            "Images cannot be streamed through a model that spans several processes; load the run's "
-            "model.keras in one process, or use keras_vit.training.feeding.predict."
-        )
-    return forward(model, batch, batch_size)

@@ -12,24 +12,36 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
+from keras_vit.devices import cluster, collectives
+
 _FUNCTIONS: weakref.WeakKeyDictionary[keras.Model, _JaxFunction] = weakref.WeakKeyDictionary()
 _PREPARING = threading.Lock()
 # Two programs that each wait for all devices can block each other.
 _ON_SEVERAL_DEVICES = threading.Lock()
 
 
-def forward(model: keras.Model, batch: np.ndarray, batch_size: int = 0) -> Any:
-    """`model.predict_on_batch(batch)` in one process, for any number of images and of devices.
+def forward(model: keras.Model, batch: np.ndarray, batch_size: int = 0, *, together: bool = False) -> Any:
+    """`model.predict_on_batch(batch)` for any number of images and of devices.
 
-    On JAX, a batch of fewer than `batch_size` images is run in sizes that other such batches share.
+    Args:
+        batch_size: On JAX, a batch of fewer images is run in sizes that other such batches share.
+        together: Every process of a run passes this same batch, and gets the whole output.
     """
-    count = len(batch)
+    count, distribution = len(batch), keras.distribution.distribution()
     if getattr(model.predict_on_batch, "__func__", None) is not keras.Model.predict_on_batch:
         return model.predict_on_batch(batch)  # An exported file's, or the user's own.
-    if distribution := keras.distribution.distribution():
-        batch = _padded(batch, count + -count % distribution.device_mesh.shape[0])
+    if distribution and distribution.num_processes > 1 and not together:  # It would wait for the others.
+        raise ValueError(
+            "Images cannot be streamed through a model that spans several processes; load the run's "
+            "model.keras in one process, or use keras_vit.training.feeding.predict."
+        )
+    if distribution or together:
+        batch = _padded(batch, count + -count % cluster.current().replicas)
     with _finishing_before_ctrl_c():
-        if keras.backend.backend() != "jax":
+        if keras.backend.backend() == "torch" and together and cluster.current().processes > 1:
+            outputs = _across_torch_processes(model, batch)
+        elif keras.backend.backend() != "jax":
             with _PREPARING:  # Or each thread would trace its own.
                 model.make_predict_function()
             outputs = model.predict_on_batch(batch)
@@ -42,6 +54,18 @@ def forward(model: keras.Model, batch: np.ndarray, batch_size: int = 0) -> Any:
                     function = _FUNCTIONS[model] = _JaxFunction(model, len(batch))
             outputs = function(model, batch, 0 if distribution else batch_size)
     return keras.tree.map_structure(lambda output: output[:count], outputs)
+
+
+def _across_torch_processes(model: keras.Model, batch: np.ndarray) -> np.ndarray:
+    import torch
+
+    here = cluster.current()
+    index, shards = here.shard
+    share = np.split(batch, shards)[index]
+    with torch.no_grad():
+        # predict would wrap a whole copy of the model for training, which a frozen one refuses.
+        own = model(share, training=False) if here.layout == "data" else model.predict_on_batch(share)
+    return np.concatenate(collectives.gather(to_numpy(own))[:: here.processes // shards])
 
 
 class _JaxFunction:
@@ -75,9 +99,12 @@ class _JaxFunction:
         spread = values and isinstance(values[0], jax.Array) and len(values[0].devices()) > 1
         with _ON_SEVERAL_DEVICES if spread else contextlib.nullcontext():
             for size in [len(batch)] if whole else _shared_sizes(len(batch), batch_size):
-                parts.append(step(values, jax.device_put(_padded(batch[start : start + size], size), layout)))
+                part = _padded(batch[start : start + size], size)
+                if layout:  # Unlike device_put, this sends nothing between hosts.
+                    part = jax.make_array_from_callback(part.shape, layout, part.__getitem__)
+                parts.append(step(values, part if layout else jax.device_put(part)))
                 start += size
-            return keras.tree.map_structure(lambda *each: np.concatenate(each), *parts)
+            return keras.tree.map_structure(lambda *each: np.concatenate([*map(to_numpy, each)]), *parts)
 
 
 def _shared_sizes(count: int, limit: int) -> Iterator[int]:

@@ -12,7 +12,8 @@ import numpy as np
 from keras import ops
 
 from keras_vit import layers
-from keras_vit.inference.api import in_one_process, iter_prepared
+from keras_vit.inference.forward import forward
+from keras_vit.inference.loop import iter_prepared
 from keras_vit.inspection.encoder import encoder_of, scaled_to_one, vit_in
 from keras_vit.inspection.relevance import grad_cam
 from keras_vit.inspection.watching import (
@@ -104,7 +105,7 @@ def occlusion(model: Any) -> Method:
             mask[y : y + 2, x : x + 2] = True
         rows, columns = (np.arange(side) * _CELLS // side for side in batch.shape[1:3])
         copies = np.where(hidden[:, rows][:, :, columns, None], batch.mean(axis=(0, 1, 2)), batch)
-        values = np.asarray(in_one_process(model, copies, len(copies)), "float64")
+        values = np.asarray(forward(model, copies, len(copies)), "float64")
         if output != "logits":
             odds = values if output == "softmax" else values / (1 - values).clip(1e-7)
             values = np.log(odds.clip(1e-37))

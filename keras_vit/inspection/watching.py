@@ -16,7 +16,7 @@ from keras import ops
 
 from keras_vit import layers
 from keras_vit._utils.tensors import Tensor, to_numpy
-from keras_vit.inference.api import iter_prepared
+from keras_vit.inference.loop import iter_prepared
 from keras_vit.inspection.encoder import Encoder
 
 _OBSERVING = threading.Lock()  # A layer has one observer.

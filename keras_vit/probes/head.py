@@ -12,12 +12,11 @@ from keras_vit import layers
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.data import Dataset, class_checks
-from keras_vit.inference.api import iter_outputs
+from keras_vit.inference.loop import even_batch_size, iter_outputs
 from keras_vit.models import describe, has_own_head, head_input_model
 from keras_vit.models.graph.lookup import activation_name, is_activation_step, last_model, last_step, steps_of
 from keras_vit.probes.calibration import calibrated_head
 from keras_vit.probes.ridge import Targets, blocks_of_rows
-from keras_vit.training import feeding
 
 # Beyond this many images, or ten a class, a better start is not worth their forward pass.
 _MAX_IMAGES = 4096
@@ -94,8 +93,9 @@ def start_from_probe(
     body = before_head(model)
     features = np.empty((len(data), heads[0].kernel.shape[0]), "float32")
     read: list[int] = []
-    how = batch_size, "skip", verbose and "Probe", feeding.predict
-    for index, output in enumerate(iter_outputs(body, described.input, data, *how)):
+    size, title = even_batch_size(len(data), batch_size), verbose and "Probe"
+    outputs = iter_outputs(body, described.input, data, size, on_error="skip", progress=title, together=True)
+    for index, output in enumerate(outputs):
         if not output.error:
             features[len(read)] = output.values
             read.append(index)

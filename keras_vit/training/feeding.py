@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
 import numpy as np
 
-from keras_vit._utils.tensors import to_numpy
+from keras_vit._utils.checks import whole_number
+from keras_vit.data.batches import check_ignores_padding
 from keras_vit.data.streams import opened
 from keras_vit.devices import cluster, collectives
 from keras_vit.devices.prefetch import Batches, Prefetcher
@@ -20,21 +20,21 @@ from keras_vit.inference.forward import forward
 
 
 @contextlib.contextmanager
-def feed(prefetcher: Prefetcher) -> Iterator[Any]:
+def feed(prefetcher: Prefetcher, one_shape: bool = True) -> Iterator[Any]:
     """Yield something for `fit` or `evaluate` that delivers each of the batches once, in order.
 
     Given a grain data set, Keras would start its workers three times to look at the first batches.
     """
     with contextlib.closing(prefetcher):
         if keras.backend.backend() == "tensorflow":
-            with _as_tf_dataset(prefetcher) as dataset:
+            with _as_tf_dataset(prefetcher, one_shape) as dataset:
                 yield dataset
         else:
             yield iter(prefetcher)
 
 
 @contextlib.contextmanager
-def _as_tf_dataset(source: Iterable[Any]) -> Iterator[Any]:
+def _as_tf_dataset(source: Iterable[Any], one_shape: bool) -> Iterator[Any]:
     import tensorflow as tf
 
     batches = iter(source)
@@ -51,7 +51,9 @@ def _as_tf_dataset(source: Iterable[Any]) -> Iterator[Any]:
             errors.append(error)
             raise
 
-    signature = keras.tree.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), first)
+    signature = keras.tree.map_structure(
+        lambda x: tf.TensorSpec(x.shape if one_shape else (None, *x.shape[1:]), x.dtype), first
+    )
     # There is nothing to tune, and an iterator that is dropped waits for the tuner's sleep of up to a minute.
     options = tf.data.Options()
     options.autotune.enabled = False
@@ -115,7 +117,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Run `model.evaluate` on any number of devices, leaving the last batch's padding out of the loss.
 
-    Metrics leave the padding out only if they were compiled as `weighted_metrics`.
+    Where there is padding, the metrics must have been compiled as `weighted_metrics`.
 
     Args:
         model: A compiled Keras model.
@@ -146,9 +148,11 @@ def evaluate(
         if not counts:
             raise ValueError("The validation data holds no batch; give it images or leave it out.")
 
-    with feed(Prefetcher(counted)) as data, KeepWeights() as guard:
+    with feed(Prefetcher(counted), cluster.current().replicas > 1) as data, KeepWeights() as guard:
         logs = model.evaluate(data, verbose=0, return_dict=True, callbacks=[guard, *callbacks])
     rows, real = collectives.gather(np.sum(list(counts.values()), axis=0)).sum(axis=0)
+    if real < rows:
+        check_ignores_padding(model)
     # These two divide by all rows.
     if getattr(model.loss, "reduction", "mean") in ("mean", "sum_over_batch_size"):
         logs["loss"] *= float(rows / max(real, 1))
@@ -177,45 +181,9 @@ def predict(model: keras.Model, images: np.ndarray, batch_size: int = 32) -> np.
     scores = kv.training.feeding.predict(model, kv.prepare(model, "photos/"))
     ```
     """
-    here = cluster.current()
-    count = len(images)
-    if not count:
+    if not (count := len(images)):
         raise ValueError("images is empty; pass at least one.")
-    batch_size += -batch_size % here.replicas
-    images = np.asarray(images, "float32")
-    if padding := -count % batch_size:
-        images = np.concatenate([images, np.zeros((padding, *images.shape[1:]), "float32")])
-    batches = np.split(images, len(images) // batch_size)
-    if here.processes == 1:
-        return np.concatenate([forward(model, batch) for batch in batches])[:count]
-    index, shards = here.shard
-    together = _forward_jax if here.backend == "jax" else _forward_torch
-    return np.concatenate([together(model, np.split(batch, shards)[index]) for batch in batches])[:count]
-
-
-def _forward_jax(model: keras.Model, share: np.ndarray) -> np.ndarray:
-    import jax
-
-    layout = keras.distribution.distribution().get_data_layout(share.shape).backend_layout
-    state = [[v.value for v in group] for group in (model.trainable_variables, model.non_trainable_variables)]
-    outputs = _compiled(model)(*state, jax.make_array_from_process_local_data(layout, share))
-    return to_numpy(outputs)
-
-
-@functools.lru_cache(maxsize=1)
-def _compiled(model: keras.Model) -> Callable[..., Any]:
-    import jax
-
-    return jax.jit(lambda *arguments: model.stateless_call(*arguments, training=False)[0])
-
-
-def _forward_torch(model: keras.Model, share: np.ndarray) -> np.ndarray:
-    import torch
-
-    here = cluster.current()
-    if here.layout == "data":
-        with torch.no_grad():  # predict would wrap the model for training, which a frozen one refuses.
-            own = to_numpy(model(share, training=False))
-    else:
-        own = model.predict_on_batch(share)
-    return np.concatenate(collectives.gather(own)[:: here.processes // here.shard[1]])
+    size = whole_number("batch_size", batch_size)
+    images = np.pad(np.asarray(images, "float32"), ((0, -count % size), (0, 0), (0, 0), (0, 0)))
+    batches = np.split(images, len(images) // size)
+    return np.concatenate([forward(model, batch, together=True) for batch in batches])[:count]

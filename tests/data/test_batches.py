@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from keras_vit import prepare
 from keras_vit.config import Preprocessing
 from keras_vit.data import (
     Augmentation,
@@ -18,6 +19,7 @@ from keras_vit.data import (
     training_batches,
 )
 from keras_vit.data import batches as batches_module
+from keras_vit.training import feeding
 
 one_backend = pytest.mark.one_backend
 
@@ -127,7 +129,8 @@ def test_class_weights_follow_their_images_through_mixing():
 
 @one_backend
 def test_evaluation_pads_and_shards_in_order():
-    batches = evaluation_batches(PLAIN, SPEC, batch_size=4)
+    assert [len(batch[0]) for batch in evaluation_batches(PLAIN, SPEC, batch_size=4)] == [4, 4, 2]
+    batches = evaluation_batches(PLAIN, SPEC, batch_size=4, pad=True)
     images, targets, weights = joined(batches)
     assert weights.tolist() == [1] * 10 + [0] * 2
     assert images[:10, 0, 0, 0].tolist() == SHADES.tolist() and (targets == np.eye(12, 10)).all()
@@ -152,18 +155,29 @@ def test_bad_arguments_are_named(options, message):
         take(1, **options)
 
 
-def test_fit_learns_and_evaluate_ignores_the_padding():
+def test_fit_learns_and_plain_metrics_count_the_images_alone():
     data = from_arrays([PLAIN.raw(index) for index in (0, 1, 7, 8, 9)], [0, 0, 1, 1, 1])
     layers = [keras.layers.Rescaling(0.01, -1), keras.layers.GlobalAveragePooling2D()]
     head = keras.layers.Dense(2, "softmax", kernel_initializer="zeros")
     model = keras.Sequential([keras.Input((8, 8, 3)), *layers, head])
-    model.compile(keras.optimizers.SGD(0.5), "categorical_crossentropy", weighted_metrics=["accuracy"])
+    model.compile(keras.optimizers.SGD(0.5), "categorical_crossentropy", metrics=["accuracy"])
     model.fit(
         training_batches(data, model, batch_size=4), steps_per_epoch=3, epochs=2, shuffle=False, verbose=0
     )
     one_wrong = from_arrays([data.raw(index) for index in range(5)], [0, 0, 1, 1, 0])
-    scores = model.evaluate(evaluation_batches(one_wrong, model, batch_size=4), return_dict=True, verbose=0)
-    assert scores["accuracy"] == pytest.approx(0.8)
+    pixels, targets = prepare(model, data), one_wrong.targets(range(5))
+    expected = model.evaluate(pixels, targets, return_dict=True, verbose=0)
+    batches = evaluation_batches(one_wrong, model, batch_size=4)
+    assert expected["accuracy"] == pytest.approx(0.8)
+    assert model.evaluate(batches, return_dict=True, verbose=0) == pytest.approx(expected, rel=1e-5)
+    assert feeding.evaluate(model, batches) == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="weighted_metrics"):
+        evaluation_batches(one_wrong, model, batch_size=4, shard=(0, 2))
+    padded = evaluation_batches(one_wrong, SPEC, batch_size=4, pad=True)
+    with pytest.raises(ValueError, match="weighted_metrics"):
+        feeding.evaluate(model, padded)
+    model.compile(loss="categorical_crossentropy", weighted_metrics=["accuracy"])
+    assert feeding.evaluate(model, padded) == pytest.approx(expected, rel=1e-5)
 
 
 def test_keras_layers_mix_targets_and_replay_on_resuming():

@@ -46,12 +46,12 @@ def test_a_file_that_goes_bad_is_named_once_and_weighs_nothing(photos):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         images, targets, weights = joined(training_batches(photos, SPEC, batch_size=4, on_error="skip"), 9)
-        scored = joined(evaluation_batches(photos, SPEC, batch_size=5, on_error="skip"))[2]
+        scored = joined(evaluation_batches(photos, SPEC, batch_size=5, on_error="skip"))[1]
     texts = sorted(str(each.message) for each in caught if each.category is UserWarning)
     assert len(texts) == 2 and "photo_03.png" in texts[0] and "photo_07.png" in texts[1]
     good = ~np.isin(targets.argmax(axis=1), [3, 7])
     assert (weights == good).all() and (images[good] == before[0][good]).all()
-    assert (targets == before[1]).all() and np.flatnonzero(scored == 0).tolist() == [3, 7, 12, 13, 14]
+    assert (targets == before[1]).all() and np.flatnonzero(scored.sum(axis=0) == 0).tolist() == [3, 7]
 
 
 @pytest.mark.filterwarnings("ignore:Cannot read")
@@ -69,7 +69,7 @@ def test_batches_stop_when_most_files_have_gone_bad(photos, repeats):
     options = dict(batch_size=6, on_error="skip")
     streams = (
         lambda: training_batches(photos, SPEC, augmentation=Augmentation(repeats=repeats), **options),
-        lambda: evaluation_batches(photos, SPEC, **options),
+        lambda: evaluation_batches(photos, SPEC, pad=True, **options),
     )
     for index in range(6):
         os.remove(photos.source(index))

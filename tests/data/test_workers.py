@@ -85,7 +85,7 @@ def test_no_process_is_started_where_it_would_cost_more_than_it_saves(photos, mo
     ("cores", "neighbours", "expected"), [(8, "", 0), (16, "", 12), (96, "", 32), (96, "8", 0), (96, "4", 18)]
 )
 def test_only_a_large_host_gets_processes(cores, neighbours, expected, monkeypatch):
-    monkeypatch.setattr(batches, "usable_cores", lambda: cores)
+    monkeypatch.setattr(batches.reading, "usable_cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", neighbours)
     assert batches.default_processes() == expected
 

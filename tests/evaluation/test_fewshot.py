@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
-from keras_vit.evaluation import FewShotCallback, features, few_shot, few_shot_transfer
+from keras_vit.evaluation import FewShotCallback, few_shot, few_shot_transfer
 from keras_vit.models.graph.fingerprint import fingerprint
 from keras_vit_cli.main import build_parser, execute
 from tests.tiny import TINY_VIT, pixels, randomized
@@ -37,33 +37,6 @@ def test_it_equals_the_probe_on_all_features_and_matches_classes_by_name(model):
         few_shot_transfer(model, TRAIN.subset(TRAIN.labels < 2), TEST)
     with pytest.raises(ValueError, match="one label for each image"):
         few_shot_transfer(model, TRAIN, kv.data.unlabelled(TEST))
-
-
-@pytest.mark.one_backend
-def test_the_cache_serves_only_the_same_model_layer_and_images(model, tmp_path, monkeypatch):
-    embedded, embed = [], features.iter_embed
-
-    def counting(*args, **kwargs):
-        for output in embed(*args, **kwargs):
-            embedded.append(output.source)
-            yield output
-
-    def count(model=model, test=TEST, **options):
-        embedded.clear()
-        result = few_shot_transfer(model, TRAIN, test, [10], 1, cache_dir=tmp_path, batch_size=30, **options)
-        return len(embedded), result
-
-    monkeypatch.setattr(features, "iter_embed", counting)
-    first, result = count()
-    assert (first, count(randomized(TINY_VIT))) == (90, (0, result))
-    edited = np.stack([TEST.image(index) for index in range(60)])
-    edited[31, 0, 0, 0] ^= 1
-    assert count(test=kv.data.from_arrays(edited, TEST.labels, class_names=TEST.class_names))[0] == 60
-    assert count(layer="block_0")[0] == count(kv.with_config(model, gelu="exact"))[0] == 90
-    assert count(randomized(TINY_VIT, seed=1))[0] == 90
-    for path in tmp_path.glob("*.npy"):
-        path.write_bytes(path.read_bytes()[:-4])
-    assert count() == (90, result)
 
 
 @pytest.mark.one_backend

@@ -65,8 +65,8 @@ def test_a_short_last_batch_keeps_the_shape(model, monkeypatch):
 
 @pytest.mark.one_backend
 def test_the_next_batch_is_decoded_while_the_model_runs(model, monkeypatch):
-    decoded, prepare, predict = threading.Semaphore(0), inference.api.prepare_image, model.predict_on_batch
-    monkeypatch.setattr(inference.api, "prepare_image", lambda *a: (prepare(*a), decoded.release())[0])
+    decoded, prepare, predict = threading.Semaphore(0), inference.loop.prepare_image, model.predict_on_batch
+    monkeypatch.setattr(inference.loop, "prepare_image", lambda *a: (prepare(*a), decoded.release())[0])
 
     def predict_after_two_batches(x):
         assert all(decoded.acquire(timeout=30) for _ in range(8))
@@ -261,3 +261,27 @@ def test_a_regression_head_gives_values_and_no_classes():
     for refuses in (kv.classify, kv.evaluation.report, kv.training.fine_tune):
         with pytest.raises(ValueError, match="regression head"):
             refuses(model, data)
+
+
+def test_a_model_that_gives_maps_predicts_them():
+    backbone = randomized(dataclasses.replace(TINY_VIT, depth=1), include_top=False)
+    model = keras.Model(backbone.input, keras.layers.UpSampling2D(2)(keras.layers.Dense(2)(backbone.output)))
+    expected = run(model, X)
+    assert expected.ndim == 4 and kv.predict(model, []).shape == (0, *expected.shape[1:])
+    with pytest.warns(UserWarning, match="Skipped 1 of"):
+        maps = kv.predict(model, [b"no picture", *X], batch_size=3, on_error="skip")
+    np.testing.assert_allclose(maps[1:], expected, atol=1e-4)
+    assert np.isnan(maps[0]).all()
+    with pytest.raises(ValueError, match="must have one output"):
+        kv.predict(keras.Model(model.input, [model.output, backbone.output]), X)
+
+
+@pytest.mark.one_backend
+def test_a_head_that_was_never_trained_gives_no_classes_and_no_score(model):
+    new, data = kv.with_head(model, ["a", "b"]), kv.data.from_arrays(X[:2], ["a", "b"])
+    for refuses in (kv.classify, kv.evaluation.report, kv.evaluation.real_accuracy):
+        with pytest.raises(ValueError, match=r"never trained.*fine_tune"):
+            refuses(new, data)
+    with pytest.raises(ValueError, match=r"teacher .* never trained"):
+        kv.training.with_pseudo_labels(data, X, new)
+    assert kv.embed(new, data).any()

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import io
 import os
+import shutil
+import tempfile
 import threading
 from collections.abc import Iterator
 from typing import IO, Any
@@ -30,6 +32,8 @@ MAX_SIDE = 65_535
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+# A larger file is copied to the temporary folder, since it may hold far more than its first picture.
+_MAX_BYTES_IN_MEMORY = 2**26
 # A caller's PIL image decodes on first use, and two workers may hold the same one.
 _SHARED_IMAGE_LOCK = threading.Lock()
 
@@ -88,27 +92,63 @@ def decode(
     `pixel_max` is the model's; a caller that does not know it passes `warn=False`.
     """
     white = WhiteLevel(pixel_max)
-    try:
+    with _naming(source, name):
         pixels = _decode(source, channels, min_side, white)
-    except MemoryError:
+    if warn and white.doubt:
+        white.warn_once(name or name_of(source) or "an image")
+    return pixels
+
+
+@contextlib.contextmanager
+def checked_file(source: Any) -> Iterator[IO[bytes]]:
+    """An encoded image's file, at its start, once its header shows a known format within the limits."""
+    with _naming(source), _binary_file(source) as file:
+        _check_size(_open(file).size)
+        file.seek(0)
+        yield file
+
+
+@contextlib.contextmanager
+def snapshot(source: Any) -> Iterator[Any]:
+    """A copy of an image that nothing else can change, for `decode`, under the same name."""
+    if not is_encoded(source):
+        with _naming(source):
+            yield _copy_of(source) if isinstance(source, Image.Image) else np.array(to_numpy(source))
+        return
+    with checked_file(source) as file:
+        small = file.seek(0, os.SEEK_END) <= _MAX_BYTES_IN_MEMORY
+        with io.BytesIO() if small else tempfile.TemporaryFile() as copy:
+            file.seek(0)
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            getattr(copy, "raw", copy).name = name_of(source)
+            yield copy
+
+
+@contextlib.contextmanager
+def _naming(source: Any, name: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ImageError):
         raise
     except Exception as error:  # Damaged files reach Pillow's callers as a dozen unrelated types.
         problem = f"Cannot read {name or name_of(source) or 'the image'}"
         if isinstance(error, ImportError):  # No fault of the file's, so it must not be skipped as one.
             raise ImportError(escaped(f"{problem}. {error}")) from error
         raise ImageError(escaped(f"{problem}: {_cause(error)}.")) from error
-    if warn and white.doubt:
-        white.warn_once(name or name_of(source) or "an image")
-    return pixels
+
+
+def _copy_of(source: Image.Image) -> Image.Image:
+    with _SHARED_IMAGE_LOCK:
+        _check_size(source.size)
+        image = source.copy()
+    image.format = source.format
+    return image
 
 
 def _decode(source: Any, channels: int, min_side: int | None, white: WhiteLevel) -> Pixels:
     if isinstance(source, Image.Image):
-        with _SHARED_IMAGE_LOCK:
-            _check_size(source.size)
-            image = source.copy()
-        image.format = source.format
-        return _from_pil(image, channels, white)
+        return _from_pil(_copy_of(source), channels, white)
     if not is_encoded(source):
         return _from_array(to_numpy(source), channels, white)
     with _binary_file(source) as file:

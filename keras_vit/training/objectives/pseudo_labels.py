@@ -7,7 +7,7 @@ import hashlib
 import math
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,17 +15,17 @@ import numpy as np
 
 from keras_vit import data
 from keras_vit._utils.checks import check_choice, check_rate, whole_number
+from keras_vit._utils.options import option
 from keras_vit.data import class_checks
 from keras_vit.data.labels import preview
+from keras_vit.data.reading import content_digests, warn_of_skipped
 from keras_vit.devices import collectives
-from keras_vit.inference.api import iter_outputs, probabilities
+from keras_vit.inference.api import probabilities
+from keras_vit.inference.cached import cached_outputs
+from keras_vit.inference.loop import even_batch_size, iter_outputs
 from keras_vit.models import describe
-from keras_vit.models.graph.logits import logits_of
-from keras_vit.storage.folder import RunFolder
-from keras_vit.training import feeding
-
-# A kill costs the teacher at most this many images.
-_SAVED_EVERY = 16_384
+from keras_vit.models.graph.fingerprint import fingerprint
+from keras_vit.models.logits import logits_of
 
 
 class _WithPseudoLabels(data.Dataset):
@@ -109,7 +109,7 @@ class Selection:
         if not sure.size:
             raise ValueError(
                 f"The teacher is at most {scores.max():.2f} sure of any image; "
-                f"lower threshold={self.threshold}."
+                f"lower {option('threshold', self.threshold)}."
             )
         if not (self.balance or self.per_class):
             return sure
@@ -201,28 +201,23 @@ def scores_of(
 ) -> np.ndarray:
     """The teacher's probabilities, (images, classes), and -1 for an image that was skipped."""
     described, view = describe(teacher), logits_of(teacher)
-    folder = None if cache_dir is None else RunFolder(cache_dir)
-    weights = collectives.weights_fingerprint(teacher)
-    identity = f"{images.fingerprint()} {weights} {described.input} {multi_label}"
+    described.check_trained("teacher")
+    run = view, described.input, images, even_batch_size(len(images), batch_size)
+    how: dict[str, Any] = {"on_error": on_error, "progress": verbose and "Teacher", "together": True}
+    rows: Iterator[tuple[int, Any]]
+    if cache_dir is None:
+        rows = ((i, output.values) for i, output in enumerate(iter_outputs(*run, **how)) if not output.error)
+    else:
+        key, digests = f"{fingerprint(teacher)} logits", content_digests(images)
+        rows = cached_outputs(*run, folder=cache_dir, model_key=key, digests=digests, **how)
     # Half precision, because millions of images times a thousand classes stay in memory.
-    scores = np.empty((len(images), described.classes), "float16")
-    for start in range(0, len(images), _SAVED_EVERY):
-        part = slice(start, start + _SAVED_EVERY)
-        name = f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}_{start}.npy"
-        if folder and folder.exists(name):
-            with folder.open(name) as file:
-                scores[part] = np.load(file)
-            continue
-        how = batch_size, on_error, verbose and "Teacher", feeding.predict
-        outputs = iter_outputs(view, described.input, images.subset(part), *how)
-        for row, output in zip(scores[part], outputs, strict=True):
-            row[...] = -1 if output.error else probabilities(output.values, multi_label)
-        with collectives.together():
-            if folder and collectives.is_chief():
-                with folder.writing(name) as path:
-                    np.save(path, scores[part])
+    scores = np.full((len(images), described.classes), -1, "float16")
+    for position, logits in rows:
+        scores[position] = probabilities(logits, multi_label)
     if scores.max() < 0:
         raise data.ImageError(f"None of the teacher's {len(images):,} images can be read.")
+    if cache_dir is not None:
+        warn_of_skipped(images, scores[:, 0] >= 0)
     return scores
 
 

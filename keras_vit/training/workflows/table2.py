@@ -15,10 +15,9 @@ from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.text import as_table
 from keras_vit.config import VARIANTS, variant_of
 from keras_vit.evaluation import real
-from keras_vit.inference.api import iter_outputs
+from keras_vit.inference.loop import iter_outputs
 from keras_vit.models import describe
 from keras_vit.models.graph.lookup import find_metadata
-from keras_vit.training import feeding
 from keras_vit.training.engine.continuing import kept_settings
 from keras_vit.training.workflows import transfer
 from keras_vit.training.workflows.sweeps import Runs, sweep, train_new_model
@@ -157,7 +156,7 @@ def table2(
         scores = {name: figures["val_accuracy"]}
         if name == "imagenet":
             described = describe(tuned)
-            outputs = iter_outputs(tuned, described.input, reassessed, 64, run=feeding.predict)
+            outputs = iter_outputs(tuned, described.input, reassessed, 64, together=True)
             scores["real"] = real.share_among_labels(described, reassessed, outputs)
         return scores
 

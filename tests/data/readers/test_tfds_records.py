@@ -113,5 +113,5 @@ def test_a_file_of_records_that_goes_bad_can_be_skipped(host, tmp_path, file_for
     data = write_shards(tmp_path, examples(8, 4), 4, file_format)()
     (shard := next(tmp_path.glob("*-00001"))).write_bytes(b"")
     with pytest.warns(UserWarning, match=f"set/train #[23] .*{shard.name}"):
-        [(_, _, weights)] = evaluation_batches(data, InputSpec(4), batch_size=8, on_error="skip")
+        [(_, _, weights)] = evaluation_batches(data, InputSpec(4), batch_size=8, on_error="skip", pad=True)
     assert weights.tolist() == [1, 1, 0, 0, 1, 1, 1, 1]

@@ -9,7 +9,8 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.devices import prefetch
-from keras_vit.training import feeding, fine_tune
+from keras_vit.inference import loop
+from keras_vit.training import fine_tune
 from tests.tiny import T2T
 from tests.training import jobs
 from tests.training.toys import changed, classifier, colour_images, colours, weights_of
@@ -84,10 +85,10 @@ def test_fixed_tables_and_statistics_do_not_count_as_frozen_for_the_peak(config,
 
 
 def test_ctrl_c_in_the_probe_or_a_step_leaves_the_model_and_what_it_learned(monkeypatch):
-    model, real = classifier(), feeding.forward
+    model, real = classifier(), loop.forward
     before = weights_of(model)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(feeding, "forward", lambda *a: (real(*a), signal.raise_signal(signal.SIGINT)))
+        patch.setattr(loop, "forward", lambda *a, **k: (real(*a, **k), signal.raise_signal(signal.SIGINT)))
         fine_tune(model, colours(6), verbose=0)
     assert not changed(before, model)
     press = jobs.after_batches(2, lambda: signal.raise_signal(signal.SIGINT))

@@ -59,29 +59,6 @@ def test_labelled_images_are_repeated_up_to_their_share():
     assert pseudo_labels.labelled_part(both) is train
 
 
-def test_stored_answers_serve_only_the_same_teacher_and_images(tmp_path, monkeypatch):
-    monkeypatch.setattr(pseudo_labels, "_SAVED_EVERY", 5)
-    asked, predict = [], pseudo_labels.feeding.predict
-    monkeypatch.setattr(
-        pseudo_labels.feeding, "predict", lambda m, x, n: asked.append(len(x)) or predict(m, x, n)
-    )
-
-    def answers(teacher, pool=POOL):
-        asked.clear()
-        return with_pseudo_labels(colours(3), pool, teacher, cache_dir=tmp_path).targets(range(3, 15))
-
-    teacher = linear(trained=True)
-    first = answers(teacher)
-    np.testing.assert_array_equal(first.argmax(1), POOL_LABELS)
-    next(tmp_path.glob("*_10.npy")).unlink()  # As after a kill.
-    np.testing.assert_array_equal(answers(teacher), first)
-    assert asked == [2]
-    np.testing.assert_allclose(answers(teacher, POOL[::-1]), first[::-1], atol=1e-3)
-    np.testing.assert_allclose(answers(linear()), 1 / 3, atol=1e-3)
-    answers(linear(trained=True, size=8))
-    assert sum(asked) == 12
-
-
 @pytest.mark.filterwarnings("ignore:Skipped")
 def test_unreadable_images_are_named_or_skipped():
     teacher, pool = linear(trained=True), [*POOL[:3], b"no image"]
@@ -148,6 +125,9 @@ def test_each_student_is_a_fresh_noised_copy_and_teaches_the_next(monkeypatch):
         calls.append((train.targets([len(train) - 1]).argmax(), options))
         # This student calls everything the class of its round.
         student.get_layer("head").dense.bias.assign(9 * np.eye(3)[len(calls)])
+        student.get_layer("head").dense.kernel.assign(
+            np.full(student.get_layer("head").dense.kernel.shape, 1e-3)
+        )
 
     monkeypatch.setattr(self_training.trainer, "fine_tune", fine_tune)
     noisy_student(model, colours(3), POOL, rounds=1, balance=False, drop_path_rate=0.3, verbose=0)

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 
 from keras_vit import layers
-from keras_vit.config import ViTConfig, variant_of
+from keras_vit.config import variant_of
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.data import Dataset, InputSpec, class_checks
-from keras_vit.evaluation.features import cached_rows
-from keras_vit.inference.api import iter_outputs
+from keras_vit.inference.cached import cached_outputs
 from keras_vit.models import blocks_of, describe, metadata_of, surgery, taps
 from keras_vit.models.graph.fingerprint import fingerprint
-from keras_vit.models.graph.lookup import is_as_built
-from keras_vit.models.graph.views import view_of
+from keras_vit.models.graph.lookup import can_rebuild
+from keras_vit.models.views import view_of
 from keras_vit.probes import head
 from keras_vit.training.engine.batch_statistics import norms_of
+
+_MAX_BYTES_IN_MEMORY = 2**29
 
 
 class Backbone:
@@ -40,7 +43,7 @@ class Backbone:
                 f"model must be a Keras model, such as keras_vit.ViTB16(), or a list of them, "
                 f"not {type(model).__name__}."
             )
-        ours = is_as_built(model)
+        ours = can_rebuild(model)
         self.model = model = _with_fitting_head(model, data) if ours else model
         class_checks.check_classes(model, data)
         if not head.head_layers(model):
@@ -65,22 +68,32 @@ class Backbone:
         ends = itertools.accumulate(widths.values())
         self.columns = {tap: np.arange(end - widths[tap], end) for tap, end in zip(widths, ends, strict=True)}
         self.spec = InputSpec.of(model)
-        # The metadata holds the class names, which the features do not depend on.
-        identity = fingerprint(self._view, ignoring=("metadata",)), repr(self.spec), list(widths)
+        identity = fingerprint(self._view), repr(self.spec), list(widths)
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def features(
-        self, data: Dataset, hashes: Sequence[bytes], cache: Path, batch_size: int, on_error: str, talk: bool
+        self,
+        data: Dataset,
+        hashes: Sequence[bytes],
+        cache: Path | None,
+        batch_size: int,
+        on_error: str,
+        talk: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Every tap of every image, float32 (images, width), and a mask of the readable images."""
-
-        def compute(positions: np.ndarray) -> Iterator[np.ndarray | None]:
-            how: Any = batch_size, on_error, talk and self.name
-            outputs = iter_outputs(self._view, self.spec, data.subset(positions), *how)
-            # Not to its end, where it would count the skipped images among the uncached ones alone.
-            return (each.values for each in itertools.islice(outputs, len(positions)))
-
-        return cached_rows(cache / self.key, hashes, np.dtype(("<f4", self._view.output_shape[1:])), compute)
+        rows = cached_outputs(
+            self._view,
+            self.spec,
+            data,
+            batch_size,
+            folder=cache,
+            model_key=self.key,
+            digests=hashes,
+            on_error=on_error,
+            progress=talk and self.name,
+        )
+        with contextlib.closing(rows):
+            return _table(rows, (len(data), self._view.output_shape[1]))
 
     def classifier(
         self,
@@ -100,10 +113,35 @@ class Backbone:
             layer.set_weights([mean.astype("float32"), scale.astype("float32")])
             kernel, bias = kernel / scale[:, None], bias + mean @ kernel
         head.set_head(model, kernel, bias)
-        if is_as_built(model) and any(norm.is_live for norm in norms_of(model)):
+        if can_rebuild(model) and any(norm.is_live for norm in norms_of(model)):
             # The head was fitted on batch norm's stored statistics, which training would replace.
             return surgery.with_config(model, frozen_statistics=True)
         return model
+
+
+def _table(rows: Iterable[tuple[int, np.ndarray]], shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in their places, and a mask of those that came. A large table is kept in a temporary file."""
+    found, size = np.zeros(shape[0], bool), 4 * math.prod(shape)
+    if size <= _MAX_BYTES_IN_MEMORY:
+        table = np.zeros(shape, "float32")
+        for position, row in rows:
+            table[position], found[position] = row, True
+        return table, found
+    try:
+        # Never through a memory map, which answers a full disk by killing the process.
+        with tempfile.TemporaryFile() as file:
+            file.writelines(itertools.repeat(bytes(4 * shape[1]), shape[0]))  # Fails before the model runs.
+            for position, row in rows:
+                file.seek(4 * shape[1] * position)
+                file.write(row.tobytes())
+                found[position] = True
+            file.flush()
+            return np.asarray(np.memmap(file, "float32", "r", shape=shape)), found
+    except OSError as error:
+        raise OSError(
+            f"The features need {size / 2**20:,.0f} MiB in the temporary folder {tempfile.gettempdir()}: "
+            f"{error.strerror or error}. Make room there, or set TMPDIR to another folder."
+        ) from error
 
 
 def _with_fitting_head(model: keras.Model, data: Dataset) -> keras.Model:
@@ -112,7 +150,7 @@ def _with_fitting_head(model: keras.Model, data: Dataset) -> keras.Model:
         described.classes == len(data.class_names)
         and described.class_names in (None, data.class_names)
         and (described.multi_label or not data.multi_label)
-        and not (config.regression or getattr(config, "pre_logits", False))
+        and not (config.regression or config.has_pre_logits)
     )
     activation = "sigmoid" if data.multi_label else "auto"
     return model if fits else surgery.with_head(model, data.class_names, activation)
@@ -124,14 +162,12 @@ def _taps_by_depth(model: keras.Model) -> list[list[str]]:
     The last block counts through the model's own features, so a class-token ViT still skips its patches.
     """
     config, blocks = metadata_of(model).config, blocks_of(model)
-    modes = ["avg", "max"]
-    if isinstance(config, ViTConfig):
+    if config.has_tokens:
         blocks = [block for block in blocks if isinstance(block, layers.TransformerBlock)]
-        modes = ["token"] * config.has_class_token + modes
     if (depth := len(blocks)) < 2:
         return []
     places = [min(max(quarter * depth // 4, 1), depth - 1) - 1 for quarter in (1, 2, 3, 4)]
-    return [[f"{blocks[place].name}/{mode}" for mode in modes] for place in places]
+    return [[f"{blocks[place].name}/{mode}" for mode in config.poolings] for place in places]
 
 
 def _sets(by_depth: list[list[str]]) -> list[tuple[str, ...]]:

@@ -12,8 +12,8 @@ import numpy as np
 from keras_vit._utils.text import escaped
 from keras_vit.data import Dataset, ImageError, duplicates, leaks
 from keras_vit.data.labels import preview
+from keras_vit.data.reading import content_digests, warn_of_skipped
 from keras_vit.evaluation import Report
-from keras_vit.evaluation.features import cached_rows, content_hashes
 from keras_vit.probes import head
 from keras_vit.training.workflows.auto.backbone import Backbone
 
@@ -44,31 +44,22 @@ class Images:
         cls,
         data: Dataset,
         backbones: Sequence[Backbone],
-        cache: Path,
+        cache: Path | None,
         batch_size: int,
         on_error: str,
         talk: bool,
     ) -> Images:
-        hashes = content_hashes(data)
+        hashes = content_digests(data)
         features, found = zip(
             *(each.features(data, hashes, cache, batch_size, on_error, talk) for each in backbones),
             strict=True,
         )
-        if not len(rows := np.flatnonzero(np.all(found, axis=0))):
+        if not len(rows := np.flatnonzero(readable := np.all(found, axis=0))):
             raise ImageError(f"None of the {len(data):,} images is readable; the first is {data.source(0)}.")
-        if skipped := [data.source(int(index)) for index in np.delete(np.arange(len(data)), rows)]:
-            warnings.warn(
-                f"Skipped {len(skipped):,} of {len(data):,} images as unreadable: {preview(skipped)}.",
-                stacklevel=2,
-            )
-        data, hashes, shape = data.subset(rows), [hashes[row] for row in rows], duplicates.THUMBNAIL_SHAPE
-        white = backbones[0].spec.preprocessing.pixel_max  # Without it, 10-bit pictures would be flat.
-        small, _ = cached_rows(
-            cache / "_".join(map(str, ("thumbnails", *shape, white or "default"))),
-            hashes,
-            np.dtype(("u1", shape)),
-            lambda positions: duplicates.thumbnails(data.subset(positions), white),
-        )
+        warn_of_skipped(data, readable)
+        data, hashes = data.subset(rows), [hashes[row] for row in rows]
+        # Never cached, since they show the photos. Without pixel_max, 10-bit pictures would be flat.
+        small = duplicates.thumbnails(data, backbones[0].spec.preprocessing.pixel_max)
         alike = duplicates.duplicate_groups(small)
         copies = duplicates.duplicate_groups(small, _CLEAR_COPIES) if alike.max() + 1 < len(alike) else alike
         return cls(data, hashes, features, rows, small, data.with_groups(alike, keep=True), copies)

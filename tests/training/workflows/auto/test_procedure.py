@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import os
 import shutil
 
 import keras
@@ -9,7 +8,7 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
-from keras_vit.evaluation import features
+from keras_vit.inference import cached
 from keras_vit.training.workflows.auto import backbone, procedure, tuning
 from keras_vit.training.workflows.auto.images import Images
 from keras_vit.training.workflows.auto.search import Search
@@ -70,13 +69,13 @@ def forcing(monkeypatch):
 @pytest.fixture
 def computed(monkeypatch):
     """How many images each forward pass was given."""
-    counts, real = [], backbone.iter_outputs
+    counts, real = [], cached.iter_outputs
 
-    def counting(model, spec, images, *how):
-        counts.append(len(images))
-        return real(model, spec, images, *how)
+    def counting(model, spec, images, *size, **how):
+        counts.extend([len(images)] * bool(len(images)))
+        return real(model, spec, images, *size, **how)
 
-    monkeypatch.setattr(backbone, "iter_outputs", counting)
+    monkeypatch.setattr(cached, "iter_outputs", counting)
     return counts
 
 
@@ -255,43 +254,3 @@ def test_mistakes_are_refused_before_any_image_is_read(vit, computed, tmp_path):
         with pytest.raises(ValueError, match=message):
             auto(vit, dataset(), **options)
     assert not computed and (tmp_path / "model.keras").read_text() == "mine"
-
-
-@pytest.mark.one_backend
-def test_the_cache_survives_damage_and_interruption_and_spills_to_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "_MAX_BYTES_IN_MEMORY", 0)
-    monkeypatch.setattr(features, "_ROWS_IN_A_FILE", 2)
-    hashes, asked = [bytes([i]) + bytes(31) for i in range(6)], []
-
-    def rows(stop=None):
-        def compute(positions):
-            asked.append(positions.tolist())
-            for position in positions:
-                if position == stop:
-                    raise KeyboardInterrupt
-                yield np.full(2, position)
-
-        return features.cached_rows(tmp_path, hashes, np.dtype(("<f4", 2)), compute)[0]
-
-    with pytest.raises(KeyboardInterrupt):
-        rows(stop=3)
-    smallest = min(tmp_path.glob("*.npy"), key=lambda path: path.stat().st_size)
-    smallest.write_bytes(smallest.read_bytes()[:-3])
-    assert rows()[:, 0].tolist() == rows()[:, 1].tolist() == list(range(6))
-    assert asked == [[0, 1, 2, 3, 4, 5], [2, 3, 4, 5]]
-
-
-@pytest.mark.one_backend
-def test_pruning_deletes_the_longest_unused_and_nothing_recent(tmp_path, monkeypatch):
-    def read(name):
-        features.cached_rows(tmp_path / name, [bytes(32)], np.dtype(("<f4", 2)), lambda _: [np.ones(2)])
-        return next((tmp_path / name).iterdir())
-
-    def pruned(files):
-        monkeypatch.setattr(features, "_MAX_BYTES_CACHED", files * read("a").stat().st_size)
-        features.prune(tmp_path, unused_since=100)
-        return sorted(path.parent.name for path in tmp_path.glob("*/*.npy"))
-
-    for used, name in enumerate("abc"):
-        os.utime(read(name), (used, used))
-    assert [pruned(3), pruned(2), pruned(0)] == [["a", "b", "c"], ["a", "c"], ["a"]]
