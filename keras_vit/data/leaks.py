@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import warnings
 import weakref
@@ -11,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.duplicates import duplicate_groups, thumbnails
+from keras_vit.data.identity import digest
 from keras_vit.data.labels import preview
 from keras_vit.data.reading import is_remote
 
@@ -21,9 +22,6 @@ from keras_vit.data.reading import is_remote
 _MAX_FILES_COMPARED = 100_000
 # Looking for near-duplicates decodes them.
 _MAX_DECODED = {"train": 4000, "val": 1000}
-_KEEP_TOGETHER = (
-    'To keep them together, pass group_column=... or group_pattern=..., or fine-tune with recipe="auto".'
-)
 
 # The reader and then the trainer see the same pair.
 _REPORTED: weakref.WeakKeyDictionary[Dataset, list[str]] = weakref.WeakKeyDictionary()
@@ -45,7 +43,11 @@ def warn_of_leaks(train: Any, val: Any, unlabelled: bool = False) -> None:
     originals = originals_of(thumbnails(val), thumbnails(train))
     if (leaked := np.flatnonzero(originals >= 0)).size:
         original = train.source(originals[leaked[0]])
-        kind, way_out = "training", _KEEP_TOGETHER
+        kind = "training"
+        way_out = (
+            f"To keep them together, pass {option('group_column')}=... or {option('group_pattern')}=..., "
+            f"or fine-tune with {option('recipe', 'auto')}."
+        )
         if unlabelled:
             kind, way_out = "unlabelled", "Take those out of the unlabelled images."
         warnings.warn(
@@ -97,7 +99,7 @@ def warn_of_copies(train: Dataset, val: Dataset) -> None:
         for x in (train, val)
     )
     # Each test costs more than the one before and sees only what that one let through.
-    tests: tuple[Callable[[str], object], ...] = (os.path.getsize, _middle_hash, _whole_hash)
+    tests: tuple[Callable[[str], object], ...] = (os.path.getsize, _middle_hash, digest)
     for test in tests:
         try:
             left_keys, right_keys = [test(path) for path in left], [test(path) for path in right]
@@ -122,8 +124,3 @@ def _middle_hash(path: str) -> int:
     with open(path, "rb") as file:
         file.seek(os.path.getsize(path) // 2)
         return hash(file.read(4096))
-
-
-def _whole_hash(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

@@ -199,7 +199,7 @@ class SkippedImages:
         reported = _REPORTED.setdefault(self._dataset, set())
         for index in sorted(errors.keys() - reported):
             reported.add(index)
-            warnings.warn(f"{errors[index]} It is skipped, with a weight of 0.", stacklevel=2)
+            warnings.warn(f"{errors[index]} It is skipped.", stacklevel=2)
 
 
 def is_remote(dataset: Dataset) -> bool:

@@ -19,6 +19,7 @@ from typing import Any
 import grain
 from PIL import Image, ImageFile
 
+from keras_vit._utils.options import option
 from keras_vit.data import worker_main
 
 # A worker's results that may be on their way at once: in its hand, in two queues and between those.
@@ -87,7 +88,7 @@ class _Turns(grain.DatasetIterator):
                 raise
             raise RuntimeError(
                 "A worker process of the input pipeline died, most often for lack of memory; "
-                "use fewer processes, or processes=0 for threads."
+                f"use fewer processes, or {option('processes', 0)} for threads."
             ) from error
         self._next += 1
         return item

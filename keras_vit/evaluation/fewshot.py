@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import option
 from keras_vit.data import Dataset, InputSpec
 from keras_vit.data.reading import content_digests
 from keras_vit.inference.api import embedding_view
@@ -216,7 +217,7 @@ def _support_sets(labels: np.ndarray, shots: Sequence[int], seeds: int) -> dict[
         raise ValueError("shots is empty; give the numbers of images per class to try, such as (1, 5, 10).")
     if max(supports) > counts.min():
         raise ValueError(
-            f"shots={max(supports)} needs that many images of every class, but class "
+            f"{option('shots', max(supports))} needs that many images of every class, but class "
             f"{classes[counts.argmin()].item()!r} has {counts.min()}; ask for fewer shots."
         )
     members = np.split(np.argsort(labels, kind="stable"), np.cumsum(counts)[:-1])

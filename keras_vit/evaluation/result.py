@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data import Dataset, find_duplicates
 from keras_vit.data.labels import SparseLabels
@@ -56,10 +57,7 @@ class Report:
     accuracy: float
     top5_accuracy: float | None
     support: np.ndarray
-    _predicted: np.ndarray = field(repr=False)
-    _correct: np.ndarray = field(repr=False)
-    _pairs: np.ndarray = field(repr=False)
-    answers: Answers | None = field(default=None, repr=False)
+    answers: Answers = field(repr=False)
     dataset: Dataset | None = field(default=None, repr=False)
     duplicates: np.ndarray | None = field(default=None, repr=False)
 
@@ -146,13 +144,22 @@ class Report:
     @property
     def interval(self) -> tuple[float, float]:
         """The 95% Wilson interval of `accuracy`, widened if a group's images are right or wrong together."""
-        size = self.images if self.answers is None else effective_size(self.answers.right, self.groups)
-        return wilson_interval(self.accuracy, size)
+        return wilson_interval(self.accuracy, effective_size(self.answers.right, self.groups))
 
     @property
     def suspects(self) -> np.ndarray:
         """The positions of the images whose label the model disputes, least probable label first."""
-        return self.answers.mistakes(self.answers.label_probability) if self.answers else np.zeros(0, int)
+        return self.answers.mistakes(self.answers.label_probability)
+
+    @functools.cached_property
+    def _predicted(self) -> np.ndarray:
+        return np.bincount(self.answers.predictions.values, minlength=len(self.class_names))
+
+    @functools.cached_property
+    def _correct(self) -> np.ndarray:
+        classes, both = len(self.class_names), (self.answers.labels, self.answers.predictions)
+        hits = np.intersect1d(*(each.owners() * classes + each.values for each in both))
+        return np.bincount(hits % classes, minlength=classes)
 
     @property
     def precision(self) -> np.ndarray:
@@ -182,13 +189,16 @@ class Report:
             absent = self.images - self.support - false_positive
             return np.stack([absent, false_positive, missed, self._correct], axis=1).reshape(-1, 2, 2)
         counts = np.zeros((len(self.class_names),) * 2, np.int64)
-        np.add.at(counts, tuple(self._pairs.T), 1)
+        np.add.at(counts, (self.answers.labels.values, self.answers.predictions.values), 1)
         return counts
 
     @property
     def confusion_counts(self) -> np.ndarray:
         """The cells of a single-label `confusion` that are not 0, as rows of true, predicted and count."""
-        return np.column_stack(np.unique(self._pairs.reshape(-1, 2), axis=0, return_counts=True))
+        if self.multi_label:
+            return np.zeros((0, 3), np.int64)
+        pairs = np.column_stack([self.answers.labels.values, self.answers.predictions.values])
+        return np.column_stack(np.unique(pairs, axis=0, return_counts=True))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. Above 2,000 single-label classes, `confusion_counts` replaces the matrix."""
@@ -244,7 +254,7 @@ class Report:
         return report_files.write(self.with_duplicates(), folder, model, heat_maps, note, facts or {})
 
     def summary(self, classes: int = 10) -> str:
-        """A short table for a terminal, and the accuracy with its interval.
+        """A short table for a terminal, and the accuracy with its interval. `print` shows this too.
 
         Args:
             classes: Of more classes than this, those of the lowest F1 are shown.
@@ -263,37 +273,29 @@ class Report:
         left_out = len(shown) - whole_number("classes", classes)
         if left_out > 0:
             shown = shown[np.argsort(self.f1[shown], kind="stable")[:classes]]
-        lines = self._table(shown) + [f"and {left_out:,} more, none with a lower f1"] * (left_out > 0)
+        names = {i: escaped(self.class_names[i]) for i in shown}
+        width = max(map(len, ("class", *names.values())))
+        lines = [f"{'class':{width}}  precision  recall     f1  images"]
+        precision, recall, f1 = self.precision, self.recall, self.f1
+        for i, name in names.items():
+            metrics = f"{precision[i]:9.3f}  {recall[i]:6.3f}  {f1[i]:5.3f}  {self.support[i]:6}"
+            lines.append(f"{name:{width}}  {metrics}")
+        lines += [f"and {left_out:,} more, none with a lower f1"] * (left_out > 0)
         (low, high), groups = self.interval, len(np.unique(self.groups))
         total = f"accuracy {self.accuracy:.1%} ({LEVEL:.0%} interval {low:.1%} to {high:.1%})"
+        if self.top5_accuracy is not None and len(self.class_names) > 5:
+            total += f", top-5 {self.top5_accuracy:.1%}"
         grouped = f" in {groups:,} group{'s' * (groups > 1)}" * (groups < self.images)
         total += f", balanced {self.balanced_accuracy:.1%}, on {self.images:,} images{grouped}"
         return "\n".join([*lines, "", total])
 
     def __str__(self) -> str:
-        lines = self._table(np.flatnonzero(self.support + self._predicted))
-        top5 = (
-            f", top-5 {self.top5_accuracy:.1%}"
-            if self.top5_accuracy is not None and len(self.support) > 5
-            else ""
-        )
-        total = f"accuracy {self.accuracy:.1%}{top5}, balanced {self.balanced_accuracy:.1%}"
-        return "\n".join([*lines, "", f"{total}, on {self.images:,} images"])
-
-    def _table(self, shown: np.ndarray) -> list[str]:
-        names = {i: escaped(self.class_names[i]) for i in shown}
-        width = max(map(len, ("class", *names.values())))
-        lines = [f"{'class':{width}}  precision  recall     f1  images"]
-        precision, recall, f1 = self.precision, self.recall, self.f1
-        for i in shown:
-            figures = f"{precision[i]:9.3f}  {recall[i]:6.3f}  {f1[i]:5.3f}  {self.support[i]:6}"
-            lines.append(f"{names[i]:{width}}  {figures}")
-        return lines
+        return self.summary()
 
 
 def check_threshold(threshold: float) -> None:
     if not 0 < threshold < 1:
-        raise ValueError(f"threshold={threshold!r} must be above 0 and below 1.")
+        raise ValueError(f"{option('threshold', threshold)} must be above 0 and below 1.")
 
 
 class Tally:
@@ -301,7 +303,7 @@ class Tally:
 
     def __init__(self, names: tuple[str, ...], multi_label: bool, border: float) -> None:
         self.names, self.multi_label, self.border = names, multi_label, border
-        self.in_top5, self.correct = 0, np.zeros(len(names), np.int64)
+        self.in_top5 = 0
         self.rows: list[tuple[Any, ...]] = []
 
     def add(self, output: np.ndarray, probabilities: np.ndarray, truth: np.ndarray) -> None:
@@ -318,11 +320,8 @@ class Tally:
             disputed, figures = guess[0], (probabilities[guess[0]], probabilities[label])
             # Of equal scores, the earlier class ranks first.
             self.in_top5 += int((output > output[label]).sum() + (output[:label] == output[label]).sum()) < 5
-        hits = guess[given[guess]]
-        self.correct[hits] += 1
-        self.rows.append(
-            (np.flatnonzero(given), guess, len(hits) == len(truth) == len(guess), *figures, disputed)
-        )
+        right = given[guess].all() and len(truth) == len(guess)
+        self.rows.append((np.flatnonzero(given), guess, right, *figures, disputed))
 
     def result(self, dataset: Dataset | None) -> Report:
         if not (images := len(self.rows)):
@@ -333,14 +332,9 @@ class Tally:
             for sets in (truths, guesses)
         )
         answers = Answers(labels, predictions, *map(np.array, columns))
-        support, predicted = (np.bincount(x.values, minlength=len(self.names)) for x in (labels, predictions))
-        pairs = (
-            np.zeros(0, np.int64) if self.multi_label else np.stack([labels.values, predictions.values], 1)
-        )
-        totals = (
-            images,
+        support = np.bincount(labels.values, minlength=len(self.names))
+        accuracy, top5 = (
             int(answers.right.sum()) / images,
             None if self.multi_label else self.in_top5 / images,
         )
-        counts = support, predicted, self.correct, pairs
-        return Report(self.names, self.multi_label, *totals, *counts, answers, dataset)
+        return Report(self.names, self.multi_label, images, accuracy, top5, support, answers, dataset)

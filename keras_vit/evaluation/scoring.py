@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import advice
 from keras_vit.data import Dataset
 from keras_vit.data.labels import preview
 from keras_vit.data.streams import Stream, is_stream, opened
@@ -81,9 +82,8 @@ def report(
             else:
                 tally.add(row, scores, truth)
     if not tallies:
-        raise ValueError(
-            'The data is multi-label and the model is not; build it with classifier_activation="sigmoid".'
-        )
+        way = advice('classifier_activation="sigmoid"', "keras-vit finetune --multi_label")
+        raise ValueError(f"The data is multi-label and the model is not; build it with {way}.")
     return tallies[0].result(dataset if isinstance(dataset, Dataset) else None)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit.inference.api import probabilities
 from keras_vit.probes.ridge import PENALTY, Targets, blocks_of_rows, fit_ridge, mean_and_deviation
 
@@ -38,7 +39,8 @@ def calibrated_head(
     weights = np.ones(count) if weights is None else np.asarray(weights, np.float64)
     if np.count_nonzero(weights) < 2:
         raise ValueError(
-            "The probe needs at least two images with a weight above 0; add images, or pass probe=False."
+            "The probe needs at least two images with a weight above 0; add images, or pass "
+            f"{option('probe', False)}."
         )
     weights = weights / weights.mean()
     labels, classes, rows = targets.labels, targets.classes, np.arange(count)

@@ -80,26 +80,24 @@ def fit_ridge(
     mean, deviation = mean_and_deviation(features)
     # Smaller features are a larger penalty that leaves the bias alone.
     deviation = (np.maximum(deviation, min_deviation) + 1e-5) * np.sqrt(penalty / PENALTY)
-    root = np.ones((len(features), 1)) if weights is None else np.sqrt(weights)[:, None]
+    weights = np.ones(len(features)) if weights is None else weights
 
     def design(rows: np.ndarray) -> np.ndarray:
         return np.pad((features[rows] - mean) / deviation, ((0, 0), (0, 1)), constant_values=CONSTANT_FEATURE)
 
-    def weighted(rows: np.ndarray) -> np.ndarray:
-        return design(rows) * root[rows]
-
     # What each row's target adds to the solution: one matrix by either formula. Invert the smaller.
     if len(features) >= (columns := len(mean) + 1):
         gram = np.diag(np.full(columns, PENALTY))
-        for x in map(weighted, blocks_of_rows(everything)):
+        for rows in blocks_of_rows(everything):
+            x = design(rows) * np.sqrt(weights[rows, None])
             gram += x.T @ x
         inverse = np.linalg.inv(gram)
     else:
-        x, inverse = weighted(everything), None
-        solved = np.linalg.inv(x @ x.T + PENALTY * np.eye(len(x))) @ x
+        x, inverse = design(everything), None
+        solved = _residual_maker(x @ x.T / PENALTY, weights) @ x / PENALTY
 
     def influence(rows: np.ndarray) -> np.ndarray:
-        return (solved[rows] if inverse is None else weighted(rows) @ inverse) * root[rows]
+        return (solved[rows] if inverse is None else design(rows) @ inverse) * weights[rows, None]
 
     # The targets are -1, but for the few that are 2 more.
     solution, total = np.zeros((targets.classes, columns)), np.zeros(columns)
@@ -125,13 +123,34 @@ def fit_ridge(
     scores, place = np.empty((len(rows), targets.classes)), np.full(len(features), -1)
     place[rows] = np.arange(len(rows))
     groups = everything if groups is None else groups
-    for members in groups_by_size(groups, np.flatnonzero(np.isin(groups, groups[rows]))):
+    for members in _groups_by_size(groups, np.flatnonzero(np.isin(groups, groups[rows]))):
         wanted = place[members] >= 0
         scores[place[members][wanted]] = left_out(members)[wanted]
     return Ridge(kernel, bias, scores)
 
 
-def groups_by_size(groups: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+def left_out_by_kernel(
+    kernel: np.ndarray, targets: Targets, weights: np.ndarray, groups: np.ndarray
+) -> np.ndarray:
+    """`fit_ridge`'s `left_out` from the standardised features' products over the penalty, (rows, rows).
+
+    Many fits can share those, and then take no time in the number of features.
+    """
+    everything = np.arange(len(kernel))
+    maker = _residual_maker(kernel + CONSTANT_FEATURE**2 / PENALTY, weights)
+    scores = 2 * targets.dense(everything) - 1
+    residuals = maker @ scores
+    for members in _groups_by_size(groups, everything):
+        scores[members] -= np.linalg.solve(maker[members[:, :, None], members[:, None]], residuals[members])
+    return scores
+
+
+def _residual_maker(kernel: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The matrix that turns targets into what the fit leaves of them."""
+    return np.linalg.inv(kernel * weights + np.eye(len(kernel)))
+
+
+def _groups_by_size(groups: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     """These rows in blocks of (groups, size), so that many small groups are solved in one call."""
     _, numbers, counts = np.unique(groups[rows], return_inverse=True, return_counts=True)
     order = np.argsort(numbers, kind="stable")

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.options import option
 from keras_vit.config.preprocessing import Interpolation
 from keras_vit.data.augment.randaugment import RandAugment, randaugment
 from keras_vit.data.images.decode import Pixels, size_of, to_array, to_pil
@@ -82,16 +83,16 @@ class Augmentation:
         for name, limit in (("min_crop_area", 1), ("erasing", 1), ("mixup", 100), ("cutmix", 100)):
             value = getattr(self, name)
             if not isinstance(value, numbers.Real) or not 0 <= float(value) <= limit:
-                raise ValueError(f"{name}={value!r} must be a number from 0 to {limit}.")
+                raise ValueError(f"{option(name, value)} must be a number from 0 to {limit}.")
         if self.crop_margin is not None:
             object.__setattr__(self, "crop_margin", whole_number("crop_margin", self.crop_margin, minimum=0))
         object.__setattr__(self, "repeats", whole_number("repeats", self.repeats))
         if not isinstance(self.randaugment, RandAugment | None):
             raise ValueError(
-                f"randaugment={self.randaugment!r} must be None or a RandAugment(layers, magnitude)."
+                f"{option('randaugment', self.randaugment)} must be None or a RandAugment(layers, magnitude)."
             )
         if not isinstance(self.layers, tuple | list) or not all(map(callable, self.layers)):
-            raise ValueError(f"layers={self.layers!r} must be a list of Keras layers.")
+            raise ValueError(f"{option('layers', self.layers)} must be a list of Keras layers.")
         object.__setattr__(self, "layers", tuple(self.layers))
 
 
@@ -99,7 +100,8 @@ def training_spec(spec: InputSpec, augmentation: Augmentation) -> InputSpec:
     """`spec` with the augmentation's filter, once it is clear that the two go together."""
     if augmentation.randaugment and spec.channels not in (1, 3):
         raise ValueError(
-            f"RandAugment needs 1 or 3 channels and the model takes {spec.channels}; pass randaugment=None."
+            f"RandAugment needs 1 or 3 channels and the model takes {spec.channels}; "
+            f"pass {option('randaugment', None)}."
         )
     if augmentation.interpolation is None:
         return spec

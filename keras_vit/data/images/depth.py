@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 
 _FULL = 65_535
@@ -39,11 +40,14 @@ class WhiteLevel:
 
     def warn_once(self, name: str) -> None:
         if self.pixel_max:
-            problem = f"and so exceed pixel_max={self.pixel_max}, which turns white; raise pixel_max"
+            problem = (
+                f"and so exceed {option('pixel_max', self.pixel_max)}, which turns white; "
+                f"raise {option('pixel_max')}"
+            )
         else:
             problem = (
-                f"of {_FULL:,}, so it is read as nearly black; pass pixel_max={_TWELVE_BITS} for 12-bit "
-                f"pictures, 1023 for 10-bit ones, or {_FULL} if they are that dark"
+                f"of {_FULL:,}, so it is read as nearly black; pass {option('pixel_max', _TWELVE_BITS)} for "
+                f"12-bit pictures, 1023 for 10-bit ones, or {_FULL} if they are that dark"
             )
         with _WARNING_LOCK:
             if _warned_under.get(problem) is not warnings.filters:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 
+from keras_vit._utils.options import option
 from keras_vit.data.images.find import IMAGE_SUFFIXES, composed, is_image, visible_entries, walk_images
 
 
@@ -72,7 +73,9 @@ def file_finders(path: str, root: str | os.PathLike[str] | None) -> list[FileFin
     """Where the images of the list at `path` may be, in order. Competitions keep train.csv beside train/."""
     top = os.path.dirname(path) if root is None else os.path.expanduser(root)
     if not os.path.isdir(top or "."):
-        raise NotADirectoryError(f"root={top!r} is not a folder; pass the one that the paths start from.")
+        raise NotADirectoryError(
+            f"{option('root', top)} is not a folder; pass the one that the paths start from."
+        )
     namesake = os.path.splitext(path)[0]
     inner = (
         [FileFinder(namesake), FileFinder(namesake, True)] if root is None and os.path.isdir(namesake) else []

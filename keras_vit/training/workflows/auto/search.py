@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_vit.inference.api import probabilities
 from keras_vit.probes import calibration
-from keras_vit.probes.ridge import CONSTANT_FEATURE, PENALTY, Targets, blocks_of_rows, groups_by_size
+from keras_vit.probes.ridge import Targets, blocks_of_rows, left_out_by_kernel
 from keras_vit.probes.ridge import mean_and_deviation as moments
 
 # For each standardised feature, so that they mean the same for any width. The paper's is 1.33 for B/16.
@@ -92,20 +92,13 @@ class Search:
         present, values = np.unique(targets.labels.values, return_inverse=True)
         targets = Targets(type(targets.labels)(targets.labels.offsets, values), len(present))
         groups = calibration.distinct_groups(self._groups[chosen], weights)
-        blocks = list(groups_by_size(groups, everyone))
-        signs, root = 2 * targets.dense(everyone) - 1, np.sqrt(weights)[:, None]
-        wanted = root * (signs - calibration.base_left_out(targets, weights, groups, everyone))
+        base, root = calibration.base_left_out(targets, weights, groups, everyone), np.sqrt(weights)[:, None]
+        wanted = root * (2 * targets.dense(everyone) - 1 - base)
         errors = {}
         for key, kernel in self._kernels.items():
             kernel = kernel[np.ix_(used, used)]
             for penalty in PENALTIES:
-                system = root * (kernel / penalty + CONSTANT_FEATURE**2 / PENALTY) * root.T
-                inverse = np.linalg.inv(system + np.eye(len(used)))
-                missed = inverse @ (root * signs)
-                for members in blocks:
-                    own = inverse[members[:, :, None], members[:, None]]
-                    missed[members] = np.linalg.solve(own, missed[members])
-                evidence = wanted - missed
+                evidence = root * (left_out_by_kernel(kernel / penalty, targets, weights, groups) - base)
                 explained = max(np.vdot(evidence, wanted), 0) ** 2
                 total = np.vdot(evidence, evidence) * np.vdot(wanted, wanted)
                 errors[Choice(*key, penalty)] = float(1 - explained / max(total, 1e-30))
