@@ -9,7 +9,7 @@ import pytest
 
 import keras_vit
 from keras_vit._utils.backend_choice import choose_backend
-from keras_vit.storage.folder import RunFolder
+from keras_vit.storage.folder import Folder
 from tests.tiny import TINY_VIT, randomized
 
 pytestmark = pytest.mark.one_backend
@@ -124,7 +124,7 @@ def test_importing_loads_no_optional_package_beyond_those_of_keras():
             lambda _: keras_vit.load_exported(Path(__file__).parent / "compatibility/format_1/vit.onnx"),
         ),
         ("onnx", "export-", lambda folder: keras_vit.export_model(randomized(TINY_VIT), folder / "a.onnx")),
-        ("gcsfs", "scale", lambda _: RunFolder("gs://bucket/run")),
+        ("gcsfs", "scale", lambda _: Folder("gs://bucket/run")),
     ],
 )
 def test_a_missing_extra_is_named(module, extra, use, monkeypatch, tmp_path):

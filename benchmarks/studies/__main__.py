@@ -19,7 +19,7 @@ from benchmarks.studies import figures, running, tables
 from keras_vit._utils.checks import check_choice
 from keras_vit.devices import collectives
 from keras_vit.inspection import plots
-from keras_vit.storage.folder import RunFolder
+from keras_vit.storage.folder import Folder
 from keras_vit.training.engine import manifest
 from keras_vit.training.engine.continuing import stored_settings
 from keras_vit.training.workflows.results import Ledger
@@ -34,7 +34,7 @@ def run_study(
     # A folder may hold other runs than these, but a run that it has must be the same.
     known, wanted = stored_settings(run_dir).get("runs", {}), {run.name: run for run in runs}
     settings = manifest.plain({"data": sets, "runs": known | wanted})
-    with Ledger(run_dir, study, settings, added=[f"runs.{n}" for n in wanted if n not in known]) as ledger:
+    with Ledger.at(run_dir, study, settings, added=[f"runs.{n}" for n in wanted if n not in known]) as ledger:
         # Seed by seed, so that a study cut short has whole curves.
         for seed in range(seeds):
             for run, row in zip(runs, rows, strict=True):
@@ -43,7 +43,7 @@ def run_study(
                 print(key, row["seeds"][-1], file=sys.stderr)
         measure = "Fine-tuned accuracy" if runs[0].fine_tuning else f"Linear {runs[0].shots}-shot accuracy"
         if collectives.is_chief():
-            with RunFolder(run_dir).writing("plot.png") as path:
+            with Folder(run_dir).writing("plot.png") as path:
                 figures.plot(study, rows, measure).savefig(path, dpi=120)
     return rows
 

@@ -22,7 +22,8 @@ def option(name: str, value: Any = ...) -> str:
         return flag
     if value is ...:
         return name
-    return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value!r}"
+    is_plain_text = isinstance(value, str) and value.isprintable() and not set(value) & set('"\\')
+    return f'{name}="{value}"' if is_plain_text else f"{name}={value!r}"
 
 
 def advice(python: str, command: str) -> str:

@@ -14,7 +14,7 @@ import keras
 
 from keras_vit.checkpoints import limits
 from keras_vit.config.metadata import Metadata
-from keras_vit.layers.initializers import blank_weights
+from keras_vit.layers.initializers import blank_weights, forget_draws
 from keras_vit.models import has_own_head, metadata_of
 from keras_vit.models.build import prefer_xla
 
@@ -83,6 +83,7 @@ def load(path: str, compile: bool = True) -> keras.Model:
         # Keras wraps the cause in messages that hold the model's entire config.
         cause = str(error).rpartition("Exception encountered: ")[2].partition(" Full object config")[0]
         raise ValueError(f"{path} cannot be loaded: {cause[:500]}") from error
+    forget_draws(model)
     if has_own_head(model) and not model.compiled:
         prefer_xla(model, metadata_of(model))
     return model

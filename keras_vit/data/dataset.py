@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import numbers
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import option
 from keras_vit.data.groups import Groups, read_groups
+from keras_vit.data.identity import digests_of, hash_of
 from keras_vit.data.images.decode import ImageError, decode, to_array
 from keras_vit.data.images.find import composed
 from keras_vit.data.labels import SparseLabels, check_class_names, preview
-from keras_vit.data.stores import FileStore, Store
+from keras_vit.data.stores import FileStore, MemoryStore, Store
 from keras_vit.data.stratify import deal_groups, held_out
 from keras_vit.models.graph.input_spec import InputSpec
 
-# Reading this many images keeps a fingerprint quick at any size.
-_FINGERPRINT_SAMPLE = 1024
+_SAMPLED_RECORDS = 1024
 
 
 class Dataset:
@@ -255,7 +253,7 @@ class Dataset:
         """
         if not isinstance(validation, numbers.Real) or not 0 < validation < 1:
             raise ValueError(
-                f"validation={validation!r} must be a fraction above 0 and below 1, such as 0.2."
+                f"{option('validation', validation)} must be a fraction above 0 and below 1, such as 0.2."
             )
         mask = held_out(self._labels, validation, whole_number("seed", seed, minimum=0), self.groups)
         unit = "images" if self.groups is None else "groups"
@@ -320,38 +318,27 @@ class Dataset:
         warnings.warn(f"Skipped {len(problems):,} of {len(self):,} images: {names}. {first}", stacklevel=2)
         return self.subset(np.delete(np.arange(len(self)), list(problems)))
 
-    def fingerprint(self, signatures: Mapping[int, bytes] | None = None) -> str:
-        """Hash the classes, all labels, their order and up to 1,024 images (of files, name and size).
-
-        Args:
-            signatures: Stand-ins for those that `signatures()` gives, by position.
+    def fingerprint(self) -> str:
+        """Hash the classes, the labels and the content of the images, in their order.
 
         Returns:
-            Hexadecimal digits, which stay the same if the data set is moved or given groups.
+            Hexadecimal digits, which stay the same if the data set is moved, renamed or given groups.
         """
-        digest = hashlib.sha256(json.dumps([self.class_names, self.multi_label, self.labelled]).encode())
-        rows = np.arange(len(self)) if self._rows is None else self._rows
-        for values in (self._labels.offsets, self._labels.values, rows):
-            digest.update(values.astype("<i8").tobytes())
-        for _, signature in self._signatures(signatures or {}):
-            digest.update(signature)
-        return digest.hexdigest()
+        return hash_of(self._labels_hash(), self._digests())
 
-    def signatures(self) -> dict[int, bytes]:
-        """What `fingerprint` hashes of each image that it samples, by position."""
-        return dict(self._signatures({}))
+    def _parts(self) -> tuple[Dataset, Dataset | None]:
+        """The images that came with their labels, and any that a teacher labelled."""
+        return self, None
 
-    def _signatures(self, given: Mapping[int, bytes]) -> Iterator[tuple[int, bytes]]:
-        def read(position: int) -> tuple[int, bytes]:
-            return position, given[position] if position in given else self._store.signature(
-                self._row(position)
-            )
+    def _labels_hash(self) -> str:
+        labels = (values.astype("<i8") for values in (self._labels.offsets, self._labels.values))
+        return hash_of(self.class_names, self.multi_label, self.labelled, *labels)
 
-        positions = range(0, len(self), max(-(-len(self) // _FINGERPRINT_SAMPLE), 1))
-        # Many at once, since each may wait for a bucket; in blocks, since each may be a whole image.
-        with ThreadPoolExecutor(64) as pool:
-            for start in range(0, len(positions), 64):
-                yield from pool.map(read, positions[start : start + 64])
+    def _digests(self) -> np.ndarray:
+        # Nobody edits single records of TFDS's files, and reading them all from a bucket would take hours.
+        whole = isinstance(self._store, FileStore | MemoryStore)
+        positions = range(0, len(self), 1 if whole else len(self) // _SAMPLED_RECORDS + 1)
+        return digests_of(self.raw, positions, are_files=isinstance(self._store, FileStore))
 
     def _replace(self, **changes: Any) -> Dataset:
         kept: dict[str, Any] = {"labels": self._labels, "rows": self._rows, "groups": self._groups}
@@ -385,7 +372,8 @@ class Dataset:
             ]
             if unknown:
                 raise ValueError(
-                    f"class_weights names {preview(unknown)}, not among {preview(self.class_names)}."
+                    f"{option('class_weights')} names {preview(unknown)}, not among "
+                    f"{preview(self.class_names)}."
                 )
             class_weights = [
                 class_weights.get(n, class_weights.get(i, 1)) for i, n in enumerate(self.class_names)
@@ -397,7 +385,7 @@ class Dataset:
             or not (np.isfinite(values) & (values >= 0)).all()
         ):
             raise ValueError(
-                f'class_weights={class_weights!r} must be "balanced", a dict, '
+                f'{option("class_weights", class_weights)} must be "balanced", a dict, '
                 f"or {classes} numbers of at least 0."
             )
         return values.astype(np.float64)

@@ -7,10 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-import numpy as np
-
-from keras_vit._utils.tensors import to_numpy
-from keras_vit.data.images.decode import is_encoded, name_of
+from keras_vit.data.images.decode import name_of
 
 
 class Store(Protocol):
@@ -21,9 +18,6 @@ class Store(Protocol):
 
     def name(self, index: int) -> str:
         """What to call the image in messages and reports."""
-
-    def signature(self, index: int) -> bytes:
-        """Bytes that change with the image but not with the place of the data set."""
 
 
 class FileStore:
@@ -49,10 +43,6 @@ class FileStore:
     def name(self, index: int) -> str:
         return os.path.join(self._root, self.relative(index))
 
-    def signature(self, index: int) -> bytes:
-        size = os.path.getsize(self[index]) if os.path.exists(self[index]) else None
-        return os.fsencode(f"{os.path.basename(self[index])}:{size}")
-
     def relative(self, index: int) -> str:
         return os.fsdecode(bytes(self._packed[self._ends[index] : self._ends[index + 1]]))
 
@@ -71,11 +61,3 @@ class MemoryStore:
 
     def name(self, index: int) -> str:
         return name_of(self[index]) or f"image {index}"
-
-    def signature(self, index: int) -> bytes:
-        image = self[index]
-        if isinstance(image, bytes | bytearray):
-            return bytes(image)
-        if is_encoded(image):
-            return FileStore(paths=[os.fsdecode(image)]).signature(0)
-        return np.ascontiguousarray(to_numpy(image)).tobytes()

@@ -16,9 +16,11 @@ import numpy as np
 
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.data.dataset import Dataset
+from keras_vit.data.identity import digest, shortened
 from keras_vit.data.images.preprocess import prepare_image, rescale_in_place
 from keras_vit.data.pieces import Batch
 from keras_vit.data.readers.arrays import from_arrays
+from keras_vit.data.source import Source
 from keras_vit.models.graph.input_spec import InputSpec
 
 _KINDS = (
@@ -31,6 +33,8 @@ _KINDS = (
 _KEYS = (("image", "images", "pixel_values"), ("label", "labels"))
 # So many images are read through to count them, to sample them, or to find a place among them.
 _QUICK_READ = 100_000
+# So many images stand for a pipeline: in its identity, and for the probe, which holds them in memory.
+_SAMPLE = 2048
 # Standardised pixels stay below this, and a photo of 0..255 does not.
 _LARGEST_STANDARDISED = 4
 
@@ -41,7 +45,7 @@ def is_stream(source: Any) -> bool:
     return any(isinstance(source, operator.attrgetter(name)(module)) for module, name in loaded)
 
 
-class Stream:
+class Stream(Source):
     """Reads a pipeline of `(images, labels)`, with optional sample weights, in batches or one by one.
 
     Elements may also be dicts with the keys `image` and `label`, or images alone. Images hold 0..255, with
@@ -61,7 +65,7 @@ class Stream:
     """
 
     def __init__(self, source: Any, spec: InputSpec, classes: int, name: str = "The data") -> None:
-        self._source, self._spec, self._classes, self._name = source, spec, classes, name
+        self._source, self.spec, self._classes, self.name = source, spec, classes, name
         with opened(self._elements()) as elements:
             images, labels, _ = next(elements, (np.zeros(0), None, None))
         if not len(images):
@@ -86,7 +90,7 @@ class Stream:
         return self._length() == math.inf
 
     @functools.cached_property
-    def count(self) -> int | None:
+    def count(self) -> int | None:  # type: ignore[override]
         """The images in a pass, with a known length's last batch as full; `None` if no end is in sight."""
         if (length := self._length()) is not None:
             return None if length == math.inf else int(length) * self._rows
@@ -98,19 +102,40 @@ class Stream:
         return count
 
     def training_batches(
-        self, *, batch_size: int, start_step: int = 0, shard: tuple[int, int] = (0, 1)
+        self, *, batch_size: int, start_step: int = 0, shard: tuple[int, int] = (0, 1), **_: Any
     ) -> Iterator[Batch]:
         """Pass after pass, cut into batches of one size, from the place that `start_step` had reached."""
         with opened(self._from(start_step * batch_size)) as chunks:
             yield from _cut(chunks, batch_size, shard)
 
-    def evaluation_batches(self, *, batch_size: int, shard: tuple[int, int] = (0, 1)) -> Iterator[Batch]:
+    def evaluation_batches(
+        self, *, batch_size: int, shard: tuple[int, int] = (0, 1), **_: Any
+    ) -> Iterator[Batch]:
         """One pass in batches of one size, the last padded with rows of weight 0."""
         with opened(self) as chunks:
             yield from _cut(chunks, batch_size, shard)
 
-    def sample(self, count: int, class_names: Iterable[str], multi_label: bool) -> Dataset:
-        """Up to `count` labelled images, spread over the start of a pass, as a data set."""
+    def identity(self) -> dict[str, Any]:
+        # Counting the validation images could take a pass of its own.
+        return {"images": self.count if self.name == "train" else None, "labels": None}
+
+    def digests(self) -> np.ndarray:
+        """Those of the first images with their labels, sorted, since a pipeline may shuffle."""
+        with opened(self._elements()) as elements:
+            pairs = (zip(pixels, self._targets(y, len(pixels)), strict=True) for pixels, y, _ in elements)
+            first = itertools.islice(itertools.chain.from_iterable(pairs), _SAMPLE)
+            return np.sort(shortened([digest(digest(image) + target.tobytes()) for image, target in first]))
+
+    def compare(self, before: np.ndarray, now: np.ndarray, finished: bool, mending: bool) -> str:
+        if np.array_equal(before, now):
+            return ""
+        if np.array_equal(now, self.digests()):
+            return f"{self.name} gives other images or labels."
+        return f"{self.name} gives other images in each pass, so it may not be the same pipeline." * finished
+
+    def for_probe(self, count: int | None, class_names: Iterable[str], multi_label: bool) -> Dataset:
+        """Up to `count` labelled images, spread over the start of a pass."""
+        count = count or _SAMPLE
         reach = min(self.count or count, max(_QUICK_READ, count))
         stride, seen = math.ceil(reach / count), 0
         images: list[np.ndarray] = []
@@ -146,9 +171,7 @@ class Stream:
                         images, targets, weights = self._finished(*element)
                         yield images[first:], targets[first:], weights[first:]
             if not seen:
-                raise ValueError(
-                    f"{self._name} gave no images when it was read again; it must be repeatable."
-                )
+                raise ValueError(f"{self.name} gave no images when it was read again; it must be repeatable.")
             skipped = max(skipped - seen, 0)
             if skipped > _QUICK_READ:
                 skipped %= seen
@@ -161,15 +184,15 @@ class Stream:
                 images, labels, weights = (*parts, None, None)[:3]
                 if images is None or images.ndim not in (3, 4) or images.dtype.kind not in "uif":
                     raise ValueError(
-                        f"{self._name} must give decoded images, (height, width, channels) or batches of "
+                        f"{self.name} must give decoded images, (height, width, channels) or batches of "
                         f"them, and gave {'None' if images is None else (images.dtype.name, images.shape)}."
                     )
-                grey_batch = self._spec.channels == 1 and images.shape[1:] == self._spec.size
+                grey_batch = self.spec.channels == 1 and images.shape[1:] == self.spec.size
                 if images.ndim == 3 and grey_batch:
                     images = images[..., None]
                 elif images.ndim == 3:
                     images = images[None]
-                usual = (1, 3, self._spec.channels)
+                usual = (1, 3, self.spec.channels)
                 if images.shape[-1] not in usual and images.shape[1] in usual:
                     images = images.transpose(0, 2, 3, 1)
                 yield images, labels if self._classes else None, weights
@@ -187,18 +210,18 @@ class Stream:
         else:
             found = f"{len(element)} parts"
         raise ValueError(
-            f"{self._name} gave {found}; map it to (images, labels), or to the keys 'image' and 'label'."
+            f"{self.name} gave {found}; map it to (images, labels), or to the keys 'image' and 'label'."
         )
 
     def _finished(self, images: np.ndarray, labels: Any, weights: Any) -> Batch:
-        spec, count = self._spec, len(images)
+        spec, count = self.spec, len(images)
         if images.shape[1:] != (*spec.size, spec.channels) or images.dtype == np.uint16:
             images = np.stack([prepare_image(image, spec) for image in images])
         elif spec.rescale or images.dtype != np.uint8:
             images = rescale_in_place(images.astype(np.float32), spec)
         if weights is not None and np.size(weights) != count:
             raise ValueError(
-                f"{self._name} gave a third part of shape {weights.shape}, which must be one sample weight "
+                f"{self.name} gave a third part of shape {weights.shape}, which must be one sample weight "
                 f"for each of the {count} images; map it to (images, labels)."
             )
         weights = np.ones(count) if weights is None else weights.reshape(count)
@@ -214,7 +237,7 @@ class Stream:
             if labels.size == count and np.isin(labels, np.arange(classes)).all():
                 return (labels.reshape(count, 1) == np.arange(classes)).astype(np.float32)
         raise ValueError(
-            f"{self._name} gave {count} images with labels of shape {labels.shape}, such as "
+            f"{self.name} gave {count} images with labels of shape {labels.shape}, such as "
             f"{np.unique(labels)[-3:].tolist()}. The model has {classes} classes, so each image needs an "
             f"index from 0 to {classes - 1}, or {classes} targets from 0 to 1."
         )

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 import keras
 
 from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.options import option
 from keras_vit.devices import collectives, sharding
 
 Layout = Literal["data", "sharded", "tensor"]
@@ -147,7 +148,7 @@ def _devices() -> list[str]:
 def _join(tpu: str | None, several: bool, address: tuple[Any, ...]) -> None:
     if keras.backend.backend() == "torch":
         if tpu:
-            raise ValueError(f"tpu={tpu!r} is not supported on torch; set KERAS_BACKEND=jax.")
+            raise ValueError(f"{option('tpu', tpu)} is not supported on torch; set KERAS_BACKEND=jax.")
         if several or int(os.environ.get("WORLD_SIZE", 1)) > 1:
             check_keras_distributes_torch()
             _choose_torch_gpu(address[2])
@@ -165,7 +166,8 @@ def _join(tpu: str | None, several: bool, address: tuple[Any, ...]) -> None:
             except (RuntimeError, ValueError) as error:
                 raise ValueError(
                     f"JAX could not join the other processes: {error} Call distribute before anything else "
-                    'uses JAX, and run the same command on every host. For one TPU VM use tpu="local".'
+                    "uses JAX, and run the same command on every host. For one TPU VM use "
+                    f"{option('tpu', 'local')}."
                 ) from error
     if collectives.rank_and_count()[1] > 1:
         # Every process must draw the same initial weights. A seed set earlier still decides this one.
@@ -193,7 +195,7 @@ def _use_mesh(layout: Layout, group: int, tpu: str | None) -> None:
     devices = _devices()
     if tpu and not devices[0].startswith("tpu"):
         raise ValueError(
-            f"tpu={tpu!r} was given, but JAX found only {', '.join(devices)}. On a TPU VM run "
+            f"{option('tpu', tpu)} was given, but JAX found only {', '.join(devices)}. On a TPU VM run "
             'pip install "jax[tpu]" and leave JAX_PLATFORMS unset; elsewhere leave tpu out.'
         )
     count = len(devices)
@@ -201,8 +203,8 @@ def _use_mesh(layout: Layout, group: int, tpu: str | None) -> None:
     if layout == "tensor":
         if count % group:
             raise ValueError(
-                f"tensor_devices={group} does not divide the number of devices, {count}; "
-                'change it or use layout="data".'
+                f"{option('tensor_devices', group)} does not divide the number of devices, {count}; "
+                f"change it or use {option('layout', 'data')}."
             )
         axes = [sharding.BATCH, sharding.MODEL]
         chosen = sharding.TensorParallel(
@@ -221,8 +223,8 @@ def _use_strategy(layout: Layout, tpu: str | None, several: bool) -> None:
 
     if layout != "data":
         raise ValueError(
-            f"layout={layout!r} is not available on TensorFlow, where Keras cannot split weights; "
-            'use layout="data", or set KERAS_BACKEND to jax or torch.'
+            f"{option('layout', layout)} is not available on TensorFlow, where Keras cannot split weights; "
+            f"use {option('layout', 'data')}, or set KERAS_BACKEND to jax or torch."
         )
     if several:
         raise ValueError(_ONE_TENSORFLOW_HOST)
@@ -251,7 +253,7 @@ def _tpu_strategy(name: str) -> Any:
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"TensorFlow could not start the TPU {name!r} ({reason}). On a TPU VM use "
-            'tpu="local" with TensorFlow\'s TPU build; elsewhere leave tpu out.'
+            f"{option('tpu', 'local')} with TensorFlow's TPU build; elsewhere leave tpu out."
         ) from error
 
 

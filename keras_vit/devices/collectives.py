@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -77,10 +77,27 @@ def _share(text: str) -> list[str]:
     return [row.tobytes().decode(errors="ignore").strip() for row in gather(np.frombuffer(data, np.uint8))]
 
 
-def weights_fingerprint(model: keras.Model) -> str:
-    """A hash of the first and last few weights, which tells one model from another."""
-    arrays = map(to_numpy, [*model.weights[:4], *model.weights[-4:]])
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+def saver(model: keras.Model) -> Callable[[Path], None]:
+    """How the chief saves `model`, whole and loadable on one device. Every process calls this."""
+    rank, count = rank_and_count()
+    if count == 1:
+        return model.save
+    # Only one process may write, but `save` on a distributed model needs them all.
+    arrays = [array for array in map(to_numpy, model.weights) if rank == 0]
+
+    def save(path: Path) -> None:
+        active = keras.distribution.distribution()
+        keras.distribution.set_distribution(None)
+        try:
+            description = keras.saving.serialize_keras_object(model)
+            description.pop("compile_config", None)
+            copy = keras.saving.deserialize_keras_object(description)
+            copy.set_weights(arrays)
+            copy.save(path)
+        finally:
+            keras.distribution.set_distribution(active)
+
+    return save
 
 
 def assign(variable: keras.Variable, array: np.ndarray) -> None:

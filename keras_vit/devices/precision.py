@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 
+from keras_vit._utils.options import option
 from keras_vit.devices import device
 
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -28,7 +29,7 @@ def warn_if_slower(dtype: str) -> None:
         warnings.warn(
             f"This {found.platform.upper()} has no {dtype} matrix instructions that keras_vit can find, "
             "so mixed precision will probably be slower than float32. "
-            'Pass precision="float32" unless memory is short.',
+            f"Pass {option('precision', 'float32')} unless memory is short.",
             stacklevel=2,
         )
 

@@ -9,6 +9,8 @@ import re
 
 import keras
 
+from keras_vit._utils.options import option
+
 BATCH, MODEL = "batch", "model"
 
 # Megatron's pairing: the first product splits its outputs and the second its inputs, so that
@@ -63,8 +65,9 @@ class TensorParallel(_Split):
             if re.fullmatch(pattern, variable.path):
                 if variable.shape[axis] % self.parts:
                     raise ValueError(
-                        f"tensor_devices={self.parts} does not divide the {variable.shape[axis]} units of "
-                        f'{variable.path}; use a number that divides the heads, or layout="sharded".'
+                        f"{option('tensor_devices', self.parts)} does not divide the {variable.shape[axis]} "
+                        f"units of {variable.path}; use a number that divides the heads, or "
+                        f"{option('layout', 'sharded')}."
                     )
                 return axis
         return None

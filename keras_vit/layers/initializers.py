@@ -16,7 +16,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
+
 _BLANK = contextvars.ContextVar("blank_weights", default=False)
+# The beginning of each array that this process drew. Surgery copies weights, and so keeps them recognisable.
+_DRAWN: set[bytes] = set()
 # The deviation of a standard normal that is cut off at two deviations.
 _TRUNCATED_DEVIATION = 0.87962566103423978
 
@@ -31,6 +35,21 @@ def blank_weights() -> Iterator[None]:
         _BLANK.reset(token)
 
 
+def is_as_drawn(array: np.ndarray) -> bool:
+    """Whether these are random initial values, which the next start of the same script may draw otherwise."""
+    return _beginning(array) in _DRAWN
+
+
+def forget_draws(model: keras.Model) -> None:
+    """Weights from a file are no draw, even if this process drew and saved them."""
+    if _DRAWN:
+        _DRAWN.difference_update(_beginning(to_numpy(variable)) for variable in model.weights)
+
+
+def _beginning(array: np.ndarray) -> bytes:
+    return array.flat[:8].astype("float32").tobytes()
+
+
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Draw(keras.initializers.Initializer):
     """`"lecun"` (truncated normal), `"xavier"` (uniform) or `"normal"` values; outputs are last."""
@@ -43,7 +62,8 @@ class Draw(keras.initializers.Initializer):
     def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Any:
         if _BLANK.get() and not self.even_if_blank:
             return keras.ops.zeros(shape, dtype)
-        return keras.ops.convert_to_tensor(self.array(shape), dtype)
+        _DRAWN.add(_beginning(values := self.array(shape)))
+        return keras.ops.convert_to_tensor(values, dtype)
 
     def array(self, shape: tuple[int, ...]) -> np.ndarray:
         rng = np.random.default_rng(random.getrandbits(64))

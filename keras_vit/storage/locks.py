@@ -15,6 +15,8 @@ from typing import Any
 
 import filelock
 
+from keras_vit._utils.options import option
+
 # A lease is rewritten this often, and counts as abandoned after standing still for _MISSED_BEATS of them.
 BEAT_SECONDS = 10.0
 _MISSED_BEATS = 4
@@ -26,7 +28,7 @@ class InUseError(OSError):
 
 def _in_use(folder: str, holder: str = "") -> OSError:
     return InUseError(
-        f"Another run{holder} is using {folder}. Wait for it, stop it, or choose another run_dir."
+        f"Another run{holder} is using {folder}. Wait for it, stop it, or choose another {option('run_dir')}."
     )
 
 

@@ -5,8 +5,17 @@ Format 1 left a field out while it had its default. The tables hold those, so th
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
+
+import numpy as np
+
+from keras_vit._utils.tensors import to_numpy
 
 FORMAT = 2
 
@@ -37,6 +46,12 @@ _RECIPE: Values = (
     | dict(frozen_statistics=None, tf32=None)
 )
 _AUGMENTATION = {"quarter_turns": False, "crop_sampler": "torchvision", "vertical_flip": False}
+_RUN_FILES = {
+    "train": ["model.keras", "log.csv", "split.csv"],
+    "auto": ["model.keras", "report.html", "report.json", "predictions.csv"],
+    "noisy_student": ["model.keras", "rounds.json"],
+}
+_OLD_ORIGIN = "format 1: "
 
 
 class LaterFormat(ValueError):
@@ -84,11 +99,140 @@ def _export(values: Values) -> Values:
 
 
 def _run(values: Values) -> Values:
-    settings = dict(values.get("settings", {}))
+    run, settings = dict(values["run"]), dict(values.get("settings", {}))
+    kind = run.pop("protocol", None) or run.pop("recipe", "train")
     for name, recipe in settings.items():
         if isinstance(recipe, dict) and "augmentation" in recipe:
             settings[name] = _RECIPE | recipe | {"augmentation": _AUGMENTATION | recipe["augmentation"]}
-    return values | {"settings": settings}
+    if kind == "train" and "family" in (model := settings.get("model", {})):
+        settings["model"] = upgrade("model", model, "The run's model")
+        del settings["model"]["provenance"]
+    # Whose files they are was not recorded. They are never deleted, only moved to `earlier/`.
+    files = dict.fromkeys(_RUN_FILES.get(kind, ["results.json"]))
+    return {"kind": kind, "run": run, "settings": settings, "files": files, "old_hashes": True}
+
+
+def _checkpoint(values: Values) -> Values:
+    progress = values["progress"] | {"origin": [_OLD_ORIGIN + values["progress"].get("origin", "")]}
+    return {"plan": None, "best": False, "bare": False} | values | {"progress": progress}
+
+
+def with_new_hashes(record: Values, wanted: Values, **inputs: Any) -> Values:
+    """A run's stored settings, with the `wanted` hash wherever the old hash is that of today's inputs.
+
+    A hash cannot be migrated, only computed again in the old way. What format 1 did not record is trusted.
+
+    Args:
+        inputs: What the hashes are of: the `teacher`, `data` sets by name, or a suite's `model` and the
+            `layers` that `fingerprint.settings_of` gives for it.
+    """
+    stored = dict(record["settings"])
+    if not record.get("old_hashes"):
+        return stored
+    if (teacher := inputs.get("teacher")) and stored.get("teacher") == _few_weights(teacher):
+        stored["teacher"] = wanted["teacher"]
+    if isinstance(model := stored.get("model"), dict):
+        stored["model"] = model | {
+            name: wanted["model"].get(name) for name in ("own_layers", "code", "layers")
+        }
+        if "preprocessing" in model and "preprocessing" in wanted["model"]:
+            rounding = {"round_long_side": wanted["model"]["preprocessing"]["round_long_side"]}
+            stored["model"]["preprocessing"] = model["preprocessing"] | rounding
+    elif "layers" in inputs and model == _model_hash(inputs["layers"], inputs["model"]):
+        stored["model"] = wanted["model"]
+    for name, dataset in inputs.get("data", {}).items():
+        if (old := stored.get("data", {}).get(name)) and _is_same_data(old, dataset):
+            stored["data"] = stored["data"] | {name: wanted["data"][name]}
+    return stored
+
+
+def began_with(origin: list[str], compiled: Any, is_partly_random: bool) -> bool:
+    """Whether a checkpoint of format 1 may be of a run that began with these weights."""
+    old = [each.removeprefix(_OLD_ORIGIN) for each in origin if each.startswith(_OLD_ORIGIN)]
+    return bool(old) and (is_partly_random or old[0] in ("", _few_weights(compiled)))
+
+
+def data_hash(dataset: Any, sizes: Sequence[str] = ()) -> tuple[str, int]:
+    """Format 1's hash of a data set if its files had these `sizes`, and how many have another."""
+    known, _ = dataset._parts()
+    digest = hashlib.sha256(json.dumps([known.class_names, known.multi_label, known.labelled]).encode())
+    rows = np.arange(len(known)) if known._rows is None else known._rows
+    for values in (known._labels.offsets, known._labels.values, rows):
+        digest.update(values.astype("<i8").tobytes())
+    changed = 0
+    with ThreadPoolExecutor(64) as pool:
+        sampled = rows[:: max(-(-len(rows) // 1024), 1)].tolist()
+        for signature, size in zip(
+            pool.map(functools.partial(_signature, known.store), sampled),
+            [*sizes, *[""] * 1024],
+            strict=False,
+        ):
+            then = signature.rpartition(b":")[0] + f":{size}".encode() if size else signature
+            changed += then != signature
+            digest.update(then)
+    found = digest.hexdigest()
+    return found if known is dataset else _sha256(found + dataset.note), changed
+
+
+def pseudo_label_note(pool: Any, teacher: Any, selection: Any) -> str:
+    """What format 1 hashed, beside the labelled images, of a data set with pseudo-labels."""
+    note = f"{data_hash(pool)[0]} {_few_weights(teacher)} {selection.soft} {selection.threshold}"
+    if selection.balance or selection.per_class or selection.labelled_share:
+        note += f" {selection.balance} {selection.per_class} {selection.labelled_share}"
+    return note
+
+
+def _is_same_data(old: Values, dataset: Any) -> bool:
+    if dataset is None:
+        return old["fingerprint"] == "a pipeline"
+    sizes = old.get("file_sizes", "").split()
+    found, changed = data_hash(dataset, sizes)
+    # A run went on, and kept the first sizes, if a few files were damaged or mended.
+    return found == old["fingerprint"] and changed <= min(max(2, len(sizes) // 100), len(sizes) // 2)
+
+
+def _signature(store: Any, row: int) -> bytes:
+    image = store.signature(row) if hasattr(store, "signature") else store[row]
+    if isinstance(image, str | os.PathLike):
+        size = os.path.getsize(image) if os.path.exists(image) else None
+        return os.fsencode(f"{os.path.basename(image)}:{size}")
+    return bytes(image) if isinstance(image, bytes | bytearray) else _bytes_of([image])
+
+
+def _model_hash(layers: Iterable[Any], model: Any) -> str:
+    steps, defaults = [], {}
+    for each in layers:
+        if isinstance(each, str):
+            defaults = _LAYERS.get(each, defaults if each.endswith("float16") else {})
+        elif isinstance(each, dict) and (metadata := each.get("metadata")):
+            config = _without(metadata["config"], _CONFIGS[metadata["family"]])
+            if config.get("stem"):
+                config["stem"] = _without(config["stem"], _CONFIGS["resnet"])
+            rule = _without(metadata["preprocessing"] | {"round_long_side": False}, _PREPROCESSING)
+            each = each | {"metadata": metadata | dict(format_version=1, config=config, preprocessing=rule)}
+        elif isinstance(each, dict):
+            each = _without(each, defaults)
+        steps.append(each)
+    digest = hashlib.sha256(json.dumps(steps, default=lambda x: type(x).__name__).encode())
+    for variable in model.weights:
+        digest.update(_bytes_of([variable]))
+    return digest.hexdigest()
+
+
+def _without(values: Values, defaults: Values) -> Values:
+    return {name: x for name, x in values.items() if name not in defaults or x != defaults[name]}
+
+
+def _few_weights(model: Any) -> str:
+    return _sha256(_bytes_of([*model.weights[:4], *model.weights[-4:]]))
+
+
+def _bytes_of(tensors: list[Any]) -> bytes:
+    return b"".join(to_numpy(each).tobytes() for each in tensors)
+
+
+def _sha256(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
 
 
 _KINDS: dict[Kind, tuple[str, Callable[[Values], Values]]] = {
@@ -96,6 +240,6 @@ _KINDS: dict[Kind, tuple[str, Callable[[Values], Values]]] = {
     "npz": ("keras_vit", _npz),
     "export": ("format_version", _export),
     "run": ("format", _run),
-    "checkpoint": ("format", dict),
+    "checkpoint": ("format", _checkpoint),
     "results": ("format", dict),
 }

@@ -3,8 +3,8 @@
 from keras_vit.devices.cluster import distribute
 from keras_vit.models.graph.logits import logits_of
 from keras_vit.probes.head import start_from_probe
-from keras_vit.training.engine.resumable_fit import Diverged
-from keras_vit.training.engine.train import fine_tune, train
+from keras_vit.training.engine.loop import Diverged
+from keras_vit.training.engine.train import train
 from keras_vit.training.objectives.distillation import Distiller
 from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
 from keras_vit.training.objectives.mae import MaskedAutoencoder
@@ -15,6 +15,7 @@ from keras_vit.training.optim.optimizers import AdamW, Momentum
 from keras_vit.training.optim.schedules import WarmupDecay
 from keras_vit.training.recipes.presets import RECIPES, get_recipe
 from keras_vit.training.recipes.recipe import Recipe
+from keras_vit.training.workflows.fine_tune import fine_tune
 from keras_vit.training.workflows.noisy_student import noisy_student
 from keras_vit.training.workflows.sweeps import repeat, sweep
 from keras_vit.training.workflows.table2 import table2

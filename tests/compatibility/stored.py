@@ -64,7 +64,7 @@ def train(start, run_dir, **options):
 
 
 def ledger(folder):
-    return Ledger(folder, "example", {"runs": 1})
+    return Ledger.at(folder, "example", {"runs": 1})
 
 
 def write(folder):

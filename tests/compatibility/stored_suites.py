@@ -1,4 +1,4 @@
-"""The suites and the feature cache behind the committed files, which are tied to a model's fingerprint.
+"""The suites behind the committed files, which are tied to a model's fingerprint.
 
 `python -m tests.compatibility.stored_suites FOLDER`, on JAX, adds them to a folder that `stored` wrote.
 """
@@ -30,11 +30,6 @@ def table2(folder):
     return kv.training.table2(model, ["pets"], run_dir=folder / "suites/table2", learning_rate=0.1, **_SHORT)
 
 
-def few_shot(folder):
-    model = kv.load_pretrained(folder / "vit.keras")
-    return kv.evaluation.few_shot_transfer(model, images(), images(), [2], cache_dir=folder / "features")
-
-
 if __name__ == "__main__":
     place, both = Path(sys.argv[1]), mock.Mock(return_value=(images(), images()))
     with (
@@ -44,6 +39,5 @@ if __name__ == "__main__":
         for each in MODELS:
             vtab(place, each)
         table2(place)
-    few_shot(place)
     for lock in place.rglob(".lock"):
         lock.unlink()

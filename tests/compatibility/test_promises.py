@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from tests.compatibility import stored, stored_suites
+from tests.compatibility import stored, stored_suites, stored_workflows
 from tests.tiny import run
 
 HERE = Path(__file__).parent
@@ -63,7 +63,6 @@ def test_a_stored_export_opens(folder, expected):
 
 
 @pytest.mark.backends("jax")
-@pytest.mark.filterwarnings("error:.*began from other weights")
 @pytest.mark.parametrize("name", ["stopped_run", "finished_run"])
 def test_a_stored_run_continues(folder, expected, name):
     steps = []
@@ -92,11 +91,48 @@ def test_a_stored_suite_knows_its_model_and_keeps_its_results(folder, name, monk
     assert found.accuracies == (result["pets"] if name == "table2" else result,)
 
 
+@pytest.fixture
+def workflows(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    return json.loads((folder / "workflows.json").read_text())
+
+
+def counting(steps):
+    return [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: steps.append(batch))]
+
+
 @pytest.mark.one_backend
-def test_a_stored_feature_cache_is_used(folder):
-    before = list((folder / "features").iterdir())
-    stored_suites.few_shot(folder)
-    assert list((folder / "features").iterdir()) == before
+def test_the_models_of_stored_workflows_open(workflows):
+    for name in ("auto", "auto_tuned", "students"):
+        np.testing.assert_allclose(
+            stored_workflows.outputs(kv.load_pretrained(name)), workflows[name], atol=2e-5
+        )
+
+
+@pytest.mark.backends("jax")
+def test_a_stored_run_on_files_continues_and_is_then_known_by_content(workflows):
+    steps = []
+    model = stored_workflows.on_files(callbacks=counting(steps))
+    np.testing.assert_allclose(stored_workflows.outputs(model), workflows["on_files"], atol=1e-4)
+    assert len(steps) == 15 - 7 and Path("stopped_on_files/images.npz").exists()
+
+
+@pytest.mark.backends("jax")
+def test_stored_students_are_not_trained_again(workflows):
+    steps = []
+    stored_workflows.students(callbacks=counting(steps))
+    last = kv.load_pretrained("students/round_1")
+    np.testing.assert_allclose(stored_workflows.outputs(last), workflows["students"], atol=2e-5)
+    assert not steps
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.parametrize("name", ["auto", "auto_tuned"])
+def test_a_stored_auto_folder_is_taken_up_and_keeps_its_model(workflows, name):
+    before = Path(name, "model.keras").read_bytes()
+    model = getattr(stored_workflows, name)()
+    np.testing.assert_allclose(stored_workflows.outputs(model), workflows[name], atol=0.01)
+    assert Path(name, "earlier/1/model.keras").read_bytes() == before
 
 
 def raise_version(path, member=None):

@@ -1,6 +1,7 @@
 import csv
 import json
 import tracemalloc
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -105,7 +106,7 @@ def test_the_command_and_names_that_look_like_formulas(model, tmp_path, monkeypa
     shots = json.loads(capsys.readouterr().out)["shots"]
     assert {int(k): v["accuracies"] for k, v in shots.items()} == few_shot_transfer(model, train, val, (2, 8))
 
-    lines = kv.training.engine.manifest.split_file({"train": train})["split.csv"].splitlines()
+    lines = kv.training.engine.manifest.split_file({"train": SimpleNamespace(dataset=train)}).splitlines()
     assert all(line.startswith('"./=data/') for line in lines[1:])
     assert all((tmp_path / row[0]).is_file() for row in csv.reader(lines[1:]))
 

@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import signal
+import types
 
 import keras
 import numpy as np
@@ -15,8 +16,13 @@ from PIL import Image
 from keras_vit import data
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.models.surgery import with_head
+from keras_vit.storage.run import Run
 from keras_vit.training import fine_tune
-from keras_vit.training.engine import resumable_fit
+from keras_vit.training.engine.checkpoints import Plan
+from keras_vit.training.engine.fit import fit
+from keras_vit.training.engine.loop import Monitoring
+from keras_vit.training.engine.manifest import Manifest
+from keras_vit.training.engine.trainee import Trainee
 from keras_vit.training.optim.optimizers import AdamW, LossScaling
 from keras_vit.training.optim.schedules import WarmupDecay
 from tests.tiny import LATER, TINY_EFFICIENTNET, TINY_VIT, pixels, randomized
@@ -26,6 +32,20 @@ BATCH_NORMED = dataclasses.replace(TINY_EFFICIENTNET, stages=1, depth_factor=2)
 EVERY_OPTION = dataclasses.replace(
     LATER["dinov3"], depth=1, swiglu=True, pooling="token_avg", embedding_norm=True, projection_width=24
 )
+
+
+def run(model, batches, *, steps, steps_per_epoch, batch_size, accumulate=1, run_dir=None, **options):
+    """`fit` for a model that is compiled already, on any batches."""
+    start, settings = options.pop("on_fresh_start", lambda: None), options.pop("settings", {})
+    feed = types.SimpleNamespace(
+        batches=batches, validation=options.pop("validation", None), prepare=lambda _: start()
+    )
+    trainee = Trainee(model, model, model, peak_images_per_second=options.pop("peak_images_per_second", None))
+    plan, overwrite = Plan(steps, steps_per_epoch, batch_size, accumulate), options.pop("overwrite", False)
+    with Run.at(run_dir, "train", overwrite) as folder:
+        return fit(
+            trainee, feed, plan, Monitoring(**options), folder and Manifest(folder, trainee, {}, settings)
+        )
 
 
 def images(count, seed):
@@ -66,7 +86,7 @@ def train_vit(model, **options):
         accumulate=2,
         verbose=0,
     )
-    return resumable_fit.run(model, **defaults | options)
+    return run(model, **defaults | options)
 
 
 def later_family():
@@ -98,7 +118,7 @@ def rows_at(step):
 def train_linear(model=None, batch=rows_at, **options):
     model = model or linear()
     defaults = dict(steps=6, steps_per_epoch=4, batch_size=4, checkpoint_every=2, verbose=0)
-    history = resumable_fit.run(
+    history = run(
         model, lambda start_step, shard: map(batch, itertools.count(start_step)), **defaults | options
     )
     return model, history

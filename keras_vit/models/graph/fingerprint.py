@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_vit._utils.own_code import code_of, is_own
 from keras_vit._utils.tensors import to_numpy
@@ -19,7 +18,7 @@ from keras_vit.models.graph.lookup import steps_of
 _INCIDENTAL = ("name", "seed", "trainable", "shared_object_id", "source", "keras_history")
 
 
-def fingerprint(model: keras.Model, ignoring: tuple[str, ...] = ()) -> str:
+def fingerprint(model: keras.Model) -> str:
     """A hash of all that decides the model's outputs. Its class names and provenance do not."""
     return _hash([layers_hash(model), code_hash(model, state=True), weights_hash(model.weights)])
 
@@ -28,7 +27,7 @@ def weights_hash(variables: Iterable[keras.Variable]) -> str:
     """With weights that are sharded across hosts, every process must call this."""
     digest = hashlib.sha256()
     for variable in variables:
-        digest.update(np.ascontiguousarray(to_numpy(variable)).tobytes())
+        digest.update(hashlib.sha256(to_numpy(variable).tobytes()).digest())
     return digest.hexdigest()
 
 
@@ -41,9 +40,9 @@ def layers_hash(model: keras.Model) -> str:
     return _hash(settings)
 
 
-def own_layers(model: keras.Model) -> list[str]:
+def own_classes(model: keras.Model) -> list[str]:
     """The names of the classes in `model` that are a user's own."""
-    return sorted({type(layer).__qualname__ for layer in _every_layer(model) if is_own(type(layer))})
+    return sorted({type(layer).__name__ for layer in _every_layer(model) if is_own(type(layer))})
 
 
 def code_hash(model: keras.Model, state: bool = False) -> str | None:
@@ -53,7 +52,7 @@ def code_hash(model: keras.Model, state: bool = False) -> str | None:
     """
     found: list[Any] = []
     for layer in _every_layer(model):
-        values = [value for name, value in vars(layer).items() if not name.startswith("_")]
+        values = [value for name, value in vars(layer).items() if name[0] != "_" and name not in _INCIDENTAL]
         values = [value for value in values if not isinstance(value, keras.layers.Layer)]
         if is_own(type(layer)):
             found += [type(layer), *(values if state else ())]

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit.data.streams import opened
 from keras_vit.devices import cluster, collectives
 from keras_vit.layers import ConvNorm, MBConv
@@ -35,16 +36,18 @@ def follow_recipe(model: keras.Model, recipe: Recipe) -> None:
     if not any(norm.is_live for norm in norms) or not recipe.total_steps(1):
         return
     size = recipe.batch_size // recipe.accumulate
-    way_out = "pass frozen_statistics=True, which trains with the stored statistics."
+    way_out = f"pass {option('frozen_statistics', True)}, which trains with the stored statistics."
     if size == 1:
         raise ValueError(
-            f"batch_size={recipe.batch_size} with accumulate={recipe.accumulate} gives batch norm one image "
-            f"at a time, which is too few for its statistics. Use larger batches, or {way_out}"
+            f"{option('batch_size', recipe.batch_size)} with {option('accumulate', recipe.accumulate)} gives "
+            "batch norm one image at a time, which is too few for its statistics. Use larger batches, or "
+            f"{way_out}"
         )
     if recipe.accumulate > 1:
         warnings.warn(
-            f"With accumulate={recipe.accumulate}, batch norm sees {size} images at a time, so the run does "
-            f"not equal one with whole batches of {recipe.batch_size}. For one that does, {way_out}",
+            f"With {option('accumulate', recipe.accumulate)}, batch norm sees {size} images at a time, so "
+            f"the run does not equal one with whole batches of {recipe.batch_size}. For one that does, "
+            f"{way_out}",
             stacklevel=4,
         )
 

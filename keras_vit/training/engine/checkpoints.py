@@ -21,17 +21,21 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit._utils.checks import whole_number
 from keras_vit._utils.extras import require
+from keras_vit._utils.options import option
 from keras_vit._utils.tensors import spans_hosts, to_numpy
-from keras_vit.devices import collectives
-from keras_vit.storage.folder import FORMAT, RunFolder, check_format
+from keras_vit.data import ImageError
+from keras_vit.devices import collectives, device
+from keras_vit.storage.migrations import stamped, upgrade
+from keras_vit.storage.run import CHECKPOINTS, Run
 from keras_vit.training.engine.best_epoch import BestEpoch
 from keras_vit.training.optim.optimizers import inner_optimizer
 
-FOLDER = "checkpoints"
 _FINAL = "final"
 _PROGRESS = "progress.json"
-_OUT_OF_MEMORY = "out_of_memory.json"
+# Why the run stopped, which decides what may change until its next checkpoint.
+_OUT_OF_MEMORY, _UNREADABLE = "out_of_memory.json", "unreadable.json"
 # Sets a variable to the array at a position of a checkpoint.
 _Reader = Callable[[int, keras.Variable], None]
 
@@ -45,6 +49,10 @@ class Plan:
     batch_size: int
     accumulate: int
 
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            object.__setattr__(self, name, whole_number(name, value, minimum=0 if name == "steps" else 1))
+
     def ends_epoch(self, step: int) -> bool:
         return step % self.steps_per_epoch == 0 or step == self.steps
 
@@ -56,14 +64,14 @@ class Progress:
     Attributes:
         seed: For random numbers that live outside the model's variables.
         rows: The log so far.
-        origin: The fingerprint of the weights that the run was started with.
+        origin: The hashes of the weights that the run was started with; see `origin.py`.
     """
 
     seed: int
     step: int = 0
     finished: bool = False
     rows: list[dict[str, float]] = dataclasses.field(default_factory=list)
-    origin: str = ""
+    origin: list[str] = dataclasses.field(default_factory=list)
 
 
 def state_of(model: keras.Model) -> list[keras.Variable]:
@@ -71,17 +79,10 @@ def state_of(model: keras.Model) -> list[keras.Variable]:
     return [*model.variables, *model.optimizer.variables]
 
 
-def checkpoint_names(folder: RunFolder) -> list[str]:
-    files = folder.names_in(FOLDER)
-    return [file.removesuffix(".npz") for file in files if re.fullmatch(rf"(\d+|{_FINAL})\.npz", file)]
-
-
 class Checkpoints:
     """Saves and restores one model in one folder, keeping the last two. Every process calls each method."""
 
-    def __init__(
-        self, folder: RunFolder, model: keras.Model, plan: Plan, best: BestEpoch | None = None
-    ) -> None:
+    def __init__(self, folder: Run, model: keras.Model, plan: Plan, best: BestEpoch | None = None) -> None:
         self._folder, self._model, self._plan, self._best = folder, model, plan, best or BestEpoch([])
         self._last: str | None = None
         self._before_last: str | None = None
@@ -94,7 +95,7 @@ class Checkpoints:
             if not jax.distributed.is_initialized():
                 raise ValueError(
                     "Orbax, which saves weights sharded across hosts, needs JAX's coordinator; "
-                    'pass tpu="pod" to distribute, or --tpu=pod to a command.'
+                    f"distribute it with {option('tpu', 'pod')}."
                 )
             if not folder.is_local and not folder.location.startswith("gs://"):
                 raise ValueError(
@@ -103,17 +104,15 @@ class Checkpoints:
                 )
 
     def newest(self) -> str | None:
-        """The name of the latest sound checkpoint. This one method needs no other process."""
-        names = checkpoint_names(self._folder)
+        """The name of the latest sound checkpoint."""
+        files = self._folder.names_in(CHECKPOINTS)
+        names = [file.removesuffix(".npz") for file in files if re.fullmatch(rf"(\d+|{_FINAL})\.npz", file)]
         for name in sorted(names, key=lambda name: (name == _FINAL, len(name), name), reverse=True):
             if self._is_sound(name):
                 return name
             warnings.warn(f"{self._address(name)} is damaged or incomplete, so it is skipped.", stacklevel=2)
         if names:
-            raise ValueError(
-                f"Every checkpoint in {self._folder.address(FOLDER)} is damaged. "
-                "Delete that folder to start again, or choose another run_dir."
-            )
+            self._folder.refuse(f"Every checkpoint in {self._folder.address(CHECKPOINTS)} is damaged.")
         return None
 
     @property
@@ -121,55 +120,65 @@ class Checkpoints:
         """Whether this run, at this start or an earlier one, has written a checkpoint."""
         return self._last is not None
 
-    def note_out_of_memory(self) -> None:
-        """Until its next checkpoint, the run may continue with a smaller batch. It needs no other process."""
-        if self.has_saved and not self.plan_out_of_memory():
-            self._folder.write(
-                f"{FOLDER}/{_OUT_OF_MEMORY}", json.dumps(dataclasses.asdict(self._plan)).encode()
-            )
+    def note(self, error: Exception) -> None:
+        """Remember an error that the user can mend only by a change. It needs no other process."""
+        name = (
+            _OUT_OF_MEMORY
+            if device.is_out_of_memory(error)
+            else isinstance(error, ImageError) and _UNREADABLE
+        )
+        if name and self.has_saved and not self._folder.exists(path := f"{CHECKPOINTS}/{name}"):
+            self._folder.write(path, json.dumps(dataclasses.asdict(self._plan)).encode())
+
+    def met_unreadable_image(self) -> bool:
+        return self._folder.exists(f"{CHECKPOINTS}/{_UNREADABLE}")
 
     def plan_out_of_memory(self) -> Plan | None:
-        if not self._folder.exists(f"{FOLDER}/{_OUT_OF_MEMORY}"):
+        if not self._folder.exists(f"{CHECKPOINTS}/{_OUT_OF_MEMORY}"):
             return None
-        with self._folder.open(f"{FOLDER}/{_OUT_OF_MEMORY}") as file:
+        with self._folder.open(f"{CHECKPOINTS}/{_OUT_OF_MEMORY}") as file:
             return Plan(**json.load(file))
 
     def _address(self, name: str, suffix: str = "npz") -> str:
-        return self._folder.address(f"{FOLDER}/{name}.{suffix}")
+        return self._folder.address(f"{CHECKPOINTS}/{name}.{suffix}")
 
     def _is_sound(self, name: str) -> bool:
         try:
-            with self._folder.open(f"{FOLDER}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
+            with self._folder.open(f"{CHECKPOINTS}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
                 return _PROGRESS in archive.namelist() and archive.testzip() is None
         except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
             return False
 
+    def header(self, name: str) -> dict[str, Any]:
+        with self._folder.open(f"{CHECKPOINTS}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
+            return upgrade("checkpoint", json.loads(archive.read(_PROGRESS)), self._address(name))
+
+    def fits(self, header: dict[str, Any]) -> bool:
+        """Whether the checkpoint has this model's and optimiser's variables."""
+        return bool(header["variables"] == _describe(self._stored_variables(self._plan_of(header))))
+
+    def _plan_of(self, header: dict[str, Any]) -> Plan:
+        return Plan(**header["plan"]) if header["plan"] else self.plan_out_of_memory() or self._plan
+
     def restore(self, name: str) -> tuple[Progress, bool]:
         """Where the run stood, and whether the checkpoint held the model's state."""
-        with self._folder.open(f"{FOLDER}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
-            header = json.loads(archive.read(_PROGRESS))
-            check_format(header["format"], self._address(name))
-            plan = Plan(**header["plan"]) if "plan" in header else self.plan_out_of_memory() or self._plan
-            variables = self._stored_variables(plan)
-            if header["variables"] != _describe(variables):
-                raise ValueError(
-                    f"{self._address(name)} was written for another model or optimiser: its variables differ "
-                    "in number, shape or type. Repeat the first command, or choose another run_dir."
-                )
-            best = [*self._best.weights] if header.get("best") else []
+        plan = self._plan_of(header := self.header(name))
+        variables = self._stored_variables(plan)
+        with self._folder.open(f"{CHECKPOINTS}/{name}.npz") as file, zipfile.ZipFile(file) as archive:
+            best = [*self._best.weights] if header["best"] else []
             read = self._shard_reader(name, variables + best) if header["orbax"] else _array_reader(archive)
             # The best weights pass through the model, which lays them out on the devices.
             for position, variable in enumerate(best, len(variables)):
                 read(position, variable)
             if best:
                 self._best.remember()
-            for position, variable in enumerate([] if header.get("bare") else variables):
+            for position, variable in enumerate([] if header["bare"] else variables):
                 read(position, variable)
         self._last = name
         progress = Progress(**header["progress"])
         if plan != self._plan:
             self._move_to_own_plan(progress, plan)
-        return progress, not header.get("bare")
+        return progress, not header["bare"]
 
     def _stored_variables(self, plan: Plan) -> list[keras.Variable]:
         """What to read each array into. Only a run that accumulates has sums, zero between steps."""
@@ -208,7 +217,6 @@ class Checkpoints:
         bare = progress.finished and not self._plan.steps and collectives.rank_and_count()[1] == 1
         values = [] if bare else [*variables, *self._best.values]
         header = {
-            "format": FORMAT,
             "orbax": self._sharded,
             "plan": dataclasses.asdict(self._plan),
             "variables": _describe(variables),
@@ -234,18 +242,18 @@ class Checkpoints:
         return True
 
     def _write(self, name: str, header: dict[str, Any], arrays: Iterable[np.ndarray]) -> None:
-        with self._folder.writing(f"{FOLDER}/{name}.npz") as path, zipfile.ZipFile(path, "w") as archive:
-            archive.writestr(_PROGRESS, json.dumps(header))
+        with self._folder.writing(f"{CHECKPOINTS}/{name}.npz") as path, zipfile.ZipFile(path, "w") as archive:
+            archive.writestr(_PROGRESS, json.dumps(stamped("checkpoint", header)))
             for position, array in enumerate(arrays):
                 with archive.open(f"{position}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
 
     def _keep_only(self, names: set[str | None]) -> None:
         # In sorted order an archive goes before its shards, so none is left pointing at nothing.
-        for file in self._folder.names_in(FOLDER):
+        for file in self._folder.names_in(CHECKPOINTS):
             match = re.fullmatch(rf"(\d+|{_FINAL})\.(npz|orbax.*)", file)
-            if file == _OUT_OF_MEMORY or (match and match[1] not in names):
-                self._folder.remove(f"{FOLDER}/{file}")
+            if file in (_OUT_OF_MEMORY, _UNREADABLE) or (match and match[1] not in names):
+                self._folder.remove(f"{CHECKPOINTS}/{file}")
 
     def _write_shards(self, name: str, values: list[Any]) -> None:
         tree = {str(position): getattr(each, "value", each) for position, each in enumerate(values)}
@@ -253,7 +261,7 @@ class Checkpoints:
         with collectives.together():
             if collectives.is_chief():
                 for suffix in ("npz", "orbax"):
-                    self._folder.remove(f"{FOLDER}/{name}.{suffix}")
+                    self._folder.remove(f"{CHECKPOINTS}/{name}.{suffix}")
         with _orbax().StandardCheckpointer() as checkpointer:
             checkpointer.save(self._address(name, "orbax"), tree, force=True)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import keras
 
 from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import option
 from keras_vit.devices import cluster, sharding
 from keras_vit.layers import PatchEmbedding
 from keras_vit.models.graph.lookup import find_layers
@@ -16,9 +17,9 @@ def check_batch_size(batch_size: int, accumulate: int = 1) -> None:
     replicas = cluster.current().replicas
     if whole_number("batch_size", batch_size) % replicas:
         update, unit = batch_size * accumulate, replicas * accumulate
-        cut = f", cut by accumulate={accumulate} into batches of {batch_size}," * (accumulate > 1)
+        cut = f", cut by {option('accumulate', accumulate)} into batches of {batch_size}," * (accumulate > 1)
         raise ValueError(
-            f"batch_size={update}{cut} cannot be shared equally among {replicas} replicas; "
+            f"{option('batch_size', update)}{cut} cannot be shared equally among {replicas} replicas; "
             f"use a multiple of {unit}, such as {update + -update % unit}."
         )
 
@@ -45,15 +46,17 @@ def check_model(model: keras.Model) -> None:
         filters = [v for v in model.weights if len(v.shape) == 4 and id(v) not in products]
         if here.layout != "data" and any(v.name == "kernel" for v in filters):
             raise ValueError(
-                f"layout={here.layout!r} cannot train a hybrid, a ResNet or an EfficientNet on torch, whose "
-                'convolutions and norms fail on sharded tensors; use layout="data", or set KERAS_BACKEND=jax.'
+                f"{option('layout', here.layout)} cannot train a hybrid, a ResNet or an EfficientNet on "
+                "torch, whose convolutions and norms fail on sharded tensors; use "
+                f"{option('layout', 'data')}, or set KERAS_BACKEND=jax."
             )
     if isinstance(active, sharding.FullySharded | sharding.TensorParallel):
         split = [v for v in model.weights if active.split_axis(v) is not None]
         if not split:
             other = "sharded" if here.layout == "tensor" else "data"
             raise ValueError(
-                f"layout={here.layout!r} finds no weight of this model to split; use layout={other!r}."
+                f"{option('layout', here.layout)} finds no weight of this model to split; use "
+                f"{option('layout', other)}."
             )
         if here.backend == "torch" and not all(hasattr(v.value, "placements") for v in split):
             raise ValueError(_BUILT_TOO_EARLY)

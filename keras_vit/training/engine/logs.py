@@ -19,10 +19,10 @@ import keras
 from tqdm import tqdm
 
 from keras_vit._utils.extras import require
-from keras_vit.storage.folder import RunFolder
+from keras_vit.storage.folder import Folder
+from keras_vit.storage.run import LOG, TENSORBOARD
 
 Row = dict[str, float]
-LOG, TENSORBOARD = "log.csv", "tensorboard"
 _POSITION = ("step", "epoch")
 _SHARES_OF_TIME = ("input_wait", "flops_utilization")
 
@@ -67,7 +67,7 @@ def history_of(rows: list[Row], model: keras.Model) -> keras.callbacks.History:
 class LogFiles:
     """Keeps `log.csv`, and TensorBoard's events if asked, equal to the rows."""
 
-    def __init__(self, folder: RunFolder, tensorboard: bool) -> None:
+    def __init__(self, folder: Folder, tensorboard: bool) -> None:
         self._folder = folder
         self._events = _Events(folder) if tensorboard and _has_tensorboard() else None
         self._written = -math.inf
@@ -99,7 +99,7 @@ def _has_tensorboard() -> bool:
 class _Events:
     """TensorBoard's own writers need TensorFlow to reach a bucket, so its records are collected here."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: Folder) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 

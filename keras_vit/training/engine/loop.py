@@ -18,15 +18,17 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.options import option
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.devices import cluster, collectives, seeds
 from keras_vit.devices.prefetch import Batches, Prefetcher
 from keras_vit.training import feeding
-from keras_vit.training.engine import checkpoints as state
-from keras_vit.training.engine import logs
-from keras_vit.training.engine.best_epoch import BestEpoch
+from keras_vit.training.engine import logs, user_callbacks
+from keras_vit.training.engine.checkpoints import Checkpoints, Plan, Progress, state_of
 from keras_vit.training.engine.interrupts import Interrupts, terminated
-from keras_vit.training.optim.optimizers import inner_optimizer
+from keras_vit.training.engine.trainee import Trainee
+from keras_vit.training.engine.validation import as_it_would_be_saved, detach_from_averages, metrics_of
 
 LOG_EVERY = 50
 CHECKPOINT_SECONDS = 300.0
@@ -50,24 +52,40 @@ class Diverged(ValueError):
     """
 
 
+@dataclasses.dataclass(frozen=True)
+class Monitoring:
+    """The arguments of `train` that watch a run and decide no weight."""
+
+    callbacks: Sequence[keras.callbacks.Callback] = ()
+    checkpoint_every: int | None = None
+    tensorboard: bool = False
+    verbose: int | str = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("verbose", self.verbose, ("auto", 0, 1, 2))
+        if self.checkpoint_every is not None:
+            whole_number("checkpoint_every", self.checkpoint_every)
+        user_callbacks.check(self.callbacks)
+
+
 @dataclasses.dataclass(eq=False)
 class Supervisor(keras.callbacks.Callback):
     """Runs one `fit` from `progress.step` to the end of the plan, with the user's callbacks inside it."""
 
-    trainee: keras.Model  # `self.model` copies JAX's state back into the variables each time it is read.
-    plan: state.Plan
-    progress: state.Progress
+    trainee: Trainee
+    plan: Plan
+    progress: Progress
     validation: Callable[..., Iterable[Any]] | None
-    callbacks: Sequence[keras.callbacks.Callback]
-    checkpoints: state.Checkpoints | None
-    checkpoint_every: int | None
+    monitoring: Monitoring
+    checkpoints: Checkpoints | None
     files: logs.LogFiles | None
     console: logs.Console
-    peak_images_per_second: float | None = None
-    best: BestEpoch | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
+        self.compiled = self.trainee.compiled  # Reading `self.model` copies JAX's state into the variables.
+        self.callbacks = user_callbacks.seeing_the_classifier(self.monitoring.callbacks, self.trainee)
+        self.best, self.checkpoint_every = self.trainee.best, self.monitoring.checkpoint_every
         self._cluster = cluster.current()
         self._batch = self._first_batch = self.progress.step * self.plan.accumulate
         self._interrupts = Interrupts(saving=self.checkpoints is not None)
@@ -79,7 +97,7 @@ class Supervisor(keras.callbacks.Callback):
         self._rate: float | None = None
         self._losses: list[Any] = []
         # On a CPU a read costs nothing, and the bar would otherwise show no loss for minutes.
-        watched = any(map(_acts_on_batches, self.callbacks))
+        watched = any(map(user_callbacks.acts_on_batches, self.callbacks))
         watched |= self.console.has_bar and self._cluster.platform == "cpu"
         self._watched = bool(collectives.gather(watched).any())
 
@@ -95,13 +113,13 @@ class Supervisor(keras.callbacks.Callback):
                 hooks = keras.callbacks.CallbackList(
                     [guard, first, *self.callbacks, self],
                     add_history=True,
-                    model=self.trainee,
+                    model=self.compiled,
                     verbose=0,
                     epochs=epochs,
                     steps=length,
                 )
                 hooks.on_train_batch_end = self._end_batch  # The list would read every metric first.
-                self.trainee.fit(
+                self.compiled.fit(
                     data,
                     steps_per_epoch=length,
                     initial_epoch=self.progress.step // plan.steps_per_epoch,
@@ -111,16 +129,16 @@ class Supervisor(keras.callbacks.Callback):
                     verbose=0,
                 )
         except (KeyboardInterrupt, SystemExit):
-            _detach_from_averages(self.trainee)
+            detach_from_averages(self.compiled)
             raise
         finally:
-            vars(self.trainee).pop("get_metrics_result", None)
+            vars(self.compiled).pop("get_metrics_result", None)
             self.console.close()
-        _detach_from_averages(self.trainee)
+        detach_from_averages(self.compiled)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        seeds.spread_over_replicas(self.trainee, self._cluster)
-        self._updates_before = int(to_numpy(self.trainee.optimizer.iterations)) - self.progress.step
+        seeds.spread_over_replicas(self.compiled, self._cluster)
+        self._updates_before = int(to_numpy(self.compiled.optimizer.iterations)) - self.progress.step
         self._scheduled_rate()  # JAX compiles it now, and not while the device waits.
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -136,10 +154,10 @@ class Supervisor(keras.callbacks.Callback):
         read = self._watched or (within + 1 == self.plan.accumulate and due)
         if self._cluster.backend == "torch" and self._cluster.processes > 1 and not read:
             # Keras's step would sum the metrics over the processes.
-            vars(self.trainee)["get_metrics_result"] = dict
+            vars(self.compiled)["get_metrics_result"] = dict
 
     def _end_batch(self, batch: int, outputs: dict[str, Any]) -> None:
-        vars(self.trainee).pop("get_metrics_result", None)
+        vars(self.compiled).pop("get_metrics_result", None)
         self._batch += 1
         step, within = divmod(self._batch, self.plan.accumulate)
         self._losses.append(outputs.get("loss"))
@@ -161,15 +179,15 @@ class Supervisor(keras.callbacks.Callback):
             self._agree()
         # The error comes with the next batch, when Keras can no longer give the state to save.
         self._save_due |= self._is_saved(step) or (alone and failure is not None)
-        if not (logged or self._save_due or self._stop or self.trainee.stop_training):
+        if not (logged or self._save_due or self._stop or self.compiled.stop_training):
             return
         figures = figures or self._read(outputs)
-        if self.trainee.stop_training:
+        if self.compiled.stop_training:
             return
         if self.plan.ends_epoch(step):
             # fit's epochs have one length, but the first after a resume and the last may be shorter.
             # Stopping ends the epoch, and _close_epoch takes the request back.
-            self._cut_short = self.trainee.stop_training = True
+            self._cut_short = self.compiled.stop_training = True
         else:
             self._add_row(figures)
             self.model.reset_metrics()
@@ -197,13 +215,13 @@ class Supervisor(keras.callbacks.Callback):
 
     def _close_epoch(self, epoch: int, figures: dict[str, float]) -> None:
         if self._cut_short:
-            self._cut_short = self.trainee.stop_training = False
+            self._cut_short = self.compiled.stop_training = False
         self._add_row(figures)
         if self.callbacks:  # They may save the model.
             self._check_weights(self.progress.step)
         self.validate()
         if self.is_out_of_patience():
-            self.trainee.stop_training = True
+            self.compiled.stop_training = True
         figures.update(logs.epoch_summaries(self.progress.rows)[-1] if self.progress.rows else {})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -214,7 +232,7 @@ class Supervisor(keras.callbacks.Callback):
             }
         self._publish()
         self._save_due |= self._saved_early and bool(self.callbacks)
-        if self.progress.step < self.plan.steps and not self.trainee.stop_training:
+        if self.progress.step < self.plan.steps and not self.compiled.stop_training:
             self._save_if_due()  # Otherwise the final checkpoint is about to be written.
 
     def is_out_of_patience(self) -> bool:
@@ -263,7 +281,7 @@ class Supervisor(keras.callbacks.Callback):
     @property
     def _schedule(self) -> Any:
         """That of our optimisers, unless loss scaling may skip updates."""
-        return getattr(self.trainee.optimizer, "schedule", None)
+        return getattr(self.compiled.optimizer, "schedule", None)
 
     def _scheduled_rate(self) -> float | None:
         """The last step's rate, found without the optimiser's state, which JAX is slow to give back."""
@@ -280,7 +298,7 @@ class Supervisor(keras.callbacks.Callback):
         if steps:
             seconds = max(time.monotonic() - self._row_began, 1e-9)
             speed = steps * plan.accumulate * plan.batch_size / seconds
-            peak = self.peak_images_per_second
+            peak = self.trainee.peak_images_per_second
             rows.append(
                 {
                     "step": step,
@@ -332,31 +350,16 @@ class Supervisor(keras.callbacks.Callback):
             self._save_if_due()
         self.progress.rows[-1].update(figures)
 
-    def _evaluate(self, validation: Callable[..., Iterable[Any]]) -> dict[str, float]:
-        model = self.trainee
-
-        def stop_if_signalled(batch: int, logs: Any = None) -> None:
+    def _evaluate(self, batches: Callable[..., Iterable[Any]]) -> dict[str, float]:
+        def must_stop() -> bool:
             self._agree()
-            if self._stop:
-                model.stop_evaluating = True
+            return bool(self._stop)
 
-        watch = keras.callbacks.LambdaCallback()
-        watch.on_test_batch_end = stop_if_signalled
-        averaged = _has_averages(model) and self.progress.step > 0
-        changed = [*seeds.seed_states(model), *(model.trainable_weights if averaged else ())]
-        kept = [ops.copy(variable.value) for variable in changed]
-        try:
-            if averaged:
-                take_averages(model)
-            found = feeding.evaluate(model, validation(shard=self._cluster.shard), [watch])
-            figures = {f"val_{name}": float(value) for name, value in found.items() if np.ndim(value) == 0}
+        with as_it_would_be_saved(self.compiled, has_trained=self.progress.step > 0):
+            figures = metrics_of(self.compiled, batches(shard=self._cluster.shard), must_stop)
             earlier = self.progress.rows[:-1]
             if self.best and not self._stop and self.best.index([*earlier, figures]) == len(earlier):
                 self.best.remember()
-        finally:
-            for variable, value in zip(changed, kept, strict=True):
-                variable.assign(value)
-        seeds.spread_over_replicas(model, self._cluster)
         return figures
 
     def _save_if_due(self) -> None:
@@ -382,15 +385,19 @@ class Supervisor(keras.callbacks.Callback):
 
     def _check_weights(self, step: int) -> None:
         """A loss is computed before its update, so it says nothing of the last one."""
-        self.set_model(self.trainee)
+        self.set_model(self.compiled)
         # One at a time: on virtual devices, many sums of sharded weights at once can block each other.
-        sums = (ops.sum(v.value) for v in state.state_of(self.model) if "float" in v.dtype)
+        sums = (ops.sum(v.value) for v in state_of(self.model) if "float" in v.dtype)
         if not all(np.isfinite(to_numpy(total)) for total in sums):
             raise self._diverged("The weights stopped being finite", step)
 
     def _diverged(self, what: str, step: int) -> Diverged:
         saved = self.checkpoints and self.checkpoints.has_saved
-        kept = " The last checkpoint is untouched; new settings need a new run_dir." if saved else ""
+        kept = (
+            f" The last checkpoint is untouched; new settings need a new {option('run_dir')}."
+            if saved
+            else ""
+        )
         return Diverged(
             f"{what} at step {step}, so training stopped. Lower the learning rate, lengthen the "
             f"warm-up or clip the gradients, and check that the images are finite.{kept}"
@@ -406,36 +413,6 @@ class Supervisor(keras.callbacks.Callback):
             raise self._stop
 
 
-def _acts_on_batches(callback: keras.callbacks.Callback) -> bool:
-    """Whether it may read the metrics, or save the model, in the middle of an epoch."""
-    hooks, base = ["on_batch_end", "on_train_batch_end"], keras.callbacks.Callback
-    if not getattr(callback, "async_safe", False):
-        hooks += ["on_batch_begin", "on_train_batch_begin"]
-    if isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_freq == "epoch":
-        base = keras.callbacks.ModelCheckpoint
-    return any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(base, hook) for hook in hooks
-    )
-
-
 def _number(value: Any) -> Any:
     array = to_numpy(value)
     return float(array) if array.ndim == 0 else array
-
-
-def _has_averages(model: keras.Model) -> bool:
-    optimizer = inner_optimizer(model)
-    return bool(optimizer.use_ema or getattr(optimizer, "polyak", None))
-
-
-def take_averages(model: keras.Model) -> None:
-    """Replace the weights by their Polyak averages, if the optimiser keeps any."""
-    model.optimizer.finalize_variable_values(model.trainable_weights)
-    _detach_from_averages(model)
-
-
-def _detach_from_averages(model: keras.Model) -> None:
-    # JAX leaves a weight and its average in one buffer, and evaluate would free it under the optimiser.
-    if keras.backend.backend() == "jax" and _has_averages(model):
-        for variable in model.trainable_weights:
-            variable.assign(ops.copy(variable.value))

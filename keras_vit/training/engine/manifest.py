@@ -1,9 +1,9 @@
-"""What a run folder records about the recipe and the data."""
+"""What a run folder records about the model, the recipe and the data, and whether a call may continue it."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,102 +12,145 @@ import keras
 import numpy as np
 
 from keras_vit._utils.text import as_csv, no_formula
-from keras_vit.data import Dataset, ImageError, InputSpec
-from keras_vit.data.labels import preview
-from keras_vit.data.reading import read_images
-from keras_vit.data.streams import Stream
-from keras_vit.devices.collectives import weights_fingerprint
-from keras_vit.models.graph.lookup import find_metadata
-from keras_vit.training.recipes.recipe import Recipe
+from keras_vit.data.source import Source
+from keras_vit.models.graph import fingerprint
+from keras_vit.models.graph.lookup import find_metadata, is_as_built
+from keras_vit.storage import migrations
+from keras_vit.storage.run import IMAGES, MODEL, SPLIT, Run, as_npz
+from keras_vit.training.engine.checkpoints import Checkpoints, Plan
+from keras_vit.training.engine.origin import Origin
+from keras_vit.training.engine.trainee import Trainee
 
-# The fingerprints still identify a larger data set, whose list would run to many megabytes.
+# The digests still identify a larger data set, whose list would run to many megabytes.
 _MAX_LISTED_IMAGES = 200_000
-# Not recorded: older runs read the same big_vision files without it, and it moves a side by a pixel at most.
-ROUNDING = "round_long_side"
+_BATCHING = ("batch_size", "accumulate", "steps_per_epoch", "recipe.batch_size", "recipe.accumulate")
 
 
-def settings(
-    recipe: Recipe,
-    model: keras.Model,
-    data: Mapping[str, Any],
-    teacher: keras.Model | None,
-    **others: Any,
-) -> dict[str, Any]:
-    """Everything that decides the trained weights, as JSON values."""
-    described: dict[str, Any] = {
-        "trainable_parameters": sum(np.prod(v.shape) for v in model.trainable_weights)
-    }
-    if metadata := find_metadata(model):
-        described |= metadata.to_dict()
-        described["preprocessing"].pop(ROUNDING, None)
-    values = {
-        "recipe": recipe,
-        "model": described,
-        "data": data,
-        "teacher": None if teacher is None else weights_fingerprint(teacher),
-        **others,
-    }
-    # Rematerialisation is exact, so a run that ran out of memory may continue with it.
-    values = plain(values)
-    del values["recipe"]["remat"]
-    return values
+@dataclasses.dataclass
+class Manifest:
+    """Everything that decides the trained weights.
 
+    Attributes:
+        choices: The recipe, the seed and the like.
+        skipping: Whether unreadable images are skipped.
+    """
 
-def data_settings(
-    parts: Mapping[str, Dataset | Stream], stored: Mapping[str, Any], spec: InputSpec
-) -> dict[str, Any]:
-    """What identifies each part. It is as `stored` if files were only damaged or mended since."""
-    return {
-        name: {"images": part.count if name == "train" else None, "fingerprint": "a pipeline"}
-        if isinstance(part, Stream)
-        else _identity(part, stored.get(name), spec)
-        for name, part in parts.items()
-    }
+    run: Run
+    trainee: Trainee
+    sources: Mapping[str, Source]
+    choices: Mapping[str, Any]
+    skipping: bool = False
 
+    @functools.cached_property
+    def origin(self) -> Origin:
+        return Origin.of(self.trainee.model, self.run.address(""))
 
-def _identity(part: Dataset, stored: dict[str, Any] | None, spec: InputSpec) -> dict[str, Any]:
-    identity = {"images": len(part), "fingerprint": part.fingerprint()}
-    # Pseudo-labels have a fingerprint of their own.
-    of_files = type(part) is Dataset and isinstance(part.raw(0), str | os.PathLike)
-    if not of_files or (stored and "file_sizes" not in stored):
-        return (stored or {}) | identity
-    now = part.signatures()
-    if not all(isinstance(part.raw(position), str | os.PathLike) for position in now):
-        return (stored or {}) | identity
-    if stored is None:
-        return identity | {"file_sizes": " ".join(text.rpartition(b":")[2].decode() for text in now.values())}
-    sizes = stored["file_sizes"].encode().split()
-    then = {i: now[i].rpartition(b":")[0] + b":" + size for i, size in zip(now, sizes, strict=False)}
-    changed = [position for position in then if then[position] != now[position]]
-    if changed and len(sizes) == len(now) and part.fingerprint(then) == stored["fingerprint"]:
-        # Many sound files that differ are other data under the same names.
-        sound = sum(not isinstance(x, ImageError) for x in read_images(part, changed, {}, spec, min_side=1))
-        if sound <= min(max(2, len(now) // 100), len(now) // 2):
-            warnings.warn(
-                f"The run continues, although files were damaged or replaced since it began: "
-                f"{preview([part.source(position) for position in changed])}.",
-                stacklevel=5,
+    def take_folder(self, checkpoints: Checkpoints, plan: Plan) -> str | None:
+        """Record the run, and return the checkpoint that it continues from. Another run is refused."""
+        run, teacher = self.run, self.trainee.teacher
+        settings = plain(self.choices) | {
+            "model": described(self.trainee.view),
+            "teacher": teacher and fingerprint.weights_hash(teacher.weights),
+            "data": {name: source.identity() for name, source in self.sources.items()},
+        }
+        own = {"backend": keras.backend.backend(), **dataclasses.asdict(plan)}
+        digests = {name: source.digests() for name, source in self.sources.items()}
+        if latest := checkpoints.newest():
+            header = checkpoints.header(latest)
+            if problem := self._conflict(checkpoints, header, own | settings, digests):
+                run.refuse(problem)
+                latest = None
+        elif run.exists(MODEL):
+            run.refuse(
+                f"{run.address(MODEL)} exists, with no checkpoint to continue from, and would be overwritten."
             )
-            return stored
-    return stored | identity
+        stored = run.images()
+        if not latest:
+            run.begin(settings, own)
+        if stored.keys() != digests.keys() or not all(np.array_equal(stored[x], digests[x]) for x in digests):
+            run.store(IMAGES, as_npz(digests))
+        if latest:  # After the digests, which the new settings promise.
+            run.begin(settings, own)
+        elif text := split_file(self.sources):
+            run.store(SPLIT, text.encode(errors="surrogateescape"))
+        return latest
+
+    def _conflict(
+        self,
+        checkpoints: Checkpoints,
+        header: dict[str, Any],
+        wanted: dict[str, Any],
+        digests: dict[str, Any],
+    ) -> str:
+        run, trainee, finished = self.run, self.trainee, header["progress"]["finished"]
+        data = {name: source.dataset for name, source in self.sources.items()}
+        stored = run.record["run"] | migrations.with_new_hashes(
+            run.record, wanted, data=data, teacher=trainee.teacher
+        )
+        old, size = checkpoints.plan_out_of_memory(), wanted["batch_size"]
+        smaller = (
+            old and size < old.batch_size and size * wanted["accumulate"] <= old.batch_size * old.accumulate
+        )
+        # The recipe's own steps or epochs must still be the same.
+        free = (*_BATCHING, *["steps"] * (wanted["steps"] > old.steps)) if old and smaller else ()
+        if problem := run.differences(stored, wanted, *free):
+            return problem
+        if not checkpoints.fits(header):
+            return (
+                f"{run} holds a run of another model or optimiser, whose variables differ in shape or type."
+            )
+        began = header["progress"]["origin"]
+        if not (
+            self.origin.matches(began, strictly=finished and not run.is_inner)
+            or migrations.began_with(began, trainee.compiled, self.origin.is_partly_random)
+        ):
+            return f"{run} holds a run that began from other weights than those given now."
+        before, mending = run.images(), self.skipping or checkpoints.met_unreadable_image()
+        for name in digests.keys() & before.keys():
+            if problem := self.sources[name].compare(before[name], digests[name], finished, mending):
+                return f"{run} holds a run on other data: {problem}"
+        if run.record["files"].get(IMAGES, "") is None and before.keys() != digests.keys():
+            return f"{run.address(IMAGES)} is missing or damaged, so the run's images cannot be recognised."
+        if old and smaller:
+            warnings.warn(
+                f"The run in {run} ran out of memory with batches of {old.batch_size}, and continues from "
+                f"its checkpoint with batches of {size}. It will not equal a run that had those from its "
+                "start.",
+                stacklevel=2,
+            )
+        return ""
 
 
-def split_file(parts: Mapping[str, Dataset | Stream]) -> dict[str, str]:
+def described(model: keras.Model) -> dict[str, Any]:
+    """JSON values for all of a model but its weights and where they came from."""
+    values: dict[str, Any] = {"trainable_parameters": sum(np.prod(v.shape) for v in model.trainable_weights)}
+    if metadata := find_metadata(model):
+        values |= migrations.upgrade("model", metadata.to_dict(), model.name)
+        del values["provenance"]
+    values["own_layers"], values["code"] = fingerprint.own_classes(model), fingerprint.code_hash(model)
+    # Where the config says it all, Keras's own arguments are left out, since they change with its releases.
+    values["layers"] = None if is_as_built(model) and not values["code"] else fingerprint.layers_hash(model)
+    return plain(values)
+
+
+def split_file(sources: Mapping[str, Source]) -> str:
     """`split.csv`, which says in which split each image was."""
-    listed = {name: part for name, part in parts.items() if isinstance(part, Dataset)}
+    listed = {name: source.dataset for name, source in sources.items() if source.dataset}
     if not listed or sum(map(len, listed.values())) > _MAX_LISTED_IMAGES:
-        return {}
+        return ""
     # Not `path_cell`, which escapes: each row must open its file.
     rows = (
         (no_formula(part.source(i), "./"), name) for name, part in listed.items() for i in range(len(part))
     )
-    return {"split.csv": as_csv([("image", "split"), *rows])}
+    return as_csv([("image", "split"), *rows])
 
 
 def plain(value: Any) -> Any:
     """`value` as JSON values."""
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        # Rematerialisation is exact, so a run that ran out of memory may continue with it.
+        names = (field.name for field in dataclasses.fields(value) if field.name != "remat")
+        return {name: plain(getattr(value, name)) for name in names}
     if isinstance(value, keras.layers.Layer):
         # Names and default seeds differ from one start to the next.
         config = {key: item for key, item in value.get_config().items() if key not in ("name", "seed")}

@@ -1,115 +1,203 @@
-"""The copy of a model that trains with a recipe's dropout, precision or LoRA, and copying weights back."""
+"""`Trainee`: the user's model, and what is compiled and fitted for it."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import keras
 
-from keras_vit.models import assemble, blocks_of, metadata_of, named_weights, snapshot, surgery
-from keras_vit.models.adapt import adapt, backbone_config
-from keras_vit.models.graph.lookup import find_layers, find_metadata, policy_of
-from keras_vit.models.weights import merge_adapters, weights_as_they_are
-from keras_vit.training.engine.batch_statistics import norms_of
-from keras_vit.training.objectives.masked_patches import is_grid_backbone
-from keras_vit.training.recipes.recipe import FOR_THE_RUN, Recipe
+from keras_vit._utils.options import option
+from keras_vit.data.source import Source
+from keras_vit.devices import cluster, precision
+from keras_vit.layers.batch_norm import STATISTICS
+from keras_vit.models import ModelDescription, blocks_of, cost, metadata_of
+from keras_vit.models.graph.lookup import find_layers, policy_of
+from keras_vit.models.logits import logits_of
+from keras_vit.training.engine import batch_statistics
+from keras_vit.training.engine.best_epoch import BestEpoch
+from keras_vit.training.engine.view import copy_back, copy_in, view_for
+from keras_vit.training.objectives.distillation import Distiller
+from keras_vit.training.objectives.losses import ClassMean, accuracy_metric
+from keras_vit.training.objectives.mae import MaskedAutoencoder
+from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
+from keras_vit.training.optim import layerwise
+from keras_vit.training.optim.optimizers import LossScaling
+from keras_vit.training.recipes.recipe import Recipe
+
+# Weights that no run trains, and that so make no step cheaper.
+_NEVER_TRAINED = (*STATISTICS, "fixed_table", "random_features")
 
 
-def working_copy(model: keras.Model, recipe: Recipe) -> keras.Model:
-    """`model` under the recipe's dropout, precision, LoRA and objective; itself if those change nothing."""
-    if (metadata := find_metadata(model)) is None:
-        if recipe.lora_rank or recipe.precision or any(getattr(recipe, name) for name in FOR_THE_RUN):
-            raise ValueError(
-                f"{model.name!r} is not a keras_vit model, so the recipe cannot set its dropout, precision "
-                "or LoRA, or freeze its statistics. Build those in, and pass dropout_rate=None, "
-                "drop_path_rate=None, precision=None."
-            )
-        return model
-    changes = recipe.config_changes(metadata.config)
-    rates = {name: changes.pop(name) for name in FOR_THE_RUN if name in changes}
-    if changes:
-        warnings.warn(
-            f"The recipe {recipe.name!r} was written for a model with {changes}, but this one is trained "
-            "as it is. To follow the recipe, train recipe.adapt(model).",
-            stacklevel=3,
-        )
-    dtype = recipe.precision if recipe.precision != policy_of(model).name else None
-    lora_rank = recipe.lora_rank if recipe.lora_rank != metadata.options.lora_rank else 0
-    if lora_rank and metadata.options.lora_rank:
-        raise ValueError(
-            f"lora_rank={lora_rank}, but the model has adapters of rank {metadata.options.lora_rank}. "
-            "Leave lora_rank out to train those, or call keras_vit.merge_lora first."
-        )
-    headless = recipe.objective != "labels" and not is_grid_backbone(model)
-    if not (rates or dtype or lora_rank or headless):
-        return model
+@dataclasses.dataclass(eq=False)
+class Trainee:
+    """One model in one run.
+
+    Attributes:
+        model: The user's. Only its weights change.
+        view: `model` with the recipe's dropout, precision or LoRA; `model` itself if those change nothing.
+        compiled: What `fit` is called on: the view's logits, or the view inside its objective.
+        best: Keeps the best epoch's weights, if the recipe asks for that.
+        peak_images_per_second: The speed at the devices' peak FLOP/s, if it is known.
+    """
+
+    model: keras.Model
+    view: keras.Model
+    compiled: keras.Model
+    teacher: keras.Model | None = None
+    best: BestEpoch | None = None
+    peak_images_per_second: float | None = None
+    _flags: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    @contextlib.contextmanager
+    def by_recipe(
+        cls,
+        described: ModelDescription,
+        model: keras.Model,
+        teacher: keras.Model | None,
+        recipe: Recipe,
+        sources: Mapping[str, Source],
+        seed: int,
+    ) -> Iterator[Trainee]:
+        """Within the block, the model is frozen and rematerialised as the recipe says."""
+        flags = _flags_of(model, teacher)
+        try:
+            with precision.using_tf32(recipe.tf32):
+                with seeded(seed):
+                    view = view_for(model, recipe)
+                    compiled = _compiled(view, described, recipe, sources, teacher)
+                keeps_best = recipe.keep_best or recipe.patience
+                best = BestEpoch(view.weights, recipe.metric, recipe.patience) if keeps_best else None
+                yield cls(model, view, compiled, teacher, best, _peak_speed(view, recipe, teacher), flags)
+        finally:
+            _restore(flags)
+
+    def commit(self) -> None:
+        """Give the user's model what the view has learned."""
+        copy_back(self.view, self.model)
+
+    def load(self) -> None:
+        """The reverse of `commit`."""
+        copy_in(self.model, self.view)
+
+    def result(self) -> keras.Model:
+        """The user's model, once training is over. What the run froze must not be saved as frozen."""
+        _restore(self._flags)
+        self.commit()
+        return self.model
+
+    @contextlib.contextmanager
+    def as_given(self) -> Iterator[None]:
+        """For saving the user's model in the middle of the run."""
+        during = _flags_of(self.model, self.teacher)
+        _restore(self._flags)
+        try:
+            yield
+        finally:
+            _restore(during)
+
+
+def _flags_of(*models: keras.Model | None) -> list[tuple[Any, str, Any]]:
+    """What is trainable, rematerialised or averaged."""
+    found: list[tuple[Any, str]] = []
+    for model in filter(None, models):
+        # Layers first, since setting a layer's flag sets its variables'.
+        found += [
+            (x, "trainable") for x in (*find_layers(model, keras.layers.BatchNormalization), *model.weights)
+        ]
+        found += [(block, "remat") for block in blocks_of(model)]
+        found += [(norm, "average_decay") for norm in batch_statistics.norms_of(model)]
+    return [(each, name, getattr(each, name)) for each, name in found]
+
+
+def _restore(flags: list[tuple[Any, str, Any]]) -> None:
+    for each, name, value in flags:
+        if getattr(each, name) != value:
+            setattr(each, name, value)
+
+
+def _peak_speed(model: keras.Model, recipe: Recipe, teacher: keras.Model | None) -> float | None:
+    """The speed at which the devices would run at their peak, if that and the work of a step are known."""
+    peak = precision.peak_flops(policy_of(model).compute_dtype)
+    # Frozen weights, adapters and dropped patches make a step cheaper than the usual count.
+    drops_patches = recipe.patch_dropout_rate or recipe.objective == "mae"
+    if not peak or drops_patches or not all(w.trainable or w.name in _NEVER_TRAINED for w in model.weights):
+        return None
     try:
-        copy = surgery.with_config(model, dtype=dtype, **rates) if rates or dtype else model
-        copy = _grid_backbone(copy) if headless else copy
-        return surgery.with_lora(copy, lora_rank) if lora_rank else copy
-    except ValueError as error:
-        raise ValueError(
-            "The recipe's dropout, precision, LoRA or objective needs a rebuilt model. In a model of your "
-            f"own, build the backbone with them (with_config, with_lora) before you add layers. {error}"
-        ) from error
+        flops = cost(metadata_of(model).config).training_flops(1)
+        flops += 0 if teacher is None else cost(metadata_of(teacher).config).flops
+    except ValueError:
+        return None
+    return peak * cluster.current().devices / flops
 
 
-def _grid_backbone(model: keras.Model) -> keras.Model:
-    checkpoint = snapshot(model)
-    options = dataclasses.replace(
-        metadata_of(model).options, include_top=False, pooling=None, feature_blocks=(), dynamic_size=False
-    )
-    return assemble(adapt(checkpoint, backbone_config(checkpoint.config)), options, policy_of(model))
+def _compiled(
+    model: keras.Model,
+    described: ModelDescription,
+    recipe: Recipe,
+    sources: Mapping[str, Source],
+    teacher: keras.Model | None,
+) -> keras.Model:
+    if recipe.last_blocks is not None:
+        for layer in layerwise.early_layers(model, recipe.last_blocks):
+            if isinstance(layer, keras.layers.BatchNormalization):
+                layer.trainable = False  # Only this stops its moving statistics.
+            for variable in layer.weights:
+                variable.trainable = False
+    batch_statistics.follow_recipe(model, recipe)
+    if recipe.remat:
+        if not blocks_of(model):
+            raise ValueError(
+                f"{option('remat', True)} needs keras_vit blocks, and {model.name!r} has none; leave it out."
+            )
+        for block in blocks_of(model):
+            block.remat = True
+    if not model.trainable_weights:
+        raise ValueError("Every weight of the model is frozen; set trainable=True on the layers to train.")
+    optimizer = recipe.make_optimizer(recipe.total_steps(sources["train"].count or 0), model)
+    precision.warn_if_slower(dtype := policy_of(model).compute_dtype)
+    if dtype == "float16":
+        optimizer = LossScaling(optimizer)
+
+    if recipe.objective != "labels":
+        compiled = _self_supervised(model, recipe)
+        compiled.compile(optimizer)
+        return compiled
+    train, scored = sources["train"], sources.get("val", sources["train"])
+    multi_label = bool(train.multi_label or described.multi_label)
+    if teacher is None:
+        compiled = logits_of(model)
+    else:
+        how = recipe.distillation, recipe.distillation_weight, recipe.temperature
+        compiled = Distiller(model, teacher, *how, multi_label=multi_label, labelled=train.labelled)
+    kind = multi_label, scored.labelled and not scored.multi_label
+    metrics = [accuracy_metric(*kind)]
+    if recipe.metric in ("balanced_accuracy", "f1"):
+        metrics.append(ClassMean(recipe.metric, described.classes, *kind))
+    compiled.compile(optimizer, recipe.make_loss(multi_label), weighted_metrics=metrics)
+    return compiled
 
 
-def copy_back(trained: keras.Model, model: keras.Model) -> keras.Model:
-    """Give `model` the weights of its working copy, with any adapters that it lacks merged in."""
-    if trained is not model:
-        options, arrays = metadata_of(trained).options, weights_as_they_are(trained).arrays
-        if not metadata_of(model).options.lora_rank:
-            arrays = merge_adapters(arrays, options.lora_scale)
-        for name, variable in named_weights(model).items():
-            if name in arrays:
-                variable.assign(arrays[name])
-        if options.stem_name:
-            model.get_layer(options.stem_name).set_weights(trained.get_layer(options.stem_name).get_weights())
-    return model
-
-
-def copy_in(model: keras.Model, working: keras.Model) -> None:
-    """Make the working copy compute what `model` does; adapters that only the copy has start again."""
-    if working is not model:
-        given = named_weights(model)
-        for name, variable in named_weights(working).items():
-            if name in given:
-                variable.assign(keras.ops.copy(given[name].value))
-            elif name.endswith("lora/up"):
-                variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
-        if stem := metadata_of(working).options.stem_name:
-            working.get_layer(stem).set_weights(model.get_layer(stem).get_weights())
+def _self_supervised(backbone: keras.Model, recipe: Recipe) -> keras.Model:
+    if recipe.objective == "masked_patches":
+        return MaskedPatchPredictor(backbone, recipe.mask_rate)
+    decoder = recipe.decoder_width, recipe.decoder_depth
+    autoencoder = MaskedAutoencoder(backbone, recipe.mask_rate, *decoder, recipe.normalize_targets)
+    for block in blocks_of(autoencoder.decoder):
+        block.remat = recipe.remat
+    return autoencoder
 
 
 @contextlib.contextmanager
-def restoring_flags(models: Sequence[keras.Model]) -> Iterator[Callable[[], None]]:
-    """Put back what is trainable, rematerialised or averaged: after the block, or on calling the result."""
-    norms = [norm for model in models for norm in find_layers(model, keras.layers.BatchNormalization)]
-    # Layers first, since setting a layer's flag sets its variables'.
-    trainable = [(each, each.trainable) for each in (*norms, *(v for model in models for v in model.weights))]
-    others: list[tuple[object, str]] = [(block, "remat") for model in models for block in blocks_of(model)]
-    others += [(norm, "average_decay") for model in models for norm in norms_of(model)]
-    settings = [(layer, name, getattr(layer, name)) for layer, name in others]
-
-    def restore() -> None:
-        for each, flag in trainable:
-            if each.trainable != flag:
-                each.trainable = flag
-        for layer, name, value in settings:
-            setattr(layer, name, value)
-
+def seeded(seed: int) -> Iterator[None]:
+    """New layers take their seeds from Python's generator; the caller's own stream is left as it was."""
+    state = random.getstate()
+    random.seed(seed)
     try:
-        yield restore
+        yield
     finally:
-        restore()
+        random.setstate(state)

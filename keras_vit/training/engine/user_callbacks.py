@@ -1,4 +1,4 @@
-"""Making `self.model` in a user's callbacks their own classifier, not the copy that is fitted."""
+"""A user's callbacks in a run. Their `self.model` is the user's classifier, not the view that is fitted."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_vit.training.engine.trainee import copy_back, copy_in, restoring_flags
+from keras_vit.training.engine.trainee import Trainee
 
 # These belong to the fit. Keras calls `state_sync`, `jax_state_sync` before 3.16, on each `self.model`.
 _OF_THE_FIT = {
@@ -21,31 +21,46 @@ _SAVING = ("save", "export", "get_config", "to_json")
 _LOADING = ("set_weights", "load_weights")
 
 
+def check(callbacks: Any) -> None:
+    if not isinstance(callbacks, list | tuple):
+        raise ValueError(f"callbacks must be a list of Keras callbacks, not a {type(callbacks).__name__}.")
+    for callback in callbacks:
+        # Keras would fail only when the rate is first set, which may be hours in.
+        if isinstance(callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler):
+            raise ValueError(
+                f"callbacks has a {type(callback).__name__}, but the recipe's schedule sets the learning "
+                "rate. Change learning_rate and decay instead, or use model.fit with a constant learning "
+                "rate."
+            )
+
+
+def acts_on_batches(callback: keras.callbacks.Callback) -> bool:
+    """Whether it may read the metrics, or save the model, in the middle of an epoch."""
+    hooks, base = ["on_batch_end", "on_train_batch_end"], keras.callbacks.Callback
+    if not getattr(callback, "async_safe", False):
+        hooks += ["on_batch_begin", "on_train_batch_begin"]
+    if isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_freq == "epoch":
+        base = keras.callbacks.ModelCheckpoint
+    return any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(base, hook) for hook in hooks
+    )
+
+
 def seeing_the_classifier(
-    callbacks: Sequence[keras.callbacks.Callback],
-    model: keras.Model,
-    working: keras.Model,
-    restore_flags: Callable[[], None],
+    callbacks: Sequence[keras.callbacks.Callback], trainee: Trainee
 ) -> list[keras.callbacks.Callback]:
-    """`callbacks`, and after them one that gives them `model` while a view of `working` is fitted."""
-    return [*callbacks, _Link(callbacks, model, working, restore_flags)] if callbacks else []
+    """`callbacks`, and after them one that gives them the user's model."""
+    return [*callbacks, _Link(callbacks, trainee)] if callbacks else []
 
 
 class _Link(keras.callbacks.Callback):
-    """Keeps the user's model in step with the working copy, copying only when a callback looks at it."""
+    """Keeps the user's model in step with the view, copying only when a callback looks at it."""
 
     async_safe = True  # It reads nothing of a step, so the loop need not wait for one.
 
-    def __init__(
-        self,
-        callbacks: Sequence[keras.callbacks.Callback],
-        classifier: keras.Model,
-        working: keras.Model,
-        restore_flags: Callable[[], None],
-    ) -> None:
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], trainee: Trainee) -> None:
         super().__init__()
-        self.classifier, self._working, self._restore_flags = classifier, working, restore_flags
-        self._callbacks, self._stale = callbacks, True
+        self.classifier, self._trainee, self._callbacks, self._stale = trainee.model, trainee, callbacks, True
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
@@ -63,18 +78,18 @@ class _Link(keras.callbacks.Callback):
         self.read("weights")  # Now, so that a later look at a callback's model does not undo later training.
 
     def read(self, name: str) -> Any:
-        trainee = self.model  # On JAX, this brings the weights back from the train step.
-        if name == "trainee":
-            return trainee
+        compiled = self.model  # On JAX, this brings the weights back from the train step.
+        if name == "compiled":
+            return compiled
         if name == "__class__":  # Any isinstance reads this, which must not cost a copy.
             return type(self.classifier)
         if name in _OF_THE_OPTIMISER:
             self._stale = True  # They may be assigned to, as SwapEMAWeights does.
-            return getattr(trainee, name)
+            return getattr(compiled, name)
         if name in _OF_THE_FIT or not hasattr(self.classifier, name):
-            return getattr(trainee, name)
+            return getattr(compiled, name)
         if self._stale:
-            copy_back(self._working, self.classifier)
+            self._trainee.commit()
             self._stale = False
         value = getattr(self.classifier, name)
         if name in _SAVING or name in _LOADING:
@@ -82,13 +97,12 @@ class _Link(keras.callbacks.Callback):
         return value
 
     def _save(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with restoring_flags([self.classifier, self.model]):
-            self._restore_flags()  # What the run froze must not be saved as frozen.
+        with self._trainee.as_given():
             return method(*args, **kwargs)
 
     def _load(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         method(*args, **kwargs)
-        copy_in(self.classifier, self._working)
+        self._trainee.load()
 
 
 class _Classifier:
@@ -104,7 +118,7 @@ class _Classifier:
         return object.__getattribute__(self, "_link").read(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.trainee, name, value)
+        setattr(self.compiled, name, value)
 
     # Python finds these two on the class, while `self.__dir__` and `self.__call__` are the model's.
     def __dir__(self) -> list[str]:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -17,15 +16,16 @@ from keras_vit import data
 from keras_vit._utils.checks import check_choice, check_rate, whole_number
 from keras_vit._utils.options import option
 from keras_vit.data import class_checks
+from keras_vit.data.identity import hash_of
 from keras_vit.data.labels import preview
 from keras_vit.data.reading import content_digests, warn_of_skipped
-from keras_vit.devices import collectives
 from keras_vit.inference.api import probabilities
 from keras_vit.inference.cached import cached_outputs
 from keras_vit.inference.loop import even_batch_size, iter_outputs
 from keras_vit.models import describe
-from keras_vit.models.graph.fingerprint import fingerprint
+from keras_vit.models.graph.fingerprint import fingerprint, weights_hash
 from keras_vit.models.logits import logits_of
+from keras_vit.storage import migrations
 
 
 class _WithPseudoLabels(data.Dataset):
@@ -39,10 +39,11 @@ class _WithPseudoLabels(data.Dataset):
         chosen: np.ndarray,
         guesses: np.ndarray,
         identity: str,
+        note: str,
     ) -> None:
         self.class_names, self.multi_label, self.labelled = known.class_names, known.multi_label, True
         self._known, self._pool, self._guesses, self._identity = known, pool, guesses, identity
-        self._chosen, self._first = chosen, repeats * len(known)
+        self._chosen, self._first, self.note = chosen, repeats * len(known), note
 
     def __len__(self) -> int:
         return self._first + len(self._chosen)
@@ -77,11 +78,14 @@ class _WithPseudoLabels(data.Dataset):
         known = np.resize(self._known.sample_weights(class_weights), self._first)
         return np.concatenate([known, np.ones(len(self._chosen), np.float32)])
 
-    def signatures(self) -> dict[int, bytes]:
-        return self._known.signatures()
+    def _parts(self) -> tuple[data.Dataset, data.Dataset | None]:
+        return self._known._parts()[0], self._pool.subset(np.unique(self._chosen))
 
-    def fingerprint(self, signatures: Mapping[int, bytes] | None = None) -> str:
-        return hashlib.sha256((self._known.fingerprint(signatures) + self._identity).encode()).hexdigest()
+    def _labels_hash(self) -> str:
+        return hash_of(self._known._labels_hash(), self._identity)
+
+    def _digests(self) -> np.ndarray:
+        return self._known._digests()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,10 +188,9 @@ def with_pseudo_labels(
         guesses = guesses > 0.5 if train.multi_label else best
     repeats = max(math.ceil(labelled_share / (1 - labelled_share) * len(rows) / len(train) - 1e-9), 1)
     # Not the scores themselves, whose last digit may differ on the machine that resumes a run.
-    identity = f"{pool.fingerprint()} {collectives.weights_fingerprint(teacher)} {soft} {threshold}"
-    if balance or per_class or labelled_share:
-        identity += f" {balance} {per_class} {labelled_share}"
-    return _WithPseudoLabels(train, repeats, pool, rows, guesses, identity)
+    identity = hash_of(pool.fingerprint(), weights_hash(teacher.weights), selection)
+    note = migrations.pseudo_label_note(pool, teacher, selection)
+    return _WithPseudoLabels(train, repeats, pool, rows, guesses, identity, note)
 
 
 def scores_of(
@@ -219,15 +222,3 @@ def scores_of(
     if cache_dir is not None:
         warn_of_skipped(images, scores[:, 0] >= 0)
     return scores
-
-
-def added_part(dataset: data.Dataset) -> data.Dataset | None:
-    """The images that `with_pseudo_labels` added, once each and without labels."""
-    if isinstance(dataset, _WithPseudoLabels):
-        return dataset._pool.subset(np.unique(dataset._chosen))
-    return None
-
-
-def labelled_part(dataset: data.Dataset) -> data.Dataset:
-    """`dataset` without the images that `with_pseudo_labels` added."""
-    return labelled_part(dataset._known) if isinstance(dataset, _WithPseudoLabels) else dataset

@@ -8,6 +8,7 @@ import keras
 
 from keras_vit import layers
 from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import option
 from keras_vit.models import blocks_of
 
 
@@ -32,7 +33,7 @@ def layer_rate_scales(model: keras.Model, decay: float) -> dict[str, float]:
     ```
     """
     if not 0 < decay <= 1:
-        raise ValueError(f"layer_decay={decay!r} must be above 0 and at most 1.")
+        raise ValueError(f"{option('layer_decay', decay)} must be above 0 and at most 1.")
     return {layer.name: decay**distance for layer, distance in _distances(model) if layer.weights}
 
 
@@ -41,7 +42,9 @@ def early_layers(model: keras.Model, last_blocks: int) -> list[keras.layers.Laye
     distances = _distances(model)
     blocks = len(_counted_blocks(model))
     if whole_number("last_blocks", last_blocks, minimum=0) > blocks:
-        raise ValueError(f"last_blocks={last_blocks}, but the model has {blocks}; ask for at most that.")
+        raise ValueError(
+            f"{option('last_blocks', last_blocks)}, but the model has {blocks}; ask for at most that."
+        )
     return [layer for layer, distance in distances if distance > last_blocks]
 
 
@@ -68,8 +71,8 @@ def _counted_blocks(model: keras.Model) -> list[keras.layers.Layer]:
     blocks = blocks_of(model)
     if not blocks:
         raise ValueError(
-            f"The model {model.name!r} has no keras_vit blocks to count layers by; leave out layer_decay "
-            "and last_blocks."
+            f"The model {model.name!r} has no keras_vit blocks to count layers by; leave out "
+            f"{option('layer_decay')} and {option('last_blocks')}."
         )
     return [block for block in blocks if isinstance(block, layers.TransformerBlock)] or list(blocks)
 

@@ -17,6 +17,7 @@ from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_vit._utils.checks import check_rate, whole_number
+from keras_vit._utils.options import option
 from keras_vit._utils.tensors import to_numpy
 
 _KERAS_SPELLINGS = {
@@ -48,9 +49,9 @@ class _Optimizer(keras.optimizers.Optimizer):
             hint = f"; use {_KERAS_SPELLINGS[argument]}=" if argument in _KERAS_SPELLINGS else ""
             raise ValueError(f"{type(self).__name__} has no argument {argument!r}{hint}.")
         if not 0 <= weight_decay < math.inf:
-            raise ValueError(f"weight_decay={weight_decay!r} must be a number of at least 0.")
+            raise ValueError(f"{option('weight_decay', weight_decay)} must be a number of at least 0.")
         if clip_norm is not None and not clip_norm > 0:
-            raise ValueError(f"clip_norm={clip_norm!r} must be above 0, or None for no clipping.")
+            raise ValueError(f"{option('clip_norm', clip_norm)} must be above 0, or None for no clipping.")
         if polyak is not None:
             check_rate("polyak", polyak)
         scheduled = isinstance(learning_rate, LearningRateSchedule)

@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.options import option
 
 Decay = Literal["cosine", "linear", "constant"]
 
@@ -48,7 +49,8 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
         self.warmup_steps = whole_number("warmup_steps", warmup_steps, minimum=0)
         if self.warmup_steps > self.steps:
             raise ValueError(
-                f"warmup_steps={warmup_steps} exceeds steps={steps}, which includes the warm-up."
+                f"{option('warmup_steps', warmup_steps)} exceeds {option('steps', steps)}, which includes "
+                "the warm-up."
             )
         for name, rate in dict(peak_rate=peak_rate, start_rate=start_rate, end_rate=end_rate).items():
             if not 0 <= rate < math.inf:

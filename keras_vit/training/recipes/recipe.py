@@ -16,6 +16,7 @@ import numpy as np
 
 from keras_vit import layers
 from keras_vit._utils.checks import check_choice, check_rate, height_and_width, whole_number
+from keras_vit._utils.options import option
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.config import Config, ViTConfig
 from keras_vit.data import Augmentation
@@ -161,10 +162,11 @@ class Recipe:
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError(
-                f"Give one of steps and epochs, not steps={self.steps} and epochs={self.epochs}."
+                f"Give one of steps and epochs, not {option('steps', self.steps)} and "
+                f"{option('epochs', self.epochs)}."
             )
         if self.warmup_steps is not None and self.warmup_fraction is not None:
-            raise ValueError("Give warmup_steps or warmup_fraction, not both.")
+            raise ValueError(f"Give {option('warmup_steps')} or warmup_fraction, not both.")
         for name in ("steps", "epochs", "warmup_steps", "last_blocks", "lora_rank"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum=0))
@@ -173,7 +175,10 @@ class Recipe:
         if self.probe_images is not None:
             whole_number("probe_images", self.probe_images, minimum=2)
         if whole_number("batch_size", self.batch_size) % whole_number("accumulate", self.accumulate):
-            raise ValueError(f"accumulate={self.accumulate} must divide batch_size={self.batch_size}.")
+            raise ValueError(
+                f"{option('accumulate', self.accumulate)} must divide "
+                f"{option('batch_size', self.batch_size)}."
+            )
         for name in ("warmup_fraction", "polyak", "label_smoothing", *RATES):
             if getattr(self, name) is not None:
                 check_rate(name, getattr(self, name))
@@ -187,7 +192,7 @@ class Recipe:
                 most = "" if limit == math.inf else f" and at most {limit}"
                 raise ValueError(f"{name}={value!r} must be a number above 0{most}.")
         if not isinstance(weight := self.distillation_weight, numbers.Real) or not 0 <= float(weight) <= 1:
-            raise ValueError(f"distillation_weight={weight!r} must be a number from 0 to 1.")
+            raise ValueError(f"{option('distillation_weight', weight)} must be a number from 0 to 1.")
         if self.image_size is not None:
             height_and_width("image_size", self.image_size)
         check_rate("mask_rate", self.mask_rate)
@@ -210,15 +215,20 @@ class Recipe:
         check_choice("metric", self.metric, get_args(Metric))
         if self.metric not in _METRICS_OF.get(self.objective, get_args(Metric)):
             raise ValueError(
-                f'objective={self.objective!r} has no metric={self.metric!r}; pass metric="loss".'
+                f"{option('objective', self.objective)} has no {option('metric', self.metric)}; pass "
+                f"{option('metric', 'loss')}."
             )
         check_choice("distillation", self.distillation, ("hard", "soft"))
         check_choice("precision", self.precision, (None, "float32", "mixed_bfloat16", "mixed_float16"))
         check_choice("tf32", self.tf32, (None, True, False))
         if not isinstance(self.augmentation, Augmentation):
-            raise ValueError(f"augmentation={self.augmentation!r} must be a keras_vit.data.Augmentation.")
+            raise ValueError(
+                f"{option('augmentation', self.augmentation)} must be a keras_vit.data.Augmentation."
+            )
         if not isinstance(self.architecture, Mapping):
-            raise ValueError(f"architecture={self.architecture!r} must be a dict of config fields, or {{}}.")
+            raise ValueError(
+                f"{option('architecture', self.architecture)} must be a dict of config fields, or {{}}."
+            )
         if unknown := set(self.architecture) - _field_names(ViTConfig):
             raise ValueError(f"architecture has {sorted(unknown)}, which are not fields of ViTConfig.")
 
@@ -261,7 +271,7 @@ class Recipe:
             if steps and self.warmup_steps:
                 warnings.warn(
                     f"The warm-up of {warmup} steps would fill this run of {steps}, so it is cut to "
-                    f"{steps // 5}. Set warmup_steps to choose another.",
+                    f"{steps // 5}. Set {option('warmup_steps')} to choose another.",
                     stacklevel=2,
                 )
             warmup = steps // 5
@@ -287,7 +297,9 @@ class Recipe:
         ```
         """
         if self.layer_decay is not None and model is None:
-            raise ValueError("layer_decay depends on the model's depth; call make_optimizer(steps, model).")
+            raise ValueError(
+                f"{option('layer_decay')} depends on the model's depth; call make_optimizer(steps, model)."
+            )
         scales = None if self.layer_decay is None else layer_rate_scales(model, self.layer_decay)
         if scales and self.objective == "mae":
             scales["decoder"] = 1.0  # Its blocks have the names of the encoder's.
@@ -311,7 +323,10 @@ class Recipe:
             A `SoftmaxCrossEntropy` or a `SigmoidCrossEntropy`. Both take logits.
         """
         if multi_label and self.loss == "softmax":
-            raise ValueError('loss="softmax" cannot train a multi-label head; pass loss="sigmoid".')
+            raise ValueError(
+                f"{option('loss', 'softmax')} cannot train a multi-label head; pass "
+                f"{option('loss', 'sigmoid')}."
+            )
         sigmoid = multi_label or self.loss == "sigmoid"
         return (SigmoidCrossEntropy if sigmoid else SoftmaxCrossEntropy)(self.label_smoothing)
 

@@ -15,13 +15,14 @@ from keras_vit._utils.checks import whole_number
 from keras_vit.data import class_checks
 from keras_vit.devices import collectives
 from keras_vit.models import describe, has_own_head, metadata_of
+from keras_vit.models.graph.fingerprint import weights_hash
 from keras_vit.models.surgery import with_config
-from keras_vit.storage.folder import MODEL, SETTINGS, RunFolder
-from keras_vit.training.engine import train as trainer
+from keras_vit.storage.run import ROUNDS, Run
+from keras_vit.training.engine.trainee import seeded
 from keras_vit.training.objectives import pseudo_labels
 from keras_vit.training.objectives.losses import accuracy_metric
 from keras_vit.training.recipes.recipe import Recipe
-from keras_vit.training.workflows.results import Ledger
+from keras_vit.training.workflows.fine_tune import fine_tune
 from keras_vit.training.workflows.sweeps import recipe_and_options
 from keras_vit.training.workflows.transfer import announce
 
@@ -36,7 +37,8 @@ class Rounds:
     """What `noisy_student` returns. The lists begin with the first teacher, and then have each student.
 
     Attributes:
-        model: The last student.
+        model: That of the best round, or without validation images the last student.
+        best_round: Its place in the lists. Of equally good rounds it is the latest.
         accuracies: On the validation images, or `None` without any.
         pseudo_labelled: How many different unlabelled images each model was trained on.
     """
@@ -44,10 +46,15 @@ class Rounds:
     model: keras.Model
     accuracies: list[float | None]
     pseudo_labelled: list[int]
+    best_round: int
 
     def to_dict(self) -> dict[str, Any]:
-        """The lists, as JSON values."""
-        return {"accuracies": self.accuracies, "pseudo_labelled": self.pseudo_labelled}
+        """All but the model, as JSON values."""
+        return {
+            "accuracies": self.accuracies,
+            "pseudo_labelled": self.pseudo_labelled,
+            "best_round": self.best_round,
+        }
 
 
 def noisy_student(
@@ -88,15 +95,16 @@ def noisy_student(
         balance: Give each class equally many pseudo-labelled images; see `with_pseudo_labels`.
         per_class: That number of images; by default the classes' mean. Without `balance` it is only a limit.
         labelled_share: Repeat `train` until it is at least this share of a student's images.
-        run_dir: A folder for the last student as `model.keras`, `rounds.json`, and each round's run folder.
+        run_dir: A folder for the best round as `model.keras`, `rounds.json`, and each round's run folder.
         seed: The seed of round 0. Each later round takes the next number.
         **options: Keyword arguments of `train`, and recipe settings. `randaugment`, `dropout_rate` and
             `drop_path_rate` apply to the students alone. By default those get the recipe's RandAugment, or
             else DeiT's, and rates of at least 0.1.
 
     Returns:
-        A record of the last student (`model`), and lists of each round's validation accuracy (`accuracies`)
-        and number of pseudo-labelled images (`pseudo_labelled`). The lists begin with the first teacher.
+        A record of the `best_round` on `val`, or else the last, and its `model`. It also has lists of each
+        round's validation accuracy (`accuracies`) and number of pseudo-labelled images (`pseudo_labelled`),
+        which begin with the first teacher.
 
     Example:
 
@@ -117,23 +125,23 @@ def noisy_student(
     selection = pseudo_labels.Selection(threshold, soft, balance, per_class, labelled_share)
     pool = data.unlabelled(unlabelled, train.class_names)
     noise = {name: options.pop(name) for name in NOISE if name in options}
-    folder = None if run_dir is None else RunFolder(run_dir)
-    if folder and folder.exists(MODEL) and not folder.exists(SETTINGS):
-        raise ValueError(f"{folder.address(MODEL)} would be overwritten. Move it or choose another run_dir.")
     accuracies: list[float | None] = []
     counts: list[int] = []
 
     # Each round's folder checks its own settings, so those of a round that has not begun may still change.
-    with Ledger(run_dir, "noisy_student", {}) as ledger:
+    with Run.at(run_dir, "noisy_student", options.get("overwrite", False)) as run:
+        if run:
+            run.begin(run.settings)
         reading = {
             "on_error": options.get("on_error", "raise"),
             "verbose": options.get("verbose") != 0 and collectives.is_chief(),
-            "cache_dir": ledger.place("labels"),
+            "cache_dir": run and run.place("labels"),
         }
         if teacher is not None:
             accuracies, counts = [_accuracy(teacher, val, **reading) if val else None], [0]
+        best, best_round = teacher, 0
         for number in range(len(counts), rounds + 1):
-            with trainer.seeded(seed + number):
+            with seeded(seed + number):
                 student = _copy(model) if isinstance(model, keras.Model) else model(number)
                 noised = _with_noise(student, recipe, options, noise)  # Refuses a bad value in round 0.
                 if teacher is None:
@@ -145,20 +153,23 @@ def noisy_student(
                     images = pseudo_labels.with_pseudo_labels(
                         train, pool, teacher, **dataclasses.asdict(selection), **reading
                     )
-                    count = len(pseudo_labels.added_part(images) or ())
+                    count = len(images._parts()[1] or ())
                     kept = f"{count:,} of the {len(pool):,} unlabelled images"
                     announce(f"Round {number} of {rounds}: the student also learns {kept}.", options)
-                place = {"run_dir": ledger.place(f"round_{number}"), "seed": seed + number}
-                run = trainer.fine_tune(student, images, val, recipe, **place, **noised if count else options)
-            accuracies.append(run.history["val_accuracy"][run.kept_epoch] if val else None)
+                place = {"run_dir": run and run.place(f"round_{number}"), "seed": seed + number}
+                history = fine_tune(student, images, val, recipe, **place, **noised if count else options)
+            accuracies.append(history.history["val_accuracy"][history.kept_epoch] if val else None)
             counts.append(count)
             teacher = student
-        result = Rounds(teacher, accuracies, counts)
-        if folder:
-            folder.write_model(result.model)
-            with collectives.together():
-                if collectives.is_chief():
-                    folder.write("rounds.json", f"{json.dumps(result.to_dict(), indent=2)}\n".encode())
+            # The tolerance is for a teacher's score, which is summed in another order.
+            if (accuracies[-1] or 0) >= (accuracies[best_round] or 0) - 1e-6:
+                best, best_round = student, number
+        result = Rounds(best, accuracies, counts, best_round)
+        if run:
+            settings = {"weights": weights_hash(result.model.weights), **result.to_dict()}
+            if settings != run.settings or not run.is_complete:
+                text = json.dumps(result.to_dict(), indent=2)
+                run.publish(result.model, {ROUNDS: f"{text}\n".encode()}, settings)
     return result
 
 

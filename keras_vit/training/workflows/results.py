@@ -2,105 +2,88 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-import os
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+from keras_vit._utils.options import option
 from keras_vit.devices import collectives
-from keras_vit.storage.folder import FORMAT, MODEL, SETTINGS, RunFolder, check_format
-
-RESULTS = "results.json"
+from keras_vit.storage import migrations
+from keras_vit.storage.run import EARLIER, RESULTS, SETTINGS, Run, RunDir
 
 
 class Ledger:
-    """A context in which `result` computes or recalls. Without a `run_dir` it keeps nothing.
+    """`result` computes or recalls. Without a run it keeps nothing.
 
     Args:
-        settings: JSON values that must be the same for the folder to be continued.
         keep_models: Keep the checkpoints and `model.keras` of a finished run, and not only its log.
-        added: Settings that an existing folder lacks and now gets, by their dotted names.
     """
 
-    def __init__(
-        self,
-        run_dir: str | os.PathLike[str] | None,
-        protocol: str,
-        settings: Mapping[str, Any],
+    def __init__(self, run: Run | None, keep_models: bool = False) -> None:
+        self._run, self._keep_models = run, keep_models
+        self._results = _read_results(run) if run and run.exists(RESULTS) else {}
+
+    @classmethod
+    @contextlib.contextmanager
+    def at(
+        cls,
+        run_dir: RunDir | None,
+        kind: str,
+        settings: dict[str, Any],
         keep_models: bool = False,
-        added: Collection[str] = (),
-    ) -> None:
-        self._folder = None if run_dir is None else RunFolder(run_dir)
-        self._settings = {"run": {"protocol": protocol}, "settings": dict(settings)}
-        self._keep_models, self._added = keep_models, added
-        self._results: dict[str, Any] = {}
+        overwrite: bool = False,
+        added: Sequence[str] = (),
+        **hashed: Any,
+    ) -> Iterator[Ledger]:
+        """The ledger of a folder that began with these `settings`.
 
-    def __enter__(self) -> Self:
-        if (folder := self._folder) is None:
-            return self
-        try:
-            with collectives.together():
-                if collectives.is_chief():
-                    folder.lock()
-                    if not folder.exists(SETTINGS) and not folder.exists(RESULTS):
-                        folder.write_settings(self._settings)
-            with collectives.together():
-                folder.check_settings(self._settings, may_differ=self._added)
-                self._results = _read_results(folder)
-            with collectives.together():
-                if self._added and collectives.is_chief():
-                    folder.write_settings(self._settings)
-        except BaseException:
-            folder.unlock()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._folder:
-            self._folder.unlock()
+        Args:
+            added: Settings that the folder lacks and now gets, by their dotted names.
+            hashed: What the settings' hashes are of.
+        """
+        with Run.at(run_dir, kind, overwrite) as run:
+            if run:
+                stored = migrations.with_new_hashes(run.record, settings, **hashed) if run.record else {}
+                if run.has_work and (problem := run.differences(stored, settings, *added)):
+                    run.refuse(problem)
+                run.begin(settings)
+            yield cls(run, keep_models)
 
     def __contains__(self, key: str) -> bool:
         return key in self._results
 
     def place(self, name: str) -> str | None:
         """The path of a folder inside this one."""
-        if self._folder is None:
-            return None
-        self._folder.check_inside(name)
-        return self._folder.address(name)
+        return self._run.place(name) if self._run else None
 
     def result(self, key: str, compute: Callable[[str | None], Any]) -> Any:
         """What is recorded under `key`, or else `compute(run_dir)`, which must give JSON values."""
         if key not in self._results:
             self._results[key] = json.loads(json.dumps(compute(self.place(key))))
-            with collectives.together():
-                if self._folder and collectives.is_chief():
-                    text = json.dumps({"format": FORMAT, "results": self._results}, indent=2)
-                    self._folder.write(RESULTS, f"{text}\n".encode())
-                    if not self._keep_models:
-                        _remove_weights(self._folder, key)
+            if self._run:
+                text = json.dumps(migrations.stamped("results", {"results": self._results}), indent=2)
+                self._run.store(RESULTS, f"{text}\n".encode())
+                with collectives.together():
+                    if collectives.is_chief() and not self._keep_models:
+                        _discard_weights(Run(self._run.place(key)))
         return self._results[key]
 
 
-def _read_results(folder: RunFolder) -> dict[str, Any]:
-    if not folder.exists(RESULTS):
-        return {}
+def _read_results(run: Run) -> dict[str, Any]:
     try:
-        with folder.open(RESULTS) as file:
-            stored = json.load(file)
-        version = stored["format"]
-        results = dict(stored["results"]) if version == FORMAT else {}
+        with run.open(RESULTS) as file:
+            return dict(migrations.upgrade("results", json.load(file), run.address(RESULTS))["results"])
+    except migrations.LaterFormat:
+        raise
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(
-            f"{folder.address(RESULTS)} is damaged ({error}); restore it, or choose another run_dir."
+            f"{run.address(RESULTS)} is damaged ({error}); restore it, or choose another {option('run_dir')}."
         ) from None
-    check_format(version, folder.address(RESULTS))
-    return results
 
 
-def _remove_weights(folder: RunFolder, run: str) -> None:
-    for name in folder.names_in(run):
-        if name in (MODEL, "checkpoints"):
-            folder.remove(f"{run}/{name}")
-        elif folder.exists(f"{run}/{name}/{SETTINGS}"):
-            _remove_weights(folder, f"{run}/{name}")
+def _discard_weights(run: Run) -> None:
+    run.read().discard(keep_log=True)
+    for name in run.names_in(""):
+        if name != EARLIER and run.is_folder(name) and run.exists(f"{name}/{SETTINGS}"):
+            _discard_weights(Run(run.place(name)))

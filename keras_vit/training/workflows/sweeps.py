@@ -15,12 +15,13 @@ from typing import Any
 import keras
 
 from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import option
 from keras_vit.config import variant_of
 from keras_vit.data import Dataset
 from keras_vit.models import has_own_head, metadata_of
-from keras_vit.training.engine import resumable_fit
-from keras_vit.training.engine import train as trainer
+from keras_vit.training.engine import train as engine
 from keras_vit.training.engine.continuing import kept_settings
+from keras_vit.training.engine.loop import Diverged
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
 
@@ -100,7 +101,8 @@ def sweep(
     ]
     if not rates or "learning_rate" in options:
         raise ValueError(
-            f"Give the learning rates to try with {base.name!r} as rates=[...], and no learning_rate."
+            f"Give the learning rates to try with {base.name!r} as rates=[...], and no "
+            f"{option('learning_rate')}."
         )
     if not isinstance(held_out, Dataset):
         train, held_out = train.split(base.held_out if held_out is None else held_out, seed)
@@ -110,10 +112,10 @@ def sweep(
             scores[rate] = _score(
                 make_model, train, held_out, recipe, f"rate_{rate:g}", seed, learning_rate=rate, **options
             )
-        except resumable_fit.Diverged:
+        except Diverged:
             warnings.warn(f"Training diverged at the learning rate {rate:g}, which is skipped.", stacklevel=2)
     if not scores:
-        raise resumable_fit.Diverged(f"Training diverged at every learning rate of {rates}; try lower ones.")
+        raise Diverged(f"Training diverged at every learning rate of {rates}; try lower ones.")
     best = max(scores, key=lambda rate: (scores[rate][0], -scores[rate][1]))
     return Sweep({rate: scores[rate][0] if rate in scores else math.nan for rate in rates}, best)
 
@@ -199,7 +201,7 @@ def train_new_model(
     model = recipe.adapt(model) if has_own_head(model) else model
     _TRAINED.add(model)
     options.setdefault("validate_every", max(recipe.total_steps(len(train)), 1))
-    history = trainer.train(model, train, test, recipe, run_dir=run_dir, seed=seed, **options)
+    history = engine.train(model, train, test, recipe, run_dir=run_dir, seed=seed, **options)
     return model, {name: values[-1] for name, values in history.history.items()}
 
 
@@ -207,7 +209,7 @@ def recipe_and_options(
     model: keras.Model, recipe: str | Recipe, options: dict[str, Any]
 ) -> tuple[Recipe, dict[str, Any]]:
     """The model's recipe with those of `options` that are its settings, and the rest, for `train`."""
-    arguments = inspect.signature(trainer.train).parameters
+    arguments = inspect.signature(engine.train).parameters
     overrides = {name: value for name, value in options.items() if name not in arguments}
     variant = variant_of(metadata_of(model).config) if has_own_head(model) else None
     rest = {name: value for name, value in options.items() if name in arguments}

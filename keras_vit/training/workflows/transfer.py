@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import keras
@@ -12,7 +13,7 @@ import keras
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit.data import Dataset
 from keras_vit.devices import collectives
-from keras_vit.models.graph.fingerprint import fingerprint
+from keras_vit.models.graph.fingerprint import settings_of, weights_hash
 from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.models.surgery import with_head
 from keras_vit.training.engine import manifest
@@ -47,7 +48,7 @@ def open_ledger(
     keep_models: bool,
     options: dict[str, Any],
     **settings: Any,
-) -> Ledger:
+) -> AbstractContextManager[Ledger]:
     """A ledger that is tied to the starting weights and to every setting of the recipes."""
     if settings.get("test_images") is not None:  # A wrong value, once recorded, would spoil the folder.
         whole_number("test_images", settings["test_images"])
@@ -56,13 +57,14 @@ def open_ledger(
     if frozen := [index for index, variable in enumerate(model.weights) if not variable.trainable]:
         settings["frozen_weights"] = frozen
     described = {name: recipe_and_options(model, recipe, options)[0] for name, recipe in recipes.items()}
-    identity = fingerprint(model, ignoring=(manifest.ROUNDING,))
+    identity = manifest.described(model) | {"weights": weights_hash(model.weights)}
     values = manifest.plain(
         {"model": identity, "class_weights": options.get("class_weights")} | described | settings
     )
-    for name in recipes:
-        del values[name]["remat"]  # It is exact, so a suite that ran out of memory may continue with it.
-    return Ledger(run_dir, protocol, values, keep_models)
+    overwrite = options.get("overwrite", False)
+    return Ledger.at(
+        run_dir, protocol, values, keep_models, overwrite, model=model, layers=settings_of(model)
+    )
 
 
 def chosen(argument: str, given: Sequence[str] | None, choices: Sequence[str]) -> list[str]:

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from keras_vit.data import from_csv
+from keras_vit.storage.migrations import data_hash
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("ignore")]
 
@@ -149,4 +150,4 @@ def test_stored_runs_still_recognise_their_data(tmp_path, content, options, fing
         (tmp_path / f"{number}.png").write_bytes(bytes(number))
     (tmp_path / "labels.csv").write_text(content)
     sides = from_csv(tmp_path / "labels.csv", validation=0.5, **options)
-    assert " ".join(side.fingerprint()[:8] for side in sides) == fingerprint
+    assert " ".join(data_hash(side)[0][:8] for side in sides) == fingerprint

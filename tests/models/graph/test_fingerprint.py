@@ -2,7 +2,7 @@ import keras
 import pytest
 
 import keras_vit as kv
-from keras_vit.models.graph.fingerprint import code_hash, fingerprint, own_layers
+from keras_vit.models.graph.fingerprint import code_hash, fingerprint, own_classes
 from tests.tiny import TINY_VIT, randomized
 
 LAYER = """
@@ -48,7 +48,7 @@ def test_comments_and_counters_are_no_edit():
     old, new = built(), built("\n# A note.\n" + LAYER.replace("What it does.", "Other words."))
     assert fingerprint(old) == fingerprint(new) != fingerprint(built(LAYER.replace("[0.0]", "[0.5]")))
     new(keras.ops.ones((1, 2)))
-    assert code_hash(old) == code_hash(new) and own_layers(new) == ["Mine", "Outer"]
+    assert code_hash(old) == code_hash(new) and own_classes(new) == ["Mine", "Outer"]
 
 
 @pytest.mark.one_backend

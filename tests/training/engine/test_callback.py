@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from keras_vit.devices import collectives
-from keras_vit.training.engine import interrupts, resumable_fit
+from keras_vit.training import Diverged
+from keras_vit.training.engine import interrupts
 from keras_vit.training.optim.optimizers import AdamW
 from tests.training import jobs
 
@@ -80,11 +81,11 @@ def poisoned(step):
 @pytest.mark.parametrize("save_freq", ["epoch", 4])
 def test_no_callback_saves_a_nan_of_an_unread_step(tmp_path, save_freq):
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", save_freq=save_freq)
-    with pytest.raises(resumable_fit.Diverged, match="loss became nan at step 3,"):
+    with pytest.raises(Diverged, match="loss became nan at step 3,"):
         jobs.train_linear(batch=poisoned, checkpoint_every=None, callbacks=[saver])
     spoiling = keras.optimizers.SGD(InfiniteAtStepFour())
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", save_freq=save_freq)
-    with pytest.raises(resumable_fit.Diverged, match="weights stopped being finite at step 4"):
+    with pytest.raises(Diverged, match="weights stopped being finite at step 4"):
         jobs.train_linear(jobs.linear(spoiling), checkpoint_every=None, callbacks=[saver])
     assert not list(tmp_path.iterdir())
 

@@ -4,17 +4,16 @@ import json
 import os
 import shutil
 
+import grain
 import keras
 import numpy as np
 import pytest
 from PIL import Image
 
 import keras_vit as kv
-from keras_vit.models.graph.fingerprint import fingerprint
-from keras_vit.training.engine import manifest
 from keras_vit.training.engine.continuing import kept_settings, stored_recipe
 from keras_vit.training.optim.optimizers import AdamW
-from tests.tiny import TINY_VIT
+from tests.tiny import pixels, randomized
 from tests.training import jobs
 from tests.training.engine import released
 
@@ -112,12 +111,121 @@ def test_other_photos_or_labels_under_the_same_names_are_refused(photos, tmp_pat
     with pytest.raises(SystemExit):
         train(photos, folder, stop_after=1)
     os.truncate(images.source(0), 100)
-    with pytest.raises(ValueError, match=r"data\.train\.fingerprint"):
+    with pytest.raises(ValueError, match=r"data\.train\.labels"):
         train((images.subset(slice(None, None, -1)), val), folder, on_error="skip")
     for index in range(4):
         Image.new("RGB", (9, 9)).save(images.source(index))
-    with pytest.raises(ValueError, match=r"data\.train\.fingerprint"):
+    with pytest.raises(ValueError, match="4 of the train images were damaged or replaced"):
         train(photos, folder)
+
+
+def replace_keeping_size_and_time(path):
+    status, pixels = os.stat(path), np.array(Image.open(path))
+    Image.fromarray(255 - pixels).save(path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert os.path.getsize(path) == status.st_size
+
+
+@pytest.mark.parametrize("part", [0, 1])
+def test_one_replaced_file_of_the_same_size_is_noticed(tmp_path, part, monkeypatch):
+    monkeypatch.setattr("keras_vit.data.identity._SETTLED_NS", -(10**12))  # Trust the files' times at once.
+    for path in jobs.write_photos(tmp_path / "photos").glob("*/*.png"):
+        Image.open(path).save(path.with_suffix(".bmp"))
+        path.unlink()
+    photos, folder = kv.data.from_folder(tmp_path / "photos", validation=0.2), tmp_path / "run"
+    with pytest.raises(SystemExit):
+        train(photos, folder, stop_after=1)
+    replace_keeping_size_and_time(path := photos[part].source(2))
+    with pytest.raises(ValueError, match=f"{os.path.basename(path)}.*Put them back"):
+        train(photos, folder)
+    replace_keeping_size_and_time(path)
+    moved = kv.data.from_folder(shutil.move(tmp_path / "photos", tmp_path / "moved"), validation=0.2)
+    first = train(moved, folder)
+    replace_keeping_size_and_time(moved[part].source(2))
+    with pytest.raises(ValueError, match=r"1 of the .* were damaged or replaced.*overwrite=True"):
+        train(moved, folder, on_error="skip")
+    np.testing.assert_array_equal(train(moved, folder, overwrite=True), train(moved, None))
+    np.testing.assert_array_equal(
+        jobs.weights(keras.saving.load_model(folder / "earlier/1/model.keras")), first
+    )
+
+
+def stop(model, folder, data=None):
+    callbacks = [jobs.after_batches(1, jobs.terminate)]
+    with pytest.raises(SystemExit):
+        go_on(model, folder, data, callbacks=callbacks)
+
+
+def go_on(model, folder, data=None, **options):
+    data = jobs.images(8, 0) if data is None else data
+    kv.training.train(
+        model, data, None, "quick_zero_head", run_dir=folder, steps=3, batch_size=4, verbose=0, **options
+    )
+
+
+def test_a_script_without_a_seed_continues_and_other_weights_do_not(tmp_path):
+    def drawn():
+        return kv.with_resolution(kv.VisionTransformer(jobs.ONE_BLOCK), 8)
+
+    stop(first := drawn(), tmp_path / "run")
+    drawn().save(tmp_path / "other.keras")
+    other = kv.load_pretrained(tmp_path / "other.keras")
+    before = jobs.weights(other)
+    with pytest.raises(ValueError, match="began from other weights"):
+        go_on(other, tmp_path / "run")
+    np.testing.assert_array_equal(jobs.weights(other), before)
+    go_on(second := drawn(), tmp_path / "run")
+    go_on(first, tmp_path / "run")  # As when a notebook's cell is run again.
+    np.testing.assert_array_equal(jobs.weights(first), jobs.weights(second))
+    with pytest.raises(ValueError, match="began from other weights"):  # It would not be trained at all.
+        go_on(drawn(), tmp_path / "run")
+
+
+def test_a_random_head_on_the_same_backbone_is_the_same_start(tmp_path):
+    def classifier(seed):
+        backbone = randomized(jobs.ONE_BLOCK, seed, include_top=False, pooling="avg")
+        return keras.Sequential([backbone, keras.layers.Dense(5)])
+
+    go_on(classifier(0), tmp_path)
+    go_on(classifier(0), tmp_path, callbacks=[jobs.after_batches(1, pytest.fail)])
+    with pytest.raises(ValueError, match="began from other weights"):
+        go_on(classifier(1), tmp_path)
+
+
+def test_an_edit_to_a_users_own_layer_is_another_run(tmp_path):
+    def model(scale):
+        class Scaled(keras.layers.Layer):
+            def call(self, x):
+                return x / scale
+
+        return keras.Sequential(
+            [keras.Input((16, 16, 3)), Scaled(), keras.layers.Flatten(), keras.layers.Dense(5)]
+        )
+
+    stop(model(255), tmp_path)
+    assert json.loads((tmp_path / "settings.json").read_text())["settings"]["model"]["own_layers"] == [
+        "Scaled"
+    ]
+    with pytest.raises(ValueError, match=r"model\.code was"):
+        go_on(model(128), tmp_path)
+    stop(model(255), tmp_path)
+
+
+def test_another_pipeline_is_noticed_and_a_random_one_continues(tmp_path):
+    def pipeline(seed, order=0):
+        rows = [(image, index % 2) for index, image in enumerate(pixels((4, 4), 8, seed=seed))]
+        return grain.MapDataset.source(rows).shuffle(order)
+
+    stop(small(), tmp_path / "fixed", pipeline(0))
+    with pytest.raises(ValueError, match="train gives other images or labels"):
+        go_on(small(), tmp_path / "fixed", pipeline(1))
+    go_on(small(), tmp_path / "fixed", pipeline(0, order=1))
+
+    noisy = pipeline(0).map(lambda row: (row[0] * np.random.uniform(0.5, 1), row[1]))
+    stop(small(), tmp_path / "noisy", noisy)
+    go_on(small(), tmp_path / "noisy", noisy)
+    with pytest.raises(ValueError, match="other images in each pass"):
+        go_on(small(), tmp_path / "noisy", noisy)
 
 
 def out_of_memory(*_, **__):
@@ -159,14 +267,3 @@ def test_smaller_batches_go_on_from_the_same_optimiser_state(tmp_path, old, new)
     with pytest.warns(match="ran out of memory"):
         continued = run(*new, run_dir=tmp_path, on_fresh_start=pytest.fail)
     np.testing.assert_allclose(continued, run(*old), atol=1e-6)
-
-
-def test_runs_and_suites_that_began_before_the_long_side_was_rounded_continue():
-    old, new = (
-        kv.VisionTransformer(TINY_VIT, preprocessing=kv.Preprocessing(keep_aspect=True, round_long_side=x))
-        for x in (False, True)
-    )
-    new.set_weights(old.get_weights())
-    recipe = kv.training.get_recipe("quick")
-    assert manifest.settings(recipe, new, {}, None) == manifest.settings(recipe, old, {}, None)
-    assert fingerprint(new, ignoring=(manifest.ROUNDING,)) == fingerprint(old) != fingerprint(new)

@@ -12,8 +12,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from keras_vit.storage import locks
-from keras_vit.storage.folder import RunFolder
-from keras_vit.training.engine import loop, resumable_fit
+from keras_vit.storage.folder import Folder
+from keras_vit.training import Diverged
+from keras_vit.training.engine import loop
 from tests.training import jobs
 
 pytestmark = pytest.mark.one_backend
@@ -62,40 +63,31 @@ def test_changed_settings_are_refused_by_name(tmp_path):
     before = contents(tmp_path)
     with pytest.raises(ValueError, match=r"steps was 6 and is now 9; recipe.rate was 0.1 and is now 0.2\. "):
         jobs.train_linear(run_dir=tmp_path, steps=9, settings={"recipe": {"rate": 0.2, "size": (8, 8)}})
-    with pytest.raises(ValueError, match="another model or optimiser"):
+    with pytest.raises(ValueError, match="trainable_parameters was 15 and is now 25"):
         jobs.train_linear(jobs.linear(width=5), run_dir=tmp_path, settings=settings)
+    with pytest.raises(ValueError, match="another model or optimiser"):
+        jobs.train_linear(jobs.linear(keras.optimizers.Adam()), run_dir=tmp_path, settings=settings)
     assert contents(tmp_path) == before
 
     stored = json.loads((tmp_path / "settings.json").read_text())
-    for text, reason in ((json.dumps(stored | {"format": 2}), "format 2"), ("{", "missing or damaged")):
+    for text, reason in ((json.dumps(stored | {"format": 3}), "format 3"), ("{", "missing or damaged")):
         (tmp_path / "settings.json").write_text(text)
         with pytest.raises(ValueError, match=reason):
             jobs.train_linear(run_dir=tmp_path, settings=settings)
-
-
-@pytest.mark.filterwarnings("error:The run in")
-def test_a_run_from_other_weights_is_not_passed_off_as_this_one(tmp_path):
-    trained, _ = jobs.train_linear(run_dir=tmp_path)
-    for model in (jobs.linear(), trained):
-        jobs.train_linear(model, run_dir=tmp_path)
-    other = jobs.linear()
-    other.layers[0].bias.assign(np.ones(3))
-    with pytest.warns(UserWarning, match="began from other weights"):
-        jobs.train_linear(other, run_dir=tmp_path)
 
 
 def test_settings_may_change_until_something_is_saved(tmp_path):
     with pytest.raises(ZeroDivisionError):
         jobs.train_linear(run_dir=tmp_path, settings={"rate": 1}, on_fresh_start=lambda: 1 / 0)
     jobs.train_linear(run_dir=tmp_path, settings={"rate": 2}, steps=0)
-    assert json.loads((tmp_path / "settings.json").read_text())["settings"] == {"rate": 2}
+    assert json.loads((tmp_path / "settings.json").read_text())["settings"]["rate"] == 2
 
 
-@pytest.mark.parametrize("name", ["settings.json", "log.csv", "split.csv"])
+@pytest.mark.parametrize("name", ["settings.json", "log.csv", "split.csv", "images.npz", "model.keras"])
 def test_a_users_own_file_is_not_overwritten(tmp_path, name):
     (tmp_path / name).write_text("{}")
     with pytest.raises(ValueError, match=f"{name} exists.*overwritten"):
-        jobs.train_linear(run_dir=tmp_path, files={"split.csv": ""})
+        jobs.train_linear(run_dir=tmp_path)
     assert (tmp_path / name).read_text() == "{}"
 
 
@@ -129,7 +121,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path):
 def test_weights_spoilt_by_the_last_update_are_not_saved(tmp_path):
     """The loss of a step is computed before its update, so it is still finite."""
     rates = keras.optimizers.schedules.PiecewiseConstantDecay([2], [0.1, float("inf")])
-    with pytest.raises(resumable_fit.Diverged, match="weights stopped being finite at step 4"):
+    with pytest.raises(Diverged, match="weights stopped being finite at step 4"):
         jobs.train_linear(jobs.linear(keras.optimizers.SGD(rates)), run_dir=tmp_path)
     assert checkpoints(tmp_path) == ["00000002.npz"]
 
@@ -169,6 +161,7 @@ def test_a_checkpoint_is_plain_arrays_and_a_pickle_in_one_is_not_loaded(tmp_path
 
 def test_bfloat16_variables_survive_a_checkpoint(tmp_path):
     def model():
+        keras.utils.set_random_seed(0)
         result = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, dtype="bfloat16")])
         result.compile("sgd", "mse")
         return result
@@ -187,17 +180,16 @@ def test_without_checkpoint_every_the_clock_decides(tmp_path, monkeypatch):
 
 
 def test_no_steps_stores_the_result_of_the_fresh_start(tmp_path):
-    model, other = jobs.linear(), jobs.linear(width=2)
+    model = jobs.linear()
     _, history = jobs.train_linear(
         model,
         steps=0,
         run_dir=tmp_path,
         on_fresh_start=lambda: model.layers[0].bias.assign([1, 1, 1]),
         validation=lambda shard: [jobs.rows_at(0)],
-        result=lambda: other,
     )
     assert history.history == {"val_loss": [pytest.approx(np.mean((jobs.rows_at(0)[1] - 1) ** 2))]}
-    assert keras.saving.load_model(tmp_path / "model.keras").output_shape == (None, 2)
+    assert keras.saving.load_model(tmp_path / "model.keras").get_weights()[1].tolist() == [1, 1, 1]
 
 
 def test_early_stopping_sees_validation_and_finishes_the_run(tmp_path):
@@ -222,7 +214,7 @@ def test_progress_goes_to_stderr(capsys):
     [
         (dict(steps=-1), "steps=-1"),
         (dict(checkpoint_every=0), "checkpoint_every=0"),
-        (dict(run_dir="nowhere://bucket/run"), "nowhere://bucket/run cannot be opened"),
+        (dict(run_dir="nowhere://bucket/run"), "nowhere://bucket/run. cannot be opened"),
         (dict(run_dir=""), "run_dir is empty"),
         (dict(validation=lambda shard: []), "holds no batch"),
     ],
@@ -234,7 +226,7 @@ def test_bad_arguments(options, message):
 
 def test_data_that_runs_out_is_an_error():
     with pytest.raises(ValueError, match="ended after 3 of 6 batches"):
-        resumable_fit.run(
+        jobs.run(
             jobs.linear(), lambda **_: map(jobs.rows_at, range(3)), steps=6, steps_per_epoch=6, batch_size=4
         )
 
@@ -309,6 +301,9 @@ def test_a_run_in_a_store_without_rename_survives_torn_uploads(bucket, monkeypat
     monkeypatch.setattr(Bucket, "tear", "model.keras")
     with pytest.warns(match="incomplete"), pytest.raises(OSError, match=r"model\.keras: connection lost"):
         jobs.train_linear(**options, on_fresh_start=pytest.fail)
+    monkeypatch.setattr(Bucket, "tear", "run/model.keras")  # Not while it is staged, but as it is published.
+    with pytest.raises(OSError, match=r"run/model\.keras: connection lost"):
+        jobs.train_linear(**options, batch=pytest.fail)
     monkeypatch.setattr(Bucket, "tear", None)
     jobs.train_linear(**options, batch=pytest.fail)
 
@@ -328,7 +323,7 @@ def test_a_store_that_refuses_is_named_before_any_training(bucket, monkeypatch):
 
 
 def test_a_lease_holds_while_its_run_lives_and_expires_when_it_dies(bucket):
-    first, second = RunFolder("bucket://b/run"), RunFolder("bucket://b/run")
+    first, second = Folder("bucket://b/run"), Folder("bucket://b/run")
     first.lock()
     with pytest.raises(OSError, match=r"Another run \(process \d+ on .*\) is using bucket://b/run"):
         second.lock()

@@ -183,7 +183,7 @@ def test_a_run_that_cannot_fit_the_head_says_so():
 
 @pytest.mark.one_backend
 def test_unlabelled_images_get_the_zero_heads_recipe(monkeypatch):
-    monkeypatch.setattr(trainer, "_train", lambda model, train, val, recipe: recipe)
+    monkeypatch.setattr(trainer, "train", lambda model, train, val, recipe: recipe)
     model, images = classifier(), colours(6)
     assert fine_tune(model, images) == "quick"
     assert fine_tune(model, kv.data.unlabelled(images)) == "quick_zero_head"

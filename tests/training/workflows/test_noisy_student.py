@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+import types
 
 import keras
 import numpy as np
@@ -56,7 +57,7 @@ def test_labelled_images_are_repeated_up_to_their_share():
     np.testing.assert_array_equal(both.targets(range(24)).argmax(1), [*[*train.labels] * 3, *POOL_LABELS])
     np.testing.assert_array_equal([both.raw(9), both.raw(13)], [train.raw(1), POOL[1]])
     assert both.sample_weights([1, 2, 3]).tolist() == [1, 2, 3, 1] * 3 + [1] * 12
-    assert pseudo_labels.labelled_part(both) is train
+    assert both._parts()[0] is train
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")
@@ -101,7 +102,7 @@ def test_multi_label_efficientnets_continue_after_a_kill_between_labelling_and_t
     options = dict(teacher=teacher, rounds=2, steps=2, batch_size=6, verbose=0)
     whole = noisy_student(model, train, POOL, **options)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(self_training.trainer, "fine_tune", lambda *_, **__: sys.exit())
+        patch.setattr(self_training, "fine_tune", lambda *_, **__: sys.exit())
         noisy_student(model, train, POOL, run_dir=tmp_path, **options)
     continued = noisy_student(model, train, POOL, run_dir=tmp_path, **options)
     assert train.multi_label and all(whole.pseudo_labelled[1:])
@@ -129,7 +130,7 @@ def test_each_student_is_a_fresh_noised_copy_and_teaches_the_next(monkeypatch):
             np.full(student.get_layer("head").dense.kernel.shape, 1e-3)
         )
 
-    monkeypatch.setattr(self_training.trainer, "fine_tune", fine_tune)
+    monkeypatch.setattr(self_training, "fine_tune", fine_tune)
     noisy_student(model, colours(3), POOL, rounds=1, balance=False, drop_path_rate=0.3, verbose=0)
     noise = {"randaugment": kv.data.RandAugment(2, 9, "deit"), "dropout_rate": 0.1, "drop_path_rate": 0.3}
     assert not calls[0][1].keys() & noise.keys() and noise.items() <= calls[1][1].items()
@@ -138,6 +139,25 @@ def test_each_student_is_a_fresh_noised_copy_and_teaches_the_next(monkeypatch):
     calls.clear()
     noisy_student(model, colours(3), POOL, teacher=linear(trained=True), rounds=2, balance=False, verbose=0)
     assert [label for label, _ in calls] == [POOL_LABELS[-1], 1]
+
+
+@pytest.mark.parametrize(
+    ("scores", "best"), [([0.5, 0.9, 0.7], 1), ([0.9, 0.5, 0.7], 0), ([0.7, 0.7, 0.7], 2)]
+)
+def test_the_best_round_is_saved(scores, best, tmp_path, monkeypatch):
+    students = []
+
+    def fine_tune(student, *_, **__):
+        students.append(student)
+        student.set_weights([each + len(students) for each in linear(trained=True).get_weights()])
+        return types.SimpleNamespace(history={"val_accuracy": [scores[len(students) - 1]]}, kept_epoch=0)
+
+    monkeypatch.setattr(self_training, "fine_tune", fine_tune)
+    options = dict(rounds=2, threshold=0, balance=False, run_dir=tmp_path, verbose=0)
+    result = noisy_student(lambda _: linear(), colours(3), POOL, colours(3, seed=1), **options)
+    assert result.best_round == best and result.model is students[best]
+    saved = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_array_equal(jobs.weights(saved), jobs.weights(students[best]))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +174,7 @@ def test_each_student_is_a_fresh_noised_copy_and_teaches_the_next(monkeypatch):
     ],
 )
 def test_bad_arguments_are_refused_before_the_teacher_is_trained(options, message, monkeypatch):
-    monkeypatch.setattr(self_training.trainer, "fine_tune", pytest.fail)
+    monkeypatch.setattr(self_training, "fine_tune", pytest.fail)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         noisy_student(**dict(model=linear, train=colours(3), unlabelled=POOL) | options)
 

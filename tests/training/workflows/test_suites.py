@@ -167,17 +167,17 @@ def test_table_2_holds_vtab(data_dir, monkeypatch):
 
 
 def test_a_ledger_refuses_a_folder_that_is_not_its_own(tmp_path):
-    with Ledger(tmp_path, "a", {}) as ledger:
+    with Ledger.at(tmp_path, "a", {}) as ledger:
         assert ledger.result("key", lambda _: (1, 2)) == [1, 2]
-        with pytest.raises((ValueError, OSError), match="run"), Ledger(tmp_path, "a", {}):
+        with pytest.raises((ValueError, OSError), match="run"), Ledger.at(tmp_path, "a", {}):
             pass
-    with pytest.raises(ValueError, match="protocol was 'a'"), Ledger(tmp_path, "b", {}):
+    with pytest.raises(ValueError, match='kind "a"'), Ledger.at(tmp_path, "b", {}):
         pass
     (tmp_path / "results.json").write_text("{")
-    with pytest.raises(ValueError, match=r"results\.json is damaged"), Ledger(tmp_path, "a", {}):
+    with pytest.raises(ValueError, match=r"results\.json is damaged"), Ledger.at(tmp_path, "a", {}):
         pass
     (tmp_path / "settings.json").write_text("mine")
-    with pytest.raises(ValueError, match=r"settings\.json"), Ledger(tmp_path, "a", {}):
+    with pytest.raises(ValueError, match=r"settings\.json"), Ledger.at(tmp_path, "a", {}):
         pass
     assert (tmp_path / "settings.json").read_text() == "mine"
 

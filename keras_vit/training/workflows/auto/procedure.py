@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import json
 import os
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,18 @@ import keras
 import numpy as np
 
 from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.data import Dataset
+from keras_vit.data.identity import hash_of, shortened
+from keras_vit.data.labels import preview
 from keras_vit.devices import collectives
 from keras_vit.evaluation import Report
-from keras_vit.evaluation.features import prune
 from keras_vit.models import describe
+from keras_vit.models.graph.fingerprint import weights_hash
 from keras_vit.probes import head
-from keras_vit.storage.files import cache_folder
-from keras_vit.storage.folder import MODEL, SETTINGS, RunFolder, check_format
+from keras_vit.storage.run import IMAGES, REPORT, REPORT_FILES, Run, as_npz
 from keras_vit.training.engine import logs, manifest
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.workflows.auto import scoring, tuning
@@ -34,9 +35,7 @@ from keras_vit.training.workflows.auto.images import Images
 from keras_vit.training.workflows.auto.search import Choice, Search
 
 _RUN = {"recipe": "auto"}
-_REPORT_FILES = ("report.json", "predictions.csv", "report.html")
 _MIN_IMAGES, _MAX_BATCH_SIZE = 4, 32
-_SECONDS_IN_A_DAY = 86_400
 _NOT_WITH_AUTO = ("probe", "probe_images", "objective", "patience", "keep_best", "metric")
 # The arguments of `train` that change no weight.
 _INCIDENTAL = ("validate_every", "checkpoint_every", "tensorboard", "callbacks", "workers", "processes")
@@ -46,9 +45,9 @@ def run(
     models: keras.Model | Sequence[keras.Model],
     train: Any,
     val: Any,
-    fit: Callable[..., keras.callbacks.History],
     *,
     run_dir: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     seed: int = 0,
     class_weights: Any = None,
@@ -56,21 +55,27 @@ def run(
     verbose: int | str = "auto",
     **options: Any,
 ) -> keras.callbacks.History:
-    """`fine_tune` with `recipe="auto"`. `fit` is `train`, which gets `options` if they ask for any steps."""
+    """`fine_tune` with `recipe="auto"`. `options` are for `train`, if they ask for any steps."""
     _check(train, val, class_weights, on_error, options)
     seed, val = whole_number("seed", seed, minimum=0), val and val.with_classes(train.class_names)
     if not (given := list(models) if isinstance(models, list | tuple) else [models]):
         raise ValueError("model is an empty list; give at least one backbone.")
     backbones = [Backbone(model, train) for model in given]
-    cache = cache_folder() / "features" if cache_dir is None else Path(cache_dir).expanduser()
-    reading = cache, min(options.get("batch_size", _MAX_BATCH_SIZE), _MAX_BATCH_SIZE), on_error, verbose != 0
+    reading = (
+        cache_dir,
+        min(options.get("batch_size", _MAX_BATCH_SIZE), _MAX_BATCH_SIZE),
+        on_error,
+        verbose != 0,
+    )
 
     def say(text: str) -> None:
         if verbose != 0:
             print(escaped(text), file=sys.stderr, flush=True)
 
-    with _taking(run_dir) as folder:
-        yesterday, images = time.time() - _SECONDS_IN_A_DAY, Images.read(train, backbones, *reading)
+    with Run.at(run_dir, "auto", overwrite) as folder:
+        if folder:
+            _take(folder, train)
+        images = Images.read(train, backbones, *reading)
         train, everything = images.data, np.ones(len(images.data), bool)
         if len(train) < _MIN_IMAGES:
             raise ValueError(f'The recipe "auto" needs {_MIN_IMAGES} readable images, and has {len(train)}.')
@@ -93,15 +98,10 @@ def run(
             return backbones[choice.backbone].classifier(choice.taps, *fitted), fitted
 
         options |= {"seed": seed, "class_weights": class_weights}
-        decisive = manifest.plain({name: value for name, value in options.items() if name not in _INCIDENTAL})
-        teacher = options.get("teacher") and collectives.weights_fingerprint(options["teacher"])
-        key = _hash(
-            [(each.key, describe(each.model).output) for each in backbones],
-            images.identity,
-            decisive,
-            teacher,
+        decisive = manifest.plain(
+            {name: value for name, value in options.items() if name not in (*_INCIDENTAL, "teacher")}
         )
-        tuner = tuning.Tuner(fit, options | {"verbose": verbose}, folder, key)
+        tuner = tuning.Tuner(options | {"verbose": verbose}, folder)
         trial = None
         if options.get("epochs") or options.get("steps"):
             tested = tuning.third_to_test(images, seed)
@@ -135,8 +135,6 @@ def run(
         history = tuner.tune(model, train, "final") if kept else logs.history_of([], model)
 
         held_out, scored = val and Images.read(val, [backbones[choice.backbone]], *reading), None
-        if cache_dir is None:
-            prune(cache, yesterday)
         if held_out:
             scored = scoring.on_validation(
                 held_out,
@@ -163,13 +161,20 @@ def run(
         if folder:
             shown = held_out if held_out and scored else images
             names = [shown.data.source(index) for index in range(len(shown.data))]
-            settings = {
-                "inputs": _hash(key, shown.identity, names, shown.data.group_names, note),
+            inputs = weights_hash(model.weights), describe(model).output, images.identity, shown.identity
+            settings = facts | {
+                "inputs": hash_of(
+                    *inputs, [each.key for each in backbones], names, shown.data.group_names, note
+                ),
                 "options": decisive,
                 "compared": [described(each) | {"error": error} for each, error in compared.items()],
             }
-            _write(folder, model, result, facts | settings, note=note, facts=facts)
-            tuner.remove_earlier_runs()
+            if not folder.is_complete or any(
+                folder.settings.get(x) != settings[x] for x in ("inputs", "options")
+            ):
+                files = _report_files(result, model, note=note, facts=facts)
+                folder.publish(model, files | {IMAGES: as_npz({"train": shortened(images.hashes)})}, settings)
+            tuner.discard_others()
     history.set_model(model)
     history.history["val_accuracy"], history.report, history.choice = [result.accuracy], result, facts
     return history
@@ -186,7 +191,9 @@ def _check(train: Any, val: Any, class_weights: Any, on_error: str, options: dic
                 f"from_folder's, not {part!r:.80}."
             )
     if val is not None and val.multi_label != train.multi_label:
-        raise ValueError("Only one of train and val is multi-label; read both with multi_label=True.")
+        raise ValueError(
+            f"Only one of train and val is multi-label; read both with {option('multi_label', True)}."
+        )
     if not train.multi_label and np.count_nonzero(train.class_counts()) < 2:
         raise ValueError(
             "train has images of one class only, so there is nothing to tell apart; add another."
@@ -203,56 +210,18 @@ def _check(train: Any, val: Any, class_weights: Any, on_error: str, options: dic
         raise ValueError(f'{idle[0]} is for fine-tuning, which "auto" does only if it is given epochs.')
 
 
-def _hash(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+def _take(folder: Run, train: Dataset) -> None:
+    """Labels may be corrected and photos added, but another task's classifier stays where it is."""
+    classes: set[str] = set()
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError), folder.open(REPORT) as file:
+        classes = {each["name"] for each in json.load(file)["classes"]}
+    other_classes = classes and classes.isdisjoint(train.class_names)
+    if other_classes and not np.isin(folder.images().get("train", []), train._digests()).any():
+        folder.refuse(f"{folder} holds a classifier of other images and classes: {preview(sorted(classes))}.")
+    folder.begin(folder.settings if folder.has_work else {})
 
 
-@contextlib.contextmanager
-def _taking(run_dir: str | os.PathLike[str] | None) -> Iterator[RunFolder | None]:
-    """The run folder, locked. Only what `auto` wrote may be replaced."""
-    if run_dir is None:
-        yield None
-        return
-    folder = RunFolder(run_dir)
-    try:
-        folder.lock()
-        if (stored := folder.read_settings()) and stored["run"] == _RUN:
-            check_format(stored["format"], folder)
-        else:
-            others = (MODEL, "checkpoints") if stored else (MODEL, SETTINGS, tuning.FOLDER)
-            for name in filter(folder.exists, others):
-                raise ValueError(
-                    f'{folder.address(name)} is not from the recipe "auto", and would be overwritten. '
-                    "Move it or choose another run_dir."
-                )
-            folder.write_settings({"run": _RUN})
-        yield folder
-    finally:
-        folder.unlock()
-
-
-def _write(
-    folder: RunFolder, model: keras.Model, result: Report, settings: dict[str, Any], **page: Any
-) -> None:
-    """The settings name the inputs only while the model and the report are both theirs."""
-    stored = (folder.read_settings() or {}).get("settings", {})
-    if (
-        stored.get("inputs") == settings["inputs"]
-        and folder.has_model()
-        and all(map(folder.exists, _REPORT_FILES))
-        and stored.get("report") == _report_hash(folder)
-    ):
-        return
+def _report_files(result: Report, model: keras.Model, **page: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as staging:
         result.save(staging, model, heat_maps=min(12, max(3, result.images // 40)), **page)
-        folder.write_settings({"run": _RUN})
-        folder.write_model(model)
-        for name in _REPORT_FILES:
-            folder.write(name, Path(staging, name).read_bytes())
-        folder.write_settings({"run": _RUN, "settings": settings | {"report": _report_hash(folder)}})
-
-
-def _report_hash(folder: RunFolder) -> str:
-    """`evaluate` may have written its own report here since."""
-    with folder.open(_REPORT_FILES[0]) as file:
-        return _hash(file.read())
+        return {name: Path(staging, name).read_bytes() for name in REPORT_FILES}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -14,10 +15,9 @@ from keras_vit.data import Dataset
 from keras_vit.evaluation import Report
 from keras_vit.inference.api import predict, probabilities
 from keras_vit.models import describe
-from keras_vit.storage.folder import RunFolder
+from keras_vit.storage.run import FINE_TUNING, Inner, OtherRun, Run
+from keras_vit.training.engine.train import train
 from keras_vit.training.workflows.auto.images import Images
-
-FOLDER = "fine_tuning"
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,29 @@ class Trial:
 
 @dataclass(frozen=True)
 class Tuner:
-    """Runs `fit`, which is `train`, in a folder that `key` names, so that the same call continues it."""
+    """Fine-tunes in a folder of its own for each set of inputs, so that the same call continues."""
 
-    fit: Callable[..., keras.callbacks.History]
     options: dict[str, Any]
-    folder: RunFolder | None
-    key: str
+    run: Run | None
+    _used: set[str] = field(default_factory=set)
 
-    def tune(self, model: keras.Model, data: Dataset, name: str) -> keras.callbacks.History:
-        run_dir = self.folder and self.folder.address(f"{FOLDER}/{self.key}/{name}")
-        return self.fit(model, data, None, "quick", run_dir=run_dir, **self.options)
+    def tune(self, model: keras.Model, data: Dataset, step: str) -> keras.callbacks.History:
+        if not self.run:
+            return train(model, data, None, "quick", **self.options)
+        stored = [
+            each.location for each in self.run.inner_runs() if each.has_work and each.location.endswith(step)
+        ]
+        names = (f"{FINE_TUNING}/{number}/{step}" for number in itertools.count(1))
+        new = next(name for name in names if not self.run.exists(name))
+        for place in stored:
+            with contextlib.suppress(OtherRun):  # Each folder knows whether it holds this very run.
+                return self._tune_in(Inner(place), model, data)
+        return self._tune_in(self.run.place(new), model, data)
+
+    def _tune_in(self, place: Inner, model: keras.Model, data: Dataset) -> keras.callbacks.History:
+        history = train(model, data, None, "quick", run_dir=place, **self.options)
+        self._used.add(place)
+        return history
 
     def try_out(
         self, model: keras.Model, images: Images, tested: np.ndarray, before: np.ndarray, weights: np.ndarray
@@ -67,10 +80,14 @@ class Tuner:
         answers = np.where(by_others[:, None], after, before)
         return Trial(kept, float(right[0].mean()), float(right[1].mean()), tested, answers)
 
-    def remove_earlier_runs(self) -> None:
-        if self.folder:
-            for earlier in set(self.folder.names_in(FOLDER)) - {self.key}:
-                self.folder.remove(f"{FOLDER}/{earlier}")
+    def discard_others(self) -> None:
+        """Delete the fine-tuning that this one replaces. A model that came of it is in `earlier/`."""
+        if self.run and self._used:
+            for inner in self.run.inner_runs():
+                if inner.location not in self._used:
+                    inner.discard()
+            for name in self.run.names_in(FINE_TUNING):
+                self.run.remove_if_empty(f"{FINE_TUNING}/{name}")
 
 
 def third_to_test(images: Images, seed: int) -> np.ndarray:

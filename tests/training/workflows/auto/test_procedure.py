@@ -9,7 +9,7 @@ from PIL import Image
 
 import keras_vit as kv
 from keras_vit.inference import cached
-from keras_vit.training.workflows.auto import backbone, procedure, tuning
+from keras_vit.training.workflows.auto import backbone, tuning
 from keras_vit.training.workflows.auto.images import Images
 from keras_vit.training.workflows.auto.search import Search
 from keras_vit_cli import finetune
@@ -101,9 +101,7 @@ def test_a_second_run_of_the_command_pays_only_for_new_images(vit, photos, compu
     assert execute(build_parser().parse_args(flags)) == 0
     assert capsys.readouterr().out.count("on 24 images") == 2
     assert (tmp_path / "run/model.keras").stat().st_ino == written
-    (tmp_path / "run/report.json").write_text("{}")  # As by `evaluate --out run`.
-    assert execute(build_parser().parse_args(flags)) == 0 and "report.html" in capsys.readouterr().out
-    assert json.loads((tmp_path / "run/report.json").read_text())["recipe"] == "auto"
+    first = (tmp_path / "run/model.keras").read_bytes()
     Image.fromarray(pictures(1, seed=5)[0][0]).save(photos / "blue/new.png")
     (photos / "red").rename(photos / "crimson")
     shutil.move(photos / "blue/0.png", photos / "crimson/0.png")
@@ -112,6 +110,20 @@ def test_a_second_run_of_the_command_pays_only_for_new_images(vit, photos, compu
     stored = json.loads((tmp_path / "run/report.json").read_text())
     assert stored["likely_wrong_labels"][0]["image"].endswith("crimson/0.png")
     assert kv.metadata_of(kv.load_pretrained(tmp_path / "run")).class_names == ("blue", "crimson")
+    assert (tmp_path / "run/earlier/1/model.keras").read_bytes() == first
+
+
+@pytest.mark.one_backend
+def test_another_task_is_refused_and_renamed_classes_are_not(vit, computed, tmp_path):
+    auto(vit, dataset(), run_dir=tmp_path / "run")
+    other = kv.data.from_arrays(*pictures(24, seed=1), class_names=["bolt", "nut"])
+    with pytest.raises(ValueError, match=r"other images and classes: 'blue', 'red'.*overwrite=True"):
+        auto(vit, other, run_dir=tmp_path / "run")
+    assert computed == [24]
+    auto(vit, kv.data.from_arrays(*pictures(24), class_names=["cold", "warm"]), run_dir=tmp_path / "run")
+    auto(vit, other, run_dir=tmp_path / "run", overwrite=True)
+    models = (kv.load_pretrained(tmp_path / "run" / name) for name in ("earlier/1", "earlier/2", ""))
+    assert [kv.metadata_of(each).class_names[0] for each in models] == ["blue", "cold", "bolt"]
 
 
 @pytest.mark.one_backend
@@ -216,7 +228,8 @@ def test_fine_tuning_is_kept_only_if_better_and_then_sees_every_image(vit, forci
 
     calls = iter([0, 1] if better else [1, 1])
     monkeypatch.setattr(tuning, "_right", lambda answers, _: np.full(len(answers), float(next(calls))))
-    result = procedure.run(vit, data, None, fit, epochs=1, verbose=0)
+    monkeypatch.setattr(tuning, "train", fit)
+    result = auto(vit, data, epochs=1)
     assert result.choice["fine_tuning"]["kept"] is better
     assert [len(each) for each in seen] == ([16, 24] if better else [16])
     assert np.array_equal(kv.predict(vit, data), probe) is not better
@@ -233,11 +246,18 @@ def test_an_image_never_decides_which_model_answers_it():
 @pytest.mark.one_backend
 def test_a_model_with_taps_fine_tunes_in_the_run_folder(vit, forcing, tmp_path, monkeypatch):
     forcing(lambda choice: len(choice.taps) > 1)
-    (stale := tmp_path / "run/fine_tuning/earlier").mkdir(parents=True)
-    (tmp_path / "run/settings.json").write_text('{"format": 1, "run": {"recipe": "auto"}}')
-    result = auto(vit, dataset(), epochs=1, crop=False, run_dir=tmp_path / "run")
-    assert result.choice["fine_tuning"] == dict(kept=False, images=8, accuracy_before=1, accuracy_after=1)
-    assert not stale.exists() and len(list(tmp_path.glob("run/fine_tuning/*/trial/log.csv"))) == 1
+    (photo := tmp_path / "run/fine_tuning/1/cat.png").parent.mkdir(parents=True)
+    photo.write_text("mine")
+
+    def logs(**options):
+        result = auto(vit, dataset(), run_dir=tmp_path / "run", **options)
+        found = tmp_path.glob("run/fine_tuning/*/trial/log.csv")
+        return result.choice.get("fine_tuning"), {path.parts[-3]: path.stat().st_mtime_ns for path in found}
+
+    trial, first = logs(epochs=1, crop=False)
+    assert trial == dict(kept=False, images=8, accuracy_before=1, accuracy_after=1) and list(first) == ["1"]
+    assert logs()[1] == first == logs(epochs=1, crop=False)[1]
+    assert list(logs(epochs=2, crop=False)[1]) == ["2"] and photo.exists()
 
 
 @pytest.mark.one_backend

@@ -11,8 +11,7 @@ import pytest
 from PIL import Image
 
 from keras_vit import data
-from keras_vit.training import feeding
-from keras_vit.training.engine import resumable_fit
+from keras_vit.training import Diverged, feeding
 from tests.tiny import run
 from tests.training import jobs
 
@@ -21,18 +20,23 @@ from tests.training import jobs
 def whole_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     model = jobs.vit(dropout=0.2, depth=2)
-    history = jobs.train_vit(model, run_dir=folder, settings={"seed": 3}, files={"split.csv": "a,train\n"})
+    history = jobs.train_vit(model, run_dir=folder, settings={"seed": 3})
     return model, history.history, folder
 
 
-def test_the_folder_holds_the_model_the_settings_the_split_and_the_log(whole_run):
+def test_the_folder_holds_the_model_the_settings_and_the_log(whole_run):
     model, history, folder = whole_run
     np.testing.assert_array_equal(
         jobs.weights(keras.saving.load_model(folder / "model.keras")), jobs.weights(model)
     )
     own = dict(backend=keras.backend.backend(), steps=7, steps_per_epoch=3, batch_size=4, accumulate=2)
-    assert json.loads((folder / "settings.json").read_text()) == dict(format=1, run=own, settings={"seed": 3})
-    assert (folder / "split.csv").read_text() == "a,train\n"
+    stored = json.loads((folder / "settings.json").read_text())
+    assert (stored["format"], stored["kind"], stored["run"], stored["settings"]["seed"]) == (
+        2,
+        "train",
+        own,
+        3,
+    )
     log = jobs.log_of(folder)
     assert [(row["step"], row["epoch"]) for row in log] == [(3, 1), (6, 2), (7, 3)]
     for name in ("loss", "accuracy", "val_loss", "val_accuracy"):
@@ -61,6 +65,7 @@ def test_sigterm_saves_and_the_run_continues_bit_for_bit(whole_run, tmp_path):
         return data.evaluation_batches(jobs.images(9, 2), model, batch_size=4)
 
     again = jobs.vit(dropout=0.2, depth=2)
+    start = again.get_weights()
     stops = {
         1: dict(callbacks=[jobs.after_batches(1, jobs.terminate)]),
         3: dict(validation=signalling_validation),
@@ -74,6 +79,7 @@ def test_sigterm_saves_and_the_run_continues_bit_for_bit(whole_run, tmp_path):
         assert not (tmp_path / "model.keras").exists()
         for variable in [*again.variables, *again.optimizer.variables]:  # Nothing survives but the folder.
             variable.assign(np.ones(variable.shape, variable.dtype))
+        again.set_weights(start)
     resumed = jobs.train_vit(again, run_dir=tmp_path, on_fresh_start=pytest.fail).history
 
     np.testing.assert_array_equal(jobs.weights(again), jobs.weights(model))
@@ -124,11 +130,9 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
         x, y, w = jobs.rows_at(step)
         return (x * np.float32("nan") if step == 3 else x), y, w
 
-    with pytest.raises(resumable_fit.Diverged, match=r"images are finite\.$"):
+    with pytest.raises(Diverged, match=r"images are finite\.$"):
         jobs.train_linear(batch=poisoned, run_dir=tmp_path, checkpoint_every=5)
-    with pytest.raises(
-        resumable_fit.Diverged, match=r"loss became nan at step 4.*last checkpoint is untouched"
-    ):
+    with pytest.raises(Diverged, match=r"loss became nan at step 4.*last checkpoint is untouched"):
         jobs.train_linear(batch=poisoned, run_dir=tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["00000002.npz"]
     assert not (tmp_path / "model.keras").exists()
@@ -146,6 +150,4 @@ def test_an_unreadable_image_is_named_whatever_the_backend(tmp_path):
     batches = functools.partial(data.training_batches, dataset, model, batch_size=4, workers=0)
     spoil = jobs.after_batches(1, lambda: (tmp_path / "cat" / "2.png").write_text("not an image"))
     with pytest.raises(data.ImageError, match=r"2\.png"):
-        resumable_fit.run(
-            model, batches, steps=500, steps_per_epoch=500, batch_size=4, callbacks=[spoil], verbose=0
-        )
+        jobs.run(model, batches, steps=500, steps_per_epoch=500, batch_size=4, callbacks=[spoil], verbose=0)

@@ -1,0 +1,134 @@
+"""Training by `model.fit` that is safe to kill: the same call again continues where it stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+
+from keras_vit.data.streams import opened
+from keras_vit.devices import cluster, collectives
+from keras_vit.devices.prefetch import Batches
+from keras_vit.training.engine import checks, logs
+from keras_vit.training.engine.checkpoints import Checkpoints, Plan, Progress
+from keras_vit.training.engine.inputs import Feed
+from keras_vit.training.engine.loop import Monitoring, Supervisor
+from keras_vit.training.engine.manifest import Manifest
+from keras_vit.training.engine.trainee import Trainee
+from keras_vit.training.engine.validation import take_averages
+
+
+def fit(
+    trainee: Trainee, feed: Feed, plan: Plan, monitoring: Monitoring, manifest: Manifest | None = None
+) -> keras.callbacks.History:
+    """Train, and return a History with one entry per epoch, earlier starts included.
+
+    Its `kept_epoch` is the index of the entry that describes the final weights. Without a `manifest`, no
+    files are kept.
+
+    Raises:
+        Diverged: The loss or the weights stopped being finite.
+        SystemExit, KeyboardInterrupt: After the checkpoint that SIGTERM or Ctrl-C asks for.
+    """
+    model, run = trainee.compiled, manifest and manifest.run
+    checks.check_batch_size(plan.batch_size, plan.accumulate)
+    checks.check_model(model)
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+    console = logs.Console(monitoring.verbose if collectives.is_chief() else 0, plan.steps)
+    checkpoints = Checkpoints(run, model, plan, trainee.best) if run else None
+    stored = _stored_progress(manifest, checkpoints, plan) if manifest and checkpoints else None
+    progress = stored or Progress(seed=int(collectives.gather(random.randrange(2**31))[0]))
+    if manifest and not stored:
+        progress.origin = [manifest.origin.exact, manifest.origin.given]
+
+    with _leaving_the_model_usable(trainee, manifest, checkpoints):
+        if run and progress.finished and collectives.gather(run.is_complete).all():
+            console.say(f"{run} holds this run, finished; nothing is left to train.")
+        else:
+            if stored:
+                console.say(f"Continuing {run} from step {progress.step}.")
+            else:
+                feed.prepare(trainee)
+            files = logs.LogFiles(run, monitoring.tensorboard) if run and collectives.is_chief() else None
+            supervisor = Supervisor(
+                trainee, plan, progress, feed.validation, monitoring, checkpoints, files, console
+            )
+            with supervisor.holding_signals():
+                if not progress.finished:
+                    _train(supervisor, feed.batches)
+                supervisor.save()
+                if run:
+                    run.publish(trainee.result(), {}, run.settings)
+    model.history = history = logs.history_of(progress.rows, model)
+    epochs = logs.epoch_summaries(progress.rows)
+    history.kept_epoch = trainee.best.index(epochs) if trainee.best else len(epochs) - 1
+    return history
+
+
+def _stored_progress(manifest: Manifest, checkpoints: Checkpoints, plan: Plan) -> Progress | None:
+    """Take the folder and, if it holds this run, give the model its state."""
+    if not (latest := manifest.take_folder(checkpoints, plan)):
+        return None
+    has_model = collectives.gather(manifest.run.is_complete).all()
+    with collectives.together():
+        progress, has_weights = checkpoints.restore(latest)
+        if has_model and not has_weights:
+            manifest.run.read_weights(manifest.trainee.model)
+            manifest.trainee.load()
+    # A run of no steps that lost its model starts again.
+    return progress if has_weights or has_model else None
+
+
+@contextlib.contextmanager
+def _leaving_the_model_usable(
+    trainee: Trainee, manifest: Manifest | None, checkpoints: Checkpoints | None
+) -> Iterator[None]:
+    """After the block the user's model has what it learned, and the same call with it continues the run."""
+
+    def hand_back(weights: bool) -> None:
+        if weights:
+            trainee.commit()
+        if manifest:
+            manifest.origin.pass_on(trainee.model, manifest.run.address(""))
+
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.suppress(Exception):  # The first error is the one to report.
+            if checkpoints and isinstance(error, Exception):
+                checkpoints.note(error)
+            if collectives.rank_and_count()[1] == 1:  # Other processes may not take part any more.
+                hand_back(weights=isinstance(error, KeyboardInterrupt))
+        raise
+    hand_back(weights=True)
+
+
+def _train(supervisor: Supervisor, batches: Callable[..., Iterable[Any]]) -> None:
+    plan, progress = supervisor.plan, supervisor.progress
+    start, end = progress.step * plan.accumulate, plan.steps * plan.accumulate
+    shard = cluster.current().shard
+
+    def remaining() -> Batches:
+        position = start
+        with opened(batches(start_step=start, shard=shard)) as iterator:
+            for batch in itertools.islice(iterator, end - start):
+                position += 1
+                yield batch
+        if position < end:
+            raise ValueError(f"The training data ended after {position} of {end} batches; it must repeat.")
+
+    supervisor.catch_up()
+    if start < end and not supervisor.is_out_of_patience():
+        supervisor.fit(remaining)
+    elif plan.steps:
+        take_averages(supervisor.compiled)  # As fit does when it returns.
+    if best := supervisor.trainee.best:
+        if progress.step < plan.steps and supervisor.is_out_of_patience():
+            supervisor.console.say(f"Stopping early: no better score in {best.patience} more epochs.")
+        best.put_back()
+    progress.finished = True
