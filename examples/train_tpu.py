@@ -124,7 +124,7 @@ def train() -> None:
         pixels = math.prod(config.image_size)
         recipe = recipe.replace(accumulate=small_enough(recipe.batch_size, cluster.replicas, pixels))
     recipe = defaults.for_device(recipe, config, given=overrides, stored=stored, fastest_precision=True)
-    processes = kv.data.batches.default_processes() if FLAGS.processes is None else FLAGS.processes
+    processes = kv.data.default_processes() if FLAGS.processes is None else FLAGS.processes
     if chief:
         plan.say_recipe(recipe, len(images), model, FLAGS.run_dir, processes)
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from keras_vit._utils.options import option
-from keras_vit.data.batches import evaluation_batches, training_batches
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import preview
+from keras_vit.data.pipeline.batches import evaluation_batches, training_batches
 from keras_vit.data.reading import unreadable
 from keras_vit.models.graph.input_spec import InputSpec
 

@@ -18,7 +18,7 @@ from keras_vit._utils.tensors import to_numpy
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.identity import digest, shortened
 from keras_vit.data.images.preprocess import prepare_image, rescale_in_place
-from keras_vit.data.pieces import Batch
+from keras_vit.data.pipeline.pieces import Batch
 from keras_vit.data.readers.arrays import from_arrays
 from keras_vit.data.source import Source
 from keras_vit.models.graph.input_spec import InputSpec

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from keras_vit._utils.checks import whole_number
-from keras_vit.data.batches import check_ignores_padding
+from keras_vit.data.pipeline.batches import check_ignores_padding
 from keras_vit.data.streams import opened
 from keras_vit.devices import cluster, collectives
 from keras_vit.devices.prefetch import Batches, Prefetcher

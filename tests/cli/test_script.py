@@ -97,7 +97,7 @@ def test_thousands_of_epochs_of_a_small_folder_draw_a_warning(script, asked):
 
 @pytest.mark.parametrize(("flag", "expected"), [("", 12), ("--processes=0", 0)])
 def test_a_large_host_gets_worker_processes(script, asked, monkeypatch, flag, expected):
-    monkeypatch.setattr(kv.data.batches, "default_processes", lambda: 12)
+    monkeypatch.setattr(kv.data, "default_processes", lambda: 12)
     said = script(f"{SMALL} {flag}", H100)
     assert asked["processes"] == expected and ("12 worker processes" in said) == bool(expected)
 

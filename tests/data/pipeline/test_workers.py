@@ -74,7 +74,7 @@ def test_a_worker_has_the_parents_limits_and_its_error_names_the_file(photos, mo
 
 
 def test_no_process_is_started_where_it_would_cost_more_than_it_saves(photos, monkeypatch):
-    monkeypatch.setattr("keras_vit.data.workers.InProcesses", None)
+    monkeypatch.setattr("keras_vit.data.pipeline.workers.InProcesses", None)
     assert len(list(evaluation_batches(photos, InputSpec(8), batch_size=5, processes=4))) == 2
     large = from_arrays(np.broadcast_to(PIXELS[0], (100_000, 40, 50, 3)), np.arange(100_000) % 2)
     with pytest.warns(UserWarning, match="would copy 2.2 GiB"):
@@ -94,7 +94,7 @@ SCRIPT = """
 import json, os, signal, sys
 import numpy as np
 from keras_vit import data
-from keras_vit.data.workers import InProcesses
+from keras_vit.data.pipeline.workers import InProcesses
 
 print("started", flush=True)
 seen = []

@@ -21,7 +21,7 @@ from keras_vit.data.augment.mixing import draw_mix, mix_images, mix_targets
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.decode import ImageError, to_array
 from keras_vit.data.images.preprocess import fit, rescale_in_place
-from keras_vit.data.shuffle import EpochOrder
+from keras_vit.data.pipeline.shuffle import EpochOrder
 from keras_vit.models.graph.input_spec import InputSpec
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]

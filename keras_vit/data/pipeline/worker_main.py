@@ -22,7 +22,7 @@ def main() -> None:
     # Keras and grain would load these wherever they are installed, which takes seconds.
     unused = {"tensorflow", "orbax", "pandas", "matplotlib", "sklearn", "cv2"} - {backend} - set(sys.modules)
     sys.modules.update(dict.fromkeys(unused))  # type: ignore[arg-type]
-    importlib.import_module("keras_vit.data.workers")
+    importlib.import_module("keras_vit.data.pipeline.workers")
     for name in unused:
         with contextlib.suppress(KeyError):
             del sys.modules[name]

@@ -18,7 +18,7 @@ from keras_vit.data import (
     from_arrays,
     training_batches,
 )
-from keras_vit.data import batches as batches_module
+from keras_vit.data.pipeline import batches as batches_module
 from keras_vit.training import feeding
 
 one_backend = pytest.mark.one_backend
@@ -65,7 +65,7 @@ def test_workers_pieces_shards_and_resuming_change_nothing(monkeypatch):
     for count in (2, 6):
         shards = [take(8, shard=(index, count), **options) for index in range(count)]
         assert_same([joined(parts) for parts in zip(*shards, strict=True)], whole)
-    monkeypatch.setattr("keras_vit.data.batches._PIECE_BYTES", 1700)
+    monkeypatch.setattr("keras_vit.data.pipeline.batches._PIECE_BYTES", 1700)
     assert_same(take(8, **options), whole)
     assert_same(take(1, start_step=7, shard=(1, 2), **options), [[x[3:] for x in whole[7]]])
 

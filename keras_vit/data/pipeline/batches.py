@@ -25,8 +25,8 @@ from keras_vit.data.augment.keras_layers import apply_layers
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.decode import ImageError
 from keras_vit.data.images.preprocess import rescale_in_place
-from keras_vit.data.pieces import Batch, EvaluationRows, Piece, Pieces, Rows, TrainingRows
-from keras_vit.data.shuffle import EpochOrder
+from keras_vit.data.pipeline.pieces import Batch, EvaluationRows, Piece, Pieces, Rows, TrainingRows
+from keras_vit.data.pipeline.shuffle import EpochOrder
 from keras_vit.devices import cluster
 from keras_vit.models.graph.input_spec import InputSpec
 
@@ -208,7 +208,7 @@ def _batches(
     # Not at the top, since grain loads JAX and Orbax wherever they are installed.
     import grain
 
-    from keras_vit.data.workers import InProcesses, in_threads
+    from keras_vit.data.pipeline.workers import InProcesses, in_threads
 
     check_choice("on_error", make.on_error, ("raise", "skip"))
     row_bytes = 4 * (math.prod(make.spec.size) * make.spec.channels + len(make.dataset.class_names))

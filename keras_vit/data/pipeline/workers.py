@@ -20,7 +20,7 @@ import grain
 from PIL import Image, ImageFile
 
 from keras_vit._utils.options import option
-from keras_vit.data import worker_main
+from keras_vit.data.pipeline import worker_main
 
 # A worker's results that may be on their way at once: in its hand, in two queues and between those.
 _IN_FLIGHT = 4

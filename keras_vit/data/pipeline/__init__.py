@@ -1,0 +1,1 @@
+"""A data set as batches, made on threads or in worker processes."""
