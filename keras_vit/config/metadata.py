@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import urllib.parse
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,15 +14,30 @@ from keras_vit.config.variants import CONFIGS, Config
 from keras_vit.storage.migrations import stamped, upgrade
 
 
+def without_secrets(address: str) -> str:
+    """A URL without its user, password and query, which may hold a token. A hub id stays as it is."""
+    parts = urllib.parse.urlsplit(address)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
+
+
 @dataclass(frozen=True)
 class Provenance:
-    """Where the weights first came from. All empty for a randomly initialised model."""
+    """Where the weights first came from. All empty for a randomly initialised model.
+
+    A `source` that is a local path is known in memory only; files get `public_source`.
+    """
 
     source: str = ""
     revision: str | None = None
     sha256: str | None = None
     license: str | None = None
     tag: str | None = None
+
+    @property
+    def public_source(self) -> str:
+        """The hub id or the address; empty for a local path. Only a hub's repository has a revision."""
+        is_remote = self.revision or self.tag or self.source.startswith(("http://", "https://"))
+        return without_secrets(self.source) if is_remote else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +114,7 @@ class Metadata:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, with a format version."""
         values = stamped("model", {"family": self.config.family, **asdict(self)})
+        values["provenance"]["source"] = self.provenance.public_source
         return json.loads(json.dumps(values))
 
     @classmethod
