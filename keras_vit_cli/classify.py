@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import image_flags, messages, model_flags, output, zero_shot_flags
+from keras_vit_cli import image_flags, messages, output, predict, zero_shot_flags
+
+_HEADER = ("image", "rank", "prediction", "confidence", "error")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files or folders")
-    image_flags.add_reading_arguments(parser)
-    model_flags.add_merging_argument(parser)
-    model_flags.add_model_arguments(parser)
+    predict.add_image_arguments(parser)
     zero_shot_flags.add_arguments(parser)
     parser.set_defaults(needs_head=True)
     parser.add_argument(
@@ -28,13 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--csv", action="store_true", help="print CSV, with a row for each image and class")
     parser.add_argument("--out", metavar="FILE.csv", help="write that CSV to a file")
+    output.add_overwrite_argument(parser)
 
 
 def check(args: argparse.Namespace) -> None:
-    if args.out is not None:
-        if not args.out.lower().endswith(".csv") or Path(args.out).is_dir():
-            raise ValueError(f"--out={args.out} must name a file that ends in .csv.")
-        output.check_folder(Path(args.out).parent, args.out)
+    if args.out is not None and not args.out.lower().endswith(".csv"):
+        raise ValueError(f"--out={args.out} must name a file that ends in .csv.")
     if (args.csv or args.out) and args.json:
         raise ValueError("CSV and --json are two forms of the same result; drop one of them.")
     image_flags.check_images(args)
@@ -43,19 +40,22 @@ def check(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
+    from keras_vit._utils.text import csv_file
     from keras_vit.inference import iter_classify
+    from keras_vit.storage.outputs import Output
 
+    out = args.out and Output.file(args.out, "classify", args.overwrite, args.images)
     as_csv = args.csv or args.out
     top = (1 if as_csv else 5) if args.top is None and args.threshold is None else args.top
-    model = model_flags.open_model_or_export(args)
-    image_flags.say_images(args)
-    results = image_flags.any_readable(
-        iter_classify(model, args.images, top, args.threshold, args.batch_size, args.on_error, not args.quiet)
-    )
-    if as_csv:
-        output.write_csv(("image", "rank", "prediction", "confidence", "error"), _rows(results), args.out)
-        if args.out and not args.quiet:
+    results = predict.results_of(iter_classify, args, top=top, threshold=args.threshold)
+    if out:
+        with out.writing_file() as staged:
+            staged.write_bytes(csv_file([_HEADER, *_rows(results)]))
+        if not args.quiet:
             messages.say(f"Wrote {args.out}.")
+        return
+    if args.csv:
+        output.print_csv(_HEADER, _rows(results))
         return
     if args.json:
         keys = ("index", "name", "score")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_vit_cli import model_flags, zero_shot_flags
-from keras_vit_cli.output import print_json, printable
+from keras_vit_cli.output import add_overwrite_argument, print_json, printable
 
 _FORMAT_OF_SUFFIX = {".npz": "npz", ".keras": "keras"}
 
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_checkpoint_arguments(parser)
     zero_shot_flags.add_arguments(parser)
     parser.add_argument("--drop_head", action="store_true", help="leave out the head and pre_logits")
+    add_overwrite_argument(parser)
     parser.set_defaults(default_weights="imagenet")
 
 
@@ -47,36 +48,31 @@ def check(args: argparse.Namespace) -> None:
         raise ValueError(f"{output} does not show a format; add --format=timm or --format=transformers.")
     if format == "keras" and output.suffix != ".keras":
         raise ValueError(f"Keras reads only files that end in .keras; write {output}.keras instead.")
-    if format == "keras" and output.exists():
-        raise FileExistsError(
-            f"{output} exists, so nothing was written. Choose another path, or delete it first."
-        )
 
 
 def run(args: argparse.Namespace) -> None:
     from keras_vit import checkpoints, models
-    from keras_vit.config import ViTConfig, variant_of
+    from keras_vit.config import variant_of
     from keras_vit.models.adapt import adapt
     from keras_vit.models.graph.lookup import policy_of
-    from keras_vit.storage.files import atomic_path
 
     output, format = _output_and_format(args)
+    claimed = checkpoints.writing.claim(output, format, args.overwrite, [args.model, args.weights])
     args.needs_head = not args.drop_head
     with warnings.catch_warnings():
         model_flags.expect_no_head()
         model = model_flags.open_model(args)
     checkpoint = models.snapshot(model)
     if args.drop_head:
-        config = dataclasses.replace(checkpoint.config, classes=0, multi_label=False)
-        if isinstance(config, ViTConfig):
-            config = dataclasses.replace(config, pre_logits=False)
-        checkpoint = adapt(checkpoint, config)
-    if format == "keras":
+        checkpoint = adapt(checkpoint, checkpoint.config.without_head())
+    if format == "keras" or args.drop_head:
         options = dataclasses.replace(models.metadata_of(model).options, lora_rank=0, lora_alpha=None)
-        with atomic_path(output) as temporary:
-            models.assemble(checkpoint, options, policy_of(model)).save(temporary)
+        model = models.assemble(checkpoint, options, policy_of(model))
+    if format == "keras":
+        with claimed.writing_file() as staged:
+            model.save(staged)
     else:
-        checkpoints.save(checkpoint, output, format)
+        checkpoints.save(model, output, format, overwrite=args.overwrite)
 
     variant, parameters = variant_of(checkpoint.config), models.cost(checkpoint.config).parameters
     if args.json:

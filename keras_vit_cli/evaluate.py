@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"{_REAL_IN_TFDS}",
     )
     add("--out", metavar="DIR", help="write report.html, report.json and predictions.csv into this folder")
+    output.add_overwrite_argument(parser)
     image_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
     data_flags.add_arguments(parser)
@@ -58,11 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check(args: argparse.Namespace) -> None:
-    if args.out is None:
-        return
-    if _is_real(args):
+    if args.out == "":
+        raise ValueError("--out= is empty; name a folder.")
+    if args.out and _is_real(args):
         raise ValueError("ReaL has one score and no report; drop --out.")
-    output.check_folder(Path(args.out), args.out)
 
 
 def _is_real(args: argparse.Namespace) -> bool:
@@ -71,10 +71,14 @@ def _is_real(args: argparse.Namespace) -> bool:
 
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
+    from keras_vit.config.metadata import without_secrets
+    from keras_vit.evaluation import report_files
 
     if _is_real(args):
         _score_real(args)
         return
+    if args.out:
+        report_files.claim(args.out, args.overwrite, [args.data])
     if zero_shot_flags.wanted(args):
         dataset = _open_data(args, None if args.classes is None else list(dict(args.classes)))
         model = model_flags.open_model_or_export(args, **training_flags.head_arguments(dataset))
@@ -90,7 +94,12 @@ def run(args: argparse.Namespace) -> None:
         output.print_result(report, args.json)
         return
     report = report.with_duplicates()
-    page = report.save(args.out, model, facts={"data": args.data, "model": args.model})
+    local = Path(args.model).expanduser()
+    facts = {
+        "data": args.data,
+        "model": local.resolve().name if local.exists() else without_secrets(args.model),
+    }
+    page = report.save(args.out, model, facts=facts, overwrite=args.overwrite)
     if args.json:
         output.print_json(report.to_dict() | {"report": str(page)})
     else:

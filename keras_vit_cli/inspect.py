@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("images", nargs="+", metavar="PHOTO", help="image files or folders")
     add("--out", required=True, metavar="DIR", help="the folder for the figures")
+    output.add_overwrite_argument(parser)
     model_flags.add_model_arguments(parser)
     add(
         "--class",
@@ -50,20 +51,21 @@ def run(args: argparse.Namespace) -> None:
     from keras_vit._utils.checks import whole_number
     from keras_vit.inspection import plots
     from keras_vit.models.graph.lookup import has_layer
+    from keras_vit.storage.outputs import Output, is_ours
 
     plots.new_figure(1, 1)  # A missing matplotlib is reported before the download.
     out = Path(args.out).expanduser()
     # The figures of an earlier call are not photos.
-    ours = [f"{name}.{args.format}" for name in ("filters", "positions", "distances")]
-    photos = [
-        str(source)
-        for source, _ in kv.data.iter_images(args.images)
-        if Path(str(source)).parent.resolve() != out.resolve()
-        or not (Path(str(source)).name in ours or Path(str(source)).stem.endswith("_attention"))
-    ]
+    sources = (Path(str(source)) for source, _ in kv.data.iter_images(args.images))
+    photos = [str(x) for x in sources if x.parent.resolve() != out.resolve() or not is_ours(x, plots.PURPOSE)]
     if not photos:
         raise ValueError(f"{args.out} holds only figures; pass photos.")
     drawn = photos[: whole_number("--max_figures", args.max_figures, minimum=0)]
+    # The number keeps apart photos of one name.
+    stems = ("".join(x if x.isprintable() else "_" for x in Path(photo).stem[:50]) for photo in drawn)
+    names = [f"{number}_{stem}_attention" for number, stem in enumerate(stems, 1)]
+    files = [f"{name}.{args.format}" for name in (*names, "filters", "positions", "distances")]
+    Output(out, files, plots.PURPOSE, args.overwrite, photos)  # Each figure then appears as it is drawn.
     model_flags.expect_no_head()
     model = model_flags.open_model(args)
     if not args.quiet:
@@ -72,21 +74,19 @@ def run(args: argparse.Namespace) -> None:
     result: dict[str, Any] = {"figures": [], "photos": []}
 
     def write(figure: Any, name: str) -> str:
-        plots.save(figure, path := out / f"{name}.{args.format}")
+        plots.save(figure, path := out / f"{name}.{args.format}", overwrite=args.overwrite)
         result["figures"].append(str(path))
         if not args.json:
             tqdm.write(output.printable(path))
         return str(path)
 
-    for number, photo in enumerate(tqdm(drawn, unit="photo", disable=args.quiet, leave=False), 1):
+    for photo, name in zip(tqdm(drawn, unit="photo", disable=args.quiet, leave=False), names, strict=True):
         grids = _maps(model, photo, is_vit, args)
         maps = {title: inspection.on_photo(model, photo, grid) for title, grid in grids.items()}
-        # The number keeps apart photos of one name.
-        stem = "".join(each if each.isprintable() else "_" for each in Path(photo).stem[:50])
         figure = plots.overlay(
             photo, maps, Path(photo).name, pixel_max=kv.models.describe(model).input.preprocessing.pixel_max
         )
-        path = write(figure, f"{number}_{stem}_attention")
+        path = write(figure, name)
         result["photos"].append(
             {"source": photo, "figure": path, "maps": {k: v.tolist() for k, v in grids.items()}}
         )
@@ -116,7 +116,7 @@ def _maps(model: Any, photo: str, is_vit: bool, args: argparse.Namespace) -> dic
     wanted: dict[str, str | int] = {
         text: int(text) if text.isdecimal() and text not in names else text for text in args.classes or ()
     }
-    if not wanted and described.output not in ("features", "values"):
+    if not wanted and described.output not in ("features", "values", "maps"):
         index, name, score = kv.classify(model, photo, top=1)[0].top[0]
         wanted = {f"{name.split(', ')[0]} ({score:.0%})": index}
     for title, each in wanted.items():

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
 import json
-import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 
@@ -36,23 +35,18 @@ def print_report(report: Any, page: object) -> None:
     print(printable(f"The report, with pictures of the mistakes, is {page}"))
 
 
-def check_folder(folder: Path, out: str) -> None:
-    """Refuse an --out that cannot be written now, and not after every image has been read."""
-    folder = folder.expanduser().absolute()
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    if not (out and nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise ValueError(f"--out={out} needs a folder that can be written, which {nearest} is not.")
+def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace files that this command did not write, or that have changed since",
+    )
 
 
-def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]], path: str | None) -> None:
-    """A whole file; or without a path, rows printed as they come."""
-    from keras_vit._utils.text import as_csv, csv_file
-    from keras_vit.storage.files import atomic_path
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Rows are printed as they come."""
+    from keras_vit._utils.text import as_csv
 
-    if path:
-        with atomic_path(Path(path).expanduser()) as temporary:
-            temporary.write_bytes(csv_file([header, *rows]))
-        return
     for index, row in enumerate(rows):
         cells = [printable(cell) if isinstance(cell, str) else cell for cell in row]
         sys.stdout.write(as_csv([cells] if index else [header, cells]))

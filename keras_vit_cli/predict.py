@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from keras_vit_cli import image_flags, model_flags, output
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_image_arguments(parser: argparse.ArgumentParser, weights: str = "imagenet") -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files or folders")
     image_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
-    model_flags.add_model_arguments(parser)
+    model_flags.add_model_arguments(parser, weights=weights)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_image_arguments(parser)
     parser.set_defaults(needs_head=True)
 
 
@@ -19,18 +25,20 @@ def check(args: argparse.Namespace) -> None:
     image_flags.check_images(args)
 
 
+def results_of(iterate: Callable[..., Any], args: argparse.Namespace, **options: Any) -> Iterator[Any]:
+    """What `iter_predict`, `iter_classify` or `iter_embed` gives for the flags' model and images."""
+    model = model_flags.open_model_or_export(args)
+    image_flags.say_images(args)
+    options |= dict(batch_size=args.batch_size, on_error=args.on_error, progress=not args.quiet)
+    return image_flags.any_readable(iterate(model, args.images, **options))
+
+
 def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from keras_vit.inference import iter_predict
 
-    model = model_flags.open_model_or_export(args)
-    image_flags.say_images(args)
-    results = image_flags.any_readable(
-        iter_predict(
-            model, args.images, batch_size=args.batch_size, on_error=args.on_error, progress=not args.quiet
-        )
-    )
+    results = results_of(iter_predict, args)
     if args.json:
         output.print_json_list(output.vector_as_json(result, "values") for result in results)
         return

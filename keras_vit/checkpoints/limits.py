@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from keras_vit.config import Config, ResNetConfig, ViTConfig
+from keras_vit.config import Config
 
 MIB = 2**20
 
@@ -48,12 +48,9 @@ def check_config(config: Config) -> None:
     """Refuse sizes that would cost time or memory before any tensor could contradict them."""
     at_most("pixels on a side", max(config.image_size), IMAGE_SIDE)
     at_most("input channels", config.channels, CHANNELS)
-    resnet = config.stem if isinstance(config, ViTConfig) else config
-    if isinstance(resnet, ResNetConfig):
-        at_most("ResNet stages", len(resnet.units), STAGES)
-        at_most("ResNet units", sum(resnet.units), BLOCKS)
-    if not isinstance(config, ResNetConfig):
-        at_most("layers", config.depth, BLOCKS)
-    if isinstance(config, ViTConfig):
-        at_most("patches", config.grid[0] * config.grid[1], TOKENS)
+    if config.resnet:
+        at_most("ResNet stages", len(config.resnet.units), STAGES)
+        at_most("ResNet units", sum(config.resnet.units), BLOCKS)
+    at_most("layers", config.depth, BLOCKS)
+    at_most("patches", config.patches, TOKENS)
     at_most("features", config.width, WIDTH)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
 import re
 from pathlib import Path
 from types import ModuleType
 
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers import Container, open_container
+from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.errors import some
-from keras_vit.checkpoints.formats import google, timm, transformers
-from keras_vit.checkpoints.formats.content import CONFIG, MARK, PREPROCESSOR, WEIGHT_FILES, WEIGHTS, Content
+from keras_vit.checkpoints.formats import google, note, timm, transformers
+from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, WEIGHT_FILES, WEIGHTS, Content
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.sources.hub import Folder
 
@@ -26,15 +24,6 @@ _CONFIG_KEYS: dict[str, ModuleType] = {"architecture": timm, "model_type": trans
 
 def format_of(config: Settings | None) -> ModuleType | None:
     return next((module for key, module in _CONFIG_KEYS.items() if config and key in config), None)
-
-
-def note_of(container: Container) -> Settings | None:
-    """What `save` left in the comment of an `.npz`. Other tools' comments mean nothing here."""
-    with contextlib.suppress(ValueError, RecursionError):
-        values = json.loads(container.archive.comment) if container.archive else None
-        if isinstance(values, dict) and MARK in values:
-            return Settings("its zip comment", values)
-    return None
 
 
 def _shards(folder: Folder, index: Settings) -> Tensors:
@@ -63,7 +52,8 @@ def _shards(folder: Folder, index: Settings) -> Tensors:
 def open_file(path: Path) -> Content:
     container = open_container(path)
     arguments = Settings("its training arguments", container.arguments)
-    return Content(container.tensors, note=note_of(container), arguments=arguments)
+    text = container.archive.comment if container.archive else container.metadata.get(note.KEY, "")
+    return Content(container.tensors, note=note.parse(text), arguments=arguments)
 
 
 def config_in(folder: Folder, optional: bool = False) -> Settings | None:

@@ -9,14 +9,14 @@ import re
 import urllib.parse
 import warnings
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.options import option
 from keras_vit.checkpoints import lora_adapter
 from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.errors import CheckpointError, blaming, brief, some
-from keras_vit.checkpoints.formats import google, t2t, timm, torchvision, transformers
+from keras_vit.checkpoints.formats import google, note, t2t, timm, torchvision, transformers
 from keras_vit.checkpoints.formats.content import CONFIG, WEIGHT_FILES, WEIGHTS, Content, Request
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.lora_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -36,18 +36,20 @@ from keras_vit.config import variant_of
 from keras_vit.config.metadata import Provenance
 from keras_vit.labels import imagenet_names
 from keras_vit.models import Checkpoint
-from keras_vit.models.adapt import adapt, backbone_config
+from keras_vit.models.adapt import adapt
 from keras_vit.models.constructors import ModelArguments
 
-# The formats that are also written.
-FORMATS: dict[str, ModuleType] = {"npz": google, "timm": timm, "transformers": transformers}
 _NAMINGS = {naming: module for module in (timm, transformers, torchvision, t2t) for naming in module.NAMINGS}
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
 
 def _interpret(content: Content, request: Request) -> Checkpoint:
-    content = dataclasses.replace(content, request=request)
+    checkpoint = _in_its_format(dataclasses.replace(content, request=request))
+    return note.applied(content.note, checkpoint) if content.note else checkpoint
+
+
+def _in_its_format(content: Content) -> Checkpoint:
     if google.recognises(content.tensors):
         return google.read(content)
     lora_adapter.refuse_unmerged(content.tensors)
@@ -239,11 +241,11 @@ def read(
     heads = None if heads is None else whole_number("heads", heads)
     checkpoint = _read(source, Request(head=include_top, key=key, heads=heads, pooling=pooling))
     if not include_top:
-        checkpoint = adapt(checkpoint, backbone_config(checkpoint.config))
+        checkpoint = adapt(checkpoint, checkpoint.config.backbone())
     for name, given in (("heads", heads), ("pooling", pooling)):
-        found = getattr(checkpoint.config, name, None)
+        found = vars(checkpoint.config).get(name)
         if given not in (None, found) and not (given == "pooler" and found in ("token", "map")):
-            raise CheckpointError(f"{source} already sets its {name} to {found!r}; leave out {name}=.")
+            raise CheckpointError(f"{source} already sets its {name} to {found!r}; leave out {option(name)}.")
     return checkpoint
 
 

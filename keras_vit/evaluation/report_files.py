@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from keras_vit._utils.text import csv_file, name_cell, path_cell
 from keras_vit.evaluation import report_page
 from keras_vit.evaluation.answers import LEVEL
-from keras_vit.storage.files import atomic_path
+from keras_vit.storage.outputs import Location, Output
 
 if TYPE_CHECKING:
     from keras_vit.evaluation.result import Report
@@ -20,10 +20,15 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
+def claim(folder: Location, overwrite: bool, inputs: Iterable[Location | None] = ()) -> Output:
+    return Output(
+        folder, ("report.html", "report.json", "predictions.csv"), "an evaluation", overwrite, inputs
+    )
+
+
 def write(
-    report: Report, folder: Path, model: Any, heat_maps: int, note: str, facts: Mapping[str, Any]
+    report: Report, output: Output, model: Any, heat_maps: int, note: str, facts: Mapping[str, Any]
 ) -> Path:
-    """All three are made before any is written, so that an error leaves an earlier report whole."""
     images = _images(report)
     values = _values(report, images, note)
     if taken := [key for key in facts if key in values]:
@@ -37,10 +42,10 @@ def write(
         "predictions.csv": csv_file(_rows(report, images)),
         "report.html": report_page.render(report, values, images, facts, model, heat_maps).encode(),
     }
-    for name, content in contents.items():
-        with atomic_path(folder / name) as temporary:
-            temporary.write_bytes(content)
-    return folder / "report.html"
+    with output.writing() as stage:
+        for name, content in contents.items():
+            (stage / name).write_bytes(content)
+    return output.folder / "report.html"
 
 
 def _images(report: Report) -> list[dict[str, Any]]:

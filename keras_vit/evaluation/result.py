@@ -229,15 +229,17 @@ class Report:
         heat_maps: int = 12,
         note: str = "",
         facts: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
     ) -> Path:
         """Write `report.json`, `predictions.csv` and `report.html`, after `with_duplicates`.
 
         Args:
-            folder: It is made if need be. Files of those names are replaced.
+            folder: It is made if need be. An earlier `save`'s files are replaced, all three together.
             model: The classifier, for the heat maps. Without it the mistakes are plain pictures.
             heat_maps: How many of the most confident mistakes get a heat map.
             note: A sentence or two for the page, such as how the images were held out.
             facts: More JSON values for the top level of `report.json`. The page lists them too.
+            overwrite: Replace files of those names that `save` did not write, or that have changed since.
 
         Returns:
             The path of the page, which needs no other file and no network.
@@ -250,8 +252,8 @@ class Report:
         ```
         """
         heat_maps = whole_number("heat_maps", heat_maps, minimum=0)
-        folder = Path(folder).expanduser()
-        return report_files.write(self.with_duplicates(), folder, model, heat_maps, note, facts or {})
+        output = report_files.claim(folder, overwrite)
+        return report_files.write(self.with_duplicates(), output, model, heat_maps, note, facts or {})
 
     def summary(self, classes: int = 10) -> str:
         """A short table for a terminal, and the accuracy with its interval. `print` shows this too.

@@ -14,8 +14,9 @@ import numpy as np
 from keras_vit._utils.extras import require
 from keras_vit._utils.text import escaped
 from keras_vit.data import load_image
-from keras_vit.storage.files import atomic_path
+from keras_vit.storage.outputs import Output
 
+PURPOSE = "a saved figure"
 # Longer photos are thinned before matplotlib makes float copies of them.
 _MAX_SIDE = 1024
 
@@ -26,12 +27,13 @@ def new_figure(width: float, height: float) -> Any:
     return figures.Figure(figsize=(width, height), layout="constrained")
 
 
-def save(figure: Any, path: str | os.PathLike[str]) -> None:
+def save(figure: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write a figure to a file. An interrupted write leaves no partial file.
 
     Args:
         figure: A matplotlib `Figure`.
         path: The file, whose suffix chooses the format, such as `.png` or `.svg`.
+        overwrite: Replace a file that `save` did not write, or that has changed since.
 
     Example:
 
@@ -40,8 +42,8 @@ def save(figure: Any, path: str | os.PathLike[str]) -> None:
     kv.inspection.plots.save(figure, "filters.png")
     ```
     """
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, dpi=120, bbox_inches="tight")
+    with Output.file(path, PURPOSE, overwrite).writing_file() as staged:
+        figure.savefig(staged, dpi=120, bbox_inches="tight")
 
 
 def overlay(

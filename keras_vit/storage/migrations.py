@@ -90,7 +90,8 @@ def _model(values: Values) -> Values:
 
 
 def _npz(values: Values) -> Values:
-    return {"regression": False, "reads_first_patch": False} | values
+    head = {"regression": True, "multi_label": False} if values.pop("regression", False) else {}
+    return {"reads_first_patch": False, "fields": head, "recorded": {}} | values
 
 
 def _export(values: Values) -> Values:

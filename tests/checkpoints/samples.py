@@ -26,10 +26,10 @@ def random_checkpoint(config, seed=0, **fields):
     return Checkpoint(config, arrays, **fields)
 
 
-def save_quietly(checkpoint, path, format):
+def save_quietly(checkpoint, path, format, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The .* format cannot record")
-        checkpoints.save(checkpoint, path, format)
+        checkpoints.save(checkpoint, path, format, **options)
     return path
 
 

@@ -1,8 +1,10 @@
 """What `save` keeps, warns about and refuses."""
 
 import dataclasses
+import json
 import os
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -13,9 +15,18 @@ from keras_vit.checkpoints.formats.conventions import GOOGLE, TORCH_RESNET, crop
 from keras_vit.checkpoints.formats.name_table import _transposed
 from keras_vit.config import Preprocessing, hybrid_stem
 from keras_vit.config.fields import tagged
+from keras_vit.config.metadata import Provenance
 from keras_vit.models import snapshot
 from keras_vit.models.weights import LazyArrays
-from tests.checkpoints.samples import BIT, HYBRID, VIT, assert_same_arrays, random_checkpoint, save_quietly
+from tests.checkpoints.samples import (
+    BIT,
+    HYBRID,
+    VIT,
+    assert_same_arrays,
+    edit_json,
+    random_checkpoint,
+    save_quietly,
+)
 from tests.tiny import randomize, randomized
 
 pytestmark = pytest.mark.one_backend
@@ -81,12 +92,11 @@ def test_what_a_format_holds_comes_back_without_a_warning(tmp_path, format, conf
             {},
             "gelu='exact' becomes 'tanh'; norm_epsilon=1e-12 becomes 1e-06",
         ),
-        ("npz", VIT, dict(class_names=NAMES), "class names are dropped"),
-        ("npz", VIT, dict(preprocessing=Preprocessing(mean=(0, 0, 0))), r"mean=\(0.0, 0.0, 0.0\) becomes"),
+        ("npz", VIT, dict(preprocessing=Preprocessing(mean=(0, 0, 0))), r"mean=\[0.0, 0.0, 0.0\] becomes"),
         ("timm", vit(norm_epsilon=1e-12), {}, "norm_epsilon=1e-12 becomes 1e-06"),
         ("timm", vit(multi_label=True), {}, "multi_label=True becomes False"),
         ("timm", vit(stem=hybrid_stem(())), {}, "stem.kernel_epsilon=1e-05 becomes 1e-08"),
-        ("transformers", VIT, dict(preprocessing=GOOGLE), "position_resize=.*antialias=False becomes True"),
+        ("transformers", VIT, dict(preprocessing=GOOGLE), "antialias=False becomes True"),
         (
             "transformers",
             dataclasses.replace(BIT, pool_pads_with_zeros=False),
@@ -95,9 +105,66 @@ def test_what_a_format_holds_comes_back_without_a_warning(tmp_path, format, conf
         ),
     ],
 )
-def test_dropped_numerics_are_warned_about(tmp_path, format, config, fields, lost):
+def test_what_a_format_lacks_comes_back_and_is_warned_about(tmp_path, format, config, fields, lost):
     with pytest.warns(UserWarning, match=lost):
-        save(random_checkpoint(config, **fields), tmp_path / "model", format)
+        save(checkpoint := random_checkpoint(config, **fields), tmp_path / "model", format)
+    again = read(tmp_path / "model")
+    assert (again.config, again.preprocessing) == (config, checkpoint.preprocessing)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("head", [{}, dict(multi_label=True), dict(regression=True)], ids=str)
+def test_preprocessing_names_and_the_kind_of_head_come_back(tmp_path, format, head):
+    rule = Preprocessing(mean=(0.1, 0.2, 0.3), keep_aspect=True, crop_fraction=0.7, pixel_max=4095)
+    names = tuple(f"größe {index:030}" for index in range(3000))  # More than one zip comment holds.
+    checkpoint = random_checkpoint(vit(classes=3000, **head), preprocessing=rule, class_names=names)
+    again = read(save_quietly(checkpoint, tmp_path / "model", format))
+    assert (again.config, again.preprocessing, again.class_names) == (checkpoint.config, rule, names)
+
+
+def test_a_sigmoid_that_only_the_options_state_comes_back(tmp_path):
+    model = randomized(VIT, classifier_activation="sigmoid")
+    assert read(save_quietly(model, tmp_path / "a.npz", "npz")).config.multi_label
+
+
+def test_a_config_that_was_edited_wins_over_the_note(tmp_path):
+    save_quietly(random_checkpoint(vit(norm_epsilon=1e-12), preprocessing=GOOGLE), tmp_path, "timm")
+    cfg = json.loads((tmp_path / "config.json").read_text())["pretrained_cfg"]
+    edit_json(tmp_path / "config.json", pretrained_cfg=cfg | {"mean": [0, 0, 0]})
+    again = read(tmp_path)
+    assert (again.preprocessing.mean, again.config.norm_epsilon) == ((0, 0, 0), 1e-12)
+
+
+def test_a_note_of_format_1_is_read(tmp_path):
+    path = save_quietly(random_checkpoint(vit(pooling="avg", image_size=(8, 32))), tmp_path / "a.npz", "npz")
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = (
+            b'{"keras_vit": 1, "image_size": [8, 32], "regression": true, "reads_first_patch": true}'
+        )
+    assert read(path).config == vit(pooling="first", image_size=(8, 32), regression=True)
+
+
+def test_a_users_own_layer_is_refused_by_name(tmp_path):
+    model = randomized(VIT)
+    model.get_layer("block_1").mlp.call = lambda x, training=False: x
+    with pytest.raises(ValueError, match=r"Mlp\.call in the layer 'block_1'"):
+        save(model, tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    ("source", "stored"),
+    [
+        ("/home/alice/vit", ""),
+        ("alice/vit", ""),
+        ("https://alice:key@host/a.npz?alice", "https://host/a.npz"),
+    ],
+)
+def test_a_keras_file_holds_no_local_path_and_no_secret(tmp_path, source, stored):
+    model = kv.load_pretrained(random_checkpoint(VIT, provenance=Provenance(source)))
+    model.save(tmp_path / "a.keras")
+    with zipfile.ZipFile(tmp_path / "a.keras") as archive:
+        assert b"alice" not in archive.read("config.json")
+    assert kv.metadata_of(kv.load_pretrained(tmp_path / "a.keras")).provenance.source == stored
 
 
 @pytest.mark.parametrize(
@@ -147,8 +214,7 @@ def test_a_field_that_no_writer_knows_is_never_dropped_silently(tmp_path, format
         "Later", [("novelty", int, tagged(0, role))], bases=(kv.ViTConfig,), frozen=True, kw_only=True
     )
     checkpoint = random_checkpoint(later(**dataclasses.asdict(VIT), novelty=3))
-    noticed = pytest.warns if role == "numerics" else pytest.raises
-    with noticed(UserWarning if role == "numerics" else CheckpointError, match="novelty=3 becomes"):
+    with pytest.raises(CheckpointError, match="novelty=3 becomes"):
         save(checkpoint, tmp_path / "model", format)
 
 
@@ -180,7 +246,11 @@ def test_an_earlier_save_is_replaced_whole_and_its_neighbours_stay(tmp_path):
     (tmp_path / "README.md").write_text("mine")
     checkpoint = random_checkpoint(VIT)
     save_quietly(checkpoint, tmp_path, "transformers")
-    save_quietly(read(tmp_path), tmp_path, "timm")
+    save_quietly(checkpoint, tmp_path, "transformers")
+    for model, format in ((checkpoint, "timm"), (read(tmp_path), "transformers")):
+        with pytest.raises(FileExistsError, match="overwrite=True"):
+            save(model, tmp_path, format)
+    save_quietly(read(tmp_path), tmp_path, "timm", overwrite=True)
     assert sorted(os.listdir(tmp_path)) == ["README.md", "config.json", "model.safetensors"]
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     assert_same_arrays(read(tmp_path).arrays, checkpoint.arrays)
@@ -203,7 +273,7 @@ def test_an_interrupted_save_changes_nothing(tmp_path, format, earlier):
 
 
 def test_bad_arguments(tmp_path):
-    with pytest.raises(ValueError, match="format='onnx' is not known"):
+    with pytest.raises(ValueError, match='format="onnx" is not known'):
         save(random_checkpoint(VIT), tmp_path / "model", "onnx")
     with pytest.raises(ValueError, match="name a folder"):
         save_quietly(random_checkpoint(VIT), tmp_path / "model.safetensors", "timm")

@@ -30,10 +30,12 @@ def test_a_chain_of_conversions_keeps_every_array(convert):
         0,
         {"output": "b", "format": "timm", "variant": None, "parameters": parameters},
     )
-    assert err.startswith("keras-vit: warning: The timm format cannot record") and err.count("\n") == 1
+    assert not err
     for line in ("b c.keras", "c.keras d --format transformers", "d e.npz"):
         assert convert(line)[0] == 0
     assert_same_arrays(read("e.npz").arrays, checkpoint.arrays)
+    assert read("e.npz").config == VIT
+    assert [convert(line)[0] for line in ("b c.keras", "c.keras c.keras", "b a.npz --overwrite")] == [0, 1, 0]
 
 
 def test_dropping_the_head_and_resizing(convert, tmp_path):
@@ -50,7 +52,7 @@ def test_dropping_the_head_and_resizing(convert, tmp_path):
     [
         ("a.npz b", "add --format"),
         ("a.npz b --format keras", "end in .keras"),
-        ("a.npz mine.keras", "exists"),
+        ("a.npz mine.keras", "pass --overwrite"),
         ("gone.npz b.npz", "no file or folder"),
         ("ViTH14 b.npz --weights jft", "never released"),
     ],

@@ -25,6 +25,7 @@ class Container:
     tensors: Tensors
     archive: Archive | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 def _open_zip(archive: Archive) -> Container:
@@ -58,7 +59,8 @@ def _open(path: Path) -> Container:
             raise
         return _open_zip(archive)
     if start[8:9] == b"{":
-        return Container(open_safetensors(path))
+        tensors, metadata = open_safetensors(path)
+        return Container(tensors, metadata=metadata)
     if start.startswith(b"\x80"):
         tensors, arguments = open_torch_stream(path)
         return Container(tensors, None, arguments)

@@ -30,7 +30,7 @@ class _BoundedFile(io.FileIO):
 
 
 class Archive:
-    """An open zip. `sizes` gives each member's unpacked bytes."""
+    """An open zip. `sizes` gives each member's unpacked bytes, and `comment` joins all its comments."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,7 +49,7 @@ class Archive:
                     raise zipfile.BadZipFile(f"{brief(member.filename)} has an unusual compression")
                 if not 0 <= member.header_offset < file_bytes:
                     raise zipfile.BadZipFile(f"{brief(member.filename)} starts outside the file")
-        self.comment = self._zip.comment
+        self.comment = b"".join([self._zip.comment, *(member.comment for member in members)])
         self._streams: dict[str, IO[bytes]] = {}
         self._lock = threading.Lock()
 

@@ -14,7 +14,7 @@ from keras_vit.checkpoints.containers.archive import Archive
 from keras_vit.checkpoints.containers.tensor import FLOATS, Tensor, Tensors
 from keras_vit.checkpoints.errors import DAMAGED, brief
 
-_HEADER_BYTES = 1024
+_HEADER_BYTES, _COMMENT_BYTES = 1024, 2**16 - 1
 _HEADER_READERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
 
 
@@ -58,7 +58,11 @@ def open_npz(archive: Archive) -> Tensors:
 def write_npz(path: Path, tensors: Tensors, comment: bytes) -> None:
     """What `np.savez` writes, without holding every array at once. NumPy ignores the comment."""
     with zipfile.ZipFile(path, "w") as archive:
-        archive.comment = comment
         for name, tensor in tensors.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.ascontiguousarray(tensor.read()), allow_pickle=False)
+        # Many class names overflow the archive's own comment, and go on in its members'.
+        for holder in (archive, *archive.infolist()):
+            holder.comment, comment = comment[:_COMMENT_BYTES], comment[_COMMENT_BYTES:]
+    if comment:
+        raise ValueError("The class names are too long for an .npz file; choose another format.")

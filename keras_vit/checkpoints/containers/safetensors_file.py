@@ -37,7 +37,8 @@ def _identity(path: Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def open_safetensors(path: Path) -> Tensors:
+def open_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
+    """The tensors, and the file's metadata."""
     identity = _identity(path)
 
     def read_rows(name: str, start: int, stop: int) -> np.ndarray:
@@ -55,12 +56,7 @@ def open_safetensors(path: Path) -> Tensors:
             view = file.get_slice(name)
             dtype = _DTYPES.get(view.get_dtype(), view.get_dtype())
             tensors[name] = Tensor(tuple(view.get_shape()) or (1,), dtype, functools.partial(read_rows, name))
-    return tensors
-
-
-def safetensors_metadata(path: Path) -> dict[str, str]:
-    with _opened(path) as file:
-        return file.metadata() or {}
+        return tensors, file.metadata() or {}
 
 
 def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:

@@ -12,9 +12,6 @@ CONFIG, PREPROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "mode
 # In order of preference. An index lists the shards of one checkpoint.
 WEIGHT_FILES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
-# Written into every file of weights: it gives the version of our note, and marks the file as ours to replace.
-MARK, MARK_VERSION = "keras_vit", 1
-
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -33,7 +30,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Content:
-    """Tensors, `config.json`, `preprocessor_config.json`, and the note in the comment of our own `.npz`.
+    """Tensors, `config.json`, `preprocessor_config.json`, and our own note.
 
     Attributes:
         arguments: Those of the training script that saved the tensors.

@@ -7,18 +7,16 @@ import functools
 import math
 import re
 import warnings
-from typing import Any
 
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed, under
 from keras_vit.checkpoints.errors import brief, some
 from keras_vit.checkpoints.formats import conventions
-from keras_vit.checkpoints.formats.content import MARK, MARK_VERSION, Content, Request
+from keras_vit.checkpoints.formats.content import Content, Request
 from keras_vit.checkpoints.formats.infer_config import (
     Shapes,
     infer_bit,
     infer_vit,
-    require_32_groups,
     with_zero_rows,
     without_erased_head,
 )
@@ -33,11 +31,11 @@ _POSITIONS = "Transformer/posembed_input/pos_embedding"
 _PROJECTIONS = ("query", "key", "value", "out")
 
 
-def _by_head(shape: Shape, heads: int) -> Shape:
-    return (*shape[:-1], heads, shape[-1] // heads)
+def _by_head(shape: Shape, config: ViTConfig) -> Shape:
+    return (*shape[:-1], config.heads, shape[-1] // config.heads)
 
 
-def _four_axes(shape: Shape, heads: int) -> Shape:
+def _four_axes(shape: Shape, _: object) -> Shape:
     return (1,) * (4 - len(shape)) + shape
 
 
@@ -69,7 +67,7 @@ def _vit_table(attention: str, mlp_norm: str, mlp: str) -> Table:
     }
     reshapes = {
         **{f"*/attention/{part}/*": _by_head for part in ("query", "key", "value")},
-        "*/attention/out/kernel": lambda shape, heads: (heads, shape[0] // heads, shape[1]),
+        "*/attention/out/kernel": lambda shape, config: (*_by_head(shape[:1], config), shape[1]),
         "root/norm/*": _four_axes,
         "stage_*norm*": _four_axes,
     }
@@ -114,15 +112,6 @@ _USUAL_PREFIXES = ("params/img/", "params/", "opt/target/", "")
 _MODEL = re.compile(r"((?:[^/]*/)*?)(?:Transformer|resnet|root_block)/")
 _HEAD = re.compile(r"(resnet/)?(\w{0,40}head|pre_logits)\w*/")
 _SCANNED = "Transformer/encoderblock/"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Note:
-    """The config fields that the arrays cannot show, such as whether a grid is 2x8 or 4x4."""
-
-    image_size: tuple[int, int]
-    regression: bool = False
-    reads_first_patch: bool = False
 
 
 def _prefixes(tensors: Tensors) -> list[str]:
@@ -212,26 +201,20 @@ def read(content: Content) -> Checkpoint:
     tensors = _parameters(content.tensors, request.key)
     if not request.head:
         tensors = {name: tensor for name, tensor in tensors.items() if not _HEAD.match(name)}
-    if note and note.count(MARK, MARK_VERSION) > MARK_VERSION:
-        raise ValueError("it was written by a later release of keras_vit. Upgrade keras_vit.")
     reader = _read_vit if any(name.startswith("Transformer/") for name in tensors) else _read_bit
     if not note:
         return without_erased_head(reader(tensors, None, request))
     checkpoint = reader(tensors, note.pair("image_size", ()), request)
-    changes: dict[str, Any] = {}
-    if note.get("regression", bool):
-        changes |= dict(regression=True, multi_label=False)
-    if note.get("reads_first_patch", bool) and isinstance(checkpoint.config, ViTConfig):
-        changes["pooling"] = "first"
-    return dataclasses.replace(checkpoint, config=dataclasses.replace(checkpoint.config, **changes))
+    if note.get("reads_first_patch", bool):
+        return dataclasses.replace(checkpoint, config=checkpoint.config.changed(pooling="first"))
+    return checkpoint
 
 
 def write(checkpoint: Checkpoint) -> Content:
     """The original names, which vit_jax, big_vision and timm all read."""
     config = checkpoint.config
-    require_32_groups(config)
     if (table := {"vit": ORIGINAL, "resnet": BIT}.get(config.family)) is None:
         raise ValueError('an EfficientNet is written only as "timm".')
-    noted = _Note(config.image_size, config.regression, getattr(config, "pooling", None) == "first")
-    note = Settings("its zip comment", {MARK: MARK_VERSION, **dataclasses.asdict(noted)})
-    return Content(table.write(config, checkpoint.arrays), note=note)
+    # The arrays cannot show these, such as whether a grid is 2x8 or 4x4.
+    note = {"image_size": config.image_size, "reads_first_patch": config.head_pooling == "first"}
+    return Content(table.write(config, checkpoint.arrays), note=Settings("the note", note))

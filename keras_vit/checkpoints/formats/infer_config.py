@@ -15,7 +15,7 @@ import numpy as np
 from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed
 from keras_vit.checkpoints.errors import brief
 from keras_vit.checkpoints.formats.name_table import Table
-from keras_vit.config import VARIANTS, Config, EfficientNetConfig, ResNetConfig, ViTConfig, hybrid_stem
+from keras_vit.config import VARIANTS, ResNetConfig, ViTConfig, as_vit, hybrid_stem
 from keras_vit.models import Checkpoint
 from keras_vit.models.adapt import adapt
 
@@ -23,10 +23,12 @@ from keras_vit.models.adapt import adapt
 I21K_CLASSES = 21_843
 
 _HEADS_OF_WIDTH = {
-    config.width: config.heads
+    config.width: as_vit(config).heads
     for config in reversed(VARIANTS.values())
-    if isinstance(config, ViTConfig) and not config.tokens_to_token
+    if config.has_tokens and not as_vit(config).tokens_to_token
 }
+# What neither tensors nor a convention of the library show, of the fields that a config has.
+_UNSEEN = ("gelu", "even_padding", "norm_epsilon", "pooling")
 
 
 def _count(exists: Callable[[int], bool]) -> int:
@@ -168,10 +170,8 @@ def has_edge(image_size: Sequence[int], patch_size: int) -> bool:
 def warn_of_assumptions(cause: str, checkpoint: Checkpoint) -> None:
     config, rule = checkpoint.config, checkpoint.preprocessing
     height, width = config.image_size
-    unseen: tuple[str, ...] = ("gelu", "norm_epsilon", "pooling") if isinstance(config, ViTConfig) else ()
-    unseen += ("even_padding", "norm_epsilon") if isinstance(config, EfficientNetConfig) else ()
-    fields = "".join(f"{name}={getattr(config, name)!r}, " for name in unseen)
-    heads = f"{fields}{config.heads} attention heads, " if isinstance(config, ViTConfig) else fields
+    heads = "".join(f"{name}={vars(config)[name]!r}, " for name in _UNSEEN if name in vars(config))
+    heads += f"{as_vit(config).heads} attention heads, " if config.has_tokens else ""
     warnings.warn(
         f"{cause}. Assuming the library's usual numerics, {heads}{height}x{width} px, mean {rule.mean} and "
         f"standard deviation {rule.std}. If it was trained otherwise, change the config or the "
@@ -196,11 +196,3 @@ def without_erased_head(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.config.classes != I21K_CLASSES or any(checkpoint.arrays[name].any() for name in head):
         return checkpoint
     return adapt(checkpoint, dataclasses.replace(checkpoint.config, classes=0, multi_label=False))
-
-
-def require_32_groups(config: Config) -> None:
-    resnet = config.stem if isinstance(config, ViTConfig) else config
-    if isinstance(resnet, ResNetConfig) and resnet.groups != 32:
-        raise ValueError(
-            f"its readers always normalise in 32 groups, and the model has groups={resnet.groups}."
-        )

@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from keras_vit.checkpoints.errors import some
 from keras_vit.config import Config
 from keras_vit.models import weight_shapes
 from keras_vit.models.weights import LazyArrays
+
+Arrays = Mapping[str, np.ndarray]
 
 TORCH_SUFFIXES = {"kernel": ".weight", "bias": ".bias", "gamma": ".weight", "beta": ".bias"}
 
@@ -70,7 +73,7 @@ class _Slot:
         array = tensor.read(part, len(self.weights)).reshape([self.weight_shape[axis] for axis in self.axes])
         return _permuted(array, tuple(map(self.axes.index, range(len(self.axes)))))
 
-    def pack(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    def pack(self, arrays: Arrays) -> np.ndarray:
         parts = [_permuted(np.asarray(arrays[name], np.float32), self.axes) for name in self.weights]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -85,7 +88,7 @@ class Table:
             first axis, in the table's order. A weight without a row is one the format cannot hold.
         suffixes: What each weight of a layer adds to the layer's name.
         outputs_first: Kernels are (out, in) and (out, in, h, w), as in PyTorch.
-        reshapes: A pattern of our names to `f(shape, heads)`, the stored shape after any transposition.
+        reshapes: A pattern of our names to `f(shape, config)`, the stored shape after any transposition.
 
     Example:
         Table({"block_{i}/mlp/out": "blocks.{i}.mlp.fc2"}, TORCH_SUFFIXES, outputs_first=True)
@@ -94,7 +97,7 @@ class Table:
     names: Mapping[str, str]
     suffixes: Mapping[str, str]
     outputs_first: bool = False
-    reshapes: Mapping[str, Callable[[Shape, int], Shape]] = field(default_factory=dict)
+    reshapes: Mapping[str, Callable[[Shape, Any], Shape]] = field(default_factory=dict)
 
     def _locate(self, weight: str) -> tuple[int, str] | None:
         """The weight's row in the table and its stored name."""
@@ -134,7 +137,7 @@ class Table:
             part_shape = tuple(shape[axis] for axis in axes)
             for pattern, reshape in self.reshapes.items():
                 if fnmatch.fnmatchcase(weights[0], pattern):
-                    part_shape = reshape(part_shape, getattr(config, "heads", 1))
+                    part_shape = reshape(part_shape, config)
             slots[name] = _Slot(weights, shape, axes, part_shape)
         return slots
 
@@ -169,7 +172,7 @@ class Table:
             }
         )
 
-    def write(self, config: Config, arrays: Mapping[str, np.ndarray]) -> Tensors:
+    def write(self, config: Config, arrays: Arrays) -> Tensors:
         """The tensors to store. None is computed until it is read."""
         slots = self._slots(config)
         return {

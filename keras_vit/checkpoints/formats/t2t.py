@@ -14,7 +14,7 @@ from keras_vit.checkpoints.formats import conventions, timm_vit
 from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes
 from keras_vit.checkpoints.formats.name_table import Table
-from keras_vit.config import VARIANTS, ViTConfig
+from keras_vit.config import VARIANTS, ViTConfig, as_vit
 from keras_vit.config.vit import TokenKind
 from keras_vit.models import Checkpoint
 from keras_vit.models.weights import LazyArrays
@@ -57,8 +57,7 @@ def _config(content: Content, shapes: Shapes, kind: TokenKind) -> ViTConfig:
             f"its tensors do not show the number of attention heads, and {width} is not a standard width. "
             "Use load_pretrained(checkpoints.read(path, heads=...))."
         )
-    usual = VARIANTS["T2TViT14"]
-    assert isinstance(usual, ViTConfig)
+    usual = as_vit(VARIANTS["T2TViT14"])
     return dataclasses.replace(
         usual,
         tokens_to_token=kind,

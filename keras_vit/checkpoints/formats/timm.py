@@ -21,16 +21,15 @@ from keras_vit.checkpoints.formats import (
 from keras_vit.checkpoints.formats.content import CONFIG, Content
 from keras_vit.checkpoints.formats.infer_config import (
     I21K_CLASSES,
-    require_32_groups,
     warn_of_assumptions,
     without_erased_head,
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
+from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig, as_vit
 from keras_vit.config.metadata import Provenance
 from keras_vit.models import Checkpoint
 
-# One module for each of timm's classes, with the names that `timm_vit` has.
+# A module for each of timm's classes, with `describe`, `weights`, `candidates` and `stored` as in `timm_vit`.
 ARCHITECTURES: dict[str, ModuleType] = {
     name: family
     for family in (timm_vit, timm_dinov3, timm_bit, timm_efficientnet)
@@ -128,7 +127,7 @@ def _class_names(settings: Settings, classes: int) -> tuple[str, ...] | None:
 
 
 def _read_described(settings: Settings, content: Content) -> Checkpoint:
-    given, tensors = _arguments(settings, content.request.head), content.tensors
+    given = _arguments(settings, content.request.head)
     config = describe(settings)
     as_described = content.classes in (None, config.classes)
     classes = config.classes if content.classes is None else content.classes
@@ -136,8 +135,7 @@ def _read_described(settings: Settings, content: Content) -> Checkpoint:
     multi_label = classes == I21K_CLASSES and not regression
     config = dataclasses.replace(config, classes=classes, multi_label=multi_label, regression=regression)
     family = ARCHITECTURES[settings.get("architecture", str)]
-    config, tensors = family.complete(config, given, tensors)
-    arrays = family.table_of(config, given).read(config, tensors)
+    config, arrays = family.weights(config, given, content.tensors)
     cfg = _pretrained_cfg(settings)
     provenance = Provenance(license=cfg.get("license", str))
     names = _class_names(settings, classes) if as_described else None
@@ -176,8 +174,7 @@ def _read_bare(content: Content) -> Checkpoint:
     else:
         readers = (timm_bare, timm_efficientnet)
         reader = next((each for each in readers if each.NAMING.signature in content.tensors), timm_bit)
-        config, table, tensors, usual = reader.infer(content)
-        checkpoint = Checkpoint(config, table.read(config, tensors), usual)
+        checkpoint = reader.infer(content)
     rule = _as_trained(checkpoint.preprocessing, content.arguments.values)
     checkpoint = dataclasses.replace(checkpoint, preprocessing=rule)
     warn_of_assumptions(f"The checkpoint has no {CONFIG} of timm's beside it", checkpoint)
@@ -197,7 +194,8 @@ def _warn_of_quick_gelu(settings: Settings, config: Config) -> None:
 
 def read(content: Content) -> Checkpoint:
     checkpoint = _read_described(content.config, content) if content.config else _read_bare(content)
-    if content.classes is None:  # A head that a script replaced is a classifier.
+    # A head that a script replaced is a classifier.
+    if content.classes is None and checkpoint.config.has_tokens:
         checkpoint = timm_vit.with_projection(checkpoint)
     if content.config:
         _warn_of_quick_gelu(content.config, checkpoint.config)
@@ -206,22 +204,20 @@ def read(content: Content) -> Checkpoint:
 
 
 def write(checkpoint: Checkpoint) -> Content:
-    checkpoint = timm_vit.storable(checkpoint)
-    config = checkpoint.config
-    require_32_groups(config)
+    config, outputs = checkpoint.config, checkpoint.config.classes
     family: ModuleType = timm_bit if isinstance(config, ResNetConfig) else timm_efficientnet
-    outputs = config.classes
     if isinstance(config, ViTConfig):
-        family, outputs = (
-            timm_dinov3 if config.positions == "rope" else timm_vit,
-            config.projection_width or outputs,
-        )
+        checkpoint = timm_vit.storable(checkpoint)
+        config = as_vit(checkpoint.config)
+        family = timm_dinov3 if config.positions == "rope" else timm_vit
+        outputs = config.projection_width or outputs
     changes = {
         name: {key: value for key, value in wanted.items() if value != family.ARCHITECTURES[name][key]}
-        for name, wanted in family.candidates(checkpoint).items()
+        for name, wanted in family.candidates(config, checkpoint.arrays).items()
     }
     name, model_args = min(changes.items(), key=lambda item: len(item[1]))
     given = Settings(CONFIG, family.ARCHITECTURES[name] | model_args)
+    tensors, roles = family.stored(config, checkpoint.arrays, given)
     preprocessing = checkpoint.preprocessing.for_channels(config.channels)
     cfg = {
         "custom_load": False,
@@ -234,19 +230,15 @@ def write(checkpoint: Checkpoint) -> Content:
         "mean": list(preprocessing.mean),
         "std": list(preprocessing.std),
         "num_classes": outputs,
-        **family.layer_roles(config, family.table_of(config, given)),
+        **roles,
     }
     if checkpoint.provenance.license:
         cfg["license"] = checkpoint.provenance.license
-    values: dict[str, Any] = {
-        "architecture": name,
-        "num_classes": outputs,
-        "num_features": config.width,
-    }
+    values: dict[str, Any] = {"architecture": name, "num_classes": outputs, "num_features": config.width}
     if checkpoint.class_names:
         values["label_names"] = list(checkpoint.class_names)
     if config.regression:  # timm ignores this key, which is transformers'.
         values["problem_type"] = "regression"
     if model_args:
         values["model_args"] = model_args
-    return Content(family.stored(checkpoint, given), Settings(CONFIG, values | {"pretrained_cfg": cfg}))
+    return Content(tensors, Settings(CONFIG, values | {"pretrained_cfg": cfg}))

@@ -12,9 +12,8 @@ from keras_vit.checkpoints.formats import conventions, timm_names, timm_vit
 from keras_vit.checkpoints.formats.content import CONFIG, Content
 from keras_vit.checkpoints.formats.infer_config import Shapes, infer_vit
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import Table
 from keras_vit.checkpoints.formats.timm_vit import ARCHITECTURES, NAMING
-from keras_vit.config import Preprocessing, ViTConfig
+from keras_vit.models import Checkpoint
 
 # Meta's own DINOv2 files differ from timm's in these names.
 _META = {"register_tokens": "reg_token", "w12": "fc1", "w3": "fc2"}
@@ -97,7 +96,7 @@ def _with_our_positions(
     return timm_vit.in_our_layout(tensors, positioned, no_embed_class=not spare), size
 
 
-def infer(content: Content) -> tuple[ViTConfig, Table, Tensors, Preprocessing]:
+def infer(content: Content) -> Checkpoint:
     tensors = {
         re.sub(r"^register_tokens$|(?<=\.mlp\.)w(12|3)(?=\.)", lambda old: _META[old[0]], key): tensor
         for key, tensor in content.tensors.items()
@@ -151,4 +150,4 @@ def infer(content: Content) -> tuple[ViTConfig, Table, Tensors, Preprocessing]:
     rule = conventions.timm_vit(config.image_size[0], deit=deit)
     if re.search("_clip_|radio", usual):
         rule = dataclasses.replace(rule, mean=conventions.CLIP.mean, std=conventions.CLIP.std)
-    return config, table, timm_vit.with_patch_bias(config, tensors), rule
+    return Checkpoint(config, table.read(config, timm_vit.with_patch_bias(config, tensors)), rule)

@@ -10,8 +10,8 @@ from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes, bit_widths, infer_bit
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
-from keras_vit.config import Preprocessing, ResNetConfig
+from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Arrays, Table
+from keras_vit.config import ResNetConfig
 from keras_vit.config.convnets import rounded_width
 from keras_vit.models import Checkpoint
 
@@ -47,12 +47,8 @@ _TABLE = Table(
     {"root/conv": "stem.conv", **unit_names(""), "final_norm": "norm", "head/dense": "head.fc"},
     TORCH_SUFFIXES,
     outputs_first=True,
-    reshapes={"head/dense/kernel": lambda shape, heads: (*shape, 1, 1)},
+    reshapes={"head/dense/kernel": lambda shape, _: (*shape, 1, 1)},
 )
-
-
-def table_of(config: ResNetConfig, given: Settings) -> Table:
-    return _TABLE
 
 
 def describe(name: str, given: Settings, **common: Any) -> ResNetConfig:
@@ -67,19 +63,19 @@ def describe(name: str, given: Settings, **common: Any) -> ResNetConfig:
     )
 
 
-def complete(config: ResNetConfig, given: Settings, tensors: Tensors) -> tuple[ResNetConfig, Tensors]:
-    return config, tensors
+def weights(config: ResNetConfig, given: Settings, tensors: Tensors) -> tuple[ResNetConfig, Arrays]:
+    return config, _TABLE.read(config, tensors)
 
 
-def infer(content: Content) -> tuple[ResNetConfig, Table, Tensors, Preprocessing]:
+def infer(content: Content) -> Checkpoint:
     config = infer_bit(Shapes(_TABLE, content.tensors), **conventions.TORCH_RESNET)
     config = dataclasses.replace(config, max_pooling=content.arguments.values.get("gp") == "max")
-    return config, _TABLE, content.tensors, conventions.timm_bit(config.image_size[0])
+    return Checkpoint(
+        config, _TABLE.read(config, content.tensors), conventions.timm_bit(config.image_size[0])
+    )
 
 
-def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    config = checkpoint.config
-    assert isinstance(config, ResNetConfig)
+def candidates(config: ResNetConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:
     widths = [4 * config.inner_width(stage) for stage in range(len(config.units))]
     found = {
         name: dict(
@@ -98,9 +94,6 @@ def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     return found
 
 
-def stored(checkpoint: Checkpoint, given: Settings) -> Tensors:
-    return _TABLE.write(checkpoint.config, checkpoint.arrays)
-
-
-def layer_roles(config: ResNetConfig, table: Table) -> dict[str, Any]:
-    return {"fixed_input_size": False, "first_conv": "stem.conv", "classifier": "head.fc"}
+def stored(config: ResNetConfig, arrays: Arrays, given: Settings) -> tuple[Tensors, dict[str, Any]]:
+    roles = {"fixed_input_size": False, "first_conv": "stem.conv", "classifier": "head.fc"}
+    return _TABLE.write(config, arrays), roles

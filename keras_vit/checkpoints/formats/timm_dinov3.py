@@ -8,9 +8,8 @@ from typing import Any
 from keras_vit.checkpoints.containers.tensor import Tensors, zeros
 from keras_vit.checkpoints.formats import timm_names, timm_vit
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import Table
+from keras_vit.checkpoints.formats.name_table import Arrays, Table
 from keras_vit.config import ViTConfig
-from keras_vit.models import Checkpoint
 
 _RENAMED = dict(reg_tokens="num_reg_tokens", fc_norm="use_fc_norm", pre_norm="use_pre_transformer_norm")
 
@@ -34,8 +33,6 @@ FIXED: dict[str, Any] = dict(
 )
 
 ARCHITECTURES = {name: _DEFAULTS | own for name, own in timm_names.ARGUMENTS.items() if "dinov3" in name}
-
-layer_roles = timm_vit.layer_roles
 
 
 def _as_vit(given: Settings) -> Settings:
@@ -85,14 +82,12 @@ def _key_biases(config: ViTConfig, given: Settings) -> list[str]:
     return [f"blocks.{index}.attn.k_bias" for index in range(config.depth * absent)]
 
 
-def complete(config: ViTConfig, given: Settings, tensors: Tensors) -> tuple[ViTConfig, Tensors]:
+def weights(config: ViTConfig, given: Settings, tensors: Tensors) -> tuple[ViTConfig, Arrays]:
     absent = dict.fromkeys(_key_biases(config, given), zeros((config.width,)))
-    return timm_vit.complete(config, _as_vit(given), absent | tensors)
+    return timm_vit.weights(config, _as_vit(given), absent | tensors, table_of(config, given))
 
 
-def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    config, arrays = checkpoint.config, checkpoint.arrays
-    assert isinstance(config, ViTConfig)
+def candidates(config: ViTConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:
     if not config.layer_scale or config.stem or config.distillation_token:
         raise ValueError("timm's models with rotary positions have layer scale, no stem and one head.")
     # A key bias that training has moved counts, since it is turned with the key.
@@ -112,9 +107,7 @@ def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     }
 
 
-def stored(checkpoint: Checkpoint, given: Settings) -> Tensors:
-    config = checkpoint.config
-    assert isinstance(config, ViTConfig)
+def stored(config: ViTConfig, arrays: Arrays, given: Settings) -> tuple[Tensors, dict[str, Any]]:
     absent = _key_biases(config, given)
-    tensors = timm_vit.stored(checkpoint, _as_vit(given), table_of(config, given))
-    return {name: tensor for name, tensor in tensors.items() if name not in absent}
+    tensors, roles = timm_vit.stored(config, arrays, _as_vit(given), table_of(config, given))
+    return {name: tensor for name, tensor in tensors.items() if name not in absent}, roles

@@ -10,17 +10,15 @@ from keras_vit.checkpoints.formats import conventions, timm_bare
 from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
-from keras_vit.config import VARIANTS, EfficientNetConfig, Preprocessing
+from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Arrays, Table
+from keras_vit.config import VARIANTS, EfficientNetConfig
 from keras_vit.config.variants import structure_of
 from keras_vit.models import Checkpoint
 
 NAMING = Naming("blocks.0.0.se.conv_reduce.weight", "bn2.weight", ("classifier",), kept=("conv_head.",))
 
-_SIZES = {
-    name.lower().replace("net", "net_"): config
-    for name, config in VARIANTS.items()
-    if isinstance(config, EfficientNetConfig)
+_SIZES: dict[str, Any] = {
+    name.lower().replace("net", "net_"): config for name, config in VARIANTS.items() if "EfficientNet" in name
 }
 # Arguments that are reproduced here, and those that may appear only with timm's default value.
 _DEFAULTS: dict[str, Any] = dict(in_chans=3, global_pool="avg", bn_momentum=0.1)
@@ -66,12 +64,8 @@ _TABLE = _Table(
     _NAMES,
     _SUFFIXES,
     outputs_first=True,
-    reshapes={f"*/{name}/kernel": lambda shape, heads: (*shape, 1, 1) for name in ("squeeze", "excite")},
+    reshapes={f"*/{name}/kernel": lambda shape, _: (*shape, 1, 1) for name in ("squeeze", "excite")},
 )
-
-
-def table_of(config: EfficientNetConfig, given: Settings) -> Table:
-    return _TABLE
 
 
 def describe(name: str, given: Settings, **common: Any) -> EfficientNetConfig:
@@ -87,13 +81,14 @@ def describe(name: str, given: Settings, **common: Any) -> EfficientNetConfig:
     )
 
 
-def complete(
+def weights(
     config: EfficientNetConfig, given: Settings, tensors: Tensors
-) -> tuple[EfficientNetConfig, Tensors]:
-    return config, {name: each for name, each in tensors.items() if not name.endswith(".num_batches_tracked")}
+) -> tuple[EfficientNetConfig, Arrays]:
+    tensors = {name: each for name, each in tensors.items() if not name.endswith(".num_batches_tracked")}
+    return config, _TABLE.read(config, tensors)
 
 
-def infer(content: Content) -> tuple[EfficientNetConfig, Table, Tensors, Preprocessing]:
+def infer(content: Content) -> Checkpoint:
     """Tensors do not tell timm's own EfficientNets from Google's, which they are taken for unless named."""
     shapes = Shapes(_TABLE, content.tensors)
     found = shapes.tensor("top/norm/gamma").size, sum(n.endswith(".conv_dw.weight") for n in content.tensors)
@@ -111,13 +106,12 @@ def infer(content: Content) -> tuple[EfficientNetConfig, Table, Tensors, Preproc
     given = Settings(script.name, ARCHITECTURES[name] | stated | keywords)
     given.require(act_layer=None, norm_layer=None, aa_layer=None, **FIXED)
     config = describe(name, given, channels=shapes.shape("stem/kernel", 4)[2], **shapes.head())
-    tensors = complete(config, given, content.tensors)[1]
-    return config, _TABLE, tensors, conventions.timm_efficientnet(config.image_size[0])
+    return Checkpoint(
+        *weights(config, given, content.tensors), conventions.timm_efficientnet(config.image_size[0])
+    )
 
 
-def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    config = checkpoint.config
-    assert isinstance(config, EfficientNetConfig)
+def candidates(config: EfficientNetConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:
     size = next((name for name, each in _SIZES.items() if structure_of(each) == structure_of(config)), None)
     if size is None:
         raise ValueError("timm has no EfficientNet of this width and depth, only B0 to B7 and L2.")
@@ -130,9 +124,6 @@ def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     return {f"tf_{size}": wanted, size: wanted}
 
 
-def stored(checkpoint: Checkpoint, given: Settings) -> Tensors:
-    return _TABLE.write(checkpoint.config, checkpoint.arrays)
-
-
-def layer_roles(config: EfficientNetConfig, table: Table) -> dict[str, Any]:
-    return {"fixed_input_size": False, "first_conv": "conv_stem", "classifier": "classifier"}
+def stored(config: EfficientNetConfig, arrays: Arrays, given: Settings) -> tuple[Tensors, dict[str, Any]]:
+    roles = {"fixed_input_size": False, "first_conv": "conv_stem", "classifier": "classifier"}
+    return _TABLE.write(config, arrays), roles

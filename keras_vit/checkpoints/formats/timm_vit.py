@@ -15,9 +15,9 @@ from keras_vit.checkpoints.formats import conventions, timm_names
 from keras_vit.checkpoints.formats.content import Naming
 from keras_vit.checkpoints.formats.infer_config import has_edge, with_zero_rows
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
+from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Arrays, Table
 from keras_vit.checkpoints.formats.timm_bit import unit_names
-from keras_vit.config import ViTConfig, hybrid_stem
+from keras_vit.config import ViTConfig, as_vit, hybrid_stem
 from keras_vit.models import Checkpoint
 from keras_vit.models.adapt import adapt
 from keras_vit.models.weights import with_arrays
@@ -163,11 +163,13 @@ def in_our_layout(tensors: Tensors, positioned: int, no_embed_class: bool) -> Te
     }
 
 
-def complete(config: ViTConfig, given: Settings, tensors: Tensors) -> tuple[ViTConfig, Tensors]:
+def weights(
+    config: ViTConfig, given: Settings, tensors: Tensors, table: Table | None = None
+) -> tuple[ViTConfig, Arrays]:
     """Adds `pre_logits`, which only old files' tensors show, and the rows and biases that a model lacks."""
     tensors = in_our_layout(tensors, config.tokens.positioned, given.get("no_embed_class", bool))
     config = dataclasses.replace(config, pre_logits="pre_logits.fc.weight" in tensors)
-    return config, with_patch_bias(config, tensors)
+    return config, (table or table_of(config, given)).read(config, with_patch_bias(config, tensors))
 
 
 def with_patch_bias(config: ViTConfig, tensors: Tensors) -> Tensors:
@@ -176,8 +178,8 @@ def with_patch_bias(config: ViTConfig, tensors: Tensors) -> Tensors:
 
 def with_projection(checkpoint: Checkpoint) -> Checkpoint:
     """timm keeps CLIP's projection as a classifier. No trained classifier has a bias of exactly zero."""
-    config, arrays = checkpoint.config, checkpoint.arrays
-    if not isinstance(config, ViTConfig) or not config.embedding_norm or not config.classes:
+    config, arrays = as_vit(checkpoint.config), checkpoint.arrays
+    if not config.embedding_norm or not config.classes:
         return checkpoint
     if checkpoint.class_names or config.regression or config.pre_logits or config.distillation_token:
         return checkpoint
@@ -191,9 +193,7 @@ def with_projection(checkpoint: Checkpoint) -> Checkpoint:
 
 def storable(checkpoint: Checkpoint) -> Checkpoint:
     """A model with the same outputs whose table has the image's grid, and whose head is one layer."""
-    config = checkpoint.config
-    if not isinstance(config, ViTConfig):
-        return checkpoint
+    config = as_vit(checkpoint.config)
     if config.pre_logits:
         raise ValueError("timm's models have no place for pre_logits.")
     if config.position_grid:
@@ -234,10 +234,8 @@ def arguments_for(config: ViTConfig) -> dict[str, Any]:
     )
 
 
-def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+def candidates(config: ViTConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:
     """The architectures that can be the model, and the arguments that each then needs."""
-    config = checkpoint.config
-    assert isinstance(config, ViTConfig)
     units, distilled = config.stem.units if config.stem else None, config.distillation_token
     fitting = {
         name: fields["norm_epsilon"]
@@ -258,7 +256,7 @@ def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     if config.swiglu:
         wanted |= dict(mlp_ratio=_ratio(2 * config.mlp_width, config.width), act_layer="silu")
     if config.positions == "learned" and config.tokens.prefix:
-        class_rows = checkpoint.arrays[_POSITIONS][:, : config.tokens.positioned]
+        class_rows = arrays[_POSITIONS][:, : config.tokens.positioned]
         wanted["no_embed_class"] = not class_rows.any()
 
     def needed(own: dict[str, Any]) -> dict[str, Any]:
@@ -273,18 +271,24 @@ def candidates(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     return {name: needed(ARCHITECTURES[name]) for name in fitting if fitting[name] == epsilon}
 
 
-def stored(checkpoint: Checkpoint, given: Settings, table: Table | None = None) -> Tensors:
-    """The tensors as timm has them: the reverse of `complete`."""
-    config, arrays = checkpoint.config, checkpoint.arrays
-    assert isinstance(config, ViTConfig)
-    tensors = (table or table_of(config, given)).write(config, arrays)
+def stored(
+    config: ViTConfig, arrays: Arrays, given: Settings, table: Table | None = None
+) -> tuple[Tensors, dict[str, Any]]:
+    """The reverse of `weights`, and what `pretrained_cfg` says of the first and the last layer."""
+    table = table or table_of(config, given)
+    tensors = table.write(config, arrays)
+    roles = {
+        "fixed_input_size": True,
+        "first_conv": table.names["root/conv" if config.stem else "patch_embedding"],
+        "classifier": ["head", "head_dist"] if config.distillation_token else "head",
+    }
     if config.projection_width:
         tensors["head.bias"] = zeros((config.projection_width,))
     bias = tensors.pop(_PATCH_BIAS) if config.embedding_norm else None
     if "pos_embed" not in tensors:
         if bias and bias.read().any():
             raise ValueError("timm has no place for patch_embedding/bias in front of an embedding norm.")
-        return tensors
+        return tensors, roles
     tokens, bare = config.tokens, given.get("no_embed_class", bool)
 
     def positions() -> np.ndarray:
@@ -295,13 +299,4 @@ def stored(checkpoint: Checkpoint, given: Settings, table: Table | None = None) 
         return np.concatenate([patches] if bare else [prefix, registers, patches], axis=1, dtype="float32")
 
     rows = tokens.patches if bare else tokens.count
-    return tensors | {"pos_embed": computed((1, rows, config.width), positions)}
-
-
-def layer_roles(config: ViTConfig, table: Table) -> dict[str, Any]:
-    """What `pretrained_cfg` says of the model's two ends."""
-    return {
-        "fixed_input_size": True,
-        "first_conv": table.names["root/conv" if config.stem else "patch_embedding"],
-        "classifier": ["head", "head_dist"] if config.distillation_token else "head",
-    }
+    return tensors | {"pos_embed": computed((1, rows, config.width), positions)}, roles
