@@ -14,7 +14,6 @@ from keras_vit_cli import (
     messages,
     model_flags,
     output,
-    training_flags,
     zero_shot_flags,
 )
 
@@ -73,6 +72,7 @@ def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
     from keras_vit.config.metadata import without_secrets
     from keras_vit.evaluation import report_files
+    from keras_vit.training.workflows.named_model import head_for
 
     if _is_real(args):
         _score_real(args)
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         report_files.claim(args.out, args.overwrite, [args.data])
     if zero_shot_flags.wanted(args):
         dataset = _open_data(args, None if args.classes is None else list(dict(args.classes)))
-        model = model_flags.open_model_or_export(args, **training_flags.head_arguments(dataset))
+        model = model_flags.open_model_or_export(args, **head_for(dataset))
     else:
         model = model_flags.open_model_or_export(args)
         dataset = _open_data(args, kv.models.describe(model).class_names)

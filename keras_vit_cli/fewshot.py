@@ -16,23 +16,13 @@ def _numbers(text: str) -> list[int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "data",
-        metavar="DATA",
-        help="a folder of class folders, a CSV file or a TFDS name, from which the training images are "
-        "sampled",
-    )
+    add("data", metavar="DATA", help=f"{data_flags.DATA}, from which the training images are sampled")
     add(
         "--test",
         help="the test images: a folder, a CSV file or a TFDS split (default: DATA's held-out split, or "
         "else a fifth of DATA)",
     )
-    add(
-        "--shots",
-        type=_numbers,
-        default=[1, 5, 10],
-        help="the numbers of training images per class to try (default: 1,5,10)",
-    )
+    add("--shots", type=_numbers, default=[1, 5, 10], help="training images per class (default: 1,5,10)")
     add("--seeds", type=int, default=3, help="random samples for each number of shots (default: %(default)s)")
     add(
         "--layer", default="pre_logits", help="the layer to read, such as block_5 (default: the head's input)"

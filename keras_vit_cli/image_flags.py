@@ -14,6 +14,10 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch_size", type=int, default=32, help="images that the model gets at once (default: %(default)s)"
     )
+    add_error_argument(parser)
+
+
+def add_error_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on_error",
         choices=("raise", "skip"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from keras_vit_cli import model_flags, output
+from keras_vit_cli import output
 
 _RESTRICTED = " (restricted)"
 
@@ -18,9 +18,10 @@ def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
     from keras_vit._utils.checks import check_choice
     from keras_vit.config import VARIANTS
+    from keras_vit.training.workflows.named_model import variant_named
 
     if args.variant:
-        args.variant = model_flags.variant_named(args.variant) or args.variant
+        args.variant = variant_named(args.variant) or args.variant
         check_choice("variant", args.variant, tuple(VARIANTS))
     costs = {name: kv.models.cost(VARIANTS[name]) for name in ([args.variant] if args.variant else VARIANTS)}
     if args.json:

@@ -9,16 +9,14 @@ import sys
 
 from absl import logging
 
-from keras_vit_cli import backends
-
 
 def start(args: argparse.Namespace) -> None:
     # TensorFlow and XLA log what is no error, or repeat one that they also raise.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1" if logging.level_debug() else "3")
     if args.quiet:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    if getattr(args, "trains", False):
-        backends.prefer_for_training(args.run_dir)
+    if "run_dir" in args:  # The import then takes that run's backend, or one that can use the accelerator.
+        os.environ["KERAS_VIT_RUN_DIR"] = "" if args.overwrite else args.run_dir
     from keras_vit.storage.files import cache_folder
 
     # isort: split

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import argparse
 import csv
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+NAMES = ("zero_shot", "classes", "template", "sigmoid")
 
 
 def class_list(text: str) -> list[tuple[str, str]]:
@@ -48,9 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser, from_data: bool = False) -> N
         action="append",
         help="a sentence with {} for the name; repeat it to average several (default: 'a photo of a {}.')",
     )
-    add(
-        "--sigmoid", action="store_true", help="give SigLIP's own score for each class, in place of a softmax"
-    )
+    add("--sigmoid", action="store_true", help="give SigLIP's own score for each class, not a softmax")
 
 
 def wanted(args: argparse.Namespace) -> bool:
@@ -68,15 +69,16 @@ def wanted(args: argparse.Namespace) -> bool:
     return False
 
 
-def arguments(args: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
-    """Those of `zero_shot`. The classes among the constructor's `options` are the data's."""
-    options = dict(options)
-    names = options.pop("classes", ())
-    if args.classes is not None:
-        given = dict(args.classes)
-        names = {name: given[name] for name in names} if set(names) == set(given) else given
-    if args.sigmoid:
-        options["classifier_activation"] = "sigmoid"
-    if args.image_size:
-        options["input_shape"] = (*args.image_size, 3)
-    return {"class_names": names, "templates": args.template, **options}
+def maker(args: argparse.Namespace) -> Callable[..., Any] | None:
+    """What makes the zero-shot model, if one is wanted. The `classes` that it gets are the data's."""
+    from keras_vit import zero_shot
+
+    def make(source: str, classes: Any = (), **options: Any) -> Any:
+        if args.classes is not None:
+            given = dict(args.classes)
+            classes = {name: given[name] for name in classes} if set(classes) == set(given) else given
+        if args.sigmoid:
+            options["classifier_activation"] = "sigmoid"
+        return zero_shot(source, classes, args.template, **options)
+
+    return make if wanted(args) else None

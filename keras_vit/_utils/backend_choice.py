@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+from keras_vit._utils.accelerators import backend_for_training
+
 
 def _configured_backend() -> object:
     home = Path(os.environ.get("KERAS_HOME") or os.path.expanduser("~/.keras")).expanduser()
@@ -24,8 +26,8 @@ def choose_backend() -> None:
     # Keras writes "tensorflow" into keras.json by itself, so that value is no sign of a choice.
     if _configured_backend() != "tensorflow":
         return
-    # The training commands name the backend that can use the machine's accelerator.
-    preferred = os.environ.get("KERAS_VIT_PREFERRED_BACKEND")
+    run_dir = os.environ.get("KERAS_VIT_RUN_DIR")  # A program that trains sets it.
+    preferred = None if run_dir is None else backend_for_training(run_dir)
     for backend in sorted(("tensorflow", "jax", "torch"), key=lambda name: name != preferred):
         if importlib.util.find_spec(backend):
             os.environ["KERAS_BACKEND"] = backend

@@ -18,6 +18,8 @@ import numpy as np
 from keras_vit._utils.tensors import to_numpy
 
 FORMAT = 2
+# What `finetune` and `noisy_student` held out by default, whatever the recipe. A run does not record it.
+FORMER_HELD_OUT = 0.2
 
 Values = dict[str, Any]
 Kind = Literal["model", "npz", "export", "run", "checkpoint", "results"]

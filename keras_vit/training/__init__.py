@@ -15,7 +15,9 @@ from keras_vit.training.optim.optimizers import AdamW, Momentum
 from keras_vit.training.optim.schedules import WarmupDecay
 from keras_vit.training.recipes.presets import RECIPES, get_recipe
 from keras_vit.training.recipes.recipe import Recipe
+from keras_vit.training.workflows.command_line import command_line
 from keras_vit.training.workflows.fine_tune import fine_tune
+from keras_vit.training.workflows.job import Job
 from keras_vit.training.workflows.noisy_student import noisy_student
 from keras_vit.training.workflows.sweeps import repeat, sweep
 from keras_vit.training.workflows.table2 import table2
@@ -26,6 +28,7 @@ __all__ = [
     "AdamW",
     "Distiller",
     "Diverged",
+    "Job",
     "MaskedAutoencoder",
     "MaskedPatchPredictor",
     "Momentum",
@@ -33,6 +36,7 @@ __all__ = [
     "SigmoidCrossEntropy",
     "SoftmaxCrossEntropy",
     "WarmupDecay",
+    "command_line",
     "distribute",
     "fine_tune",
     "freeze_all_but_last",

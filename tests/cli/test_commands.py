@@ -91,7 +91,7 @@ def test_models_lists_variants_and_releases(command):
         ("classify photos --model tiny.keras --image_size 18", "16x16 or 20x20"),
         ("embed photos --out f.csv", "such as features.npz"),
         ("evaluate nowhere/ --model tiny.keras", "nowhere"),
-        ("models B16", "variant='B16'"),
+        ("models B16", 'variant="B16"'),
     ],
 )
 def test_an_error_is_one_line_and_a_status(command, line, message):

@@ -1,6 +1,8 @@
 """What `examples/train_tpu.py` and the training commands choose and say, on stand-ins for a device."""
 
+import ast
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -12,7 +14,9 @@ from absl import app, flags
 import keras_vit as kv
 from keras_vit.devices import device
 from keras_vit.devices.device import Device
+from keras_vit.training.engine import train
 from keras_vit_cli.main import build_parser, execute
+from tests.tiny import randomized
 from tests.training import jobs
 from tests.training.launch import SCRIPT
 
@@ -27,6 +31,7 @@ def script(tmp_path, monkeypatch, capsys):
     """Runs the script on a device, beside `photos/`, and gives what it said."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(kv.config.VARIANTS, "ViTTi16", jobs.ONE_BLOCK)
+    monkeypatch.setenv("KERAS_VIT_RUN_DIR", "")  # The script sets it.
     jobs.write_photos(tmp_path / "photos")
 
     def run(arguments, found):
@@ -48,7 +53,7 @@ def script(tmp_path, monkeypatch, capsys):
 def asked(monkeypatch):
     """What `train` is given, in place of training."""
     asked = {}
-    monkeypatch.setattr(kv.training, "train", lambda *given, **more: asked.update(more, recipe=given[3]))
+    monkeypatch.setattr(train, "train", lambda *given, **more: asked.update(more, recipe=given[3]))
     return asked
 
 
@@ -60,11 +65,11 @@ def stored():
 def test_the_script_says_its_plan_and_a_stored_run_keeps_it_on_another_device(script):
     line = f"{SMALL} --batch_size=4 --steps=2"
     said = script(line, H100)
-    train, val = kv.data.open_source("photos", validation=0.01)
+    images, val = kv.data.open_source("photos", validation=0.01)
     assert (
-        f"Training on {len(train)} images in 2 classes" in said and f"Holding out {len(val)} images" in said
+        f"Training on {len(images)} images in 2 classes" in said and f"Holding out {len(val)} images" in said
     )
-    assert f"2 steps of 4 images, {8 / len(train):.1f} epochs" in said
+    assert f"2 steps of 4 images, {8 / len(images):.1f} epochs" in said
     assert "H100 80GB HBM3 with 60.0 GiB to use) takes 4 images at a time" in said
     assert "in mixed_bfloat16 with TF32." in said and "far more" not in said
     assert stored() == ("mixed_bfloat16", True, 1)
@@ -102,12 +107,59 @@ def test_a_large_host_gets_worker_processes(script, asked, monkeypatch, flag, ex
     assert asked["processes"] == expected and ("12 worker processes" in said) == bool(expected)
 
 
-@pytest.mark.usefixtures("script")
-def test_a_command_fits_its_batches_to_the_device_and_keeps_float32(monkeypatch, capsys):
-    line = "pretrain photos --model=ViTTi16 --image_size=8 --run_dir=run --batch_size=4 --steps=1"
-    for memory in (1, H100.memory):
-        monkeypatch.setattr(device, "current", lambda memory=memory: Device("gpu", H100.kind, memory, 9))
-        assert execute(build_parser().parse_args(line.split())) == 0
-        assert stored() == (None, None, 4)
+def test_a_command_has_the_scripts_defaults_and_fits_its_batches_to_the_device(script, monkeypatch, capsys):
+    flags = "--model=ViTTi16 --image_size=8 --batch_size=4 --steps=1 --recipe=plain_s16"
+    tight = Device("gpu", H100.kind, 1, 9)
+    script(f"--data=photos --weights=none --run_dir=scripted {flags}", tight)
+    for found in (tight, H100):
+        monkeypatch.setattr(device, "current", lambda found=found: found)
+        assert execute(build_parser().parse_args(f"pretrain photos --run_dir=run {flags}".split())) == 0
+        assert stored() == ("mixed_bfloat16", True, 4)
     said = capsys.readouterr().err
     assert "try --remat, --layout=sharded on several" in said and 'pip install "jax[cuda12]"' in said
+    ours, theirs = (kv.load_pretrained(run).get_weights() for run in ("run", "scripted"))
+    assert all((a == b).all() for a, b in zip(ours, theirs, strict=True))
+    assert Path("run/split.csv").read_text() == Path("scripted/split.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("", ("ViTB16", "i21k", 384)), ("--model=DINOv2S14", ("DINOv2S14", "dinov2", 392))],
+)
+def test_by_default_it_fine_tunes_on_cifar10_as_the_paper_does(script, asked, monkeypatch, flags, expected):
+    variant, tag, size = expected
+
+    def open_source(name, **_):
+        asked["data"] = name
+        return jobs.images(5, 0), None
+
+    def construct(weights, input_shape, **_):
+        asked["model"] = weights, input_shape
+        return randomized(kv.config.VARIANTS[variant])
+
+    monkeypatch.setitem(kv.config.VARIANTS, variant, jobs.ONE_BLOCK)
+    monkeypatch.setattr(kv.data, "open_source", open_source)
+    monkeypatch.setitem(kv.applications.CONSTRUCTORS, variant, construct)
+    monkeypatch.setattr(kv.training.Recipe, "adapt", lambda _, model: model)
+    script(flags, Device("cpu", "CPU"))
+    assert (asked["data"], asked["model"]) == ("cifar10", (tag, (size, size, 3)))
+    assert (asked["recipe"].name, asked["recipe"].steps, asked["tensorboard"]) == (
+        "finetune_cifar",
+        10_000,
+        True,
+    )
+
+
+def test_a_long_run_on_a_cpu_says_how_long(script, asked):
+    assert "For less, try --model=ViTTi16 --recipe=quick" in script(
+        f"{SMALL} --steps={10**11}", Device("cpu", "CPU")
+    )
+    assert "hours" not in script(f"{SMALL} --steps=2", Device("cpu", "CPU"))
+
+
+def test_the_script_is_short_and_loads_only_the_public_package_after_its_flags():
+    tree = ast.parse(text := SCRIPT.read_text())
+    lines = [ast.unparse(x) for x in ast.walk(tree) if isinstance(x, ast.Import | ast.ImportFrom)]
+    assert [line for line in lines if "keras" in line] == ["import keras_vit as kv"]
+    assert text.index("KERAS_VIT_RUN_DIR") < text.index("import keras_vit") and text.count("\n") < 80
+    assert set(re.findall(r"kv\.training\.(\w+)", text)) <= set(kv.training.__all__)

@@ -123,3 +123,38 @@ def test_masked_pretraining_reads_train_and_val_folders_without_classes(command,
     line = "pretrain plain --run_dir pre --model ViTTi16 --recipe masked_patches --steps 0 --json"
     result = json.loads(command(line)[1])
     assert (result["train_images"], result["val_images"]) == (10, 9)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("finetune photos", "finetune photos --recipe auto", "pretrain photos", "vtab", "table2"),
+        *(
+            "noisy_student photos --unlabelled photos",
+            "finetune photos --teacher gone --unlabelled photos/red",
+        ),
+    ],
+)
+def test_others_files_are_refused_before_any_work(command, line):
+    Path("run").mkdir()
+    before = {Path("run", name): name for name in ("model.keras", "results.json")}
+    for path, text in before.items():
+        path.write_text(text)
+    status, _, errors = command(f"{line} --run_dir run --model missing.keras")
+    assert status == 1 and "would be overwritten" in errors and "--overwrite" in errors
+    assert {path: path.read_text() for path in Path("run").iterdir()} == before
+
+
+def test_overwrite_starts_afresh_with_todays_defaults(command):
+    line = "finetune photos --run_dir run --model tiny.keras --epochs 0"
+    assert command(f"{line} --validation none --accumulate 2")[0] == 0
+    assert "--overwrite" in command(f"{line} --seed 1")[2]
+    status, out, errors = command(f"{line} --seed 1 --overwrite")
+    assert status == 0 and "6 held-out images" in out and "--accumulate=1" in errors
+
+
+@pytest.mark.parametrize(("before", "held_out"), [("0.2", 6), ("none", 0)])
+def test_a_run_keeps_the_share_that_an_earlier_default_held_out(command, before, held_out):
+    line = "pretrain photos --run_dir run --model ViTTi16 --steps 0 --json"
+    assert command(f"{line} --validation {before}")[0] == 0
+    assert json.loads(command(line)[1])["val_images"] == held_out

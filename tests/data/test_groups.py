@@ -8,7 +8,6 @@ from PIL import Image
 from keras_vit.data import from_arrays, from_csv, from_folder, open_source, unlabelled
 from keras_vit.data.groups import components
 from keras_vit.data.leaks import warn_of_leaks
-from keras_vit_cli import data_flags
 
 pytestmark = pytest.mark.one_backend
 
@@ -112,14 +111,13 @@ def test_missing_and_wrong_groups():
 
 def test_every_reader_gives_the_same_groups(parts):
     root, _ = parts
-    flags = {"validation": 0.2, "seed": 0, "on_error": "raise", "split_column": None}
     for train, val in (
         from_folder(root, validation=0.2, group_pattern=r"part(\d+)_"),
         from_csv(root / "all.csv", validation=0.2, group_column="Part"),
         from_csv(root / "all.csv", validation=0.2, group_pattern=re.compile(r"\d+")),
         unlabelled(root).with_groups(r"\d+").split(0.2),
-        data_flags.open_for_training(flags | {"data": root / "all.csv", "group_column": "2"}),
-        data_flags.open_for_training(flags | {"data": root, "group_pattern": r"\d+"}),
+        open_source(root / "all.csv", 0.2, group_column="2"),
+        open_source(root, 0.2, group_pattern=r"\d+"),
     ):
         assert len(val) == 6 and not set(names(train)) & set(names(val))
         assert all(f"part{name}_" in val.source(i) for i, name in enumerate(names(val)))

@@ -35,6 +35,7 @@ def script():
 def train_tpu(script, tmp_path, monkeypatch):
     """Calls the script's main with flags, in a folder that holds photos/."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_VIT_RUN_DIR", "")  # The script sets it.
     monkeypatch.setitem(kv.config.VARIANTS, "ViTTi16", jobs.ONE_BLOCK)
     jobs.write_photos(tmp_path / "photos")
 
@@ -67,13 +68,6 @@ def test_an_uneven_batch_is_named_as_the_recipe_gave_it(monkeypatch):
     monkeypatch.setattr(cluster, "current", lambda: eight)
     with pytest.raises(ValueError, match=r"batch_size=16, cut by accumulate=4 .* use a multiple of 32"):
         checks.check_batch_size(4, accumulate=4)
-
-
-@pytest.mark.one_backend
-def test_the_cost_on_a_cpu_covers_a_recipe_of_epochs(script):
-    recipe = kv.training.get_recipe("plain_s16")
-    assert "90 epochs of 10,000 images" in script.cpu_warning(kv.config.VARIANTS["ViTL16"], recipe)
-    assert "hours" not in script.cpu_warning(jobs.ONE_BLOCK, recipe.replace(epochs=1, warmup_steps=0))
 
 
 @pytest.mark.backends("jax")
@@ -136,7 +130,7 @@ def test_the_tpu_flag_joins_the_pod_on_jax(train_tpu, monkeypatch, capsys, tmp_p
     assert len(list((tmp_path / "run" / "tensorboard").glob("events.out.tfevents.*"))) == 1
 
     with pytest.raises(
-        SystemExit, match=r"^error: run holds a run with other settings: .*seed was 5 and is now 0"
+        SystemExit, match=r"^error: run holds a run with other settings.*seed was 5 and is now 0"
     ):
         train_tpu(f"{SMALL} --tpu=pod --run_dir=run --image_size=8")
 
@@ -186,32 +180,3 @@ def test_the_tpu_flag_resolves_and_starts_the_tpu_on_tensorflow(
     monkeypatch.setattr(tf.tpu.experimental, "initialize_tpu_system", absent)
     with pytest.raises(ValueError, match=r"could not start the TPU 'local' \(TPUs not found"):
         kv.training.distribute(tpu="local")
-
-
-@pytest.mark.one_backend
-def test_with_no_flags_it_fine_tunes_b16_on_cifar10_and_says_what_a_cpu_costs(train_tpu, monkeypatch, capsys):
-    asked = {}
-
-    def open_source(name, **_):
-        asked["data"], asked["warning"] = name, capsys.readouterr().err
-        return jobs.images(5, 0), None
-
-    def b16(weights, input_shape, **_):
-        asked["model"] = weights, input_shape
-        return randomized(jobs.ONE_BLOCK)
-
-    monkeypatch.setattr(kv.data, "open_source", open_source)
-    monkeypatch.setitem(kv.applications.CONSTRUCTORS, "ViTB16", b16)
-    monkeypatch.setattr(kv.training, "train", lambda *arguments, **_: asked.update(recipe=arguments[3]))
-    train_tpu("")
-    assert (asked["data"], asked["model"]) == ("cifar10", ("i21k", (384, 384, 3)))
-    assert asked["recipe"] == kv.training.get_recipe("finetune_cifar", accumulate=64)
-    assert "10,000 steps" in asked["warning"] and "--recipe=quick" in asked["warning"]
-
-
-@pytest.mark.one_backend
-def test_the_default_accumulation_divides_each_devices_share(script):
-    assert script.small_enough(512, 8, 384**2) == 8  # As in Google's code.
-    assert script.small_enough(1024, 1, 32**2) == 1
-    assert script.small_enough(4096, 32, 224**2) == 8
-    assert script.small_enough(14, 2, 2000**2) == 7

@@ -31,9 +31,7 @@ def settle(monkeypatch):
         monkeypatch.setattr(device, "current", lambda: found)
         recipe = get_recipe("finetune_cifar", variant, **given)
         config = recipe.configure(VARIANTS[variant])
-        return defaults.for_device(
-            recipe, config, given=given, stored=stored, fastest_precision=True, teacher=teacher
-        )
+        return defaults.for_device(recipe, config, given=given, stored=stored, teacher=teacher)
 
     return call
 
@@ -128,3 +126,14 @@ def test_a_step_is_cut_evenly_into_the_fewest_batches_that_fit():
         replicas, share, images = rng.choice([1, 2, 8]), rng.randint(1, 600), rng.randint(1, 300)
         largest = max(size for size in range(1, images + 1) if share % size == 0)
         assert memory.fewest_batches(share * replicas, replicas, images) == share // largest
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "batch_size", "expected"),
+    [(8, 384, 512, 8), (1, 384, 512, 64), (1, 32, 1024, 1), (32, 224, 4096, 8), (2, 2000, 14, 7)],
+)
+def test_a_device_of_unknown_memory_gets_googles_eight_images(settle, count, size, batch_size, expected):
+    assert (
+        settle(Device("cpu", "CPU"), count=count, image_size=size, batch_size=batch_size).accumulate
+        == expected
+    )

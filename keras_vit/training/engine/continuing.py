@@ -23,12 +23,6 @@ def stored_recipe(run_dir: str | os.PathLike[str] | None) -> dict[str, Any] | No
     return next((value for value in values if isinstance(value, dict) and "augmentation" in value), None)
 
 
-def stored_image_count(run_dir: str | os.PathLike[str] | None) -> int | None:
-    """The training and held-out images of the run that `run_dir` would continue, if there is one."""
-    parts = stored_settings(run_dir).get("data")
-    return sum(part["images"] or 0 for part in parts.values()) if parts else None
-
-
 def stored_settings(run_dir: str | os.PathLike[str] | None, fine_tuning: bool = False) -> dict[str, Any]:
     """What `run_dir` recorded for the run or suite that it would continue; empty if it would start afresh.
 

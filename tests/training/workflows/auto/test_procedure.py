@@ -12,7 +12,7 @@ from keras_vit.inference import cached
 from keras_vit.training.workflows.auto import backbone, tuning
 from keras_vit.training.workflows.auto.images import Images
 from keras_vit.training.workflows.auto.search import Search
-from keras_vit_cli import finetune
+from keras_vit.training.workflows.job_data import JobData
 from keras_vit_cli.main import build_parser, execute
 from tests.tiny import TINY_EFFICIENTNET, TINY_VIT, randomized
 
@@ -151,9 +151,8 @@ def test_validation_images_that_the_classifier_has_seen_are_not_scored(vit):
 def test_a_fraction_of_the_command_divides_no_copies(photos):
     for path in list(photos.glob("*/*.png")):
         shutil.copy(path, path.with_stem(f"{path.stem}_copy"))
-    line = f"finetune {photos} --run_dir run --recipe auto".split()
-    assert finetune._open_for_auto(build_parser().parse_args(line))[1] is None
-    parts = finetune._open_for_auto(build_parser().parse_args([*line, "--validation=0.25"]))
+    assert JobData(str(photos), None, 0, {}).for_auto()[1] is None
+    parts = JobData(str(photos), 0.25, 0, {}).for_auto()
     train, val = ({part.image(i).tobytes() for i in range(len(part))} for part in parts)
     assert (len(train), len(val), train & val) == (18, 6, set())
 

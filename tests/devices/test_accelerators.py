@@ -8,8 +8,8 @@ import types
 
 import pytest
 
+from keras_vit._utils import accelerators
 from keras_vit._utils.backend_choice import choose_backend
-from keras_vit_cli import backends
 
 pytestmark = pytest.mark.one_backend
 
@@ -36,7 +36,7 @@ def machine(tmp_path, monkeypatch):
             return types.SimpleNamespace(origin=tmp_path / name / "__init__.py") if name in packages else None
 
         with monkeypatch.context() as patch:
-            patch.setattr(backends, "_ROOT", tmp_path)
+            patch.setattr(accelerators, "_ROOT", tmp_path)
             patch.setattr(sys, "platform", "linux")
             patch.setattr("os.environ", environment)
             patch.setattr(importlib.util, "find_spec", find_spec)
@@ -44,10 +44,10 @@ def machine(tmp_path, monkeypatch):
                 importlib.metadata, "distributions", lambda: [types.SimpleNamespace(name=n) for n in packages]
             )
             patch.delitem(sys.modules, "keras")
-            backends.prefer_for_training(str(tmp_path / "run"))
+            environment.setdefault("KERAS_VIT_RUN_DIR", str(tmp_path / "run"))
             choose_backend()
             backend = environment.get("KERAS_BACKEND")
-            return backend, backends.why_on_cpu(backend)
+            return backend, accelerators.why_on_cpu(backend)
 
     return call
 
@@ -72,6 +72,7 @@ def machine(tmp_path, monkeypatch):
         (TPU | {"keras.json": '{"backend": "torch"}'}, "torch jax libtpu", {}, None),
         (TPU | RUN | {"run/checkpoints/00000002.npz": ""}, "tensorflow jax libtpu", {}, "tensorflow"),
         (TPU | RUN, "tensorflow jax libtpu", {}, "jax"),
+        (TPU, "tensorflow jax libtpu", {"KERAS_VIT_RUN_DIR": None}, "tensorflow"),  # It does not train.
     ],
 )
 def test_training_takes_a_backend_that_has_the_accelerator(machine, files, packages, environment, expected):
@@ -95,8 +96,3 @@ def test_training_takes_a_backend_that_has_the_accelerator(machine, files, packa
 )
 def test_a_run_on_the_cpu_says_how_to_get_an_accelerator(machine, files, packages, environment, advice):
     assert advice in machine(files, packages, **environment)[1]
-
-
-def test_the_run_folder_is_found_among_other_flags():
-    assert backends.run_dir_among(["--remat", "--run_dir", "a", "--steps=2"]) == "a"
-    assert backends.run_dir_among(["--run_dir=b"]) == "b" and backends.run_dir_among(["--help"]) is None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
@@ -11,7 +10,6 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -66,22 +64,14 @@ def able_backends(kind: str) -> list[str]:
     ]
 
 
-def prefer_for_training(run_dir: str) -> None:
-    """Tell `keras_vit` which backend to take if the user has chosen none."""
-    if "keras" in sys.modules or os.environ.get("KERAS_BACKEND"):
-        return
-    backend = _backend_of_run(run_dir) or ("torch" if "TORCHELASTIC_RUN_ID" in os.environ else None)
+def backend_for_training(run_dir: str) -> str | None:
+    """That of the run to continue, of `torchrun`, or the best that can drive the accelerator."""
+    backend = (run_dir and _backend_of_run(run_dir)) or (
+        "torch" if "TORCHELASTIC_RUN_ID" in os.environ else None
+    )
     if backend is None and (kind := accelerator()):
         backend = next(iter(able_backends(kind)), None)
-    if backend:
-        os.environ["KERAS_VIT_PREFERRED_BACKEND"] = backend
-
-
-def run_dir_among(arguments: Sequence[str]) -> str | None:
-    """The value of --run_dir, for a script that cannot parse its other flags without Keras."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--run_dir", "-run_dir", nargs="?")
-    return parser.parse_known_args(arguments)[0].run_dir
+    return backend
 
 
 def why_on_cpu(backend: str) -> str:
