@@ -47,9 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser, recipe: str) -> None:
         seed=(int, "the seed of the split, the batches and new weights (default: 0)"),
         recipe=(str, f"the name of a training recipe (default: {recipe})"),
     )
-    parser.add_argument(
-        "--unlabelled", "--unlabeled", help="a folder of more images, for the teacher to label"
-    )
+    parser.add_argument("--unlabelled", "--unlabeled", help="a folder of images for the teacher to label")
     image_flags.add_error_argument(parser)
     data_flags.add_arguments(parser)
     _add_run_arguments(parser)
