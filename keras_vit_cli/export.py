@@ -44,8 +44,8 @@ def check(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
 
-    format = kv.export.check_target(Path(args.out).expanduser(), args.format, args.quantize)
-    kv.export.check_tuning(format, args.quantize, bool(args.tune), args.agreement)
+    format = kv.export.api.check_target(Path(args.out).expanduser(), args.format, args.quantize)
+    kv.export.api.check_tuning(format, args.quantize, bool(args.tune), args.agreement)
     model_flags.expect_no_head()
     model = model_flags.open_model(args)
     options = {name: getattr(args, name) for name in ("format", "images", "tune", "agreement")}

@@ -125,8 +125,8 @@ def test_a_wrong_export_replaces_nothing(wrong, tmp_path, monkeypatch):
     def predict(batch):
         return [wrong(keras.ops.convert_to_numpy(model(batch)))]
 
-    monkeypatch.setitem(export._WRITERS, "onnx", write)
-    monkeypatch.setitem(kv.runtimes.RUNTIMES, "onnx", lambda _: (predict, written["text"]))
+    monkeypatch.setitem(export.api._WRITERS, "onnx", write)
+    monkeypatch.setitem(kv.runtimes.sessions.RUNTIMES, "onnx", lambda _: (predict, written["text"]))
     (tmp_path / "a.onnx").write_text("old")
     with pytest.raises(ValueError, match="was not kept"):
         kv.export_model(model, tmp_path / "a.onnx")

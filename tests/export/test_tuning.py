@@ -177,14 +177,14 @@ def test_an_interrupt_leaves_the_earlier_graph_with_its_own_weights(failing, tmp
 
     monkeypatch.setattr(os, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        kv.export._put_in_place(tmp_path / "new/a.xml", tmp_path / "out/a.xml", tmp_path / "old")
+        kv.export.api._put_in_place(tmp_path / "new/a.xml", tmp_path / "out/a.xml", tmp_path / "old")
     assert [each.read_text() for each in (tmp_path / "out").iterdir()] == ["out", "out"]
 
 
 @pytest.mark.one_backend
 def test_a_file_that_needs_vnni_warns_on_a_cpu_without_it(tmp_path, monkeypatch):
     monkeypatch.setattr(sessions, "int8_may_overflow", lambda: False)
-    monkeypatch.setattr(kv.runtimes, "int8_may_overflow", lambda: True)
+    monkeypatch.setattr(kv.runtimes.exported, "int8_may_overflow", lambda: True)
     spec = kv.models.describe(model := randomized(TINY_VIT))
     description = dataclasses.replace(kv.runtimes.description.Description.of(spec), needs_vnni=True)
     kv.export.onnx_writer.write(model, description, tmp_path / "a.onnx")

@@ -1,0 +1,260 @@
+"""A model as a file for another runtime, checked against the model before it is put in place."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import os
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_vit._utils.checks import check_choice
+from keras_vit._utils.text import escaped
+from keras_vit.data.labels import check_class_names
+from keras_vit.export import checking, onnx_writer, tensorflow_writer, tuning
+from keras_vit.export.agreement import Agreement
+from keras_vit.export.tuning_result import Tuning
+from keras_vit.layers.base import Composite
+from keras_vit.models import describe, surgery
+from keras_vit.models.graph.lookup import find_layers, is_as_built, metadata_of, policy_of
+from keras_vit.runtimes.description import FILE, Description
+from keras_vit.runtimes.exported import SUFFIXES, Exported
+
+_WRITERS = {
+    "onnx": onnx_writer.write,
+    "openvino": onnx_writer.write,
+    "litert": tensorflow_writer.write_litert,
+    "saved_model": tensorflow_writer.write_saved_model,
+}
+_COMPARED_PHOTOS = 256
+_TAKEN_FOR_CLASSES = (
+    "The model ends in a linear layer of your own, so changed answers are counted as for a classifier. If it "
+    "is one, pass class_names. For values, features or several labels, that count misses errors; compare the "
+    "file's outputs with the model's yourself."
+)
+
+
+@dataclass(frozen=True)
+class Export:
+    """What was written. It prints as a few plain sentences, after the table of any tuning.
+
+    Attributes:
+        path: The file, or a SavedModel's folder.
+        format: `"onnx"`, `"openvino"`, `"litert"` or `"saved_model"`.
+        bytes: The size of all that was written.
+        relative_error: The root mean square of its difference from the model, divided by that of the
+            model's output, on four images.
+        agreement: How many answers changed on `images`, or else on the photos that tuning compared.
+            `None` if neither was given.
+        tuning: What tuning tried and chose; `None` without `tune`.
+
+    Example:
+        ```python
+        done = kv.export_model(kv.ViTB16(), "b16.onnx", quantize="int8", images="photos/")
+        done.bytes, done.agreement.changed
+        ```
+    """
+
+    path: str
+    format: str
+    bytes: int
+    relative_error: float
+    agreement: Agreement | None = None
+    tuning: Tuning | None = None
+
+    def __str__(self) -> str:
+        check = self.agreement or (
+            f"On random pictures its output differs from the model's by {self.relative_error:.2g} of its "
+            "size; give images to learn how many predictions change."
+        )
+        wrote = f"Wrote {escaped(self.path)}, {self.bytes / 1e6:.1f} MB. {check}"
+        return f"{self.tuning}\n{wrote}" if self.tuning else wrote
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every attribute as plain values, for JSON."""
+        return dataclasses.asdict(self)
+
+
+def export_model(
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    quantize: str | None = None,
+    *,
+    format: str | None = None,
+    class_names: Any = None,
+    images: Any = None,
+    tune: Any = None,
+    agreement: float | None = None,
+    progress: bool = True,
+) -> Export:
+    """Write `model` for another runtime, with any batch size, its resize rule and its class names.
+
+    The file is run and compared with the model first. If that fails, nothing is written or replaced.
+
+    Args:
+        model: A `keras_vit` model, or any Keras model that takes `(batch, height, width, channels)` images.
+        path: Where to write it. The suffix chooses the format: `.onnx`, `.tflite` (LiteRT), `.xml`
+            (OpenVINO), or none for a SavedModel's folder.
+        quantize: `"int8"` stores the weights in 8 bits and scales the activations at run time. It is for
+            ONNX and LiteRT. `None` keeps float32.
+        format: Needed only as `"saved_model"`, for a folder whose name has a dot.
+        class_names: The names of the outputs, for a head of your own, which carries none.
+        images: Photos on which to count the changed predictions, in any form that `classify` takes.
+            Up to 256 are used.
+        tune: Unlabelled photos to tune an ONNX or OpenVINO file on; up to 1,024 are used. Quantisation and
+            token merging are tried and timed on this machine, and the fastest export that keeps the
+            `agreement` is written. Use photos that the model was not trained on.
+        agreement: The share of those photos whose answer must stay the model's; 0.95 by default. For a
+            model that gives features, a photo's answer is its nearest neighbour among the others.
+        progress: Whether to report each step of tuning on standard error.
+
+    Returns:
+        An `Export`, which prints what was written and how many predictions changed. Its attributes are
+        `path`, `format`, `bytes`, `relative_error`, `agreement` and `tuning`.
+
+    Raises:
+        ValueError: If the model cannot be converted, or the file differs too much from it.
+        FileExistsError: If a folder or a `.bin` file that is no earlier export is in the way. A file at
+            `path` itself is replaced.
+
+    Example:
+        ```python
+        model = kv.ViTB16()
+        kv.export_model(model, "exact.onnx")
+        print(kv.export_model(model, "fast.xml", tune="photos/", agreement=0.95))
+        ```
+    """
+    path = Path(path).expanduser()
+    format = check_target(path, format, quantize)
+    target = check_tuning(format, quantize, tune is not None, agreement)
+    model = _for_inference(model)
+    described = describe(model)
+    spec, found = described.input, None
+    if class_names is not None:
+        described = dataclasses.replace(described, class_names=_checked_names(class_names, described.classes))
+    description = Description.of(described, quantize)
+    unknown = described.output == "logits" and described.multi_label is None and not described.class_names
+    if unknown and (images is not None or tune is not None):
+        warnings.warn(_TAKEN_FOR_CLASSES, stacklevel=2)
+    photos = None if images is None else checking.read_photos("images", images, spec, _COMPARED_PHOTOS)
+    trial = checking.random_pictures(spec) if photos is None else photos
+    if tune is not None:
+        trial = tuning.usable_photos(checking.read_photos("tune", tune, spec, tuning.MAX_PHOTOS), target)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".partial", dir=path.parent) as folder:
+        (staged := Path(folder, "new", path.name)).parent.mkdir()
+        try:
+            if tune is None:
+                _WRITERS[format](model, description, staged)
+            else:
+                found = tuning.write(model, description, staged, trial, target, progress)
+        except (ImportError, OSError):
+            raise
+        except Exception as error:  # Each converter has errors of its own, and some print the whole graph.
+            raise ValueError(f"The model could not be written as {format}: {str(error)[:600]}") from error
+        difference = checking.compare(model, file := Exported(staged, format), trial)
+        changes = None if photos is None else checking.agreement_on(model, file, photos)
+        size = sum(each.stat().st_size for each in staged.parent.rglob("*") if each.is_file())
+        _put_in_place(staged, path, Path(folder, "old"))
+    return Export(
+        str(path), format, size, difference, changes or (found.chosen.agreement if found else None), found
+    )
+
+
+def _put_in_place(staged: Path, path: Path, aside: Path) -> None:
+    """Move `staged`, and any weights beside it, to `path`. If that fails, an earlier export is put back."""
+    for file in filter(Path.is_file, staged.parent.rglob("*")):
+        with open(file, "rb+") as opened:
+            os.fsync(opened.fileno())
+    names = [each.name for each in staged.parent.iterdir() if each != staged] + [staged.name]
+    if len(names) == 1 and staged.is_file():
+        os.replace(staged, path)
+        return
+    # The graph leaves first and arrives last, so that it never lies beside another export's weights.
+    aside.mkdir()
+    old = [(path.with_name(name), aside / name) for name in names[::-1] if path.with_name(name).exists()]
+    moves = old + [(staged.with_name(name), path.with_name(name)) for name in names]
+    done = []
+    try:
+        for source, target in moves:
+            done.append((source, target))
+            os.replace(source, target)
+    except BaseException:
+        for source, target in done[::-1]:
+            if not source.exists():
+                os.replace(target, source)
+        raise
+
+
+def check_tuning(format: str, quantize: str | None, tunes: bool, agreement: float | None) -> float:
+    """The agreement to keep, or an error if these arguments do not go together."""
+    if agreement is not None and not tunes:
+        raise ValueError(f"agreement={agreement!r} is the goal of tuning; pass tune= too, with some photos.")
+    if tunes and format not in ("onnx", "openvino"):
+        raise ValueError(
+            f"Tuning is for .onnx and .xml (OpenVINO) files, not for {format}; end the path in one."
+        )
+    if tunes and quantize:
+        raise ValueError(f"Tuning chooses the quantisation itself; leave out quantize={quantize!r}.")
+    if agreement is not None and not (isinstance(agreement, numbers.Real) and 0 < agreement <= 1):
+        raise ValueError(f"agreement={agreement!r} must be a share above 0 and up to 1, such as 0.95.")
+    return 0.95 if agreement is None else float(agreement)
+
+
+def check_target(path: Path, format: str | None, quantize: str | None) -> str:
+    """The format to write, or an error if `path` cannot take it."""
+    named = SUFFIXES.get(path.suffix.lower()) or (None if path.suffix else "saved_model")
+    check_choice("quantize", quantize, (None, "int8"))
+    check_choice("format", format, (None, *_WRITERS))
+    format = format or named
+    if format is None or format != (named or "saved_model") or not path.name:
+        raise ValueError(
+            f"{path} does not fit a format; end it in .onnx, .tflite or .xml, or name a SavedModel's folder."
+        )
+    if quantize and format not in ("onnx", "litert"):
+        raise ValueError(
+            f'quantize="int8" is for .onnx and .tflite files; {format} has no quantiser of its own.'
+            + " Pass tune= with some photos to calibrate it." * (format == "openvino")
+        )
+    if format == "saved_model":
+        theirs = (
+            path.exists()
+            and not (path / "assets.extra" / FILE).exists()
+            and (path.is_file() or any(path.iterdir()))
+        )
+    else:
+        theirs = path.is_dir()
+    other = path.with_suffix(".bin") if format == "openvino" and not path.exists() else None
+    if theirs or (other and other.exists()):
+        raise FileExistsError(
+            f"{other or path} is in the way, and is no earlier export; choose another path."
+        )
+    return format
+
+
+def _for_inference(model: keras.Model) -> keras.Model:
+    """The model in float32 and with adapters merged, if it is ours to rebuild."""
+    for layer in find_layers(model, Composite):
+        if any(getattr(part, "quantization_mode", None) for _, part in layer.parts()):
+            raise ValueError('The model was quantised by Keras; export the float model with quantize="int8".')
+    if not is_as_built(model):
+        return model
+    if metadata_of(model).options.lora_rank:
+        model = surgery.merge_lora(model)
+    if metadata_of(model).options.dynamic_size:
+        model = surgery.with_resolution(model, metadata_of(model).config.image_size)
+    return model if policy_of(model).name == "float32" else surgery.with_config(model, dtype="float32")
+
+
+def _checked_names(class_names: Any, classes: int) -> tuple[str, ...]:
+    if len(names := check_class_names(class_names)) != classes:
+        raise ValueError(
+            f"class_names has {len(names)} names, which the model's output does not; give one for each class."
+        )
+    return names
