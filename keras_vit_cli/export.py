@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "that answers on them as the model does",
     )
     add("--agreement", type=float, metavar="SHARE", help="of the answers, for --tune (default: 0.95)")
+    output.add_overwrite_argument(parser)
 
 
 def check(args: argparse.Namespace) -> None:
@@ -44,11 +45,10 @@ def check(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
 
-    format = kv.export.api.check_target(Path(args.out).expanduser(), args.format, args.quantize)
-    kv.export.api.check_tuning(format, args.quantize, bool(args.tune), args.agreement)
+    options = {name: getattr(args, name) for name in ("quantize", "format", "tune", "agreement", "overwrite")}
+    kv.export.api.claim(Path(args.out).expanduser(), **options)
     model_flags.expect_no_head()
     model = model_flags.open_model(args)
-    options = {name: getattr(args, name) for name in ("format", "images", "tune", "agreement")}
     with contextlib.redirect_stdout(sys.stderr):  # The converters talk.
-        done = kv.export_model(model, args.out, args.quantize, progress=not args.quiet, **options)
+        done = kv.export_model(model, args.out, images=args.images, progress=not args.quiet, **options)
     output.print_result(done, args.json)

@@ -15,6 +15,7 @@ _CHANGES = {
     "labels": "The set of predicted labels changed",
     "neighbour": "The most similar other photo changed",
     "values": "A value moved by over a tenth of its standard deviation",
+    "maps": "The map moved by over a tenth of its standard deviation",
 }
 
 
@@ -24,7 +25,7 @@ class Agreement:
 
     Attributes:
         answer: What is compared: the best `"class"`, a multi-label head's `"labels"`, a regression's
-            `"values"` or, for features, the nearest `"neighbour"` among the photos.
+            `"values"`, `"maps"` or, for features, the nearest `"neighbour"` among the photos.
         photos: How many were compared.
         changed: How many of them got another answer.
     """
@@ -63,6 +64,11 @@ def count_changes(model: ModelDescription, exact: np.ndarray, found: np.ndarray)
     elif model.output == "values":
         allowed = 0.1 * exact.std(axis=0) + 1e-4 * abs(exact).max(axis=0)
         answer, changed = "values", (abs(found - expected) > allowed).any(axis=1)
+    elif model.output == "maps":
+        answer, changed = (
+            "maps",
+            np.sqrt(np.mean((found - expected) ** 2, axis=1)) > 0.1 * expected.std(axis=1),
+        )
     elif model.multi_label or model.classes == 1:
         threshold = 0 if model.output == "logits" else 0.5
         answer, changed = "labels", ((found > threshold) != (expected > threshold)).any(axis=1)

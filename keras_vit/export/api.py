@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import os
-import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 import keras
 
 from keras_vit._utils.checks import check_choice
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.labels import check_class_names
 from keras_vit.export import checking, onnx_writer, tensorflow_writer, tuning
@@ -21,9 +21,10 @@ from keras_vit.export.agreement import Agreement
 from keras_vit.export.tuning_result import Tuning
 from keras_vit.layers.base import Composite
 from keras_vit.models import describe, surgery
-from keras_vit.models.graph.lookup import find_layers, is_as_built, metadata_of, policy_of
+from keras_vit.models.graph.lookup import find_layers, is_as_built, metadata_of, policy_of, refuse_own_layers
 from keras_vit.runtimes.description import FILE, Description
 from keras_vit.runtimes.exported import SUFFIXES, Exported
+from keras_vit.storage.outputs import Output
 
 _WRITERS = {
     "onnx": onnx_writer.write,
@@ -31,6 +32,10 @@ _WRITERS = {
     "litert": tensorflow_writer.write_litert,
     "saved_model": tensorflow_writer.write_saved_model,
 }
+_SAVED_MODEL = (
+    *("saved_model.pb", "fingerprint.pb", f"assets.extra/{FILE}"),
+    *("variables/variables.index", "variables/variables.data-00000-of-00001"),
+)
 _COMPARED_PHOTOS = 256
 _TAKEN_FOR_CLASSES = (
     "The model ends in a linear layer of your own, so changed answers are counted as for a classifier. If it "
@@ -70,7 +75,7 @@ class Export:
     def __str__(self) -> str:
         check = self.agreement or (
             f"On random pictures its output differs from the model's by {self.relative_error:.2g} of its "
-            "size; give images to learn how many predictions change."
+            f"size; give {option('images')} to learn how many predictions change."
         )
         wrote = f"Wrote {escaped(self.path)}, {self.bytes / 1e6:.1f} MB. {check}"
         return f"{self.tuning}\n{wrote}" if self.tuning else wrote
@@ -91,6 +96,7 @@ def export_model(
     tune: Any = None,
     agreement: float | None = None,
     progress: bool = True,
+    overwrite: bool = False,
 ) -> Export:
     """Write `model` for another runtime, with any batch size, its resize rule and its class names.
 
@@ -112,15 +118,16 @@ def export_model(
         agreement: The share of those photos whose answer must stay the model's; 0.95 by default. For a
             model that gives features, a photo's answer is its nearest neighbour among the others.
         progress: Whether to report each step of tuning on standard error.
+        overwrite: Replace files that are no earlier export's, or that have changed since.
 
     Returns:
         An `Export`, which prints what was written and how many predictions changed. Its attributes are
         `path`, `format`, `bytes`, `relative_error`, `agreement` and `tuning`.
 
     Raises:
-        ValueError: If the model cannot be converted, or the file differs too much from it.
-        FileExistsError: If a folder or a `.bin` file that is no earlier export is in the way. A file at
-            `path` itself is replaced.
+        ValueError: If the head was never trained, the model cannot be converted, or the file differs too
+            much from it.
+        FileExistsError: If such a file is in the way, at `path` or as its companion.
 
     Example:
         ```python
@@ -130,8 +137,11 @@ def export_model(
         ```
     """
     path = Path(path).expanduser()
-    format = check_target(path, format, quantize)
-    target = check_tuning(format, quantize, tune is not None, agreement)
+    format, output = claim(path, quantize, format, tune, agreement, overwrite)
+    target = 0.95 if agreement is None else float(agreement)
+    describe(model).check_trained()
+    if tune is not None:
+        refuse_own_layers(model, "Tuning", f"export it with {option('quantize', 'int8')} instead")
     model = _for_inference(model)
     described = describe(model)
     spec, found = described.input, None
@@ -146,9 +156,8 @@ def export_model(
     if tune is not None:
         trial = tuning.usable_photos(checking.read_photos("tune", tune, spec, tuning.MAX_PHOTOS), target)
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".partial", dir=path.parent) as folder:
-        (staged := Path(folder, "new", path.name)).parent.mkdir()
+    with output.writing() as stage:
+        staged = stage if format == "saved_model" else stage / path.name
         try:
             if tune is None:
                 _WRITERS[format](model, description, staged)
@@ -160,89 +169,58 @@ def export_model(
             raise ValueError(f"The model could not be written as {format}: {str(error)[:600]}") from error
         difference = checking.compare(model, file := Exported(staged, format), trial)
         changes = None if photos is None else checking.agreement_on(model, file, photos)
-        size = sum(each.stat().st_size for each in staged.parent.rglob("*") if each.is_file())
-        _put_in_place(staged, path, Path(folder, "old"))
+        size = sum(each.stat().st_size for each in stage.rglob("*") if each.is_file())
     return Export(
         str(path), format, size, difference, changes or (found.chosen.agreement if found else None), found
     )
 
 
-def _put_in_place(staged: Path, path: Path, aside: Path) -> None:
-    """Move `staged`, and any weights beside it, to `path`. If that fails, an earlier export is put back."""
-    for file in filter(Path.is_file, staged.parent.rglob("*")):
-        with open(file, "rb+") as opened:
-            os.fsync(opened.fileno())
-    names = [each.name for each in staged.parent.iterdir() if each != staged] + [staged.name]
-    if len(names) == 1 and staged.is_file():
-        os.replace(staged, path)
-        return
-    # The graph leaves first and arrives last, so that it never lies beside another export's weights.
-    aside.mkdir()
-    old = [(path.with_name(name), aside / name) for name in names[::-1] if path.with_name(name).exists()]
-    moves = old + [(staged.with_name(name), path.with_name(name)) for name in names]
-    done = []
-    try:
-        for source, target in moves:
-            done.append((source, target))
-            os.replace(source, target)
-    except BaseException:
-        for source, target in done[::-1]:
-            if not source.exists():
-                os.replace(target, source)
-        raise
-
-
-def check_tuning(format: str, quantize: str | None, tunes: bool, agreement: float | None) -> float:
-    """The agreement to keep, or an error if these arguments do not go together."""
-    if agreement is not None and not tunes:
-        raise ValueError(f"agreement={agreement!r} is the goal of tuning; pass tune= too, with some photos.")
-    if tunes and format not in ("onnx", "openvino"):
-        raise ValueError(
-            f"Tuning is for .onnx and .xml (OpenVINO) files, not for {format}; end the path in one."
-        )
-    if tunes and quantize:
-        raise ValueError(f"Tuning chooses the quantisation itself; leave out quantize={quantize!r}.")
-    if agreement is not None and not (isinstance(agreement, numbers.Real) and 0 < agreement <= 1):
-        raise ValueError(f"agreement={agreement!r} must be a share above 0 and up to 1, such as 0.95.")
-    return 0.95 if agreement is None else float(agreement)
-
-
-def check_target(path: Path, format: str | None, quantize: str | None) -> str:
-    """The format to write, or an error if `path` cannot take it."""
-    named = SUFFIXES.get(path.suffix.lower()) or (None if path.suffix else "saved_model")
+def claim(
+    path: Path, quantize: str | None, format: str | None, tune: Any, agreement: float | None, overwrite: bool
+) -> tuple[str, Output]:
+    """The format and its files, or an error if these arguments of `export_model` do not go together."""
+    named = SUFFIXES.get(path.suffix.lower(), "saved_model")
     check_choice("quantize", quantize, (None, "int8"))
     check_choice("format", format, (None, *_WRITERS))
-    format = format or named
-    if format is None or format != (named or "saved_model") or not path.name:
+    format = format or (None if path.suffix and named == "saved_model" else named)
+    if format != named or not path.name:
         raise ValueError(
             f"{path} does not fit a format; end it in .onnx, .tflite or .xml, or name a SavedModel's folder."
         )
     if quantize and format not in ("onnx", "litert"):
         raise ValueError(
-            f'quantize="int8" is for .onnx and .tflite files; {format} has no quantiser of its own.'
-            + " Pass tune= with some photos to calibrate it." * (format == "openvino")
+            f"{option('quantize', quantize)} is for .onnx and .tflite files; {format} has no quantiser of "
+            "its own." + f" Pass {option('tune')} with some photos to calibrate it." * (format == "openvino")
         )
-    if format == "saved_model":
-        theirs = (
-            path.exists()
-            and not (path / "assets.extra" / FILE).exists()
-            and (path.is_file() or any(path.iterdir()))
+    if tune is not None and format not in ("onnx", "openvino"):
+        raise ValueError(f"Tuning is for .onnx and .xml (OpenVINO) files, not {format}; end the path in one.")
+    if tune is not None and quantize:
+        raise ValueError(f"Tuning chooses the quantisation itself; leave out {option('quantize', quantize)}.")
+    if agreement is not None and tune is None:
+        raise ValueError(f"{option('agreement')} is the goal of tuning; pass {option('tune')} too.")
+    if agreement is not None and not (isinstance(agreement, numbers.Real) and 0 < agreement <= 1):
+        raise ValueError(
+            f"{option('agreement', agreement)} must be a share above 0 and up to 1, such as 0.95."
         )
-    else:
-        theirs = path.is_dir()
-    other = path.with_suffix(".bin") if format == "openvino" and not path.exists() else None
-    if theirs or (other and other.exists()):
+
+    if named != "saved_model":
+        names = [path.name, *[f"{path.stem}.bin"] * (named == "openvino")]
+        return named, Output(path.parent, names, "an export", overwrite)
+    output = Output(path, _SAVED_MODEL, "an export", overwrite)
+    if not (overwrite or (path / _SAVED_MODEL[0]).exists()) and any(path.glob("[!.]*")):
         raise FileExistsError(
-            f"{other or path} is in the way, and is no earlier export; choose another path."
+            f"{path} is in the way: it holds files, and is no earlier export. Name a new folder, or pass "
+            f"{option('overwrite', True)} to write beside them."
         )
-    return format
+    return named, output
 
 
 def _for_inference(model: keras.Model) -> keras.Model:
     """The model in float32 and with adapters merged, if it is ours to rebuild."""
     for layer in find_layers(model, Composite):
         if any(getattr(part, "quantization_mode", None) for _, part in layer.parts()):
-            raise ValueError('The model was quantised by Keras; export the float model with quantize="int8".')
+            way_out = f"export the float model with {option('quantize', 'int8')}"
+            raise ValueError(f"The model was quantised by Keras; {way_out}.")
     if not is_as_built(model):
         return model
     if metadata_of(model).options.lora_rank:

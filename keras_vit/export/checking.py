@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from keras_vit import layers
+from keras_vit._utils.options import option
 from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
 from keras_vit.export.agreement import Agreement, as_rows, count_changes
 from keras_vit.inference.api import prepare
@@ -85,7 +86,9 @@ def compare(model: keras.Model, exported: Exported, photos: np.ndarray) -> float
     worst = float(np.max([relative_error(model, *pair) for pair in zip(expected, found, strict=True)]))
     if not worst <= (limit := _limit(model, exported)):
         way_out = (
-            "export it without quantize" if exported.description.quantize else "try another format or backend"
+            f"leave out {option('quantize')}"
+            if exported.description.quantize
+            else "try another format or backend"
         )
         raise ValueError(
             f"The export differs from the model by {worst:.2g} of its output, where {limit:g} is allowed, "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from keras_vit.runtimes.sessions import import_runtime
 
 # One ONNX file holds less than 2 GiB.
 _MAX_BYTES = 2**31 - 2**25
-_CONVERTERS = {"jax": "jax2onnx", "tensorflow": "tf2onnx", "torch": "onnxscript"}
 
 
 def write(model: keras.Model, description: Description, path: Path) -> None:
@@ -35,7 +35,8 @@ def convert(model: keras.Model, spec: InputSpec, folder: Path, fold: bool = Fals
     backend = keras.backend.backend()
     onnx = require("onnx", f"export-{backend}", f"ONNX from {backend}")
     runtime = import_runtime("onnxruntime")
-    require(_CONVERTERS[backend], f"export-{backend}", f"ONNX from {backend}")
+    package, converter = _CONVERTERS[backend]
+    require(package, f"export-{backend}", f"ONNX from {backend}")
     if 4 * model.count_params() > _MAX_BYTES:
         raise ValueError(
             f"{model.count_params():,} weights exceed the 2 GiB of an ONNX file; export a SavedModel."
@@ -45,13 +46,11 @@ def convert(model: keras.Model, spec: InputSpec, folder: Path, fold: bool = Fals
         if onnx_blocks.blocks_to_write(plain):
             return onnx_merging.merged(convert(plain, spec, folder, fold), plain, options.token_merging)
     blocks = onnx_blocks.blocks_to_write(model)
+    rest = onnx_blocks.with_placeholders(model, blocks) if blocks else model
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        path, rest = (
-            Path(scratch, "model.onnx"),
-            onnx_blocks.with_placeholders(model, blocks) if blocks else model,
-        )
         with textbook_forms():
-            (_from_torch if backend == "torch" else _from_keras)(rest, (*spec.size, spec.channels), path)
+            rest(np.zeros((1, *spec.size, spec.channels), "float32"))  # It may never have been built.
+            converter(rest, (*spec.size, spec.channels), path := Path(scratch, "model.onnx"))
         graph = onnx.load(path)
         if fold:
             settings = runtime.SessionOptions()
@@ -63,9 +62,21 @@ def convert(model: keras.Model, spec: InputSpec, folder: Path, fold: bool = Fals
             graph.graph.CopyFrom(onnx.load(f"{path}.folded", "protobuf").graph)
             for node in graph.graph.node:  # The quantisers choose nodes by name, which some lack.
                 node.name = node.output[0]
+    _strip_remarks(graph)
     if blocks:
         onnx_blocks.fill_placeholders(graph, blocks)
     return graph
+
+
+def _strip_remarks(message: Any) -> None:
+    """Converters put stack traces, and so this machine's paths, in these fields of nodes and tensors."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type and field.name != "type":
+            value = getattr(message, field.name)
+            for inner in value if isinstance(value, Sequence) else [value] * message.HasField(field.name):
+                _strip_remarks(inner)
 
 
 def save(graph: Any, description: Description, path: Path) -> None:
@@ -78,17 +89,30 @@ def save(graph: Any, description: Description, path: Path) -> None:
         converted.set_rt_info(description.to_json(), [KEY])
         openvino.save_model(converted, str(path), compress_to_fp16=False)
     else:
-        others = {entry.key: entry.value for entry in graph.metadata_props}
-        onnx.helper.set_model_props(graph, others | {KEY: description.to_json()})
+        onnx.helper.set_model_props(graph, {KEY: description.to_json()})
         onnx.save(graph, path)
 
 
-def _from_keras(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
-    model(np.zeros((1, *shape), "float32"))  # Keras refuses a model that was never called.
+def _from_jax(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
+    import jax
+    import jax2onnx
+
+    resize = jax.image.resize
+
+    def predict(images: Any) -> Any:
+        # While it traces, the converter swaps this for a function that needs a fixed batch size.
+        jax.image.resize = resize
+        return model(images, training=False)
+
+    jax2onnx.to_onnx(
+        predict, [("batch", *shape)], input_names=["images"], return_mode="file", output_path=str(path)
+    )
+
+
+def _from_tensorflow(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
     signature = [keras.InputSpec(shape=(None, *shape), dtype="float32", name="images")]
-    # TensorFlow's converter would choose a set of operators that lacks the layer norm.
-    opset = {"opset_version": 18} if keras.backend.backend() == "tensorflow" else {}
-    model.export(str(path), format="onnx", input_signature=signature, verbose=False, **opset)
+    # The converter would choose a set of operators that lacks the layer norm.
+    model.export(str(path), format="onnx", input_signature=signature, verbose=False, opset_version=18)
 
 
 def _from_torch(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
@@ -114,3 +138,11 @@ def _from_torch(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
         verbose=False,
     )
     program.save(path, external_data=False)
+
+
+# Each backend's converter: its package, and how to call it.
+_CONVERTERS = {
+    "jax": ("jax2onnx", _from_jax),
+    "tensorflow": ("tf2onnx", _from_tensorflow),
+    "torch": ("onnxscript", _from_torch),
+}

@@ -18,7 +18,10 @@ import keras
 from keras_vit._utils.extras import require
 from keras_vit._utils.tensorflow_import import import_tensorflow
 from keras_vit.layers.backend_ops import textbook_forms
+from keras_vit.models.graph.lookup import refuse_own_layers
 from keras_vit.runtimes.description import FILE, Description
+
+_WAY_OUT = "export it to ONNX, or from a program that runs with KERAS_BACKEND=tensorflow"
 
 
 @textbook_forms()
@@ -52,6 +55,7 @@ def write_litert(model: keras.Model, description: Description, path: Path) -> No
 
 
 def _on_tensorflow(format: str, model: keras.Model, description: Description, path: Path) -> None:
+    refuse_own_layers(model, f"The process that writes {format} from this backend", _WAY_OUT)
     import_tensorflow(f"The format {format}, on any backend,")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         model.save(Path(folder, "model.keras"))
@@ -72,10 +76,8 @@ def _on_tensorflow(format: str, model: keras.Model, description: Description, pa
             errors="replace",
         )
     if done.returncode:
-        raise ValueError(
-            f"TensorFlow could not export the model: {done.stderr.strip()[-400:]} "
-            "If it has layers of your own, export it from a program that runs with KERAS_BACKEND=tensorflow."
-        )
+        cause = done.stderr.strip()[-400:]
+        raise ValueError(f"TensorFlow could not export it: {cause} If it has layers of your own, {_WAY_OUT}.")
 
 
 def _main(format: str, folder: str, path: str) -> None:

@@ -21,20 +21,21 @@ class Description:
 
     Attributes:
         input: The images' size and channels, and how photos are resized and scaled.
-        output: `"scores"`, such as probabilities, `"logits"`, `"features"`, or a regression's `"values"`.
-        multi_label: Whether several classes can hold at once.
+        output: `"scores"`, such as probabilities, `"logits"`, `"features"`, `"maps"`, or a regression's
+            `"values"`.
+        multi_label: Whether several classes can hold at once; `None` if the model does not say.
         class_names: In the order of the outputs, if the model has any.
         quantize: `"int8"`, or `None` for floating point.
         bfloat16: OpenVINO may compute in bfloat16 what is not quantised.
         needs_vnni: The int8 weights use all 8 bits, with which x86 CPUs that lack VNNI overflow.
-        tuning: What tuning tried and chose, as `export.Tuning` has it.
+        tuning: What tuning tried and chose, as `Export.tuning` has it.
     """
 
     input: InputSpec
     output: str
-    multi_label: bool = False
-    class_names: tuple[str, ...] | None = None
-    quantize: str | None = None
+    multi_label: bool | None
+    class_names: tuple[str, ...] | None
+    quantize: str | None
     bfloat16: bool = False
     needs_vnni: bool = False
     tuning: dict[str, Any] | None = None
@@ -42,7 +43,11 @@ class Description:
     @classmethod
     def of(cls, model: ModelDescription, quantize: str | None = None) -> Description:
         output = "scores" if model.output in ("softmax", "sigmoid") else model.output
-        return cls(model.input, output, bool(model.multi_label), model.class_names, quantize)
+        # Whoever names the logits of a head of their own says that it chooses one class.
+        multi_label = (
+            bool(model.multi_label) if output == "logits" and model.class_names else model.multi_label
+        )
+        return cls(model.input, output, multi_label, model.class_names, quantize)
 
     def to_json(self) -> str:
         return json.dumps(stamped("export", asdict(self)))
@@ -56,7 +61,7 @@ class Description:
         try:
             values = upgrade("export", json.loads(text), path)
             spec, names = values.pop("input"), values.pop("class_names")
-            check_choice("output", values["output"], ("scores", "logits", "features", "values"))
+            check_choice("output", values["output"], ("scores", "logits", "features", "maps", "values"))
             spec = InputSpec(**spec | {"preprocessing": Preprocessing(**spec["preprocessing"])})
             return cls(spec, class_names=None if names is None else tuple(map(str, names)), **values)
         except LaterFormat:

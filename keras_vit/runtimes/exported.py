@@ -72,23 +72,18 @@ class Exported:
 
     @functools.cached_property
     def model_description(self) -> ModelDescription:
-        """What `describe` gives. The file stores neither its class count nor which activation it ends in."""
+        """What `describe` gives. A trial shows how many classes there are, and whether scores sum to 1."""
         stored = self.description
         output: Any = stored.output
-        if output != "features":
-            found, width = try_out(self.predict_on_batch, stored.input)
-            if output == "scores":
-                output = "sigmoid" if stored.multi_label and found != "logits" else found
-            if width:
-                # Only a keras_vit head, which most often has names, says that its logits choose one class.
-                says = (
-                    stored.multi_label or output == "softmax" or (output == "logits" and stored.class_names)
-                )
-                multi_label = stored.multi_label if says else None
-                return ModelDescription(
-                    self.name, stored.input, output, width, stored.class_names, multi_label
-                )
-        return ModelDescription(self.name, stored.input, "features")
+        if output in ("features", "maps"):
+            return ModelDescription(self.name, stored.input, output)
+        found, width = try_out(self.predict_on_batch, stored.input)
+        if not width:
+            return ModelDescription(self.name, stored.input, "features")
+        if output == "scores":
+            output = "sigmoid" if stored.multi_label and found != "logits" else found
+        multi_label = False if output == "softmax" else stored.multi_label
+        return ModelDescription(self.name, stored.input, output, width, stored.class_names, multi_label)
 
     @property
     def output_shape(self) -> tuple[int | None, ...]:

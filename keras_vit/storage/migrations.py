@@ -98,6 +98,9 @@ def _npz(values: Values) -> Values:
 
 def _export(values: Values) -> Values:
     spec = values["input"] | {"preprocessing": _PREPROCESSING | values["input"]["preprocessing"]}
+    # False also stood for "not known". Only a keras_vit head, which most often has names, meant it of logits.
+    if not (values["multi_label"] or (values["output"] == "logits" and values["class_names"])):
+        values["multi_label"] = None
     return {"bfloat16": False, "needs_vnni": False, "tuning": None} | values | {"input": spec}
 
 

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.one_backend
         ("evaluate photos --out . --model MODEL", "predictions.csv"),
         ("inspect photos --out . --max_figures 0 --model MODEL", "filters.png"),
         ("convert MODEL . --format transformers", "preprocessor_config.json"),
+        ("convert MODEL a.keras", "a.keras"),
     ],
 )
 def test_a_users_file_is_refused_before_the_model_is_opened(command, line, name):  # noqa: F811

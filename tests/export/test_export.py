@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import keras
 import numpy as np
@@ -44,6 +45,7 @@ def test_onnx_from_this_backend_and_its_int8(model, onnx, tmp_path):
     done = kv.export_model(model, tmp_path / "a.onnx")
     assert done.relative_error < 1e-4 and [path.name for path in tmp_path.iterdir()] == ["a.onnx"]
     assert_classifies_alike(done.path, model)
+    assert not re.search(rb"site-packages|keras_vit/\w+/\w+\.py", (tmp_path / "a.onnx").read_bytes())
     assert [node.op_type for node in onnx.load(done.path).graph.node].count("LayerNormalization") >= 4
     onnx.save(export.quantizing.dynamic(onnx.load(done.path), tmp_path), done.path)
     # Six dense layers in each of two blocks, at least; the patch embedding and the head may follow.
@@ -73,9 +75,10 @@ def test_a_saved_model_from_another_backend_replaces_only_its_like(model, tmp_pa
     (tmp_path / "mine.txt").touch()
     with pytest.raises(FileExistsError, match="in the way"):
         kv.export_model(model, tmp_path, format="saved_model")
-    (tmp_path / "served" / "assets.extra").mkdir(parents=True)
-    (tmp_path / "served" / "assets.extra" / "keras_vit.json").write_text("old")
-    assert_classifies_alike(kv.export_model(model, tmp_path / "served").path, model)
+    assert_classifies_alike(kv.export_model(model, served := tmp_path / "served").path, model)
+    (served / "variables" / "variables.index").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"variables\.index is in the way"):
+        kv.export_model(model, served)
 
 
 @pytest.mark.backends("tensorflow")
@@ -99,14 +102,14 @@ def test_the_commands_and_a_program_that_has_only_the_file(onnx, tmp_path, monke
 
     session = onnxruntime.InferenceSession("a.onnx")
     stored = json.loads(session.get_modelmeta().custom_metadata_map["keras_vit"])
-    assert (stored["format_version"], stored["output"], stored["quantize"]) == (1, "logits", "int8")
+    assert (stored["format_version"], stored["output"], stored["quantize"]) == (2, "logits", "int8")
     image = Image.open("photo.png").resize(stored["input"]["size"][::-1], Image.Resampling.BILINEAR)
     (logits,) = session.run(None, {"images": np.float32(image)[None]})[0]
     assert stored["class_names"][logits.argmax()] == best["name"]
     assert best["score"] == pytest.approx(np.exp(logits.max()) / np.exp(logits).sum(), abs=1e-5)
 
     graph = onnx.load("a.onnx")
-    for text, message in ((json.dumps(stored | {"format_version": 2}), "upgrade"), ("{}", "damaged")):
+    for text, message in ((json.dumps(stored | {"format_version": 3}), "upgrade"), ("{}", "damaged")):
         next(entry for entry in graph.metadata_props if entry.key == "keras_vit").value = text
         onnx.save(graph, "b.onnx")
         with pytest.raises(ValueError, match=message):
@@ -129,7 +132,7 @@ def test_a_wrong_export_replaces_nothing(wrong, tmp_path, monkeypatch):
     monkeypatch.setitem(kv.runtimes.sessions.RUNTIMES, "onnx", lambda _: (predict, written["text"]))
     (tmp_path / "a.onnx").write_text("old")
     with pytest.raises(ValueError, match="was not kept"):
-        kv.export_model(model, tmp_path / "a.onnx")
+        kv.export_model(model, tmp_path / "a.onnx", overwrite=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
@@ -139,19 +142,38 @@ def test_what_cannot_be_exported_is_refused_at_once(model, tmp_path):
         "end it in": dict(path=tmp_path / "a.pt"),
         "does not fit": dict(path=tmp_path / "a.onnx", format="litert"),
         "no quantiser": dict(path=tmp_path / "a.xml", quantize="int8"),
-        "quantize='int4'": dict(path=tmp_path / "a.onnx", quantize="int4"),
+        'quantize="int4"': dict(path=tmp_path / "a.onnx", quantize="int4"),
         "images is empty": dict(path=tmp_path / "a.onnx", images=[]),
         "tune is empty": dict(path=tmp_path / "a.onnx", tune=[]),
         "too few different photos to tune on, only 3": dict(path=tmp_path / "a.onnx", tune=PHOTOS * 9),
         "Tuning is for": dict(path=tmp_path / "a.tflite", tune=PHOTOS),
         "quantisation itself": dict(path=tmp_path / "a.onnx", tune=PHOTOS, quantize="int8"),
         "agreement=95 must be a share": dict(path=tmp_path / "a.onnx", tune=PHOTOS, agreement=95),
-        "pass tune= too": dict(path=tmp_path / "a.onnx", agreement=0.9),
+        "pass tune too": dict(path=tmp_path / "a.onnx", agreement=0.9),
     }
     for message, arguments in cases.items():
         with pytest.raises(ValueError, match=message):
             kv.export_model(model, **arguments)
+    with pytest.raises(ValueError, match="never trained"):
+        kv.export_model(kv.with_head(model, ["a", "b"]), tmp_path / "a.onnx")
     assert not list(tmp_path.iterdir())
+    for name, mine in {"a.onnx": "a.onnx", "a.tflite": "a.tflite", "a.xml": "a.bin", "a": "a/notes"}.items():
+        (tmp_path / mine).parent.mkdir(exist_ok=True)
+        (tmp_path / mine).write_text("mine")
+        with pytest.raises(FileExistsError, match="overwrite=True"):
+            kv.export_model(model, tmp_path / name)
+
+
+def test_a_model_that_gives_maps(onnx, tmp_path):
+    images = keras.Input((16, 16, 3))
+    backbone = kv.with_features(randomized(dataclasses.replace(TINY_VIT, depth=1)), [0])
+    logits = keras.layers.Conv2D(2, 1)(keras.tree.flatten(backbone(images))[0])
+    model = keras.Model(images, keras.layers.UpSampling2D(4, interpolation="bilinear")(logits))
+    done = kv.export_model(model, tmp_path / "a.onnx", images=PHOTOS)
+    assert (done.agreement.answer, done.agreement.changed) == ("maps", 0)
+    file = kv.load_exported(done.path)
+    assert kv.models.describe(file).output == "maps"
+    np.testing.assert_allclose(kv.predict(file, PHOTOS), run(model, kv.prepare(model, PHOTOS)), atol=1e-4)
 
 
 @pytest.mark.one_backend

@@ -1,5 +1,4 @@
 import dataclasses
-import itertools
 import json
 import os
 import types
@@ -157,28 +156,6 @@ def test_a_linear_head_of_your_own_is_not_silently_taken_for_a_classifier(tmp_pa
     model = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Flatten(), keras.layers.Dense(1)])
     with pytest.warns(UserWarning, match="counted as for a classifier"):
         kv.export_model(model, tmp_path / "a.onnx", images=PHOTOS)
-
-
-@pytest.mark.one_backend
-@pytest.mark.parametrize("failing", range(4))
-def test_an_interrupt_leaves_the_earlier_graph_with_its_own_weights(failing, tmp_path, monkeypatch):
-    for folder in ("new", "out"):
-        (tmp_path / folder).mkdir()
-        for name in ("a.xml", "a.bin"):
-            (tmp_path / folder / name).write_text(folder)
-    calls, replace = itertools.count(), os.replace
-
-    def interrupted(source, target):
-        replace(source, target)
-        if (graph := tmp_path / "out/a.xml").exists():  # What a kill would leave.
-            assert graph.read_text() == (tmp_path / "out/a.bin").read_text()
-        if next(calls) == failing:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(os, "replace", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        kv.export.api._put_in_place(tmp_path / "new/a.xml", tmp_path / "out/a.xml", tmp_path / "old")
-    assert [each.read_text() for each in (tmp_path / "out").iterdir()] == ["out", "out"]
 
 
 @pytest.mark.one_backend
