@@ -18,7 +18,6 @@ _OPTION = re.compile(
     r"|(?<![^\s(])(?<!--set )(?P<verb>[Pp]ass )?(?P<name>[a-z][a-z0-9_]*)"
     r"""(?:=(?P<value>"[^"]*"|'[^']*'|\[[^\]]*\]|\.\.\.|[\w.]+\([^)]*\)\.class_names|[\w.+-]*\w|))?(?=[,;:.)]*(?:\s|$))"""
 )
-_READ_CALL = re.compile(r"(load_pretrained\()?checkpoints\.read\(path, (?P<option>\w+=[^)]*)\)(?(1)\))")
 # Advice that a command follows in another way than by a flag of the same name.
 REWORDED = {
     "Pass classes= for a new head, or include_top=False for a backbone": "keras-vit finetune gives it one",
@@ -30,14 +29,9 @@ REWORDED = {
     "use keras_vit.load_pretrained, which finds": "give it as --model, which finds",
     "with classes=train.class_names, or use keras_vit.with_head": "for these classes with keras-vit finetune",
     "Build the model with classes=keras_vit.metadata_of(teacher).class_names": "Take another teacher",
-    "Pass include_top=False for the backbone, or classes= for a new head": (
-        "keras-vit embed reads its features, and keras-vit finetune gives it a new head"
-    ),
-    "input_shape= chooses": "image_size= chooses",
     "Set warmup_steps to": "Pass warmup_steps=... to",
     "as in {'0': 'cat', '1': 'dog'}": "as in --classes 0=cat,1=dog",
     "pass templates=": "pass template=",
-    "open it with load_pretrained": "try again",
     "call keras_vit.merge_lora first": "merge them first with keras-vit convert",
 }
 
@@ -70,7 +64,7 @@ class Wording:
     off: str = "--no_"
 
     def line(self, message: object) -> str:
-        text = _READ_CALL.sub(r"\g<option>", str(message))
+        text = str(message)
         for theirs, ours in REWORDED.items():
             text = text.replace(theirs, ours)
         return one_line(_OPTION.sub(self._as_flag, text))

@@ -6,6 +6,8 @@ import contextlib
 import reprlib
 from collections.abc import Iterator, Sequence
 
+from keras_vit._utils.options import advice, option
+
 DAMAGED = "It is truncated or damaged: download or copy it again."
 
 _brief = reprlib.Repr()
@@ -40,6 +42,12 @@ def blaming(source: object) -> Iterator[None]:
 def brief(value: object) -> str:
     """`repr` for values out of a file, which may be of any length."""
     return _brief.repr(value)
+
+
+def read_with(name: str, value: object = ...) -> str:
+    """How to give an option that only `checkpoints.read` takes."""
+    given = f"{option(name)}=..." if value is ... else option(name, value)
+    return advice(f"load_pretrained(checkpoints.read(path, {given}))", given)
 
 
 def some(items: Sequence[str], shown: int = 3) -> str:

@@ -10,7 +10,7 @@ from types import ModuleType
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.containers.tensor import Tensors
-from keras_vit.checkpoints.errors import some
+from keras_vit.checkpoints.errors import blaming, some
 from keras_vit.checkpoints.formats import google, note, timm, transformers
 from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, WEIGHT_FILES, WEIGHTS, Content
 from keras_vit.checkpoints.formats.json_fields import Settings
@@ -52,8 +52,8 @@ def _shards(folder: Folder, index: Settings) -> Tensors:
 def open_file(path: Path) -> Content:
     container = open_container(path)
     arguments = Settings("its training arguments", container.arguments)
-    text = container.archive.comment if container.archive else container.metadata.get(note.KEY, "")
-    return Content(container.tensors, note=note.parse(text), arguments=arguments)
+    with blaming(path):
+        return Content(container.tensors, note=note.parse(container.comment), arguments=arguments)
 
 
 def config_in(folder: Folder, optional: bool = False) -> Settings | None:

@@ -8,9 +8,10 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 
+from keras_vit._utils.options import advice, option
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed, under, zeros
-from keras_vit.checkpoints.errors import brief, some
+from keras_vit.checkpoints.errors import brief, read_with, some
 from keras_vit.checkpoints.formats.content import Content, Naming
 
 # PyTorch's compiler, sharding and activation checkpointing may wrap any submodule.
@@ -66,14 +67,14 @@ def _choose(prefixes: list[str], tensors: Tensors) -> str:
         start = next((key for key in usual if any(prefix.startswith(key) for prefix in best)), None)
         if start is None:
             raise ValueError(
-                f"it holds {len(prefixes)} models, under {keys}. Choose one with key=, as in "
-                f"load_pretrained(checkpoints.read(path, key={brief(best[0].rstrip('.'))}))."
+                f"it holds {len(prefixes)} models, under {keys}. Choose one, as in "
+                f"{read_with('key', best[0].rstrip('.')[:200])}."
             )
         best = [prefix for prefix in best if prefix.startswith(start)]
     which = "the averaged (EMA) weights, as timm does," if averaging else "those"
     warnings.warn(
         f"The checkpoint holds weights under {keys}. Reading {which} under {brief(best[0].rstrip('.'))}; "
-        "checkpoints.read(path, key=...) chooses others.",
+        f"{read_with('key')} chooses others.",
         stacklevel=2,
     )
     return best[0]
@@ -131,8 +132,11 @@ def _as_classifier(layer: Tensors, name: str, convolutional: bool) -> Tensors:
 def _refusal(layers: Iterable[str]) -> ValueError:
     return ValueError(
         f"its head ({some(list(layers), 6)}) is not one linear layer on the model's features, and a file of "
-        "weights does not say how such layers are joined. Pass include_top=False for the backbone, or "
-        "classes= for a new head."
+        "weights does not say how such layers are joined. "
+        + advice(
+            "Pass include_top=False for the backbone, or classes= for a new head.",
+            "keras-vit embed reads its features, and keras-vit finetune gives it a new head.",
+        )
     )
 
 
@@ -182,7 +186,7 @@ def unwrap(content: Content, namings: Iterable[Naming]) -> tuple[Content, Naming
     if key is not None:
         if not any(f".{key}." in f".{prefix}" for prefix in models):
             keys = some([brief(prefix.rstrip(".")) for prefix in models], 6) or "none"
-            raise ValueError(f"it has no model under key={key!r}. Its models' keys are: {keys}.")
+            raise ValueError(f"it has no model under {option('key', key)}. Its models' keys are: {keys}.")
         tensors = {name: tensor for name, tensor in tensors.items() if f".{key}." in f".{name}"}
         models = {prefix: naming for prefix, naming in models.items() if f".{key}." in f".{prefix}"}
     if not models:

@@ -38,15 +38,13 @@ _KEEP_IT = "keep the model as it is in a .keras file"
 
 def _structure(config: Config) -> dict[str, Any]:
     """Every field that no note can make up for, a hybrid's stem included."""
-    names = names_with_role(config, "structure", "option", "task")
-    fields = {name: vars(config)[name] for name in names if name not in _NOT_STRUCTURE}
-    if (resnet := config.resnet) is config:
+    fields = {name: vars(config)[name] for name in names_with_role(config, "structure", "option", "task")}
+    if resnet := config.resnet:
+        names = names_with_role(resnet, "structure", "option")
+        fields = {name: vars(resnet)[name] for name in names} | fields
         fields["width_factor"] = resnet.units and resnet.inner_width(0) / 64
         fields["root_width"] = resnet.root_channels
-    elif resnet:
-        task = names_with_role(resnet, "task")
-        fields |= {f"stem.{name}": value for name, value in _structure(resnet).items() if name not in task}
-    return fields
+    return {name: value for name, value in fields.items() if name not in _NOT_STRUCTURE}
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
@@ -57,7 +55,7 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, str, list[str]]:
+def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, bytes, list[str]]:
     """The content to write, our note, and what the other library will take otherwise.
 
     All is found by reading the content back, so a field that a writer does not know cannot vanish unnoticed.
@@ -85,7 +83,7 @@ def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, str, list[st
     if all(math.floor(side / ours[crop]) == math.floor(side / theirs[crop]) for side in config.image_size):
         lost.pop(crop, None)
     unseen = [text for name, text in lost.items() if not name.endswith(_HARMLESS)]
-    return content, json.dumps(stamped("npz", values)), unseen
+    return content, json.dumps(stamped("npz", values)).encode(), unseen
 
 
 def _checkpoint_of(model: keras.Model) -> Checkpoint:
@@ -164,7 +162,7 @@ def save(
         )
     with output.writing_file() as first:
         if format == "npz":
-            return write_npz(first, content.tensors, text.encode())
-        write_safetensors(first.with_name(WEIGHTS), content.tensors, {"format": "pt", note.KEY: text})
+            return write_npz(first, content.tensors, text)
+        write_safetensors(first.with_name(WEIGHTS), content.tensors, text)
         for each in filter(None, (content.config, content.preprocessor)):
             first.with_name(each.name).write_text(json.dumps(each.values, indent=2) + "\n", "utf-8")

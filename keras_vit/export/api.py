@@ -26,12 +26,7 @@ from keras_vit.runtimes.description import FILE, Description
 from keras_vit.runtimes.exported import SUFFIXES, Exported
 from keras_vit.storage.outputs import Output
 
-_WRITERS = {
-    "onnx": onnx_writer.write,
-    "openvino": onnx_writer.write,
-    "litert": tensorflow_writer.write_litert,
-    "saved_model": tensorflow_writer.write_saved_model,
-}
+_ONNX = ("onnx", "openvino")
 _SAVED_MODEL = (
     *("saved_model.pb", "fingerprint.pb", f"assets.extra/{FILE}"),
     *("variables/variables.index", "variables/variables.data-00000-of-00001"),
@@ -160,7 +155,7 @@ def export_model(
         staged = stage if format == "saved_model" else stage / path.name
         try:
             if tune is None:
-                _WRITERS[format](model, description, staged)
+                (onnx_writer if format in _ONNX else tensorflow_writer).write(model, description, staged)
             else:
                 found = tuning.write(model, description, staged, trial, target, progress)
         except (ImportError, OSError):
@@ -181,7 +176,7 @@ def claim(
     """The format and its files, or an error if these arguments of `export_model` do not go together."""
     named = SUFFIXES.get(path.suffix.lower(), "saved_model")
     check_choice("quantize", quantize, (None, "int8"))
-    check_choice("format", format, (None, *_WRITERS))
+    check_choice("format", format, (None, *SUFFIXES.values(), "saved_model"))
     format = format or (None if path.suffix and named == "saved_model" else named)
     if format != named or not path.name:
         raise ValueError(
@@ -192,7 +187,7 @@ def claim(
             f"{option('quantize', quantize)} is for .onnx and .tflite files; {format} has no quantiser of "
             "its own." + f" Pass {option('tune')} with some photos to calibrate it." * (format == "openvino")
         )
-    if tune is not None and format not in ("onnx", "openvino"):
+    if tune is not None and format not in _ONNX:
         raise ValueError(f"Tuning is for .onnx and .xml (OpenVINO) files, not {format}; end the path in one.")
     if tune is not None and quantize:
         raise ValueError(f"Tuning chooses the quantisation itself; leave out {option('quantize', quantize)}.")

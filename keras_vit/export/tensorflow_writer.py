@@ -24,10 +24,17 @@ from keras_vit.runtimes.description import FILE, Description
 _WAY_OUT = "export it to ONNX, or from a program that runs with KERAS_BACKEND=tensorflow"
 
 
-@textbook_forms()
-def write_saved_model(model: keras.Model, description: Description, path: Path) -> None:
+def write(model: keras.Model, description: Description, path: Path) -> None:
+    """LiteRT if `path` ends in .tflite, and otherwise a SavedModel."""
+    if litert := path.suffix.lower() == ".tflite":
+        require("ai_edge_litert", "litert", "Checking a LiteRT file")
     if keras.backend.backend() != "tensorflow":
-        return _on_tensorflow("saved_model", model, description, path)
+        return _on_tensorflow("litert" if litert else "saved_model", model, description, path)
+    (_litert if litert else _saved_model)(model, description, path)
+
+
+@textbook_forms()
+def _saved_model(model: keras.Model, description: Description, path: Path) -> None:
     shape = (None, *description.input.size, description.input.channels)
     signature = [keras.InputSpec(shape=shape, dtype="float32", name="images")]
     model.export(str(path), format="tf_saved_model", input_signature=signature, verbose=False)
@@ -35,14 +42,11 @@ def write_saved_model(model: keras.Model, description: Description, path: Path) 
     (path / "assets.extra" / FILE).write_text(description.to_json(), "utf-8")
 
 
-def write_litert(model: keras.Model, description: Description, path: Path) -> None:
-    require("ai_edge_litert", "litert", "Checking a LiteRT file")
-    if keras.backend.backend() != "tensorflow":
-        return _on_tensorflow("litert", model, description, path)
+def _litert(model: keras.Model, description: Description, path: Path) -> None:
     import tensorflow as tf
 
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        write_saved_model(model, description, Path(folder, "model"))
+        _saved_model(model, description, Path(folder, "model"))
         converter = tf.lite.TFLiteConverter.from_saved_model(
             f"{folder}/model", signature_keys=["serving_default"]
         )
@@ -69,7 +73,7 @@ def _on_tensorflow(format: str, model: keras.Model, description: Description, pa
             ),
         }
         done = subprocess.run(
-            [sys.executable, "-P", "-c", code, format, folder, str(path)],
+            [sys.executable, "-P", "-c", code, folder, str(path)],
             env=os.environ | environment,
             capture_output=True,
             text=True,
@@ -80,7 +84,6 @@ def _on_tensorflow(format: str, model: keras.Model, description: Description, pa
         raise ValueError(f"TensorFlow could not export it: {cause} If it has layers of your own, {_WAY_OUT}.")
 
 
-def _main(format: str, folder: str, path: str) -> None:
+def _main(folder: str, path: str) -> None:
     model = keras.saving.load_model(Path(folder, "model.keras"), compile=False)
-    description = Description.from_json(Path(folder, FILE).read_bytes(), path)
-    (write_litert if format == "litert" else write_saved_model)(model, description, Path(path))
+    write(model, Description.from_json(Path(folder, FILE).read_bytes(), path), Path(path))

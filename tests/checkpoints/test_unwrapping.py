@@ -155,7 +155,7 @@ def test_which_of_several_models_is_read(tmp_path):
     with pytest.raises(CheckpointError, match=r"2 models, under 'student.module', 'teacher'.*key="):
         read(path)
     assert_same_arrays(read(path, key="teacher").arrays, expected)
-    with pytest.raises(CheckpointError, match="no model under key='ema'"):
+    with pytest.raises(CheckpointError, match='no model under key="ema"'):
         read(path, key="ema")
 
 

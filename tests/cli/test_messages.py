@@ -77,7 +77,7 @@ def test_an_svg_of_such_names_is_well_formed(command):
 def test_a_command_that_read_nothing_fails_and_keeps_the_old_output(command, source):
     Path("empty").mkdir(), Path("broken").mkdir(), Path("broken/a.png").write_text("no")
     Path("old.npz").write_text("old")
-    for name in ("embed --out=old.npz", "embed --json", "classify", "predict"):
+    for name in ("embed --out=old.npz --overwrite", "embed --json", "classify", "predict"):
         status, _, errors = command(f"{name} {source} --on_error=skip --quiet")
         assert status == 1 and source in errors.splitlines()[-1]
     assert Path("old.npz").read_text() == "old"
@@ -135,8 +135,6 @@ def test_a_devices_memory_errors_are_told_from_others(error, is_memory):
         ("learning_rate=0.5 or another run_dir.", "--learning_rate=0.5 or another --run_dir."),
         ('pass loss="sigmoid" or randaugment=None.', "pass --set loss=sigmoid or --set randaugment=none."),
         ("pass root=... for it, or label_columns=...", "pass --root=... for it, or --label_columns=..."),
-        ("as in load_pretrained(checkpoints.read(path, key='ema')).", "as in --key=ema."),
-        ("checkpoints.read(path, key=...) chooses", "--key=... chooses"),
         # Users' own text.
         ("Cannot read runs/seed=3/a.png or seed=3/a.png", None),
         ("The class 'my batch_size=3 class' is in run_dir/x", None),

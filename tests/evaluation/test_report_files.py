@@ -155,7 +155,7 @@ def test_the_commands_write_a_report_and_csv(tmp_path, monkeypatch, capsys):
     values, rows, page = read(tmp_path / "out")
     assert status == 0 and "95% interval" in out and out.endswith("report.html\n") and "Its heat map" in page
     assert values.items() >= json.loads(run("evaluate +photos --json")[1]).items()
-    assert "needs a folder that can be written" in run("evaluate +photos --out=tiny.keras/out")[2]
+    assert "is not a folder that can be written" in run("evaluate +photos --out=tiny.keras/out")[2]
 
     (tmp_path / "+photos/b/9.png").write_text("damaged")
     printed = run("classify +photos --csv --on_error=skip")[1]

@@ -128,7 +128,7 @@ def test_a_wrong_export_replaces_nothing(wrong, tmp_path, monkeypatch):
     def predict(batch):
         return [wrong(keras.ops.convert_to_numpy(model(batch)))]
 
-    monkeypatch.setitem(export.api._WRITERS, "onnx", write)
+    monkeypatch.setattr(export.onnx_writer, "write", write)
     monkeypatch.setitem(kv.runtimes.sessions.RUNTIMES, "onnx", lambda _: (predict, written["text"]))
     (tmp_path / "a.onnx").write_text("old")
     with pytest.raises(ValueError, match="was not kept"):

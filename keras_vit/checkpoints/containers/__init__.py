@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from keras_vit._utils.options import advice
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.archive import Archive
 from keras_vit.checkpoints.containers.npz_file import open_npz
@@ -25,7 +26,7 @@ class Container:
     tensors: Tensors
     archive: Archive | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
-    metadata: dict[str, str] = field(default_factory=dict)
+    comment: bytes = b""
 
 
 def _open_zip(archive: Archive) -> Container:
@@ -33,7 +34,8 @@ def _open_zip(archive: Archive) -> Container:
         tensors, arguments = open_torch_zip(archive, pickle)
         return Container(tensors, archive, arguments)
     if "model.weights.h5" in archive.sizes:
-        raise ValueError("it is a Keras model. Give it the suffix .keras and open it with load_pretrained.")
+        again = advice("open it with load_pretrained", "try again")
+        raise ValueError(f"it is a Keras model. Give it the suffix .keras and {again}.")
     if "progress.json" in archive.sizes:
         raise ValueError(
             "it is a checkpoint from which a training run continues, and has no config. Let the run finish, "
@@ -42,7 +44,7 @@ def _open_zip(archive: Archive) -> Container:
     if not all(name.endswith(".npy") for name in archive.sizes):
         files = [brief(name) for name in archive.sizes if not name.endswith("/")]
         raise ValueError(f"it is a zip archive (of {some(files)}), {_UNPACK}")
-    return Container(open_npz(archive), archive)
+    return Container(open_npz(archive), archive, comment=archive.comment)
 
 
 def _open(path: Path) -> Container:
@@ -59,8 +61,8 @@ def _open(path: Path) -> Container:
             raise
         return _open_zip(archive)
     if start[8:9] == b"{":
-        tensors, metadata = open_safetensors(path)
-        return Container(tensors, metadata=metadata)
+        tensors, comment = open_safetensors(path)
+        return Container(tensors, comment=comment)
     if start.startswith(b"\x80"):
         tensors, arguments = open_torch_stream(path)
         return Container(tensors, None, arguments)

@@ -16,6 +16,7 @@ from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Tensor, Tensors
 from keras_vit.checkpoints.errors import DAMAGED, blaming
 
+_KEY = "keras_vit"
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 
 
@@ -37,8 +38,8 @@ def _identity(path: Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def open_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """The tensors, and the file's metadata."""
+def open_safetensors(path: Path) -> tuple[Tensors, bytes]:
+    """The tensors, and our comment in the file's metadata."""
     identity = _identity(path)
 
     def read_rows(name: str, start: int, stop: int) -> np.ndarray:
@@ -56,10 +57,10 @@ def open_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
             view = file.get_slice(name)
             dtype = _DTYPES.get(view.get_dtype(), view.get_dtype())
             tensors[name] = Tensor(tuple(view.get_shape()) or (1,), dtype, functools.partial(read_rows, name))
-        return tensors, file.metadata() or {}
+        return tensors, (file.metadata() or {}).get(_KEY, "").encode()
 
 
-def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+def write_safetensors(path: Path, tensors: Tensors, comment: bytes) -> None:
     arrays = {
         name: np.ascontiguousarray(tensor.read()) if tensor.size else np.zeros(tensor.shape, np.float32)
         for name, tensor in tensors.items()
@@ -68,7 +69,7 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str]) ->
     path.touch()
     mode = path.stat().st_mode
     try:
-        safetensors.numpy.save_file(arrays, path, metadata)
+        safetensors.numpy.save_file(arrays, path, {"format": "pt", _KEY: comment.decode()})
     except safetensors.SafetensorError as error:
         raise OSError(f"Cannot write {path.name}: {error}") from error
     path.chmod(mode)

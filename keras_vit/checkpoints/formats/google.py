@@ -8,9 +8,10 @@ import math
 import re
 import warnings
 
+from keras_vit._utils.options import option
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed, under
-from keras_vit.checkpoints.errors import brief, some
+from keras_vit.checkpoints.errors import brief, read_with, some
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.content import Content, Request
 from keras_vit.checkpoints.formats.infer_config import (
@@ -123,7 +124,7 @@ def _parameters(tensors: Tensors, key: str | None) -> Tensors:
     usual = [prefix for prefix in _USUAL_PREFIXES if prefix in prefixes]
     if not usual and len(prefixes) != 1:
         keys = some([brief(prefix.rstrip("/")) for prefix in _prefixes(tensors)], 6)
-        raise ValueError(f"its models are under {keys}. Choose one with checkpoints.read(path, key=...).")
+        raise ValueError(f"its models are under {keys}. Choose one with {read_with('key')}.")
     return under([*usual, *prefixes][0], tensors)
 
 
@@ -160,7 +161,8 @@ def _big_visions_pooling(request: Request) -> Pooling:
     if request.head and request.pooling not in ("avg", "first"):
         warnings.warn(
             'The file does not show whether its head reads the average patch (pool_type="gap" in big_vision) '
-            'or the first (pool_type="0"). Assuming the average; pass pooling="avg" or pooling="first".',
+            'or the first (pool_type="0"). Assuming the average; '
+            f"pass {option('pooling', 'avg')} or {option('pooling', 'first')}.",
             stacklevel=2,
         )
     return "first" if request.pooling == "first" else "avg"

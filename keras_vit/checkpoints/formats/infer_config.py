@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed
-from keras_vit.checkpoints.errors import brief
+from keras_vit.checkpoints.errors import brief, read_with
 from keras_vit.checkpoints.formats.name_table import Table
 from keras_vit.config import VARIANTS, ResNetConfig, ViTConfig, as_vit, hybrid_stem
 from keras_vit.models import Checkpoint
@@ -122,8 +122,7 @@ def infer_vit(
     if heads is None:
         raise ValueError(
             f"its tensors do not show the number of attention heads, and {width} is not a standard width. "
-            "Put the model's config.json beside the file, or use load_pretrained(checkpoints.read(path, "
-            "heads=...))."
+            f"Put the model's config.json beside the file, or use {read_with('heads')}."
         )
 
     class_token, distilled = shapes.has("class_token/token"), shapes.has("distillation_token/token")

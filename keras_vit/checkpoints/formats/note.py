@@ -5,35 +5,36 @@ It lies in the file of weights, so it is gone once another library has saved the
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 from typing import Any
 
+from keras_vit.checkpoints.errors import DAMAGED
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.config.fields import names_with_role
 from keras_vit.models import Checkpoint
 from keras_vit.storage.migrations import upgrade
 
-KEY = "keras_vit"
+_START = b'{"keras_vit":'
 HEAD = ("multi_label", "regression")
 
 
-def parse(text: str | bytes) -> Settings | None:
+def parse(text: bytes) -> Settings | None:
     """Other tools' comments mean nothing here."""
-    values = None
-    with contextlib.suppress(ValueError, RecursionError):
+    if not text or not text.startswith(_START[: len(text)]):
+        return None
+    try:
         values = json.loads(text)
-    if isinstance(values, dict) and KEY in values:
-        return Settings("its keras_vit note", upgrade("npz", values, "it"))
-    return None
+    except (ValueError, RecursionError):
+        raise ValueError(f"its keras_vit note is not whole. {DAMAGED}") from None
+    return Settings("its keras_vit note", upgrade("npz", values, "it"))
 
 
 def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """All that a note can hold, as JSON values."""
-    config, stem = checkpoint.config, checkpoint.config.resnet
+    config, stem = checkpoint.config, vars(checkpoint.config).get("stem")
     fields = {name: vars(config)[name] for name in names_with_role(config, "numerics")}
-    if stem and stem is not config:
+    if stem:
         fields |= {f"stem.{name}": vars(stem)[name] for name in names_with_role(stem, "numerics")}
     rule = checkpoint.preprocessing.for_channels(config.channels)
     fields |= {f"preprocessing.{name}": value for name, value in vars(rule).items()}

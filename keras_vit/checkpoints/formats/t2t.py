@@ -10,6 +10,7 @@ import warnings
 
 import numpy as np
 
+from keras_vit.checkpoints.errors import read_with
 from keras_vit.checkpoints.formats import conventions, timm_vit
 from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes
@@ -55,7 +56,7 @@ def _config(content: Content, shapes: Shapes, kind: TokenKind) -> ViTConfig:
     if heads % 1:
         raise ValueError(
             f"its tensors do not show the number of attention heads, and {width} is not a standard width. "
-            "Use load_pretrained(checkpoints.read(path, heads=...))."
+            f"Use {read_with('heads')}."
         )
     usual = as_vit(VARIANTS["T2TViT14"])
     return dataclasses.replace(

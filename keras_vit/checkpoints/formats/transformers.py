@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.options import advice, option
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed, under, zeros
-from keras_vit.checkpoints.errors import brief
+from keras_vit.checkpoints.errors import brief, read_with
 from keras_vit.checkpoints.formats import transformers_families as families
 from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, Content, Naming
 from keras_vit.checkpoints.formats.conventions import TORCH_RESNET
@@ -238,8 +239,8 @@ def _averages(content: Content, has_head: bool) -> bool:
     pooling = content.request.pooling
     if has_head and not _is_classifier(content) and pooling not in ("avg", "pooler", "token"):
         raise ValueError(
-            'it does not show what its head reads. Pass pooling="avg" if it was trained as transformers\' '
-            '...ForImageClassification, or use load_pretrained(checkpoints.read(path, pooling="pooler")) for '
+            f"it does not show what its head reads. Pass {option('pooling', 'avg')} if it was trained as "
+            f"transformers' ...ForImageClassification, or use {read_with('pooling', 'pooler')} for "
             "pooler_output."
         )
     return _is_classifier(content) or (has_head and pooling == "avg")
@@ -259,8 +260,8 @@ def _used_tensors(content: Content, kind: str, has_head: bool) -> Tensors:
         elif has_head and pooling != "pooler":
             raise ValueError(
                 "it has a pooler as well as a head, and does not show which the head reads. Pass "
-                'pooling="token" for last_hidden_state[:, 0], or use '
-                'load_pretrained(checkpoints.read(path, pooling="pooler")) for pooler_output.'
+                f"{option('pooling', 'token')} for last_hidden_state[:, 0], or use "
+                f"{read_with('pooling', 'pooler')} for pooler_output."
             )
         elif kind == "deit" and not has_head:
             unused.append(f"{body}pooler.")
@@ -329,11 +330,9 @@ def _absent_biases(settings: Settings | None, kind: str, config: Config, table: 
 def _halved(checkpoint: Checkpoint, pooling: str | None) -> Checkpoint:
     """Undoes `_as_dinov2_classifier`, unless the other half has been trained since."""
     config = checkpoint.config
-    if pooling not in ("token", "avg") or not isinstance(config, ViTConfig):
+    if pooling not in ("token", "avg") or config.head_pooling != "token_avg":
         return checkpoint
-    if config.pooling != "token_avg":
-        return checkpoint
-    halved = dataclasses.replace(config, pooling=pooling, class_token=True)  # type: ignore[arg-type]
+    halved = config.changed(pooling=pooling, class_token=True)
     if not config.classes:
         return dataclasses.replace(checkpoint, config=halved)
     used, other = np.split(checkpoint.arrays["head/dense/kernel"], 2)[:: 1 if pooling == "token" else -1]
@@ -358,7 +357,7 @@ def _at_size(checkpoint: Checkpoint, size: tuple[int, int], keep_positions: bool
         elif not any_size:
             warnings.warn(
                 f"{stated} The positions are resized to the former, as interpolate_pos_encoding=True does; "
-                "input_shape= chooses another size.",
+                f"{advice('input_shape=', '--image_size')} chooses another size.",
                 stacklevel=2,
             )
     resized = dataclasses.replace(config, **changes)

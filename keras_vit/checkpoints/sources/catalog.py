@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_vit._utils.checks import check_choice
+from keras_vit._utils.options import option
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.infer_config import I21K_CLASSES
 from keras_vit.config import VARIANTS, Preprocessing
@@ -393,19 +394,20 @@ def default_tag(variant: str, usual: str = "imagenet") -> str:
 
 
 def find_release(variant: str, tag: str) -> Release:
-    tags = tags_of(variant)
+    tags, given = tags_of(variant), option("weights", tag)
     if tag in tags:
         return _CATALOG[variant][tag]
     if "jft" in str(tag).lower():
-        cause = f"weights={tag!r}: Google never released weights pre-trained on JFT-300M, nor that data set."
+        cause = f"{given}: Google never released weights pre-trained on JFT-300M, nor that data set."
     elif any(tag in releases for releases in _CATALOG.values()):
         cause = f"No {tag!r} weights were released for {variant}."
     else:
-        cause = f"weights={tag!r} is not a tag of {variant}."
+        cause = f"{given} is not a tag of {variant}."
     choices = (
         f"Its tags are {', '.join(map(repr, tags))}" if tags else f"{variant} has no released weights at all"
     )
-    raise ValueError(f"{cause} {choices}; weights=None starts from random values, and a path loads your own.")
+    random = option("weights", None)
+    raise ValueError(f"{cause} {choices}; {random} starts from random values, and a path loads your own.")
 
 
 def release_at(source: str) -> Release | None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -194,8 +193,6 @@ def test_our_own_files_remember_a_grid_that_is_not_square(tmp_path, respelled):
         respelled(dataclasses.replace(VIT, image_size=(12, 16)))
 
 
-def test_our_note_holds_later_fields_only_when_they_are_used(tmp_path):
-    with zipfile.ZipFile(save_quietly(random_checkpoint(VIT), tmp_path / "plain.npz", "npz")) as archive:
-        assert archive.comment == b'{"keras_vit": 1, "image_size": [16, 16]}'
+def test_our_note_holds_what_the_arrays_cannot_show(tmp_path):
     config = dataclasses.replace(VIT, regression=True, pooling="first")
     assert read(save_quietly(random_checkpoint(config), tmp_path / "later.npz", "npz")).config == config

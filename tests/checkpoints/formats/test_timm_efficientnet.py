@@ -69,7 +69,7 @@ def test_names_shapes_and_parameters_are_timms(variant):
         peer = timm.create_model(f"tf_efficientnet_{variant[-2:].lower()}")
     assert kv.models.cost(config).parameters == sum(each.numel() for each in peer.parameters())
     theirs = {name: tuple(each.shape) for name, each in peer.state_dict().items() if each.ndim}
-    ours = timm_efficientnet.stored(kv.models.Checkpoint(config, {}), None)
+    ours, _ = timm_efficientnet.stored(config, {}, None)
     assert {name: tensor.shape for name, tensor in ours.items()} == theirs
 
 

@@ -81,7 +81,7 @@ def test_weights_that_do_not_exist_are_explained():
         ("ViTH14", "imagenet", "No 'imagenet' weights were released for ViTH14. Its tags are 'i21k', 'mae';"),
         ("ViTB16", "imagenett", "not a tag of ViTB16"),
         ("BiTR200x3", "imagenet", "no released weights at all; weights=None"),
-        ("ViT-B", "i21k", "variant='ViT-B' is not known"),
+        ("ViT-B", "i21k", 'variant="ViT-B" is not known'),
     ]:
         with pytest.raises(ValueError, match=message):
             read_release(variant, tag)
