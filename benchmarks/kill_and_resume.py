@@ -30,7 +30,7 @@ FLAGS = flags.FLAGS
 
 STEPS_PER_KILL = 8
 TURNS = ("checkpoint", "step", "step", "checkpoint", "step", "start-up")
-HALF_WRITTEN = {"checkpoint": "checkpoints/.*.partial.npz", "model.keras": ".model.*.partial.keras"}
+HALF_WRITTEN = {"checkpoint": "checkpoints/.*.partial.npz", "model.keras": ".*staged/.model.*.keras"}
 
 
 def work(folder: str) -> None:

@@ -35,7 +35,7 @@ def update(
 
     With a `loss_scale`, gradients that are not finite change nothing; the result says whether they were.
     """
-    indices = [optimizer._get_variable_index(v) for v in variables]
+    indices = [optimizer._index(v) for v in variables]
     values = [v.value for v in variables]
     grads = [_laid_out_like(value, grad) for value, grad in zip(values, grads, strict=True)]
     weights = list(map(_local, values))

@@ -106,7 +106,7 @@ class _Optimizer(keras.optimizers.Optimizer):
         if self._apply_fused(grads, trainable_variables) is not None:
             return
         if self.built and (self.clip_norm or self.accumulate > 1):
-            indices = [self._get_variable_index(v) for v in trainable_variables or ()] or range(len(grads))
+            indices = [self._index(v) for v in trainable_variables or ()] or range(len(grads))
             present = {index: g for index, g in zip(indices, grads, strict=True) if g is not None}
             combined = iter(self._combine(list(present.values()), list(present)))
             grads = [None if g is None else next(combined) for g in grads]
@@ -123,16 +123,25 @@ class _Optimizer(keras.optimizers.Optimizer):
         self, grads: Sequence[Any], variables: Sequence[Any] | None, loss_scale: Any = None
     ) -> Any:
         """`fused.update` on torch, where each operation is a launch; `None` if it cannot be used."""
-        if keras.backend.backend() != "torch" or self._stateless or not self.built:
+        if keras.backend.backend() != "torch" or self._stateless or not self.built or variables is None:
             return None
         from keras_vit.training.optim import fused
 
-        variables = self._trainable_variables if variables is None else list(variables)
-        if not len(grads) or len(grads) != len(variables) or not fused.can_update(variables):
+        if len(grads) != len(variables) or not fused.can_update(variables):
             return None
-        self._check_variables_are_known(variables)
-        grads, variables = self._filter_empty_gradients(grads, variables)
+        if not (present := [pair for pair in zip(grads, variables, strict=True) if pair[0] is not None]):
+            return None
+        grads, variables = zip(*present, strict=True)
         return fused.update(self, super().iterations, list(grads), variables, loss_scale)
+
+    def _index(self, variable: Any) -> int:
+        """The one private member of Keras that we use. Keras's own optimisers find their moments by it."""
+        try:
+            return self._get_variable_index(variable)
+        except KeyError:
+            raise ValueError(
+                f"Unknown variable {variable.name!r}: this optimiser was built for others. Make a new one."
+            ) from None
 
     def _combine(self, grads: list[Any], indices: list[int]) -> list[Any]:
         """The clipped mean gradient if an update is due, and otherwise the running sum to keep."""
@@ -150,7 +159,7 @@ class _Optimizer(keras.optimizers.Optimizer):
         return [g * factor for g in grads]
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        index = self._get_variable_index(variable)
+        index = self._index(variable)
         gradient = ops.cast(ops.convert_to_tensor(gradient, sparse=False), variable.dtype)
         value = ops.convert_to_tensor(variable)
         direction = self._direction(gradient, index)
@@ -168,7 +177,7 @@ class _Optimizer(keras.optimizers.Optimizer):
         """Replace the weights by their Polyak average. `fit` calls this as it returns."""
         if self.polyak and self.built and int(to_numpy(self.iterations)):
             for variable in var_list:
-                variable.assign(ops.copy(self._averages[self._get_variable_index(variable)]))
+                variable.assign(ops.copy(self._averages[self._index(variable)]))
 
     def _update_is_due(self) -> Any:
         return ops.equal(ops.mod(super().iterations, self.accumulate), self.accumulate - 1)

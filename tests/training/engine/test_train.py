@@ -152,7 +152,7 @@ def test_data_that_does_not_fit_the_model_is_refused_before_anything_is_written(
         ((model, kv.data.from_arrays(images, labels % 2)), {}, "3 classes and the data 2"),
         ((backbone, colours(6)), {}, "has no head"),
         ((model, images), {}, "from_arrays"),
-        ((model, pool), {}, "teacher="),
+        ((model, pool), {}, "pass a teacher"),
         ((model, colours(6)), {"epoch": 2}, "no setting 'epoch'"),
         ((model, colours(6)), {"image_size": 32}, "with_resolution"),
         ((model, colours(6)), {"last_blocks": 2}, "the model has 1"),

@@ -79,7 +79,7 @@ def test_every_variable_equals_the_unfused_one_under_keras_own_loss_scaling(kind
 
 def test_a_stateless_update_changes_no_variable():
     optimizer, variables = built(AdamW, 2)
-    optimizer.apply(gradients(2, 0))
+    optimizer.apply(gradients(2, 0), variables)
     before = [to_numpy(v).copy() for v in variables]
     state = [v.value for v in optimizer.variables]
     new, _ = optimizer.stateless_apply(state, gradients(2, 1), [v.value for v in variables])
