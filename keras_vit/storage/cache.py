@@ -23,6 +23,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from keras_vit._utils.options import option
 from keras_vit.storage.files import cache_folder
+from keras_vit.storage.migrations import remove_old_cache
 
 Folder = str | os.PathLike[str]
 
@@ -48,7 +49,7 @@ class Cache:
             self._files, root = fsspec.core.url_to_fs(self._root)
         else:
             self._files, root = LocalFileSystem(), Path(self._root).absolute().as_posix()
-            _remove_old_cache(Path(root), pictures_only=not self._default)
+            remove_old_cache(Path(root), pictures_only=not self._default)
         self._folder, self._local = f"{root}/{self._name}", isinstance(self._files, LocalFileSystem)
         self._unsaved: dict[bytes, bytes] = {}
         self._opened_at, self._saved_at, self._failed = time.time(), time.monotonic(), False
@@ -126,16 +127,6 @@ def _write_privately(path: Path, content: bytes) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
         file.write(content)
-
-
-def _remove_old_cache(root: Path, pictures_only: bool) -> None:
-    """Version 0.1.0 kept a thumbnail of every photo, and features that anyone could read."""
-    for pattern in ("thumbnails_32_32_*", *[_HEX * 32] * (not pictures_only)):
-        for name in (f"{_HEX * 32}.npy", f".{_HEX * 32}.{_HEX * 8}.partial.npy"):
-            for path in list(root.glob(f"{pattern}/{name}")):
-                with contextlib.suppress(OSError):
-                    path.unlink()
-                    path.parent.rmdir()  # Only if it is empty.
 
 
 def _prune(root: Path, unused_since: float) -> None:

@@ -5,12 +5,14 @@ Format 1 left a field out while it had its default. The tables hold those, so th
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -186,6 +188,17 @@ def pseudo_label_note(pool: Any, teacher: Any, selection: Any) -> str:
     if selection.balance or selection.per_class or selection.labelled_share:
         note += f" {selection.balance} {selection.per_class} {selection.labelled_share}"
     return note
+
+
+def remove_old_cache(root: Path, pictures_only: bool) -> None:
+    """Version 0.1.0 cached a thumbnail of every photo, and features that anyone could read."""
+    digit = "[0-9a-f]"
+    for folder in ("thumbnails_32_32_*", *[digit * 32] * (not pictures_only)):
+        for name in (f"{digit * 32}.npy", f".{digit * 32}.{digit * 8}.partial.npy"):
+            for path in list(root.glob(f"{folder}/{name}")):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                    path.parent.rmdir()  # Only if it is empty.
 
 
 def _is_same_data(old: Values, dataset: Any) -> bool:
