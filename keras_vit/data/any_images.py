@@ -95,11 +95,8 @@ class ScaleCheck:
         if high > (3 if low < 0 else 1.001) or low < -3:
             self.settled = True
         elif low < 0 or high > 0:  # Black is zero on either scale.
-            self._suspects, self._low, self._high = (
-                self._suspects + 1,
-                min(self._low, low),
-                max(self._high, high),
-            )
+            self._low, self._high = min(self._low, low), max(self._high, high)
+            self._suspects += 1
             if self._suspects == self.ENOUGH:
                 self.finish()
 
@@ -132,7 +129,9 @@ def _flatten(images: Any, channels: int) -> Iterator[Any]:
         yield from array if _is_batch(array.shape, channels) else [array]
     elif isinstance(images, Iterable) and not isinstance(images, Mapping):
         for item in images:
-            yield from _flatten(item, channels)
+            # A camera's stream may fill one array again, while threads still read the frame before.
+            reused = isinstance(images, Iterator) and isinstance(item, np.ndarray)
+            yield from _flatten(item.copy() if reused else item, channels)
     else:
         raise ValueError(
             f"Cannot take a value of type {type(images).__name__} as an image; pass a path, a folder, "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from keras_vit._utils.options import advice
-from keras_vit.data import Dataset
+from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import preview
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import same_classes

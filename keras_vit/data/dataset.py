@@ -17,6 +17,7 @@ from keras_vit.data.identity import digests_of, hash_of
 from keras_vit.data.images.decode import ImageError, decode, to_array
 from keras_vit.data.images.find import composed
 from keras_vit.data.labels import SparseLabels, check_class_names, preview
+from keras_vit.data.reading import unreadable
 from keras_vit.data.stores import FileStore, MemoryStore, Store
 from keras_vit.data.stratify import deal_groups, held_out
 from keras_vit.models.graph.input_spec import InputSpec
@@ -306,8 +307,6 @@ class Dataset:
         Returns:
             A `Dataset` of the others.
         """
-        from keras_vit.data.reading import unreadable  # It imports this module.
-
         problems = unreadable(self, InputSpec((1, 1), channels), warn=False)
         if not problems:
             return self
@@ -325,6 +324,11 @@ class Dataset:
             Hexadecimal digits, which stay the same if the data set is moved, renamed or given groups.
         """
         return hash_of(self._labels_hash(), self._digests())
+
+    @property
+    def _is_remote(self) -> bool:
+        # A subclass may take its images from anywhere.
+        return type(self) is Dataset and getattr(self._store, "remote", False)
 
     def _parts(self) -> tuple[Dataset, Dataset | None]:
         """The images that came with their labels, and any that a teacher labelled."""

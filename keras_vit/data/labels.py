@@ -114,7 +114,9 @@ class LabelCollector:
         if not numbers:
             return sorted_names(map(str, self._codes))
         if len(numbers) < len(self._codes):
-            raise ValueError("The labels mix names and numbers; use one kind, or pass class_names.")
+            raise ValueError(
+                f"The labels mix names and numbers; use one kind, or pass {option('class_names')}."
+            )
         if max(numbers) >= MAX_UNNAMED_CLASSES:
             raise ValueError(
                 f"The label {max(numbers)} would need as many classes as its value; number the classes from "
@@ -144,7 +146,9 @@ def warn_of_lookalikes(source: str, names: Iterable[str]) -> None:
 
 def check_class_names(class_names: Any) -> tuple[str, ...]:
     if isinstance(class_names, str | set | frozenset) or not isinstance(class_names, Iterable):
-        raise ValueError(f"class_names={class_names!r} must be a list of names, one per class, in order.")
+        raise ValueError(
+            f"{option('class_names', class_names)} must be a list of names, one per class, in order."
+        )
     return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in class_names)
 
 

@@ -16,7 +16,6 @@ from keras_vit.data.dataset import Dataset
 from keras_vit.data.duplicates import duplicate_groups, thumbnails
 from keras_vit.data.identity import digest
 from keras_vit.data.labels import preview
-from keras_vit.data.reading import is_remote
 
 # Looking for copies touches every file, which would delay the start of a large run.
 _MAX_FILES_COMPARED = 100_000
@@ -32,7 +31,7 @@ def warn_of_leaks(train: Any, val: Any, unlabelled: bool = False) -> None:
     if type(train) is not Dataset or type(val) is not Dataset:
         return
     warn_of_shared_groups(train, val)
-    if is_remote(train) or is_remote(val):
+    if train._is_remote or val._is_remote:
         return
     sampled = len(train) > _MAX_DECODED["train"] or len(val) > _MAX_DECODED["val"]
     random = np.random.default_rng(0)

@@ -13,12 +13,9 @@ import numpy as np
 
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.options import option
-from keras_vit.data import Dataset, InputSpec
-from keras_vit.data.reading import content_digests
+from keras_vit.data import Dataset
 from keras_vit.inference.api import embedding_view
-from keras_vit.inference.cached import cached_outputs
-from keras_vit.inference.loop import iter_outputs
-from keras_vit.models.graph.fingerprint import fingerprint
+from keras_vit.inference.cached import outputs_of
 from keras_vit.probes.ridge import Ridge, Targets, blocks_of_rows, fit_ridge
 
 
@@ -108,25 +105,11 @@ def few_shot_transfer(
     supports = _support_sets(train.labels, shots, seeds)
     drawn = np.unique(np.concatenate([rows for sets in supports.values() for rows in sets]))
     supports = {k: [np.searchsorted(drawn, rows) for rows in sets] for k, sets in supports.items()}
-    view, spec = embedding_view(model, layer), InputSpec.of(model)
+    view = embedding_view(model, layer)
 
     def blocks(data: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Some images' positions and features, in any order."""
-        rows: Iterator[tuple[int, Any]]
-        if cache_dir is None:
-            rows = enumerate(x.values for x in iter_outputs(view, spec, data, batch_size, progress=progress))
-        else:
-            key, digests = f"{fingerprint(model)} {layer}", content_digests(data)
-            rows = cached_outputs(
-                view,
-                spec,
-                data,
-                batch_size,
-                folder=cache_dir,
-                model_key=key,
-                digests=digests,
-                progress=progress,
-            )
+        rows = outputs_of(model, view, f"layer {layer}", data, batch_size, cache_dir, progress=progress)
         while block := list(itertools.islice(rows, 64)):
             yield np.array([position for position, _ in block]), np.array([row for _, row in block])
 
@@ -214,7 +197,7 @@ def _support_sets(labels: np.ndarray, shots: Sequence[int], seeds: int) -> dict[
         whole_number("shots", k): [] for k in np.atleast_1d(shots).tolist()
     }
     if not supports:
-        raise ValueError("shots is empty; give the numbers of images per class to try, such as (1, 5, 10).")
+        raise ValueError(f"{option('shots')} is empty; give the numbers of images per class to try.")
     if max(supports) > counts.min():
         raise ValueError(
             f"{option('shots', max(supports))} needs that many images of every class, but class "

@@ -13,6 +13,7 @@ from PIL import Image
 from keras_vit import layers
 from keras_vit._utils.options import option
 from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
+from keras_vit.data.reading import map_images
 from keras_vit.export.agreement import Agreement, as_rows, count_changes
 from keras_vit.inference.api import prepare
 from keras_vit.inference.forward import forward
@@ -43,13 +44,11 @@ def random_pictures(spec: InputSpec) -> np.ndarray:
 def read_photos(name: str, images: Any, spec: InputSpec, limit: int) -> np.ndarray:
     """A random `limit` of `images`, or a stream's first, prepared and shuffled. Folders are often sorted."""
     rng, total = np.random.default_rng(0), count_images(images, spec.channels) or limit
-    chosen, photos, errors = set(rng.permutation(total)[:limit].tolist()), [], []
+    chosen = set(rng.permutation(total)[:limit].tolist())
     # One more, since the check of the pixels' scale comes after the last image.
-    for index, (_, image) in enumerate(itertools.islice(iter_images(images, spec.channels), total + 1)):
-        try:
-            photos += [prepare_image(image, spec)] if index in chosen else []
-        except ImageError as error:
-            errors.append(error)
+    items = enumerate(itertools.islice(iter_images(images, spec.channels), total + 1))
+    read = list(map_images(lambda _, x: prepare_image(x, spec), (x for i, x in items if i in chosen)))
+    photos, errors = ([x for _, x in read if isinstance(x, kind)] for kind in (np.ndarray, ImageError))
     if not photos:
         raise errors[0] if errors else ValueError(f"{name} is empty; pass some photos, or None.")
     if errors:

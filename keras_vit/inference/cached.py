@@ -5,18 +5,43 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Generator, Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import PIL
 
 from keras_vit.data import Dataset, InputSpec
+from keras_vit.data.reading import content_digests
 from keras_vit.devices import collectives
 from keras_vit.inference.loop import iter_outputs
+from keras_vit.models.graph.fingerprint import fingerprint
 from keras_vit.storage.cache import Cache, Folder
 
 # Raise this when the same file and `InputSpec` come to give other pixels.
 _DECODER_VERSION = 1
+
+
+def outputs_of(
+    model: keras.Model,
+    view: keras.Model,
+    name: str,
+    data: Dataset,
+    batch_size: int,
+    folder: Folder | None,
+    **how: Any,
+) -> Iterator[tuple[int, np.ndarray]]:
+    """`cached_outputs` of the view of `model` that `name` stands for. Without a `folder`, nothing is kept."""
+    spec = InputSpec.of(model)
+    if folder is not None:
+        how |= {
+            "folder": folder,
+            "model_key": f"{fingerprint(model)} {name}",
+            "digests": content_digests(data),
+        }
+        return cached_outputs(view, spec, data, batch_size, **how)
+    outputs = enumerate(iter_outputs(view, spec, data, batch_size, **how))
+    return ((position, output.values) for position, output in outputs if output.values is not None)
 
 
 def cached_outputs(

@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_vit._utils.checks import check_choice, whole_number
-from keras_vit.data import ImageError, InputSpec, count_images, prepare_image
+from keras_vit.data import Dataset, ImageError, InputSpec, count_images, iter_images, prepare_image
 from keras_vit.data.reading import Source, map_images, unchanged
 from keras_vit.inference.forward import forward
 
@@ -119,7 +119,8 @@ def _chunks(
         with unchanged(raw, digests[position]) if digests else contextlib.nullcontext(raw) as image:
             return prepare_image(image, spec)
 
-    with contextlib.closing(map_images(prepared, images, spec.channels, ahead=size)) as results:
+    items = images if isinstance(images, Dataset) else iter_images(images, spec.channels)
+    with contextlib.closing(map_images(prepared, items, ahead=size)) as results:
         while chunk := list(itertools.islice(results, size)):
             for _, pixels in chunk:
                 if isinstance(pixels, ImageError) and on_error == "raise":

@@ -94,3 +94,13 @@ def test_a_dark_image_among_normal_ones_does_not_warn(position):
     photos[position] /= 255
     assert not scale_warnings(lambda: [list(iter_images(x)) for x in (photos, list(photos), iter(photos))])
     assert not scale_warnings(lambda: from_arrays(photos, range(5)))
+
+
+def test_a_stream_may_fill_one_array_again():
+    def camera():
+        frame = np.empty((4, 4, 3), "uint8")
+        for value in range(9):
+            frame[...] = value
+            yield frame
+
+    assert [image.max() for _, image in list(iter_images(camera()))] == list(range(9))

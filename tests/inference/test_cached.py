@@ -1,5 +1,6 @@
 """The three users of the cache: few-shot probes, `auto` and a teacher."""
 
+import dataclasses
 import errno
 import io
 import struct
@@ -16,6 +17,7 @@ from keras_vit.inference import loop
 from keras_vit.training.objectives.pseudo_labels import scores_of
 from keras_vit.training.workflows.auto import backbone
 from keras_vit.training.workflows.auto.images import Images
+from tests.tiny import TINY_VIT, randomized
 
 # Nothing here depends on the backend, and torch compiles nothing.
 pytestmark = pytest.mark.backends("torch")
@@ -23,9 +25,9 @@ pytestmark = pytest.mark.backends("torch")
 PIXELS = np.random.default_rng(0).integers(0, 256, (9, 8, 8, 3), "uint8")
 
 
-def network(seed=0, size=8, activation="tanh"):
+def network(seed=0, size=8, activation="tanh", first=None):
     keras.utils.set_random_seed(seed)
-    layers = keras.layers.Rescaling(1 / 255), keras.layers.Conv2D(4, 3, activation=activation)
+    layers = first or keras.layers.Rescaling(1 / 255), keras.layers.Conv2D(4, 3, activation=activation)
     head = keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2, bias_initializer="random_normal")
     return keras.Sequential([keras.Input((size, size, 3)), *layers, *head])
 
@@ -71,6 +73,25 @@ def test_the_cache_is_used_for_the_same_model_and_content_only(use, data, decode
         path.write_bytes(path.read_bytes()[:-8] + bytes(8))
     others = network(), network(seed=1), network(size=6), network(activation="relu")
     assert [cost(each) for each in others] == [8] * 4
+
+
+@pytest.mark.parametrize("use", [auto, teacher, few_shot])
+def test_an_edit_to_a_users_layer_or_other_preprocessing_is_noticed(use, data, decoded, tmp_path):
+    def with_own(body):
+        scope = {"keras": keras, "__name__": "script"}
+        exec(f"class Own(keras.layers.Layer):\n    def call(self, x):\n        return {body}", scope)
+        return network(first=scope["Own"]())
+
+    def vit(**rule):
+        config = dataclasses.replace(TINY_VIT, depth=1, classes=2)
+        return randomized(config, preprocessing=kv.config.Preprocessing(**rule))
+
+    costs = []
+    for model in (*map(with_own, ["x / 2", "x / 2", "x / 3"]), vit(), vit(), vit(crop_fraction=0.5)):
+        decoded.clear()
+        use(model, data, tmp_path / "cache")
+        costs.append(len(decoded))
+    assert costs == [8, 0, 8] * 2
 
 
 @pytest.mark.parametrize("use", [teacher, few_shot])

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from PIL import Image, ImageEnhance, ImageOps
 
 from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.options import option
 
 _ENHANCERS: dict[str, Callable[[Image.Image], Any]] = {
     "Color": ImageEnhance.Color,
@@ -56,7 +57,7 @@ class RandAugment:
         limit = 10 if self.style == "deit" else 30
         if not isinstance(self.magnitude, numbers.Real) or not 0 <= self.magnitude <= limit:
             raise ValueError(
-                f"magnitude={self.magnitude!r} must be from 0 to {limit} in the {self.style} style."
+                f"{option('magnitude', self.magnitude)} must be from 0 to {limit} in the {self.style} style."
             )
 
 

@@ -6,8 +6,6 @@ import contextlib
 import functools
 import io
 import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Iterator
 from typing import IO, Any
@@ -32,7 +30,7 @@ MAX_SIDE = 65_535
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-# A larger file is copied to the temporary folder, since it may hold far more than its first picture.
+# A larger file is not copied, since it may hold far more than its first picture.
 _MAX_BYTES_IN_MEMORY = 2**26
 # A caller's PIL image decodes on first use, and two workers may hold the same one.
 _SHARED_IMAGE_LOCK = threading.Lock()
@@ -110,19 +108,19 @@ def checked_file(source: Any) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def snapshot(source: Any) -> Iterator[Any]:
-    """A copy of an image that nothing else can change, for `decode`, under the same name."""
+    """A copy of an image for `decode`, under the same name. Of a very large file it is an open handle."""
     if not is_encoded(source):
         with _naming(source):
             yield _copy_of(source) if isinstance(source, Image.Image) else np.array(to_numpy(source))
         return
     with checked_file(source) as file:
-        small = file.seek(0, os.SEEK_END) <= _MAX_BYTES_IN_MEMORY
-        with io.BytesIO() if small else tempfile.TemporaryFile() as copy:
-            file.seek(0)
-            shutil.copyfileobj(file, copy)
-            copy.seek(0)
-            getattr(copy, "raw", copy).name = name_of(source)
-            yield copy
+        large = file.seek(0, os.SEEK_END) > _MAX_BYTES_IN_MEMORY
+        file.seek(0)
+        copy: Any = file
+        if not large:
+            copy = io.BytesIO(file.read())
+            copy.name = name_of(source)
+        yield copy
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from PIL import Image
 
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import option
@@ -23,10 +25,11 @@ from keras_vit.data import reading
 from keras_vit.data.augment.augmentation import Augmentation, keeps_8_bits, training_spec
 from keras_vit.data.augment.keras_layers import apply_layers
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.images.decode import ImageError
+from keras_vit.data.images.decode import ImageError, is_encoded
 from keras_vit.data.images.preprocess import rescale_in_place
-from keras_vit.data.pipeline.pieces import Batch, EvaluationRows, Piece, Pieces, Rows, TrainingRows
+from keras_vit.data.pipeline.pieces import UNCHANGED, Batch, Piece, Pieces, Rows, SkippedImages
 from keras_vit.data.pipeline.shuffle import EpochOrder
+from keras_vit.data.stores import MemoryStore
 from keras_vit.devices import cluster
 from keras_vit.models.graph.input_spec import InputSpec
 
@@ -105,7 +108,7 @@ def training_batches(
         spec = dataclasses.replace(spec, rescale=False)
         augmentation = dataclasses.replace(augmentation, layers=())
     order = EpochOrder(len(dataset), seed)
-    make = TrainingRows(dataset, spec, batch_size, dtype, on_error, augmentation, seed, order, weights)
+    make = Rows(dataset, spec, batch_size, dtype, on_error, augmentation, seed, order, weights)
     steps = range(whole_number("start_step", start_step, minimum=0), 2**62 // batch_size)
     return _batches(make, steps, rows, workers, processes, min(len(dataset), _SKIP_WINDOW), finish)
 
@@ -152,8 +155,7 @@ def evaluation_batches(
     """
     rows = _rows_of_shard(dataset, batch_size, shard)
     spec = InputSpec.of(model_or_spec)
-    dtype = _image_dtype(uint8, dataset, spec, Augmentation(crop=False, flip=False))
-    make = EvaluationRows(dataset, spec, batch_size, dtype, on_error)
+    make = Rows(dataset, spec, batch_size, _image_dtype(uint8, dataset, spec, UNCHANGED), on_error)
     steps = range(math.ceil(len(dataset) / batch_size))
     images = min(len(dataset), len(steps) * len(rows))
     worthwhile = images // _IMAGES_PER_PROCESS
@@ -213,7 +215,7 @@ def _batches(
     check_choice("on_error", make.on_error, ("raise", "skip"))
     row_bytes = 4 * (math.prod(make.spec.size) * make.spec.channels + len(make.dataset.class_names))
     length = math.ceil(len(rows) / math.ceil(len(rows) * row_bytes / _PIECE_BYTES))
-    if reading.is_remote(make.dataset):
+    if make.dataset._is_remote:
         length = min(length, reading.REQUESTS)
     pieces = [rows[start : start + length] for start in range(0, len(rows), length)]
     processes = _process_count(processes, make.dataset)
@@ -228,8 +230,8 @@ def _batches(
         made = made.batch(len(pieces), batch_fn=functools.partial(_join, finish))
         if processes or threads:
             made = grain.experimental.ThreadPrefetchIterDataset(made, prefetch_buffer_size=1)
-    skipped = reading.SkippedImages(make.dataset, skip_window) if make.on_error == "skip" else None
-    return made.map(functools.partial(_deliver, skipped))
+    skips = make.on_error == "skip"
+    return made.map(SkippedImages(make.dataset, skip_window).batch_of if skips else operator.itemgetter(0))
 
 
 def _join(finish: Callable[[int, Batch], Batch] | None, pieces: Sequence[Piece]) -> Piece:
@@ -248,12 +250,6 @@ def _through_layers(
     return rescale_in_place(images, spec), targets, batch[2]
 
 
-def _deliver(skipped: reading.SkippedImages | None, whole: Piece) -> Batch:
-    if skipped:
-        skipped.note(whole.indices.tolist(), whole.errors)
-    return whole.batch
-
-
 def _without_padding(batch: Batch) -> Batch:
     images, targets, weights = batch
     return batch if (real := weights > 0).all() else (images[real], targets[real], weights[real])
@@ -268,7 +264,7 @@ def _rows_of_shard(dataset: Dataset, batch_size: int, shard: tuple[int, int]) ->
         raise ValueError("The data set is empty; batches need at least one image.")
     index, count = shard
     if whole_number("shard index", index, minimum=0) >= whole_number("shard count", count):
-        raise ValueError(f"shard={shard!r} must be (index, count) with the index below the count.")
+        raise ValueError(f"{option('shard', shard)} must be (index, count) with the index below the count.")
     if whole_number("batch_size", batch_size) % count:
         raise ValueError(
             f"{option('batch_size', batch_size)} cannot be shared by {count} processes; "
@@ -279,13 +275,26 @@ def _rows_of_shard(dataset: Dataset, batch_size: int, shard: tuple[int, int]) ->
 
 def _image_dtype(uint8: bool, dataset: Dataset, spec: InputSpec, augmentation: Augmentation) -> type:
     check_choice("uint8", uint8, (True, False))
-    exact = uint8 and keeps_8_bits(spec, augmentation) and reading.has_8_bit_pixels(dataset)
+    # A subclass may take its images from anywhere.
+    if not (uint8 and keeps_8_bits(spec, augmentation) and type(dataset) is Dataset):
+        return np.float32
+    # Only arrays of other types do not decode to uint8.
+    held = map(dataset.raw, range(len(dataset))) if isinstance(dataset.store, MemoryStore) else ()
+    exact = all(
+        x.dtype == np.uint8 if isinstance(x, np.ndarray) else is_encoded(x) or isinstance(x, Image.Image)
+        for x in held
+    )
     return np.uint8 if exact else np.float32
 
 
 def _process_count(processes: int, dataset: Dataset) -> int:
     processes = whole_number("processes", processes, minimum=0)
-    if processes and (copied := processes * reading.bytes_in_memory(dataset)) > _MAX_COPIED_BYTES:
+    store = dataset.store if type(dataset) is Dataset else dataset
+    if not (processes and isinstance(store, MemoryStore | Dataset)):
+        return processes
+    first = dataset.raw(0)
+    size = len(first) if isinstance(first, bytes | bytearray) else getattr(first, "nbytes", 0)
+    if (copied := processes * size * len(store)) > _MAX_COPIED_BYTES:
         warnings.warn(
             f"{processes} worker processes would copy {copied / 2**30:,.1f} GiB of images that are held in "
             f"memory, so threads make the batches. Pass {option('processes', 0)}, or read the images from "

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -18,12 +18,12 @@ from keras_vit._utils.options import option
 from keras_vit.data import class_checks
 from keras_vit.data.identity import hash_of
 from keras_vit.data.labels import preview
-from keras_vit.data.reading import content_digests, warn_of_skipped
+from keras_vit.data.reading import warn_of_skipped
 from keras_vit.inference.api import probabilities
-from keras_vit.inference.cached import cached_outputs
-from keras_vit.inference.loop import even_batch_size, iter_outputs
+from keras_vit.inference.cached import outputs_of
+from keras_vit.inference.loop import even_batch_size
 from keras_vit.models import describe
-from keras_vit.models.graph.fingerprint import fingerprint, weights_hash
+from keras_vit.models.graph.fingerprint import weights_hash
 from keras_vit.models.logits import logits_of
 from keras_vit.storage import migrations
 
@@ -205,14 +205,10 @@ def scores_of(
     """The teacher's probabilities, (images, classes), and -1 for an image that was skipped."""
     described, view = describe(teacher), logits_of(teacher)
     described.check_trained("teacher")
-    run = view, described.input, images, even_batch_size(len(images), batch_size)
     how: dict[str, Any] = {"on_error": on_error, "progress": verbose and "Teacher", "together": True}
-    rows: Iterator[tuple[int, Any]]
-    if cache_dir is None:
-        rows = ((i, output.values) for i, output in enumerate(iter_outputs(*run, **how)) if not output.error)
-    else:
-        key, digests = f"{fingerprint(teacher)} logits", content_digests(images)
-        rows = cached_outputs(*run, folder=cache_dir, model_key=key, digests=digests, **how)
+    rows = outputs_of(
+        teacher, view, "logits", images, even_batch_size(len(images), batch_size), cache_dir, **how
+    )
     # Half precision, because millions of images times a thousand classes stay in memory.
     scores = np.full((len(images), described.classes), -1, "float16")
     for position, logits in rows:

@@ -19,12 +19,12 @@ from keras_vit.data import (
     ImageError,
     InputSpec,
     RandAugment,
-    batches,
     evaluation_batches,
     from_arrays,
     from_folder,
     training_batches,
 )
+from keras_vit.data.pipeline import batches
 
 pytestmark = pytest.mark.one_backend
 
