@@ -5,17 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from keras_vit._utils.text import csv_file, name_cell, path_cell
 from keras_vit.evaluation import report_page
 from keras_vit.evaluation.answers import LEVEL
+from keras_vit.evaluation.metrics import Metrics
 from keras_vit.storage.outputs import Location, Output
-
-if TYPE_CHECKING:
-    from keras_vit.evaluation.result import Report
 
 FORMAT = 1
 
@@ -27,7 +25,7 @@ def claim(folder: Location, overwrite: bool, inputs: Iterable[Location | None] =
 
 
 def write(
-    report: Report, output: Output, model: Any, heat_maps: int, note: str, facts: Mapping[str, Any]
+    report: Metrics, output: Output, model: Any, heat_maps: int, note: str, facts: Mapping[str, Any]
 ) -> Path:
     images = _images(report)
     values = _values(report, images, note)
@@ -48,10 +46,9 @@ def write(
     return output.folder / "report.html"
 
 
-def _images(report: Report) -> list[dict[str, Any]]:
+def _images(report: Metrics) -> list[dict[str, Any]]:
     """What is said of each image, wherever it is listed."""
-    if (answers := report.answers) is None:
-        raise ValueError("This Report has no answers to save; make it with report or from_probabilities.")
+    answers = report.answers
 
     def named(classes: np.ndarray) -> str | list[str]:
         names = [report.class_names[each] for each in classes]
@@ -70,8 +67,7 @@ def _images(report: Report) -> list[dict[str, Any]]:
     ]
 
 
-def _values(report: Report, images: list[dict[str, Any]], note: str) -> dict[str, Any]:
-    assert report.answers is not None
+def _values(report: Metrics, images: list[dict[str, Any]], note: str) -> dict[str, Any]:
     bins, sets = report.answers.calibration(), report_page.duplicate_sets(report)
     gap = sum(each["images"] * abs(each["accuracy"] - each["confidence"]) for each in bins)
     copies = [[images[index]["image"] for index in each] for each in sets]
@@ -87,7 +83,7 @@ def _values(report: Report, images: list[dict[str, Any]], note: str) -> dict[str
     }
 
 
-def _rows(report: Report, images: list[dict[str, Any]]) -> Iterator[Sequence[object]]:
+def _rows(report: Metrics, images: list[dict[str, Any]]) -> Iterator[Sequence[object]]:
     def cell(names: str | list[str]) -> str:
         return name_cell(names) if isinstance(names, str) else "|".join(map(name_cell, names))
 

@@ -8,7 +8,7 @@ import io
 import re
 from collections.abc import Mapping
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -16,12 +16,10 @@ from PIL import Image
 from keras_vit._utils.text import escaped
 from keras_vit.data import ImageError, InputSpec
 from keras_vit.data.images.decode import decode, to_pil, to_uint8
+from keras_vit.evaluation.metrics import Metrics
 from keras_vit.inspection.heat_maps import heat_maps_of
 from keras_vit.inspection.overlay import on_photo, painted
 from keras_vit.models import describe
-
-if TYPE_CHECKING:
-    from keras_vit.evaluation.result import Report
 
 _PICTURES, _MOST_HEAT_MAPS, _SIDE = 12, 100, 224
 _SETS, _IN_A_SET = 8, 4
@@ -30,7 +28,7 @@ _LONGEST_TEXT = 600
 
 
 def render(
-    report: Report,
+    report: Metrics,
     values: Mapping[str, Any],
     images: list[dict[str, Any]],
     facts: Mapping[str, Any],
@@ -39,7 +37,6 @@ def render(
 ) -> str:
     """`values` are those of `report.json`, and `images` has an entry for each image."""
     answers, data = report.answers, report.dataset
-    assert answers is not None
     spec = None if model is None else InputSpec.of(model)
 
     @functools.cache
@@ -89,7 +86,7 @@ def render(
     return re.sub(r"\s*\n\s*", "\n", page).lstrip()
 
 
-def duplicate_sets(report: Report) -> list[list[int]]:
+def duplicate_sets(report: Metrics) -> list[list[int]]:
     """The positions in each set of two or more near-duplicates."""
     sets: dict[int, list[int]] = {}
     for index, number in enumerate([] if report.duplicates is None else report.duplicates.tolist()):
@@ -97,7 +94,7 @@ def duplicate_sets(report: Report) -> list[list[int]]:
     return [each for each in sets.values() if len(each) > 1]
 
 
-def _confusions(report: Report) -> dict[str, Any]:
+def _confusions(report: Metrics) -> dict[str, Any]:
     """The commonest confusions, and the matrix: of many classes, of those in the commonest confusions."""
     counts = report.confusion_counts
     wrong = counts[counts[:, 0] != counts[:, 1]]
