@@ -43,5 +43,7 @@ def run(args: argparse.Namespace) -> None:
         output.print_json_list(output.vector_as_json(result, "values") for result in results)
         return
     for result in results:
-        text = f"skipped: {result.error}" if result.error else " ".join(f"{x:.6g}" for x in result.values)
+        text = (
+            f"skipped: {result.error}" if result.error else " ".join(f"{x:.6g}" for x in result.values.flat)
+        )
         tqdm.write(f"{output.printable(result.source)}\t{output.printable(text)}")

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -38,6 +39,14 @@ def test_classify_prints_what_the_function_returns(command, model):
     ]
     _, out, _ = command("classify photos/a/0.png --model tiny.keras")
     assert out.split()[:3] == ["photos/a/0.png", f"{expected[0].top[0][2]:.1%}", expected[0].top[0][1]]
+
+
+def test_predict_prints_a_map(command):
+    layers = keras.layers.Rescaling(1 / 255), keras.layers.Conv2D(2, 3)
+    (maps := keras.Sequential([keras.Input((4, 5, 3)), *layers])).save("maps.keras")
+    [expected], line = kv.predict(maps, "photos/a/0.png"), "predict photos/a/0.png --model maps.keras"
+    np.testing.assert_allclose(json.loads(command(f"{line} --json")[1])[0]["values"], expected, atol=1e-5)
+    np.testing.assert_allclose(np.float32(command(line)[1].split()[1:]), expected.ravel(), atol=1e-4)
 
 
 def test_embed_writes_features_beside_their_sources(command, model, tmp_path):
