@@ -10,17 +10,22 @@ from collections.abc import Sequence
 from typing import Any, Protocol, Unpack, get_args
 
 import keras
+import numpy as np
 
 from keras_vit import checkpoints
 from keras_vit._utils.checks import check_choice
+from keras_vit._utils.options import advice, option
 from keras_vit.checkpoints import keras_file
 from keras_vit.checkpoints.reading import read_for
 from keras_vit.checkpoints.sources.catalog import default_tag
-from keras_vit.config import VARIANTS, ViTConfig, variant_of
+from keras_vit.config import VARIANTS, as_vit, variant_of
 from keras_vit.config.vit import TokenKind
-from keras_vit.models import Checkpoint, metadata_of, snapshot
+from keras_vit.models import Checkpoint, describe, metadata_of, snapshot
+from keras_vit.models.build import guard_input
 from keras_vit.models.constructors import Classes, ModelArguments, construct
 from keras_vit.models.graph.lookup import policy_of
+from keras_vit.models.graph.stock import can_rebuild
+from keras_vit.models.substitutes import LayerClass
 
 Source = str | os.PathLike[str]
 
@@ -36,8 +41,8 @@ Args:
     pooling: The output of a backbone: `None` for the `(batch, rows, columns, width)` grid, or `"avg"` or
         `"max"` of it. A ViT also has `"token"` for the class token and `"tokens"` for the whole sequence.
         With a new head, it sets what the head reads.
-    classes: `None` keeps the checkpoint's head. Another number of classes, or a list of their names, gives
-        a new head whose weights are zero.
+    classes: A number of classes, or a list of their names, for a new head whose weights are zero. `None`,
+        and the checkpoint's own number or names in any order, keep its head.
     classifier_activation: `"auto"` is a softmax, or a sigmoid for a multi-label head. `"sigmoid"` makes a
         new head multi-label, and `None` gives logits.
     include_preprocessing: Rescale the pixels inside the model. Without it, they must be rescaled already.
@@ -47,6 +52,9 @@ Args:
     name: The model's name.
     pixel_max: The value that is white in files of more than 8 bits, such as 4095 for 12-bit pictures. The
         model keeps it for training, prediction and export.
+    block: A ViT's own subclass of `kv.layers.TransformerBlock`, for every block. It gets the pretrained
+        weights whose names and shapes match.
+    attention: Likewise a class, such as a subclass of `kv.layers.Attention`, for every block's attention.
 
 Returns:
     A Keras model of 0..255 RGB images, `(batch, height, width, channels)`. A classifier's output is
@@ -105,6 +113,12 @@ def load_pretrained(source: Source | Checkpoint, **arguments: Unpack[ModelArgume
         return _from_checkpoint(read_for(source, arguments), os.fspath(source), arguments)
     saved = keras_file.load(path, compile=not arguments)
     if not arguments:
+        guard_input(saved)
+        return saved
+    # A model with layers of the user's around ours cannot be built again, and its own names change nothing.
+    fixed = not can_rebuild(saved) or metadata_of(saved).options.stem_name
+    names: Any = arguments.get("classes")
+    if fixed and len(arguments) == 1 and np.array_equal(describe(saved).class_names or (), names):
         return saved
     return _from_checkpoint(snapshot(saved), path, _as_built(saved, arguments) | arguments)
 
@@ -153,11 +167,10 @@ def _read(source: Source, arguments: ModelArguments) -> Checkpoint:
 
 def _made_for_embedding(checkpoint: Checkpoint) -> bool:
     """DINO's and MAE's structure is the plain ViT's; that of their successors shows what they are."""
-    config = checkpoint.config
-    return checkpoint.self_supervised or (
-        isinstance(config, ViTConfig)
-        and (config.layer_scale is not None or config.embedding_norm or config.pooling == "map")
-    )
+    if checkpoint.self_supervised or not checkpoint.config.has_tokens:
+        return checkpoint.self_supervised
+    config = as_vit(checkpoint.config)
+    return config.layer_scale is not None or config.embedding_norm or config.pooling == "map"
 
 
 def _from_checkpoint(checkpoint: Checkpoint, what: str, arguments: ModelArguments) -> keras.Model:
@@ -166,8 +179,11 @@ def _from_checkpoint(checkpoint: Checkpoint, what: str, arguments: ModelArgument
     if metadata.options.include_top and not metadata.config.classes and not _made_for_embedding(checkpoint):
         warnings.warn(
             f"{what} has no usable head, so the model outputs features, "
-            f"(batch, {metadata.config.feature_width}). Pass classes= for a new head, or include_top=False "
-            "for a backbone.",
+            f"(batch, {metadata.config.feature_width}). "
+            + advice(
+                "Pass classes= for a new head, or include_top=False for a backbone.",
+                "keras-vit finetune gives it one.",
+            ),
             stacklevel=3,
         )
     return model
@@ -182,8 +198,9 @@ def _weights_of(variant: str, weights: Source, arguments: ModelArguments) -> Che
     checkpoint = _read(weights, arguments)
     if (found := variant_of(checkpoint.config)) != variant:
         raise ValueError(
-            f"weights={os.fspath(weights)!r} holds {found or 'a model of another size'}, not {variant}; "
-            "use keras_vit.load_pretrained, which finds the architecture."
+            f"{option('weights', os.fspath(weights))} holds {found or 'a model of another size'}, not "
+            f"{variant}; {advice('use keras_vit.load_pretrained', 'give it as --model')}, which finds the "
+            "architecture."
         )
     return checkpoint
 
@@ -207,6 +224,8 @@ def _constructor(variant: str) -> Constructor:
         dtype: Any = None,
         name: str | None = None,
         pixel_max: int | None = None,
+        block: LayerClass | None = None,
+        attention: LayerClass | None = None,
     ) -> keras.Model:
         given = locals()
         arguments: Any = {key: given[key] for key in ModelArguments.__annotations__}

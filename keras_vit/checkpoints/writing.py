@@ -23,7 +23,7 @@ from keras_vit.checkpoints.opening import WEIGHT_SUFFIXES
 from keras_vit.config import Config
 from keras_vit.config.fields import names_with_role
 from keras_vit.models import Checkpoint, metadata_of, snapshot
-from keras_vit.models.graph.lookup import refuse_own_layers
+from keras_vit.models.graph.stock import refuse_own_layers
 from keras_vit.storage.migrations import stamped
 from keras_vit.storage.outputs import Location, Output
 

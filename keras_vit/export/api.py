@@ -21,7 +21,8 @@ from keras_vit.export.agreement import Agreement
 from keras_vit.export.tuning_result import Tuning
 from keras_vit.layers.base import Composite
 from keras_vit.models import describe, surgery
-from keras_vit.models.graph.lookup import find_layers, is_as_built, metadata_of, policy_of, refuse_own_layers
+from keras_vit.models.graph.lookup import find_layers, metadata_of, policy_of
+from keras_vit.models.graph.stock import is_as_built, refuse_own_layers
 from keras_vit.runtimes.description import FILE, Description
 from keras_vit.runtimes.exported import SUFFIXES, Exported
 from keras_vit.storage.outputs import Output

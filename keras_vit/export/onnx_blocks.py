@@ -15,7 +15,7 @@ import numpy as np
 from keras_vit import layers
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.export.onnx_nodes import Nodes
-from keras_vit.models.graph.lookup import is_as_built
+from keras_vit.models.graph.stock import is_as_built
 
 # The options of a block that are written below, or that change nothing in an export.
 _KNOWN = {

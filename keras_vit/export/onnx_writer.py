@@ -15,7 +15,8 @@ from keras_vit.data import InputSpec
 from keras_vit.export import onnx_blocks, onnx_merging, quantizing
 from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.models import surgery
-from keras_vit.models.graph.lookup import is_as_built, metadata_of
+from keras_vit.models.graph.lookup import metadata_of
+from keras_vit.models.graph.stock import is_as_built
 from keras_vit.runtimes.description import KEY, Description
 from keras_vit.runtimes.sessions import import_runtime
 

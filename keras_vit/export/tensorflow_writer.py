@@ -18,7 +18,7 @@ import keras
 from keras_vit._utils.extras import require
 from keras_vit._utils.tensorflow_import import import_tensorflow
 from keras_vit.layers.backend_ops import textbook_forms
-from keras_vit.models.graph.lookup import refuse_own_layers
+from keras_vit.models.graph.stock import refuse_own_layers
 from keras_vit.runtimes.description import FILE, Description
 
 _WAY_OUT = "export it to ONNX, or from a program that runs with KERAS_BACKEND=tensorflow"

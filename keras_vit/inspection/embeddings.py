@@ -28,7 +28,7 @@ def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.nda
     kv.inspection.position_similarity(kv.ViTB16())[0, 0]  # the top left patch against the whole grid
     ```
     """
-    encoder = encoder_of(model, vit)
+    encoder = encoder_of(model, vit, reads_attention=False)
     if (layer := encoder.positions) is None:
         raise ValueError(
             f'The model {model.name!r} has positions="none" or "rope"; there is nothing to compare.'

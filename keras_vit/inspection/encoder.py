@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +11,12 @@ import keras
 import numpy as np
 
 from keras_vit import layers
-from keras_vit.config import ViTConfig
+from keras_vit.config import as_vit
 from keras_vit.config.metadata import Metadata
 from keras_vit.config.vit import TokenLayout
 from keras_vit.data import InputSpec
 from keras_vit.models.graph.lookup import find_layers, has_layer, is_headless, metadata_of
+from keras_vit.models.graph.stock import holders, refuse_own_layers
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,6 @@ def covered_size(model: keras.Model, size: tuple[int, int]) -> tuple[int, int]:
     return size[0] // side * side, size[1] // side * side
 
 
-def holders(model: keras.Model, kind: type) -> Iterator[keras.Model]:
-    """`model` and the models nested in it, if they have such a layer at their own top level."""
-    if any(isinstance(layer, kind) for layer in model.layers):
-        yield model
-    for layer in model.layers:
-        if isinstance(layer, keras.Model):
-            yield from holders(layer, kind)
-
-
 def vit_in(model: keras.Model, name: str | None) -> keras.Model:
     """The one flat ViT or hybrid in `model`, or the one called `name`."""
     if not has_layer(model, layers.TransformerBlock):
@@ -79,8 +70,12 @@ def vit_in(model: keras.Model, name: str | None) -> keras.Model:
     return matching[0]
 
 
-def encoder_of(model: keras.Model, name: str | None) -> Encoder:
+def encoder_of(model: keras.Model, name: str | None, reads_attention: bool = True) -> Encoder:
     vit = vit_in(model, name)
+    if reads_attention:
+        watched = find_layers(vit, (layers.TransformerBlock, layers.AttentionPooling))
+        names = "block_", "pooling", *(layer.name for layer in watched)
+        refuse_own_layers(vit, "Attention and class maps", "they would show our layer's attention", names)
     blocks = [layer for layer in vit.layers if isinstance(layer, layers.TransformerBlock)]
     if any(isinstance(block, layers.MergingBlock) for block in blocks):
         raise ValueError("Merged tokens have no place on the grid; inspect with_token_merging(model, 0).")
@@ -101,8 +96,7 @@ def encoder_of(model: keras.Model, name: str | None) -> Encoder:
 
 
 def _declared_layout(model: keras.Model, metadata: Metadata) -> tuple[TokenLayout, tuple[int, int]]:
-    config, options = metadata.config, metadata.options
-    assert isinstance(config, ViTConfig)
+    config, options = as_vit(metadata.config), metadata.options
     size, grid, read = config.image_size, config.grid, config.tokens.read
     if options.dynamic_size and (size := InputSpec.of(model).size) != config.image_size:
         grid = grid[0] * size[0] // config.image_size[0], grid[1] * size[1] // config.image_size[1]

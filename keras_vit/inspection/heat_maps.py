@@ -23,7 +23,7 @@ from keras_vit.inspection.watching import (
 )
 from keras_vit.models import describe
 from keras_vit.models.graph.lookup import has_layer
-from keras_vit.models.logits import logits_model
+from keras_vit.models.logits import logits_of
 
 # From a batch of one image and a weight for each logit, to a map of `(rows, columns)`.
 Method = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -39,7 +39,7 @@ def heat_maps_of(model: Any, images: Any, weights: np.ndarray) -> np.ndarray:
         return scaled_to_one(np.nan_to_num([method(*pair) for pair in pairs]).clip(0))
 
     if isinstance(model, keras.Model) and describe(model).output != "scores":
-        # Merged tokens, several ViTs or a step without a gradient leave only occlusion, which always works.
+        # Merged tokens, several ViTs, a user's block or a step without a gradient leave only occlusion.
         with contextlib.suppress(ValueError, NotImplementedError):
             is_vit = has_layer(model, layers.TransformerBlock)
             return by(direct_effects(model) if is_vit else _by_grad_cam(model))
@@ -53,7 +53,7 @@ def direct_effects(model: keras.Model) -> Method:
     2024). A term is the gradient of a factor of 1 on it. That gradient follows only the residual path and
     enters no branch, which spares most of the backward pass.
     """
-    encoder, logits = encoder_of(model, None), logits_model(model)
+    encoder, logits = encoder_of(model, None), logits_of(model)
     entrances = [norm for block in encoder.blocks for norm in (block.attention_norm, block.mlp_norm)]
     norms = [each for each in vit_in(model, None).layers if isinstance(each, keras.layers.LayerNormalization)]
 
@@ -91,7 +91,7 @@ def direct_effects(model: keras.Model) -> Method:
 
 
 def _by_grad_cam(model: keras.Model) -> Method:
-    logits = logits_model(model)
+    logits = logits_of(model)
     return lambda batch, weights: grad_cam(model, batch, lambda: _weighted(logits, batch, weights))[0]
 
 

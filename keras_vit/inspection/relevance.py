@@ -23,8 +23,9 @@ from keras_vit.inspection.watching import (
     watch_attention,
 )
 from keras_vit.models import describe
-from keras_vit.models.graph.lookup import has_layer, steps_of
-from keras_vit.models.logits import logits_model
+from keras_vit.models.graph.calls import steps_of
+from keras_vit.models.graph.lookup import has_layer
+from keras_vit.models.logits import logits_of
 
 Score = Callable[[], Any]
 
@@ -61,7 +62,7 @@ def class_map(
     if gives_features(model):
         raise ValueError(f"The model {model.name!r} has no head, and so no classes; use attention_rollout.")
     is_vit = vit is not None or has_layer(model, layers.TransformerBlock)
-    encoder, logits = encoder_of(model, vit) if is_vit else None, logits_model(model)
+    encoder, logits = encoder_of(model, vit) if is_vit else None, logits_of(model)
     single = classes is None or isinstance(classes, str | numbers.Number)
     wanted, grids = itertools.repeat(classes) if single else iter(classes), []
     for batch in batches_of(model, images, batch_size):

@@ -34,7 +34,9 @@ class Attention(Composite):
 
     It is four plain `Dense` layers, which quantise and export well, fed with 2-D input: on JAX, 3-D input
     costs a fifth of the train step. Reshapes leave the batch as -1, the only form that JAX's ONNX converter
-    follows. The method `probabilities` gives the attention weights.
+    follows.
+
+    A subclass may override `probabilities`, the attention weights, or `call`, on top of `project_heads`.
 
     Args:
         width: The size of each token.
@@ -61,6 +63,8 @@ class Attention(Composite):
         kv.layers.Attention(width=768, heads=12)(tokens)  # (None, 197, 768)
         ```
     """
+
+    calls_its_parts = True
 
     def __init__(
         self,
@@ -101,8 +105,13 @@ class Attention(Composite):
         )
 
     def build(self, tokens_shape: Any) -> None:
-        for _, layer in self.parts():
-            layer.build((None, self.width))
+        # An override's adapters are built only if it calls them, which `with_lora` checks.
+        self.build_parts((None, self.width), *self._part_names[: 4 if self.is_overridden else None])
+
+    def project_heads(self, tokens: Any, queries: Any = None, rotation: Any = None) -> tuple[Any, Any, Any]:
+        """The queries, keys and values, each `(batch, tokens, heads, width / heads)`, with any LoRA."""
+        q, k = self._queries_and_keys(tokens, tokens if queries is None else queries, rotation)
+        return q, k, self._project(tokens, self.value, self.value_lora)
 
     def _project(self, x: Any, dense: keras.layers.Dense, adapter: LowRank | None = None) -> Any:
         """`(batch, tokens, width)` to `(batch, tokens, heads, width / heads)`."""
@@ -142,7 +151,9 @@ class Attention(Composite):
         self, tokens: Any, queries: Any, keep: Any = None, bias: Any = None, rotation: Any = None
     ) -> tuple[Any, Any]:
         """The output, and any keys made. `bias` joins the `(batch, heads, queries, tokens)` logits."""
-        if queries.shape[1] == 1 and keep is None and self._is_plain(tokens, rotation):
+        if self.is_overridden:
+            mixed, k = self._mix_as_written(tokens, queries, keep, bias, rotation), None
+        elif queries.shape[1] == 1 and keep is None and self._is_plain(tokens, rotation):
             mixed, k = self._mix_for_one(tokens, queries, bias), None
         else:
             mixed, k = self._mix(tokens, *self._queries_and_keys(tokens, queries, rotation), keep, bias)
@@ -165,6 +176,15 @@ class Attention(Composite):
         else:
             mixed = ops.matmul(dropout(ops.cast(ops.softmax(logits), v.dtype), self.dropout_rate, keep), v)
         return transpose(mixed, (0, 2, 1, 3)), k
+
+    def _mix_as_written(self, tokens: Any, queries: Any, keep: Any, bias: Any, rotation: Any) -> Any:
+        """`_mix` without a shortcut, through the `probabilities` that a subclass may have changed."""
+        assert bias is None  # `attend_with` has refused it.
+        v = transpose(self._project(tokens, self.value, self.value_lora), (0, 2, 1, 3))
+        given = {"queries": None if queries is tokens else queries, "rotation": rotation}
+        weights = self.probabilities(tokens, **{name: x for name, x in given.items() if x is not None})
+        mixed = ops.matmul(dropout(ops.cast(weights, v.dtype), self.dropout_rate, keep), v)
+        return transpose(mixed, (0, 2, 1, 3))
 
     def _mix_for_one(self, tokens: Any, queries: Any, bias: Any) -> Any:
         """`_mix` for a lone query, with the products reordered so that no token is projected.
@@ -190,3 +210,15 @@ class Attention(Composite):
 
     def compute_output_shape(self, tokens_shape: Any, queries_shape: Any = None) -> Any:
         return queries_shape or tokens_shape
+
+
+def attend_with(
+    layer: Any, tokens: Any, queries: Any, keep: Any = None, bias: Any = None, rotation: Any = None
+) -> tuple[Any, Any]:
+    """`layer.attend`, or a whole call of a user's layer, which gives no keys."""
+    if type(layer) is Attention and not layer.is_overridden:
+        return layer.attend(tokens, queries, keep, bias, rotation)
+    if bias is not None:
+        raise ValueError(f"Token merging and causal blocks cannot honour your own {type(layer).__name__}.")
+    queries = None if queries is tokens else queries
+    return backend_ops.call_own(layer, tokens, queries=queries, keep=keep, rotation=rotation), None

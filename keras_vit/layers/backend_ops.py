@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,8 +67,23 @@ def needs_no_checks(layer: keras.layers.Layer, x: Any) -> bool:
     return layer.built and layer.dtype_policy.name == "float32" and is_plain(layer, x)
 
 
+def call_own(part: keras.layers.Layer, x: Any, **arguments: Any) -> Any:
+    """`part(x)` for a layer that may be a user's, whose `call` need name only the arguments in use."""
+    parameters = inspect.signature(part.call).parameters
+    given = {name: value for name, value in arguments.items() if value is not None}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if missing := [name for name in given if name not in parameters and not takes_any]:
+        raise ValueError(
+            f"This model needs {type(part).__name__}.call to take the argument {missing[0]}; add it, as in "
+            "the layer that it replaces."
+        )
+    return part(x, **given)
+
+
 def call_part(parent: keras.layers.Layer, part: keras.layers.Layer, x: Any, **arguments: Any) -> Any:
     """`part(x)` for a sublayer. Under a parent in half precision, it is left to Keras to cast the weights."""
+    if parent.is_overridden or getattr(part, "is_overridden", False):
+        return call_own(part, x, **arguments)
     # Inspection replaces a norm's `call`, which must then run.
     is_norm = type(part) is keras.layers.LayerNormalization and "call" not in vars(part)
     if parent.compute_dtype == "float32" and needs_no_checks(part, x):
@@ -96,6 +112,7 @@ def is_plain(dense: keras.layers.Layer, x: Any) -> bool:
     """Whether `x @ dense.kernel + dense.bias` may stand in for `dense(x)`."""
     return not (
         _textbook
+        or "call" in vars(dense)
         or dense.quantization_mode
         or dense.activity_regularizer
         or dense.compute_dtype != keras.backend.standardize_dtype(x.dtype)
@@ -106,7 +123,9 @@ def is_plain(dense: keras.layers.Layer, x: Any) -> bool:
 
 def project(dense: keras.layers.Dense, x: Any) -> Any:
     """`dense(x)` on `(rows, inputs)`. Eager torch would make a second array to add the bias."""
-    if _BACKEND != "torch" or dense.bias is None or not is_plain(dense, x):
+    if _BACKEND != "torch" or type(dense) is not keras.layers.Dense or dense.bias is None:
+        return dense(x)
+    if dense.activation is not keras.activations.linear or not is_plain(dense, x):
         return dense(x)
     bias, kernel = dense.bias.value, dense.kernel  # With Keras's LoRA the kernel is a tensor already.
     return bias.to(x.dtype).addmm(x.to(bias.device), getattr(kernel, "value", kernel).to(x.dtype))

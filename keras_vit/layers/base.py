@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import keras
 
@@ -59,6 +60,16 @@ def overrides(layer: keras.layers.Layer) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def settings_of(layer: keras.layers.Layer) -> dict[str, str]:
+    """The values in a layer's config that decide what it computes, in a form that can be compared."""
+    incidental = "name", "dtype", "trainable", "seed", "sublayers", "output_tokens"
+    config = {name: value for name, value in layer.get_config().items() if name not in incidental}
+    if isinstance(layer, keras.layers.LayerNormalization):  # Building it counts its axes from the front.
+        rank = len((layer.get_build_config() or {}).get("input_shape", ()))
+        config["axis"] = [axis - rank * (axis >= 0) for axis in keras.tree.flatten(config["axis"])]
+    return {name: json.dumps(value, default=repr).strip("[]") for name, value in config.items()}
+
+
 def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
     """A user's constructor that keeps its arguments, which need not be attributes or reach our own."""
 
@@ -83,8 +94,10 @@ class Composite(keras.layers.Layer):
 
     Attributes:
         is_overridden: The class, a method or a direct sublayer is a user's, so no shortcut may be taken.
+        calls_its_parts: Each sublayer is called as a layer, so another can take its place.
     """
 
+    calls_its_parts: ClassVar[bool] = False
     is_overridden = False
     _part_names: tuple[str, ...] = ()
     _replaced: tuple[str, ...] = ()
@@ -102,10 +115,13 @@ class Composite(keras.layers.Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._part_names and getattr(self, name, value) is not value:
-            if not self.built:  # Or Keras would go on tracking it.
-                delattr(self, name)
-            value.name = name
+            if not self.calls_its_parts:
+                raise TypeError(
+                    f"{type(self).__name__} reads its {name!r} without calling it, so it cannot honour a "
+                    f"{type(value).__name__} there; override its own methods in a subclass."
+                )
             super().__setattr__(name, value)
+            value.name = name  # Weights are matched by their paths.
             vars(self).update(is_overridden=True, _replaced=(*self._replaced, name))
             return
         super().__setattr__(name, value)
@@ -139,6 +155,13 @@ class Composite(keras.layers.Layer):
     def replace(self, path: str, layer: keras.layers.Layer) -> None:
         parent, _, name = path.rpartition("/")
         setattr(dict(self.parts()).get(parent, self), name, layer)
+
+    def build_parts(self, input_shape: Any, *names: str) -> None:
+        """A sublayer of an unknown kind is left for its first call to build."""
+        for layer in (getattr(self, name) for name in names):
+            known = isinstance(layer, Composite | keras.layers.Dense | keras.layers.LayerNormalization)
+            if known and not layer.built:
+                layer.build(input_shape)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         if overrides(self):  # Tracing `call` builds the user's sublayers, and finds the true shape.

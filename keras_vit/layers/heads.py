@@ -6,20 +6,22 @@ into each other. They wrap `Dense` because `quantize` refuses its subclasses.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import keras
 
 from keras_vit._utils.checks import whole_number
 from keras_vit.layers import initializers
-from keras_vit.layers.base import Composite
+from keras_vit.layers.base import Composite, overrides
 
 
 class _WrappedDense(Composite):
+    calls_its_parts = True
     dense: keras.layers.Dense
 
     def build(self, input_shape: Any) -> None:
-        self.dense.build(input_shape)
+        self.build_parts(input_shape, "dense")
 
     def call(self, features: Any) -> Any:
         return self.dense(features)
@@ -88,18 +90,20 @@ class Projection(_WrappedDense):
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class ClassifierHead(_WrappedDense):
-    """The dense layer that gives a logit for each class.
+    """The dense layer that gives a score for each class.
 
     Args:
         classes: The number of outputs.
         initial_bias: The value of every logit before training, since the kernel starts at zero.
+        activation: `"softmax"`, `"sigmoid"` or `"linear"`. With one, the head gives the output that the
+            model's class names describe. `None` gives logits for later layers.
         **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Call arguments:
         features: `(batch, features)`.
 
     Returns:
-        Logits, `(batch, classes)`.
+        `(batch, classes)`.
 
     Example:
         ```python
@@ -108,14 +112,29 @@ class ClassifierHead(_WrappedDense):
         ```
     """
 
-    def __init__(self, classes: int, initial_bias: float = 0.0, **kwargs: Any) -> None:
+    def __init__(
+        self, classes: int, initial_bias: float = 0.0, activation: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.classes = whole_number("classes", classes)
         self.initial_bias = initial_bias
+        self.activation = activation
         bias = keras.initializers.Constant(initial_bias)
         self.dense = keras.layers.Dense(
             classes, kernel_initializer="zeros", bias_initializer=bias, **self.part("dense")
         )
+
+    def call(self, features: Any) -> Any:
+        return keras.activations.get(self.activation)(self.dense(features))
+
+    def without_activation(self) -> Self:
+        """A head that shares this one's weights and gives its logits."""
+        if own := overrides(self):
+            raise ValueError(f"The logits inside your own {own[0]} cannot be reached; use our head.")
+        twin = type(self)(self.classes, name=self.name, dtype=self.dtype_policy, trainable=self.trainable)
+        del twin.dense
+        twin.dense, twin.built = self.dense, True
+        return twin
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -125,13 +144,16 @@ class DistillationHead(ClassifierHead):
     Args:
         classes: The number of outputs.
         initial_bias: The value of every logit before training, since the kernel starts at zero.
+        activation: `"softmax"`, `"sigmoid"` or `"linear"`. With one, the head gives the output that the
+            model's class names describe. `None` gives logits for later layers.
         **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Call arguments:
         features: `(batch, features)`.
+        class_logits: The first head's, to average with this one's before the activation.
 
     Returns:
-        Logits, `(batch, classes)`.
+        `(batch, classes)`.
 
     Example:
         ```python
@@ -140,10 +162,21 @@ class DistillationHead(ClassifierHead):
         ```
     """
 
+    def call(self, features: Any, class_logits: Any = None) -> Any:
+        own = self.dense(features)
+        logits = own if class_logits is None else (class_logits + own) / 2
+        return keras.activations.get(self.activation)(logits)
+
+    def build(self, features_shape: Any) -> None:
+        super().build(features_shape)
+
+    def compute_output_shape(self, features_shape: Any) -> Any:
+        return features_shape[0], self.classes
+
 
 @keras.saving.register_keras_serializable(package="keras_vit")
 class Predictions(keras.layers.Activation):
-    """The activation after the head. Its class marks an output that the model's class names describe.
+    """An activation after a head that has none. It marks an output that the model's class names describe.
 
     Args:
         activation: `"softmax"`, `"sigmoid"` for several labels an image, or `"linear"` to keep the logits.
@@ -164,3 +197,24 @@ class Predictions(keras.layers.Activation):
 
     def __init__(self, activation: Any, **kwargs: Any) -> None:
         super().__init__(activation, **kwargs)
+
+
+@keras.saving.register_keras_serializable(package="keras_vit")
+class NamedClasses(keras.initializers.Initializer):
+    """The initialiser of a user's head, with the names of its classes.
+
+    A built model takes no new layer, and this is the one part of a layer's config that can hold them
+    without changing what it computes.
+    """
+
+    def __init__(self, initializer: Any, class_names: Sequence[str]) -> None:
+        self.initializer, self.class_names = keras.initializers.get(initializer), tuple(class_names)
+
+    def __call__(self, shape: Any, dtype: Any = None) -> Any:
+        return self.initializer(shape, dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "initializer": keras.initializers.serialize(self.initializer),
+            "class_names": list(self.class_names),
+        }

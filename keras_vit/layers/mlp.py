@@ -51,6 +51,8 @@ class Mlp(Composite):
         ```
     """
 
+    calls_its_parts = True
+
     def __init__(
         self,
         width: int,
@@ -77,10 +79,9 @@ class Mlp(Composite):
         return keras.layers.Dense(units, kernel_initializer=kernel, bias_initializer=bias, **self.part(name))
 
     def build(self, input_shape: Any) -> None:
-        self.hidden.build((None, self.width))
-        self.out.build((None, self.mlp_width))
-        if self.swiglu:
-            self.gate.build((None, self.width))
+        self.build_parts((None, self.width), "hidden")
+        self.build_parts((None, self.mlp_width), "out")
+        self.build_parts((None, self.width), *["gate"] * self.swiglu)
 
     def call(self, x: Any, keep: Any = None, training: bool = False) -> Any:
         flat = reshape(x, (-1, self.width))

@@ -11,7 +11,7 @@ from keras import ops
 from keras_vit._utils.checks import check_choice
 from keras_vit.config import ViTConfig
 from keras_vit.layers import attention, initializers, mlp
-from keras_vit.layers.attention import Attention
+from keras_vit.layers.attention import Attention, attend_with
 from keras_vit.layers.base import Composite, Shapes, nested, norm_shapes
 from keras_vit.layers.mlp import Mlp
 
@@ -101,6 +101,7 @@ class AttentionPooling(Composite):
         ```
     """
 
+    calls_its_parts = True
     # Inspection's hook: it is shown each input.
     observer: Callable[[AttentionPooling, Any], None] | None = None
 
@@ -130,8 +131,7 @@ class AttentionPooling(Composite):
         self.probe = self.add_weight(
             name="probe", shape=(1, 1, self.width), initializer=initializers.xavier()
         )
-        for layer in (self.attention, self.mlp_norm, self.mlp):
-            layer.build(input_shape)
+        self.build_parts(input_shape, *self._part_names)
 
     def _probes(self, tokens: Any) -> Any:
         return ops.broadcast_to(ops.convert_to_tensor(self.probe), (ops.shape(tokens)[0], 1, self.width))
@@ -148,7 +148,7 @@ class AttentionPooling(Composite):
             if sizes is None
             else ops.log(ops.cast(sizes, "float32"))[:, None, None, self.prefix_tokens :]
         )
-        x, _ = self.attention.attend(tokens[:, self.prefix_tokens :], self._probes(tokens), bias=bias)
+        x, _ = attend_with(self.attention, tokens[:, self.prefix_tokens :], self._probes(tokens), bias=bias)
         return (x + self.mlp(self.mlp_norm(x)))[:, 0]
 
     def compute_output_shape(self, input_shape: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.config import ViTConfig
 from keras_vit.config.metadata import Metadata
 from keras_vit.layers.backend_ops import constant
 
@@ -42,11 +41,24 @@ class Preprocessor(keras.layers.Layer):
         super().__init__(**({"dtype": "float32"} | kwargs))
         self.metadata = metadata if isinstance(metadata, Metadata) else Metadata.from_dict(metadata)
 
+    def build(self, input_shape: Any) -> None:
+        self._built_size = tuple(input_shape[1:3])
+
+    def check_size(self, size: tuple[Any, ...]) -> None:
+        """Refuse images of a `(height, width)` that the model does not take."""
+        config = self.metadata.config
+        if None in size:
+            return
+        if size != config.image_size == tuple(self._built_size) and not self.metadata.options.dynamic_size:
+            raise ValueError(
+                f"The model was built for images of {config.image_size}, and is given {size}. Build it with "
+                f"input_shape={(*size, config.channels)}, or {(None, None, config.channels)} for any size."
+            )
+        config.check_size(size)
+
     def call(self, images: Any) -> Any:
-        config, rule = self.metadata.config, self.metadata.preprocessing
-        size = tuple(images.shape[1:3])
-        if isinstance(config, ViTConfig) and None not in size:
-            config.check_size(size)
+        rule = self.metadata.preprocessing
+        self.check_size(tuple(images.shape[1:3]))
         images = ops.cast(images, self.compute_dtype)
         if not self.metadata.options.include_preprocessing:
             return images

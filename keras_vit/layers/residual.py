@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_vit._utils.checks import check_rate
-from keras_vit.layers.base import Composite
+from keras_vit.layers.base import Composite, overrides
 from keras_vit.layers.seeds import Seeds
 
 Masks = dict[str, Any]
@@ -17,6 +19,17 @@ Masks = dict[str, Any]
 def dropout(x: Any, rate: float, keep: Any) -> Any:
     """Zero `x` outside the boolean mask `keep` and rescale the rest. Without a mask, do nothing."""
     return x if keep is None else x * ops.cast(keep, x.dtype) / (1 - rate)
+
+
+class _InTraining(keras.layers.Layer):
+    """Gives a recomputation, in the backward pass, the `training` and the weight casts of the first one."""
+
+    def __init__(self, function: Callable[[Any], Any], dtype: Any) -> None:
+        super().__init__(dtype=dtype)
+        self.function, self.built = function, True
+
+    def call(self, x: Any, training: bool = True) -> Any:
+        return self.function(x)
 
 
 class ResidualBlock(Composite):
@@ -61,4 +74,19 @@ class ResidualBlock(Composite):
         def transform(x: Any) -> Any:
             return self.transform(x, masks, **others)
 
-        return keras.remat(transform)(x) if self.remat else transform(x)
+        if not self.remat:
+            return transform(x)
+        if not (own := overrides(self)):
+            return keras.remat(transform)(x)
+        if self._has_own_state():
+            warnings.warn(
+                f"Your own {own[0]} draws random numbers or keeps statistics, which a second pass would "
+                "change. It is not rematerialised, and takes its usual memory.",
+                stacklevel=2,
+            )
+            return transform(x)
+        return keras.remat(lambda x: _InTraining(transform, self.dtype_policy)(x, training=True))(x)
+
+    def _has_own_state(self) -> bool:
+        generators = len(self.variables) - len(self.weights) - hasattr(self, "seed_generator")
+        return generators > 0 or (self.trainable and any("moving" in each.name for each in self.weights))

@@ -268,6 +268,8 @@ class ResNetUnit(_ResNetParts, ResidualBlock):
         ```
     """
 
+    calls_its_parts = True
+
     def __init__(
         self,
         width: int,

@@ -113,6 +113,8 @@ class MergingBlock(TransformerBlock):
             sizes = ops.cast(ops.ones_like(x[:, :, 0]), "float32")
         count = self._removed(x.shape[1])
         x, keys = self.attend(x, masks, bias)
+        if count and keys is None:
+            raise ValueError(f"Token merging cannot honour your own {type(self.attention).__name__}.")
         if count:
             x, sizes = merge_tokens(x, sizes, ops.mean(keys, axis=2), count, self.prefix_tokens)
         return self.feed_forward(x, masks), sizes[:, : x.shape[1]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_vit.config import ViTConfig
 from keras_vit.layers import attention, mlp
-from keras_vit.layers.attention import Attention
+from keras_vit.layers.attention import Attention, attend_with
 from keras_vit.layers.backend_ops import call_part, constant, needs_no_checks, on_cpu
 from keras_vit.layers.base import Shapes, nested, norm_shapes
 from keras_vit.layers.cpu_gradients import before_updates
@@ -41,6 +41,9 @@ def macs(config: ViTConfig, tokens: int) -> int:
 class TransformerBlock(ResidualBlock):
     """One encoder block: `x + attention(norm(x))`, then `x + mlp(norm(x))`.
 
+    A subclass may override any method, replace sublayers, and take more arguments. Give it to a constructor
+    as `block=`.
+
     Args:
         width: The size of each token.
         heads: The number of attention heads, which must divide `width`.
@@ -51,7 +54,8 @@ class TransformerBlock(ResidualBlock):
         qkv_bias: Whether the query, key and value layers have a bias.
         gelu: The form of GELU: `"tanh"`, `"exact"`, or CLIP's `"quick"`.
         norm_epsilon: Added to the variance in each norm.
-        output_tokens: Compute and return only this many leading tokens; they still attend to all.
+        output_tokens: Compute and return only this many leading tokens; they still attend to all. A block
+            with an override ignores it, since your code may read every token.
         lora_rank: The rank of `LowRank` adapters on the query and value layers; 0 for none.
         lora_scale: The factor on the adapters' output.
         layer_scale: The initial value of a learned factor on each branch; `None` for no factor.
@@ -75,6 +79,7 @@ class TransformerBlock(ResidualBlock):
         ```
     """
 
+    calls_its_parts = True
     # Inspection's hook: it is shown each input and rotation, and may give the masks to use.
     observer: Callable[[TransformerBlock, Any, Any], Masks | None] | None = None
 
@@ -141,9 +146,20 @@ class TransformerBlock(ResidualBlock):
             drop_path_rate=drop_path_rate,
         )
 
+    @property
+    def _is_stock(self) -> bool:
+        return not (self.is_overridden or self.attention.is_overridden or self.mlp.is_overridden)
+
+    @property
+    def output_tokens(self) -> int | None:
+        return self._output_tokens if self._output_tokens and self._is_stock else None
+
+    @output_tokens.setter
+    def output_tokens(self, count: int | None) -> None:
+        self._output_tokens = count
+
     def build(self, input_shape: Any) -> None:
-        for name in self._part_names:
-            getattr(self, name).build(input_shape)
+        self.build_parts(input_shape, *self._part_names)
 
     def mask_shapes(self, input_shape: Any) -> dict[str, tuple[float, tuple[Any, ...]]]:
         batch, tokens, _ = input_shape
@@ -163,6 +179,7 @@ class TransformerBlock(ResidualBlock):
             type(self) is TransformerBlock
             and (len(args), set(kwargs) - {"training"}) == (1, set())
             and needs_no_checks(self, x := args[0])
+            and self._is_stock
             and x.shape[2:] == (self.width,)
             # Only that method knows whether an outer layer is training. That layer may also cast weights.
             and not (self.dropout_rate or self.attention_dropout_rate or self.drop_path_rate)
@@ -174,8 +191,7 @@ class TransformerBlock(ResidualBlock):
     def call(self, x: Any, training: bool = False, rotation: Any = None) -> Any:
         if training and self.compute_dtype == "float32" and on_cpu("jax"):  # A float16 sum could overflow.
             x = before_updates(x, [each.value for each in self.trainable_weights if each.name == "kernel"])
-        # A user's subclass may have a `transform` that knows no rotation.
-        return self.run(x, training) if rotation is None else self.run(x, training, rotation=rotation)
+        return self.run(x, training, rotation=rotation)
 
     def transform(self, x: Any, masks: Masks, rotation: Any = None) -> Any:
         if self.observer:
@@ -192,7 +208,7 @@ class TransformerBlock(ResidualBlock):
         if self.causal:
             later = 1 - np.tri(queries.shape[1], tokens.shape[1], dtype="float32")
             bias = constant(-3e4 * later[None, None]) + (0 if bias is None else bias)
-        mixed, keys = self.attention.attend(tokens, queries, masks.get("probabilities"), bias, rotation)
+        mixed, keys = attend_with(self.attention, tokens, queries, masks.get("probabilities"), bias, rotation)
         return x + self._finish(mixed, "attention", masks), keys
 
     def feed_forward(self, x: Any, masks: Masks) -> Any:

@@ -11,7 +11,6 @@ from keras_vit.models.graph.lookup import (
     named_weights,
     output_activation,
 )
-from keras_vit.models.logits import logits_model
 from keras_vit.models.shapes import weight_shapes
 from keras_vit.models.views import head_input_model
 from keras_vit.models.weights import Checkpoint, snapshot
@@ -29,7 +28,6 @@ __all__ = [
     "describe",
     "has_own_head",
     "head_input_model",
-    "logits_model",
     "metadata_of",
     "named_weights",
     "output_activation",

@@ -5,15 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from keras_vit.config import Config, ViTConfig
+from keras_vit.config import Config, ViTConfig, as_vit
 from keras_vit.layers.initializers import lecun
 from keras_vit.layers.interpolation import interpolation_matrix
 from keras_vit.models.shapes import weight_shapes
-from keras_vit.models.weights import Checkpoint, LazyArrays
+from keras_vit.models.weights import Checkpoint, LazyArrays, with_arrays
 
 _HEADS = ("head/", "distillation_head/")
 
@@ -26,7 +25,7 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
     weights that only `config` has are left out instead of refused.
     """
     old, arrays = checkpoint.config, checkpoint.arrays
-    if getattr(old, "tokens_to_token", None) and config.channels != old.channels:
+    if old.has_tokens and as_vit(old).tokens_to_token and config.channels != old.channels:
         raise ValueError(
             f"A T2T-ViT normalises each window over its {old.channels} channels, so its weights cannot be "
             f"fitted to {config.channels}; give it {old.channels}, or pass weights=None."
@@ -43,8 +42,7 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
         if name.startswith("pre_logits/") and name not in before:
             return lambda: lecun().array(shape) if name.endswith("kernel") else np.zeros(shape, "float32")
         if name.startswith("position_embedding/") and name in before:
-            assert isinstance(old, ViTConfig) and isinstance(config, ViTConfig)
-            return lambda: _resize_positions(name, arrays[name], old, config)
+            return lambda: _resize_positions(name, arrays[name], as_vit(old), as_vit(config))
         if name == next(iter(after)) and name in before and config.channels != old.channels:
             return lambda: _fit_channels(arrays[name], config.channels, standardized=name.startswith("root/"))
         if before.get(name) != shape:
@@ -70,16 +68,18 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
     )
 
 
-def backbone_config(config: Config) -> Config:
-    """`config` without the layers that only a classifier has."""
-    changes: dict[str, Any] = {"classes": 0, "multi_label": False, "taps": ()}
-    if isinstance(config, ViTConfig):
-        changes |= {"pre_logits": False, "projection_width": None, "normalize_features": False}
-        if config.pooling == "token_avg":
-            changes["pooling"] = "token"
-        elif config.pooling in ("map", "first"):
-            changes |= {"pooling": "avg", "class_token": config.has_class_token}
-    return dataclasses.replace(config, **changes)
+def with_class_order(checkpoint: Checkpoint, names: tuple[str, ...]) -> Checkpoint | None:
+    """The checkpoint with its head in the order of `names`; `None` unless those are its own classes."""
+    own = tuple(checkpoint.class_names or ())
+    if own == names:
+        return checkpoint
+    if sorted(own) != sorted(names) or len(set(own)) < len(own):
+        return None
+    place = {name: index for index, name in enumerate(own)}
+    order = [place[name] for name in names]
+    heads = (name for name in weight_shapes(checkpoint.config) if name.startswith(_HEADS))
+    arrays = {name: checkpoint.arrays[name][..., order] for name in heads}
+    return dataclasses.replace(with_arrays(checkpoint, checkpoint.config, arrays), class_names=names)
 
 
 def _resize_positions(name: str, table: np.ndarray, old: ViTConfig, new: ViTConfig) -> np.ndarray:

@@ -14,6 +14,7 @@ from keras_vit.config.metadata import Metadata
 from keras_vit.layers import resnet
 from keras_vit.layers.base import Shapes, dense_shapes, nested, norm_shapes
 from keras_vit.models import heads
+from keras_vit.models.maker import Maker
 
 
 class Unit(NamedTuple):
@@ -36,48 +37,41 @@ def units_of(config: ResNetConfig) -> Iterator[Unit]:
             channels = 4 * width
 
 
-def feature_maps(x: Any, config: ResNetConfig, dtype: Any, **unit_options: Any) -> dict[str, Any]:
-    """The outputs of the root and of every unit, by layer name, in order."""
+def trunk(x: Any, config: ResNetConfig, make: Maker, **unit_options: Any) -> Any:
+    """The root and every unit."""
     shared: dict[str, Any] = {
         "preactivation": config.preactivation,
         "groups": config.groups,
         "norm_epsilon": config.norm_epsilon,
         "kernel_epsilon": config.kernel_epsilon,
         "kernel_epsilon_on_variance": config.kernel_epsilon_on_variance,
-        "dtype": dtype,
     }
-    root = layers.ResNetRoot(
-        config.root_channels, pool_pads_with_zeros=config.pool_pads_with_zeros, name="root", **shared
-    )
-    maps = {"root": (x := root(x))}
-    units = list(units_of(config))
-    for index, unit in enumerate(units):
-        maps[unit.name] = x = layers.ResNetUnit(
+    zeros = config.pool_pads_with_zeros
+    x = make(layers.ResNetRoot, "root", config.root_channels, pool_pads_with_zeros=zeros, **shared)(x)
+    for index, unit in enumerate(units_of(config)):
+        x = make(
+            layers.ResNetUnit,
+            unit.name,
             unit.width,
             stride=unit.stride,
             project=unit.project,
-            drop_path_rate=config.drop_path_rate * index / max(len(units) - 1, 1),
-            name=unit.name,
+            drop_path_rate=config.drop_path_rate * index / max(config.depth - 1, 1),
             **shared,
             **unit_options,
         )(x)
-    return maps
+    return x
 
 
-def graph(x: Any, config: ResNetConfig, metadata: Metadata, dtype: Any) -> Any:
+def graph(x: Any, config: ResNetConfig, metadata: Metadata, make: Maker) -> Any:
     """From rescaled images to what `metadata.options` asks for."""
     options = metadata.options
-    maps = feature_maps(x, config, dtype, lora_rank=options.lora_rank, lora_scale=options.lora_scale)
+    x = trunk(x, config, make, lora_rank=options.lora_rank, lora_scale=options.lora_scale)
     if options.feature_blocks:
-        return [maps[name] for name in options.feature_blocks]
-
-    x = list(maps.values())[-1]
+        return [make.outputs[name] for name in options.feature_blocks]
     if config.preactivation:
-        x = keras.layers.GroupNormalization(
-            config.groups, epsilon=config.norm_epsilon, dtype=dtype, name="final_norm"
-        )(x)
-        x = keras.layers.ReLU(dtype=dtype, name="final_relu")(x)
-    return heads.pool_map(x, config, metadata, dtype)
+        x = make(keras.layers.GroupNormalization, "final_norm", config.groups, epsilon=config.norm_epsilon)(x)
+        x = make(keras.layers.ReLU, "final_relu")(x)
+    return heads.pool_map(x, config, metadata, make)
 
 
 def trunk_shapes(config: ResNetConfig, channels: int) -> Shapes:

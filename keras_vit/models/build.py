@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from keras_vit import layers
-from keras_vit.config import ViTConfig, variant_of
+from keras_vit.config import as_vit, variant_of
 from keras_vit.config.metadata import Metadata, Options
-from keras_vit.layers.base import Composite
+from keras_vit.layers.base import Composite, overrides
 from keras_vit.layers.initializers import blank_weights
 from keras_vit.models.costs import cost
-from keras_vit.models.families import family_of
+from keras_vit.models.families import family_of, graph
+from keras_vit.models.graph.calls import steps_of
 from keras_vit.models.graph.lookup import named_weights
+from keras_vit.models.graph.rescaling import check_front, check_stem
+from keras_vit.models.maker import Maker, Substitute
 from keras_vit.models.shapes import weight_shapes
+from keras_vit.models.substitutes import Slots
 from keras_vit.models.weights import Checkpoint
 
 
@@ -26,6 +32,7 @@ def build(
     input_tensor: Any = None,
     stem: keras.Model | None = None,
     name: str | None = None,
+    own_layers: Mapping[str, Substitute] | None = None,
 ) -> keras.Model:
     """The model that `metadata` describes, with the reference's initial values."""
     config, options = metadata.config, metadata.options
@@ -36,18 +43,21 @@ def build(
         if input_tensor is None
         else input_tensor
     )
-    x = layers.Preprocessor(metadata, name="preprocessor")(images)
-    family = family_of(config)
-    outputs = family.graph(x if stem is None else stem(x), config, metadata, dtype)
+    if options.include_preprocessing:
+        check_front(images)
+        if stem is not None:
+            check_stem(stem)
+    outputs = graph(images, metadata, Maker(dtype, own_layers), stem)
     inputs = keras.utils.get_source_inputs(images) if input_tensor is not None else [images]
     # A counter keeps two models of one variant apart when they are nested in a third.
-    name = name or _unique_name(variant_of(config) or family.name)
+    name = name or _unique_name(variant_of(config) or family_of(config).name)
     model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, outputs, name=name)
     if dtype is not None and keras.dtype_policies.get(dtype).name == "mixed_float16":
         # `compile` reads the model's own policy to decide on loss scaling.
         model.dtype_policy = dtype
     if input_tensor is None:
         prefer_xla(model, metadata)
+        guard_input(model)
     if options.lora_rank:
         _train_only_adapters_and_head(model)
     return model
@@ -89,25 +99,62 @@ def assemble(
         checkpoint.provenance,
         options or Options(),
     )
-    with contextlib.nullcontext() if partly else blank_weights():
-        model = build(metadata, dtype, **build_options)
-    required = weight_shapes(checkpoint.config)
-    for name, variable in named_weights(model).items():
+    own = checkpoint.own_layers
+    new = {name for name, substitute in own.items() if isinstance(substitute, Slots)}
+    with contextlib.nullcontext() if partly or new else blank_weights():
+        model = build(metadata, dtype, own_layers=own, **build_options)
+    required, weights = weight_shapes(checkpoint.config), named_weights(model)
+    unused = [name for name in checkpoint.arrays if name.partition("/")[0] in new and name not in weights]
+    for name, variable in weights.items():
+        layer, array = name.partition("/")[0], checkpoint.arrays.get(name)
+        if array is not None and (layer not in own or array.shape == tuple(variable.shape)):
+            variable.assign(array)
+        elif layer in new:
+            unused += [name] * (array is not None)
+        elif layer in own and "lora/" not in name:
+            raise ValueError(
+                f"Your own {own[layer]} now needs {name} of shape {tuple(variable.shape)}, which the model "
+                "did not have. Make the change before you put the layer in."
+            )
         # New adapters, and a user's layers in front of `input_tensor`, keep the values they have.
-        if name in checkpoint.arrays:
-            variable.assign(checkpoint.arrays[name])
         elif name in required and not partly:
             raise ValueError(f"The weights lack {name}; use a whole model or checkpoint.")
+    if unused:
+        warnings.warn(
+            f"{len(unused)} pretrained weights, such as {unused[0]}, match no variable of your own "
+            f"{own[unused[0].partition('/')[0]]} in name and shape, and are not used.",
+            stacklevel=2,
+        )
     return model
+
+
+def guard_input(model: keras.Model) -> None:
+    """Let a model refuse, as it is put into another, an input that is rescaled or of another size."""
+    steps = steps_of(model) if isinstance(model, keras.Function) and len(model.inputs) == 1 else []
+    if not (steps and isinstance(steps[0], layers.Preprocessor)):
+        return
+    first, infer = steps[0], model.compute_output_spec
+
+    def compute_output_spec(inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        (images,) = keras.tree.flatten(inputs)
+        first.check_size(images.shape[1:3])
+        if first.metadata.options.include_preprocessing:
+            check_front(images)
+        return infer(inputs, training, mask)
+
+    # Keras's own check of the size would come first, and names no way out.
+    (spec,) = model.input_spec
+    spec.shape = (None, None, None, spec.shape[-1])
+    model.input_spec, model.compute_output_spec = [spec], compute_output_spec
 
 
 def prefer_xla(model: keras.Model, metadata: Metadata) -> None:
     """On a CPU, Keras leaves TensorFlow's XLA off, though it repays compiling any but a tiny ViT."""
-    config = metadata.config
-    if keras.backend.backend() != "tensorflow" or not isinstance(config, ViTConfig):
+    if keras.backend.backend() != "tensorflow" or not metadata.config.has_tokens:
         return
     import tensorflow as tf
 
+    config = as_vit(metadata.config)
     plain = not (config.stem or config.stem_output or metadata.options.dynamic_size)
     if plain and not tf.distribute.has_strategy() and cost(config).flops > 1e9:
         model.jit_compile = True
@@ -127,13 +174,13 @@ def _check_pooling(metadata: Metadata) -> None:
             "Token merging needs one image size and a pooled output, not a grid or every token; "
             "with_token_merging(model, 0) takes it out."
         )
-    if isinstance(config, ViTConfig):
-        if metadata.options.token_merging and config.positions == "rope":
+    if config.has_tokens:
+        if metadata.options.token_merging and as_vit(config).positions == "rope":
             raise ValueError(
                 'Token merging does not go with positions="rope": a merged token has no one position. '
                 "Use a lower resolution instead."
             )
-        if pooling == "token" and not config.has_class_token:
+        if pooling == "token" and "token" not in config.poolings:
             raise ValueError('pooling="token" needs a class token, and this model has none; use "avg".')
     elif pooling in ("token", "tokens"):
         raise ValueError(
@@ -148,8 +195,14 @@ def _train_only_adapters_and_head(model: keras.Model) -> None:
             continue
         parts = [part for _, part in layer.parts()] if isinstance(layer, Composite) else []
         adapters = [part for part in parts if isinstance(part, layers.LowRank)]
+        is_block = isinstance(layer, layers.TransformerBlock)
+        if is_block and not (adapters and all(adapter.built for adapter in adapters)):
+            raise ValueError(
+                f"LoRA cannot honour your own {overrides(layer)[0]}, which does not call its adapters; take "
+                "the queries, keys and values from project_heads."
+            )
         # The block itself stays trainable, so that its summary and `trainable_weights` show the adapters.
-        for frozen in parts if adapters else [layer]:
+        for frozen in [*parts, *layer.weights] if adapters else [layer]:
             frozen.trainable = False
         for adapter in adapters:
             adapter.trainable = True

@@ -11,10 +11,11 @@ from typing import Any, TypedDict, Unpack
 import keras
 
 from keras_vit._utils.checks import whole_number
-from keras_vit.config import Config, EfficientNetConfig, Preprocessing, ResNetConfig, ViTConfig
+from keras_vit.config import Config, EfficientNetConfig, Preprocessing, ResNetConfig, ViTConfig, as_vit
 from keras_vit.config.metadata import Metadata, Options
-from keras_vit.models.adapt import adapt, backbone_config
+from keras_vit.models.adapt import adapt, with_class_order
 from keras_vit.models.build import assemble, build
+from keras_vit.models.substitutes import LayerClass, with_slots
 from keras_vit.models.weights import Checkpoint
 
 Classes = int | Sequence[str] | None
@@ -35,6 +36,8 @@ class ModelArguments(TypedDict, total=False):
     dtype: Any
     name: str | None
     pixel_max: int | None
+    block: LayerClass | None
+    attention: LayerClass | None
 
 
 def VisionTransformer(
@@ -65,10 +68,7 @@ def VisionTransformer(
     model = kv.VisionTransformer(config)
     ```
     """
-    _check_family(config, ViTConfig)
-    return construct(
-        Checkpoint(config, {}, preprocessing or Preprocessing(), _names(class_names)), stem, **arguments
-    )
+    return construct(_untrained(config, ViTConfig, preprocessing, class_names), stem, **arguments)
 
 
 def BiT(
@@ -95,10 +95,7 @@ def BiT(
     model = kv.BiT(kv.ResNetConfig(units=(2, 2, 2, 2), classes=10))
     ```
     """
-    _check_family(config, ResNetConfig)
-    return construct(
-        Checkpoint(config, {}, preprocessing or Preprocessing(), _names(class_names)), **arguments
-    )
+    return construct(_untrained(config, ResNetConfig, preprocessing, class_names), **arguments)
 
 
 def EfficientNet(
@@ -125,10 +122,7 @@ def EfficientNet(
     model = kv.EfficientNet(kv.EfficientNetConfig(width_factor=0.5, image_size=64, classes=10))
     ```
     """
-    _check_family(config, EfficientNetConfig)
-    return construct(
-        Checkpoint(config, {}, preprocessing or Preprocessing(), _names(class_names)), **arguments
-    )
+    return construct(_untrained(config, EfficientNetConfig, preprocessing, class_names), **arguments)
 
 
 def construct(
@@ -147,6 +141,8 @@ def construct(
     dtype: Any = None,
     name: str | None = None,
     pixel_max: int | None = None,
+    block: LayerClass | None = None,
+    attention: LayerClass | None = None,
 ) -> keras.Model:
     """The model that the arguments make of `start`; randomly initialised if that has no arrays."""
     pretrained = len(start.arrays) > 0
@@ -167,18 +163,35 @@ def construct(
 
     names, new_head = None, False
     if include_top:
+        if pretrained and (kept := _keeping_head(start, classes, pooling, options.classifier_activation)):
+            start, classes = kept, None
         config, names, new_head = choose_head(config, classes, options.classifier_activation, pretrained)
         config = with_classifier_pooling(config, pooling, pretrained, new_head)
         names = names if new_head else start.class_names
     else:
-        config = backbone_config(config)
+        config = config.backbone()
 
     where: dict[str, Any] = {"input_tensor": input_tensor, "stem": stem, "name": name}
+    own = with_slots(start.own_layers, config, block, attention)
     if not pretrained:
-        return build(Metadata(config, start.preprocessing, names, options=options), dtype, **where)
-    return assemble(
-        dataclasses.replace(adapt(start, config, new_head), class_names=names), options, dtype, **where
+        metadata = Metadata(config, start.preprocessing, names, options=options)
+        return build(metadata, dtype, own_layers=own, **where)
+    start = dataclasses.replace(adapt(start, config, new_head), class_names=names, own_layers=own)
+    return assemble(start, options, dtype, **where)
+
+
+def _keeping_head(start: Checkpoint, classes: Classes, pooling: Any, activation: Any) -> Checkpoint | None:
+    """`start` in the order of `classes`, if those are its own names and the kind of head stays."""
+    config = start.config
+    same_kind = pooling in (None, config.head_pooling) and not (
+        config.regression and activation in ("softmax", "sigmoid")
     )
+    names = _class_names(classes)
+    return with_class_order(start, names) if names and same_kind else None
+
+
+def _class_names(classes: Classes) -> tuple[str, ...] | None:
+    return None if isinstance(classes, numbers.Number) else _names(classes, "classes")
 
 
 def with_pixel_max(checkpoint: Checkpoint, pixel_max: int | None) -> Checkpoint:
@@ -190,16 +203,15 @@ def choose_head(
     config: Config, classes: Classes, activation: str | None, pretrained: bool = True
 ) -> tuple[Config, tuple[str, ...] | None, bool]:
     """The config, the class names, and whether the head is new, for a `classes` argument."""
-    names = None if classes is None or isinstance(classes, numbers.Number) else _names(classes, "classes")
+    names = _class_names(classes)
     count = len(names) if names else config.classes if classes is None else whole_number("classes", classes)
     new_head = names is not None or count != config.classes
     changes: dict[str, Any] = {"classes": count}
     if new_head and pretrained:
         # Fine-tuning replaces the whole pre-training head (section 3.2 of the paper).
         changes |= {"multi_label": False, "head_bias": 0.0, "regression": False}
-        if isinstance(config, ViTConfig):
-            # A zero head would learn slowly from features of length 1.
-            changes |= {"pre_logits": False, "normalize_features": False}
+        # A zero head would learn slowly from features of length 1.
+        changes |= {"pre_logits": False, "normalize_features": False}
     if changes.get("regression", config.regression):
         if activation not in ("auto", None):
             raise ValueError(
@@ -212,7 +224,7 @@ def choose_head(
         if activation == "softmax":
             raise ValueError('A softmax over one class is always 1; use two classes, or "sigmoid".')
         changes["multi_label"] = True
-    return dataclasses.replace(config, **changes), names, new_head
+    return config.changed(**changes), names, new_head
 
 
 def activation_name(activation: Any) -> Any:
@@ -234,13 +246,13 @@ def with_stem(config: Config, stem: keras.Model, **changes: Any) -> ViTConfig:
             f"stem must give one (batch, rows, columns, channels) map, but for images of {shape} it gives "
             f"{output or 'several outputs'}; build it with include_top=False and no pooling."
         )
-    assert isinstance(config, ViTConfig)
-    return dataclasses.replace(config, **changes, stem=None, stem_output=output[1:])
+    return dataclasses.replace(as_vit(config), **changes, stem=None, stem_output=output[1:])
 
 
-def _check_family(config: object, family: type) -> None:
-    if not isinstance(config, family):
-        raise TypeError(f"config must be a keras_vit.{family.__name__}, not {type(config).__name__}.")
+def _untrained(config: Any, kind: type, preprocessing: Preprocessing | None, class_names: Any) -> Checkpoint:
+    if not isinstance(config, kind):
+        raise TypeError(f"config must be a keras_vit.{kind.__name__}, not {type(config).__name__}.")
+    return Checkpoint(config, {}, preprocessing or Preprocessing(), _names(class_names))
 
 
 def _names(names: Any, argument: str = "class_names") -> tuple[str, ...] | None:
@@ -287,20 +299,12 @@ def _input_changes(input_shape: Any, input_tensor: Any) -> tuple[dict[str, Any],
 
 def with_classifier_pooling(config: Config, pooling: Any, pretrained: bool, new_head: bool) -> Config:
     """`config` with a head that pools as asked."""
-    is_vit = isinstance(config, ViTConfig)
-    own = config.pooling if isinstance(config, ViTConfig) else "max" if config.max_pooling else "avg"
+    own = config.head_pooling
     if pooling in (None, own):
         return config
-    if pooling not in ("avg", "max", *["token"] * is_vit) or (pretrained and not new_head):
+    if pooling not in ("avg", "max", *["token"] * config.has_tokens) or (pretrained and not new_head):
         raise ValueError(
             f"pooling={pooling!r} does not go with this head, which pools by {own!r}; pass include_top=False "
             'for pooled features, or add a head with classes= and pooling "avg", "max" or a ViT\'s "token".'
         )
-    if not isinstance(config, ViTConfig):
-        return dataclasses.replace(config, max_pooling=pooling == "max")
-    return dataclasses.replace(
-        config,
-        pooling=pooling,
-        class_token=config.has_class_token if pretrained else None,
-        norm_after_pooling=config.norm_after_pooling and pooling != "token",
-    )
+    return config.with_pooling(pooling, pretrained)

@@ -13,6 +13,7 @@ from keras_vit.config.metadata import Metadata
 from keras_vit.layers.base import Shapes, dense_shapes, nested
 from keras_vit.layers.efficientnet import block_macs, block_shapes, conv_shapes
 from keras_vit.models import heads
+from keras_vit.models.maker import Maker
 
 
 class Block(NamedTuple):
@@ -38,28 +39,28 @@ def blocks_in(config: EfficientNetConfig) -> Iterator[Block]:
             given = width
 
 
-def graph(x: Tensor, config: EfficientNetConfig, metadata: Metadata, dtype: Any) -> Any:
+def graph(x: Tensor, config: EfficientNetConfig, metadata: Metadata, make: Maker) -> Any:
     """From rescaled images to what `metadata.options` asks for."""
-    options, blocks, maps = metadata.options, list(blocks_in(config)), {}
-    names = ("even_padding", "norm_epsilon", "norm_momentum", "frozen_statistics")
-    shared = {name: getattr(config, name) for name in names} | {"dtype": dtype}
-    x = layers.ConvNorm(config.stem_width, 3, 2, name="stem", **shared)(x)
-    for index, block in enumerate(blocks):
-        maps[block.name] = x = layers.MBConv(
+    options, names = metadata.options, ("even_padding", "norm_epsilon", "norm_momentum", "frozen_statistics")
+    shared = {name: vars(config)[name] for name in names}
+    x = make(layers.ConvNorm, "stem", config.stem_width, 3, 2, **shared)(x)
+    for index, block in enumerate(blocks_in(config)):
+        x = make(
+            layers.MBConv,
+            block.name,
             block.given,
             block.width,
             block.kernel_size,
             block.stride,
             block.expansion,
-            drop_path_rate=config.drop_path_rate * index / max(len(blocks) - 1, 1),
+            drop_path_rate=config.drop_path_rate * index / max(config.depth - 1, 1),
             lora_rank=options.lora_rank,
             lora_scale=options.lora_scale,
-            name=block.name,
             **shared,
         )(x)
     if options.feature_blocks:
-        return [maps[name] for name in options.feature_blocks]
-    return heads.pool_map(layers.ConvNorm(config.width, name="top", **shared)(x), config, metadata, dtype)
+        return [make.outputs[name] for name in options.feature_blocks]
+    return heads.pool_map(make(layers.ConvNorm, "top", config.width, **shared)(x), config, metadata, make)
 
 
 def shapes(config: EfficientNetConfig) -> Shapes:

@@ -1,4 +1,4 @@
-"""The last layers of every classifier: pooling, the head and its activation."""
+"""The last layers of every classifier: pooling, and the head with its activation."""
 
 from __future__ import annotations
 
@@ -10,30 +10,31 @@ from keras_vit import layers
 from keras_vit.config import EfficientNetConfig, ResNetConfig
 from keras_vit.config.metadata import Metadata
 from keras_vit.layers.seeds import seeded_dropout
+from keras_vit.models.maker import Maker
+
+MAP_POOLINGS = {"avg": keras.layers.GlobalAveragePooling2D, "max": keras.layers.GlobalMaxPooling2D}
 
 
-def pool_map(x: Any, config: ResNetConfig | EfficientNetConfig, metadata: Metadata, dtype: Any) -> Any:
+def pool_map(x: Any, config: ResNetConfig | EfficientNetConfig, metadata: Metadata, make: Maker) -> Any:
     """From a convolutional network's last map to what `metadata.options` asks for."""
-    options = metadata.options
-    pooling = ("max" if config.max_pooling else "avg") if options.include_top else options.pooling
+    pooling = config.head_pooling if metadata.options.include_top else metadata.options.pooling
     if pooling is None:
         return x
-    pool = keras.layers.GlobalAveragePooling2D if pooling == "avg" else keras.layers.GlobalMaxPooling2D
-    x = pool(data_format="channels_last", dtype=dtype, name="pooling")(x)
+    x = make(MAP_POOLINGS[pooling], "pooling", data_format="channels_last")(x)
     if config.dropout_rate and config.classes:
-        x = seeded_dropout(config.dropout_rate, dtype=dtype, name="head_dropout")(x)
-    return classify(x, metadata)
+        x = make(seeded_dropout, "head_dropout", config.dropout_rate)(x)
+    return classify(x, metadata, make)
 
 
-def classify(features: Any, metadata: Metadata, distillation_features: Any = None) -> Any:
-    """Head and activation, in float32 under any policy: half precision ties close scores."""
-    config = metadata.config
+def classify(features: Any, metadata: Metadata, make: Maker, distillation_features: Any = None) -> Any:
+    """The head, in float32 under any policy: half precision ties close scores."""
+    config, activation = metadata.config, metadata.activation or "linear"
     if not config.classes:
         return features
-    logits = layers.ClassifierHead(config.classes, config.head_bias, dtype="float32", name="head")(features)
-    if distillation_features is not None:
-        head = layers.DistillationHead(
-            config.classes, config.head_bias, dtype="float32", name="distillation_head"
-        )
-        logits = keras.layers.Average(dtype="float32", name="logits")([logits, head(distillation_features)])
-    return layers.Predictions(metadata.activation or "linear", dtype="float32", name="predictions")(logits)
+    shared = {"classes": config.classes, "initial_bias": config.head_bias, "dtype": "float32"}
+    if distillation_features is None:
+        return make(layers.ClassifierHead, "head", activation=activation, **shared)(features)
+    logits = make(layers.ClassifierHead, "head", **shared)(features)
+    second = make(layers.DistillationHead, "distillation_head", activation=activation, **shared)
+    # Keras orders layers by these names, which leaves pooled features in `layers[-2]`.
+    return second(class_logits=logits, features=distillation_features)

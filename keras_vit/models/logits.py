@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import keras
 from keras import ops
 
+from keras_vit import layers
+from keras_vit.layers.base import overrides
+from keras_vit.models.graph.calls import graph_of
 from keras_vit.models.graph.description import describe
-from keras_vit.models.graph.input_spec import InputSpec
-from keras_vit.models.graph.lookup import declared_output, is_activation_step, last_step
-from keras_vit.models.views import through_last_model, view_of
+from keras_vit.models.graph.lookup import is_activation_step, last_step
+from keras_vit.models.views import through_last_model
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -54,41 +55,6 @@ class LogProbabilities(keras.layers.Layer):
         return super().get_config() | {"sigmoid": self.sigmoid}
 
 
-def logits_model(model: keras.Model) -> keras.Model:
-    """Remove a classifier's final softmax or sigmoid.
-
-    Args:
-        model: Any Keras classifier of images.
-
-    Returns:
-        A model that shares its weights and gives logits, `(batch, classes)`. If `model` has no such last
-        step, it is returned itself; `kv.training.logits_of` always makes a new one.
-
-    Example:
-
-    ```python
-    model = kv.ViTB16()
-    logits = kv.models.logits_model(model).predict(kv.prepare(model, "cat.jpg"))
-    ```
-    """
-    output = declared_output(model) or describe(model).output
-    if output == "scores":
-        warnings.warn(
-            f"The outputs of {model.name!r} lie between 0 and 1 but are taken for logits, since its last "
-            "step cannot be seen. If that is a sigmoid, leave it out, or end a Functional or Sequential "
-            'model in keras.layers.Activation("sigmoid").',
-            stacklevel=2,
-        )
-    if output not in ("softmax", "sigmoid"):
-        return model
-    if not model.built:
-        model(_images(model))
-    if (view := _before_activation(model)) is not None:
-        return view
-    images = _images(model)
-    return keras.Model(images, LogProbabilities(output == "sigmoid")(model(images)))
-
-
 def logits_of(model: keras.Model) -> keras.Model:
     """Make a model that shares a classifier's weights and gives its logits, to train with a loss on logits.
 
@@ -108,16 +74,31 @@ def logits_of(model: keras.Model) -> keras.Model:
     trainee.compile(kv.training.Momentum(0.01), kv.training.SoftmaxCrossEntropy())
     ```
     """
-    if (view := logits_model(model)) is not model:
+    described = describe(model)
+    if described.output == "scores":
+        raise ValueError(
+            f"The outputs of {model.name!r} lie between 0 and 1, and its last step cannot be seen, so its "
+            "logits cannot be found. End it in a Dense layer without an activation, or end a Functional or "
+            'Sequential model in keras.layers.Activation("sigmoid") or "softmax".'
+        )
+    images = keras.Input((*described.input.size, described.input.channels))
+    if described.output not in ("softmax", "sigmoid"):
+        return keras.Model(images, model(images))
+    if not model.built:
+        model(images)
+    if (view := _before_activation(model)) is not None:
         return view
-    # Compiling `model` itself would replace the user's optimiser and loss.
-    images = _images(model)
-    return keras.Model(images, model(images))
+    return keras.Model(images, LogProbabilities(described.output == "sigmoid")(model(images)))
 
 
-def _images(model: keras.Model) -> Any:
-    spec = InputSpec.of(model)
-    return keras.Input((*spec.size, spec.channels))
+def logits_of_each_head(model: keras.Model) -> keras.Model:
+    """`logits_of`, but a distilled DeiT gives a list: its class head's logits, then its second head's."""
+    heads = [layer for layer in model.layers if isinstance(layer, layers.ClassifierHead)]
+    if len(heads) != 2:
+        return logits_of(model)
+    graph = graph_of(model)
+    heads.sort(key=lambda head: isinstance(head, layers.DistillationHead))
+    return graph.view([head.without_activation()(graph[head].inputs[-1]) for head in heads])
 
 
 def _before_activation(model: keras.Model) -> keras.Model | None:
@@ -125,6 +106,12 @@ def _before_activation(model: keras.Model) -> keras.Model | None:
     if isinstance(last, keras.Model):
         inner = _before_activation(last)
         return None if inner is None else through_last_model(model, inner, "logits")
+    if last is None or overrides(last):
+        return None
+    graph = graph_of(model)
+    inputs, name = graph[last].inputs, f"{model.name}_logits"
+    if isinstance(last, layers.ClassifierHead):
+        return graph.view(last.without_activation()(*reversed(inputs)), name)
     if isinstance(last, keras.layers.Dense) and not last.quantization_mode:
-        return view_of(model, DenseLogits(last)(last.input), "logits")
-    return view_of(model, last.input, "logits") if is_activation_step(last) else None
+        return graph.view(DenseLogits(last)(*inputs), name)
+    return graph.view(inputs[0], name) if is_activation_step(last) else None

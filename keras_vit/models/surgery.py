@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,12 @@ import numpy as np
 
 from keras_vit import layers
 from keras_vit._utils.checks import height_and_width, whole_number
-from keras_vit.config import Config, ViTConfig
+from keras_vit.config import Config
+from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.config.fields import names_with_role
 from keras_vit.config.metadata import Options
 from keras_vit.layers.base import Composite
-from keras_vit.models.adapt import adapt, backbone_config
+from keras_vit.models.adapt import adapt
 from keras_vit.models.build import assemble
 from keras_vit.models.constructors import (
     Classes,
@@ -26,15 +28,14 @@ from keras_vit.models.constructors import (
     with_stem,
 )
 from keras_vit.models.graph.lookup import (
-    blocks_of,
-    can_rebuild,
     find_layers,
     metadata_of,
+    named_weights,
     policy_of,
 )
+from keras_vit.models.graph.stock import refuse_own_layers
 from keras_vit.models.shapes import weight_shapes
-from keras_vit.models.taps import tapped_config
-from keras_vit.models.weights import Checkpoint, merge_adapters, weights_as_they_are
+from keras_vit.models.weights import Checkpoint, check_whole, merge_adapters, weights_as_they_are
 
 
 def with_resolution(model: keras.Model, size: int | tuple[int, int] | None) -> keras.Model:
@@ -93,7 +94,7 @@ def with_head(model: keras.Model, classes: Classes, classifier_activation: Any =
     )
     new = _rebuild(model, checkpoint, options)
     for head in find_layers(new, layers.ClassifierHead):
-        head.trainable = head.dense.trainable = True
+        head.trainable = True
     return new
 
 
@@ -116,8 +117,8 @@ def with_features(model: keras.Model, blocks: Sequence[int | str]) -> keras.Mode
     ```
     """
     checkpoint, options = _take_apart(model)
-    names = [block.name for block in blocks_of(model)]
-    counted = [block.name for block in find_layers(model, layers.TransformerBlock)] or names
+    names = [layer.name for layer in model.layers if re.fullmatch(r"(block|stage_\d+_unit)_\d+", layer.name)]
+    counted = [name for name in names if name.startswith("block")] or names
     if isinstance(blocks, int | str) or not len(blocks):
         raise ValueError(f"blocks={blocks!r} must be a list of block numbers or names, such as [-1].")
     for block in blocks:
@@ -128,14 +129,15 @@ def with_features(model: keras.Model, blocks: Sequence[int | str]) -> keras.Mode
             )
     chosen = tuple(block if isinstance(block, str) else counted[block] for block in blocks)
     options = dataclasses.replace(options, include_top=False, pooling=None, feature_blocks=chosen)
-    return _rebuild(model, adapt(checkpoint, backbone_config(checkpoint.config)), options)
+    return _rebuild(model, adapt(checkpoint, checkpoint.config.backbone()), options)
 
 
 def with_taps(model: keras.Model, taps: Sequence[str]) -> keras.Model:
     """The classifier with a zero head that reads `taps` (see the config), and no blocks behind the last."""
     checkpoint, options = _take_apart(model)
-    config = tapped_config(checkpoint.config, taps)
-    merging = options.token_merging[: getattr(config, "depth", 0)]
+    config, last = checkpoint.config.changed(taps=tuple(taps)), taps[-1].partition("/")[0]
+    config = config if last == OWN_FEATURES else config.ending_at(last)
+    merging = options.token_merging[: config.depth]
     new = dataclasses.replace(adapt(checkpoint, config, new_head=True), class_names=checkpoint.class_names)
     return _rebuild(model, new, dataclasses.replace(options, token_merging=merging))
 
@@ -222,8 +224,9 @@ def with_token_merging(
     ```
     """
     checkpoint, options = _take_apart(model)
-    if not isinstance(checkpoint.config, ViTConfig):
+    if not checkpoint.config.has_tokens:
         raise ValueError("A ResNet or EfficientNet has no tokens to merge; pass a ViT or a hybrid.")
+    refuse_own_layers(model, "Token merging", "use a lower resolution instead", among=("block_", "pooling"))
     depth = checkpoint.config.depth
     if not isinstance(r, Sequence | np.ndarray):
         r = whole_number("r", r, minimum=0)
@@ -280,7 +283,7 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
     config = _changed(model, **changes)
     if config.multi_label != old.multi_label and options.classifier_activation is not None:
         options = dataclasses.replace(options, classifier_activation="auto")
-    new_head = getattr(config, "pre_logits", None) != getattr(old, "pre_logits", None)
+    new_head = config.has_pre_logits != old.has_pre_logits
     new_weights = set(weight_shapes(config)) - set(weight_shapes(old))
     partly = any(name.startswith(("class_token/", "position_embedding/", "pooling/")) for name in new_weights)
     names = checkpoint.class_names if config.classes == old.classes else None
@@ -290,11 +293,7 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
 
 def _take_apart(model: keras.Model) -> tuple[Checkpoint, Options]:
     checkpoint, options = weights_as_they_are(model), metadata_of(model).options
-    if not can_rebuild(model):
-        raise ValueError(
-            f"The model {model.name!r} was cut or has layers of its own at an end, and that would be lost; "
-            "change the model as keras_vit built it, and add your own layers afterwards."
-        )
+    check_whole(model)
     return checkpoint, options
 
 
@@ -335,6 +334,11 @@ def _rebuild(
         for path, layer in _layers_by_path(new).items():
             if path in was and layer is not stem:
                 layer.trainable = was[path].trainable
+        # A user's own weights and sublayers are no parts.
+        frozen = {name for name, variable in named_weights(model).items() if not variable.trainable}
+        for name, variable in named_weights(new).items():
+            if name in frozen and name.partition("/")[0] in checkpoint.own_layers:
+                variable.trainable = False
     return new
 
 

@@ -3,74 +3,57 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from keras_vit import layers
 from keras_vit._utils.tensors import Tensor
-from keras_vit.config import Config, EfficientNetConfig, ResNetConfig, ViTConfig
+from keras_vit.config import Config, EfficientNetConfig, ResNetConfig, as_vit
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.config.metadata import Metadata
 from keras_vit.layers.base import Shapes, dense_shapes, nested
 from keras_vit.layers.efficientnet import block_macs
 from keras_vit.models import bit, efficientnet, heads
+from keras_vit.models.maker import Maker
 
 
-def joined(taps: Sequence[str], steps: Sequence[Any], own: Tensor, config: Config) -> Tensor:
-    """The taps side by side, float32 `(batch, width)`, given a graph's steps and its usual features."""
-    outputs, pooled = {step.name: step.output for step in steps}, []
+def joined(
+    taps: Sequence[str], outputs: Mapping[str, Any], own: Tensor, config: Config, make: Maker
+) -> Tensor:
+    """The taps side by side, float32 `(batch, width)`, given the blocks' outputs and the usual features."""
+    pooled = []
     for tap in taps:
         block, _, mode = tap.partition("/")
-        named: dict[str, Any] = {"dtype": "float32", "name": f"tap_{block}_{mode}"}
         if tap == OWN_FEATURES:
             pooled.append(own)
             continue
-        z, *sizes = keras.tree.flatten(outputs[block])  # A merging block gives sizes too.
-        if isinstance(config, ViTConfig):
-            start = 0 if mode == "token" else config.tokens.prefix
-            pooled.append(layers.TokenPooling(mode, start, **named)(z, *sizes))
+        name, (z, *sizes) = f"tap_{block}_{mode}", keras.tree.flatten(outputs[block])  # Merging gives sizes.
+        if config.has_tokens:
+            start = 0 if mode == "token" else as_vit(config).tokens.prefix
+            pooled.append(make(layers.TokenPooling, name, mode, start, dtype="float32")(z, *sizes))
         else:
-            pool = keras.layers.GlobalMaxPooling2D if mode == "max" else keras.layers.GlobalAveragePooling2D
-            pooled.append(pool(data_format="channels_last", **named)(z))
-    return keras.layers.Concatenate(dtype="float32", name="taps")(pooled) if len(pooled) > 1 else pooled[0]
+            pool = heads.MAP_POOLINGS["max" if mode == "max" else "avg"]
+            pooled.append(make(pool, name, data_format="channels_last", dtype="float32")(z))
+    return make(keras.layers.Concatenate, "taps", dtype="float32")(pooled) if len(pooled) > 1 else pooled[0]
 
 
-def tapped_config(config: Config, taps: Sequence[str]) -> Config:
-    """`config` with these taps, which are in the blocks' order, and without the blocks behind the last."""
-    config, last = dataclasses.replace(config, taps=tuple(taps)), taps[-1].partition("/")[0]
-    if last == OWN_FEATURES:
-        return config
-    if isinstance(config, ViTConfig):
-        return dataclasses.replace(
-            config,
-            depth=int(last.rpartition("_")[2]) + 1,
-            final_norm=False,
-            projection_width=None,
-            pooling="token" if config.distillation_token else "avg",
-            class_token=config.has_class_token,
-        )
-    stage, unit = map(int, last.split("_")[1::2])
-    if isinstance(config, ResNetConfig):
-        return dataclasses.replace(config, units=(*config.units[:stage], unit + 1))
-    return dataclasses.replace(config, stages=stage + 1)
-
-
-def graph(family_graph: Callable[..., Any], x: Tensor, config: Config, metadata: Metadata, dtype: Any) -> Any:
+def graph(
+    family_graph: Callable[..., Any], x: Tensor, config: Config, metadata: Metadata, make: Maker
+) -> Any:
     """The family's graph without a head, its taps, and the head on those."""
     body, options = _body(config), metadata.options
     if OWN_FEATURES not in config.taps:  # Or the last block would compute its class token alone.
         options = dataclasses.replace(options, include_top=False, pooling="avg")
-    own = family_graph(x, body, Metadata(body, metadata.preprocessing, options=options), dtype)
-    steps = keras.Function(keras.utils.get_source_inputs(x), own).operations
-    if OWN_FEATURES in config.taps and getattr(config, "distillation_token", False):
+    own = family_graph(x, body, Metadata(body, metadata.preprocessing, options=options), make)
+    if OWN_FEATURES in config.taps and config.is_distilled:
         # DeiT's usual features are the mean of its two tokens, which only its classifier reads.
-        tokens = next(step.output for step in steps if step.name == "encoder_norm")
-        second = layers.TokenPooling("token", 1, dtype=dtype, name="distillation_pooling")(tokens)
-        own = keras.layers.Average(dtype=dtype, name="both_tokens")([own, second])
-    features = joined(config.taps, [s for s in steps if isinstance(s, keras.layers.Layer)], own, config)
-    return heads.classify(layers.Standardization(dtype="float32", name="standardization")(features), metadata)
+        second = make(layers.TokenPooling, "distillation_pooling", "token", 1)(make.outputs["encoder_norm"])
+        own = make(keras.layers.Average, "both_tokens")([own, second])
+    features = joined(config.taps, make.outputs, own, config, make)
+    features = make(layers.Standardization, "standardization", dtype="float32")(features)
+    return heads.classify(features, metadata, make)
 
 
 def shapes(family_shapes: Callable[[Any], Shapes], config: Config) -> Shapes:

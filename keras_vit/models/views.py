@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from keras_vit import layers
-from keras_vit.config import ViTConfig
+from keras_vit.config import as_vit
+from keras_vit.config.classifier import OWN_FEATURES
+from keras_vit.models import taps
+from keras_vit.models.graph.calls import Call, Graph, graph_of
 from keras_vit.models.graph.lookup import (
     find_layers,
     find_metadata,
@@ -15,12 +20,8 @@ from keras_vit.models.graph.lookup import (
     is_headless,
     last_step,
     metadata_of,
-    steps_of,
 )
-
-
-def view_of(model: keras.Model, output: Any, suffix: str) -> keras.Model:
-    return keras.Model(model.inputs[0], output, name=f"{model.name}_{suffix}")
+from keras_vit.models.maker import Maker
 
 
 def _input_shape(model: keras.Sequential) -> tuple[int | None, ...]:
@@ -35,12 +36,8 @@ def through_last_model(model: keras.Model, inner: keras.Model, suffix: str) -> k
     if isinstance(model, keras.Sequential):
         return keras.Sequential([keras.Input(_input_shape(model)), *model.layers[:-1], inner])
 
-    def call(layer: keras.layers.Layer, *args: Any, **kwargs: Any) -> Any:
-        return (inner if layer is last else layer)(*args, **kwargs)
-
-    view = keras.models.clone_model(model, clone_function=lambda layer: layer, call_function=call)
-    view.name = f"{model.name}_{suffix}"
-    return view
+    graph = graph_of(model)
+    return graph.view(inner(*graph[last].inputs), f"{model.name}_{suffix}")
 
 
 def head_input_model(model: keras.Model) -> keras.Model:
@@ -64,8 +61,24 @@ def head_input_model(model: keras.Model) -> keras.Model:
         return model
     if isinstance(last := last_step(model, nested=False), keras.Model):
         return through_last_model(model, head_input_model(last), "features")
-    features = [layer.input for layer in model.layers if isinstance(layer, layers.ClassifierHead)]
-    return view_of(model, keras.layers.Average()(features) if len(features) > 1 else features[0], "features")
+    graph = graph_of(model)
+    return graph.view(_head_input(graph), f"{model.name}_features")
+
+
+def _head_input(graph: Graph) -> Any:
+    features = [call.inputs[-1] for call in graph.calls if isinstance(call.step, layers.ClassifierHead)]
+    return keras.layers.Average()(features) if len(features) > 1 else features[0]
+
+
+def taps_model(model: keras.Model, chosen: Sequence[str]) -> tuple[keras.Model, dict[str, int]]:
+    """A view of one of our classifiers that gives those taps side by side, and the width of each."""
+    graph = graph_of(model)
+    outputs, own = {call.step.name: call.output for call in graph.calls}, _head_input(graph)
+    view = graph.view(
+        taps.joined(chosen, outputs, own, metadata_of(model).config, Maker()), f"{model.name}_taps"
+    )
+    view.jit_compile, outputs[OWN_FEATURES] = model.jit_compile, own
+    return view, {tap: keras.tree.flatten(outputs[tap.partition("/")[0]])[0].shape[-1] for tap in chosen}
 
 
 def embedding_model(model: keras.Model, layer: str, grid: bool = False) -> keras.Model:
@@ -83,63 +96,66 @@ def embedding_model(model: keras.Model, layer: str, grid: bool = False) -> keras
             f"The layers of {model.name!r} cannot be read one by one; pass its backbone, or build it on a "
             "keras.Input."
         )
-    # A nested model's own output belongs to its own graph.
+    graph = graph_of(model)
     usable = {
-        each.name: each
-        for each in steps_of(model)
-        if each.name in names and not isinstance(each, keras.Model | layers.RotaryPositions)
+        call.step.name: call
+        for call in graph.calls
+        if call.step.name in names and not isinstance(call.step, keras.Model | layers.RotaryPositions)
     }
     if layer != "pre_logits" and layer not in usable:
         raise ValueError(
             f"layer={layer!r} cannot be read from this model; use {', '.join(['pre_logits', *usable])}, "
             "or pass the nested model that has it."
         )
-    if grid:
-        return view_of(model, _grid(model, list(usable.values()), layer), "grid")
-    if layer != "pre_logits":
-        return _pooled(model, usable[layer].output)
-    dense = [each for each in model.layers if isinstance(each, keras.layers.Dense | layers.ClassifierHead)]
-    if dense and not is_headless(model):
-        return _pooled(model, dense[-1].input)
-    if len(model.outputs) != 1:
+    if (
+        layer == "pre_logits"
+        and len(model.outputs) != 1
+        and (grid or is_headless(model) or not _dense(graph))
+    ):
         raise ValueError(f"The model {model.name!r} has several outputs; name one layer with layer=.")
+    if grid:
+        return graph.view(_grid(model, graph, list(usable.values()), layer), f"{model.name}_grid")
+    if layer != "pre_logits":
+        return _pooled(model, graph, usable[layer].output)
+    if (dense := _dense(graph)) and not is_headless(model):
+        return _pooled(model, graph, dense[-1].inputs[-1])
     # What a new head would see is the class token, which the grid has lost.
-    before = steps_of(model)[-2] if isinstance(last, layers.PatchGrid) else None
+    before = graph.calls[-2].step if isinstance(last, layers.PatchGrid) else None
     is_grid = isinstance(before, keras.layers.LayerNormalization | keras.layers.Identity)
-    return _pooled(model, last.input[0] if is_grid else model.outputs[0])
+    return _pooled(model, graph, graph[last].inputs[0] if is_grid else graph.outputs[0])
 
 
-def _pooled(model: keras.Model, output: Any) -> keras.Model:
+def _dense(graph: Graph) -> list[Call]:
+    return [call for call in graph.calls if isinstance(call.step, keras.layers.Dense | layers.ClassifierHead)]
+
+
+def _pooled(model: keras.Model, graph: Graph, output: Any) -> keras.Model:
     output = output[0] if isinstance(output, tuple | list) else output  # A merging block gives sizes too.
     if len(output.shape) == 4:
         output = keras.ops.mean(output, axis=(1, 2))
     elif len(output.shape) == 3:
-        config = metadata_of(model).config
-        assert isinstance(config, ViTConfig)
-        prefix = _prefix(model, output)
+        config, prefix = as_vit(metadata_of(model).config), _prefix(graph, output)
         if metadata_of(model).options.token_merging and not config.tokens.read:
             raise ValueError(
                 'Merged tokens cannot be averaged as patches are; pass layer="pre_logits", or use the model '
                 "without token merging."
             )
-        patches = any(
-            isinstance(each, layers.PatchEmbedding) and each.output is output for each in model.layers
-        )
+        patches = any(isinstance(step, layers.PatchEmbedding) and x is output for step, _, x in graph.calls)
         first = config.tokens.read and not patches
         output = output[:, 0] if first else keras.ops.mean(output[:, prefix:], axis=1)
-    return model if output is model.outputs[0] else view_of(model, output, "features")
+    return model if output is graph.outputs[0] else graph.view(output, f"{model.name}_features")
 
 
-def _prefix(model: keras.Model, tokens: Any) -> int:
+def _prefix(graph: Graph, tokens: Any) -> int:
     """How many of these tokens are no patches. Those of the first layers lack some that come later."""
     count = 0
-    for step in steps_of(model):
+    for step, _, output in graph.calls:
         count += (
             step.count if isinstance(step, layers.RegisterTokens) else isinstance(step, layers.ClassToken)
         )
         if isinstance(step, keras.Model) and (inner := find_metadata(step)):
-            return getattr(inner.config, "prefix_tokens", 0)
-        if step.output is tokens:
+            return as_vit(inner.config).tokens.prefix if inner.config.has_tokens else 0
+        if output is tokens:
             break
     return count
 
@@ -158,19 +174,23 @@ class _EveryToken(keras.layers.Layer):
         return x_shape
 
 
-def _grid(model: keras.Model, steps: list[keras.layers.Layer], name: str) -> Any:
+def _grid(model: keras.Model, graph: Graph, calls: list[Call], name: str) -> Any:
     """The named step's output as a map. `"pre_logits"` is what `include_top=False` gives."""
+    steps, outputs = [call.step for call in calls], {call.step.name: call.output for call in calls}
     if any(isinstance(step, layers.MergingBlock) for step in steps):
         raise ValueError("Merged tokens have no place on the grid; leave out the token merging.")
-    if name == "pre_logits" and len(model.outputs) != 1:
-        raise ValueError(f"The model {model.name!r} has several outputs; name one layer with layer=.")
-    outputs = {step.name: step.output for step in steps}
     patches = next((step for step in steps if isinstance(step, layers.PatchEmbedding)), None)
-    blocks = [step for step in steps if isinstance(step, layers.TransformerBlock)]
+    blocks = [
+        x for x in steps if isinstance(x, layers.TransformerBlock) or re.fullmatch(r"block_\d+", x.name)
+    ]
     if patches and blocks:
         block, later = blocks[-1], steps[steps.index(blocks[-1]) :]
-        z = _EveryToken(block)(*keras.tree.flatten(block.input)) if block.output_tokens else block.output
-        norm = next((step for step in later if isinstance(step, keras.layers.LayerNormalization)), None)
+        shortened = getattr(block, "output_tokens", None)
+        z = _EveryToken(block)(*graph[block].inputs) if shortened else graph[block].output
+        norms = (
+            x for x in later if isinstance(x, keras.layers.LayerNormalization) or x.name == "encoder_norm"
+        )
+        norm = next(norms, None)
         outputs[block.name] = z
         if norm:
             outputs[norm.name] = z = norm(z)
@@ -182,10 +202,12 @@ def _grid(model: keras.Model, steps: list[keras.layers.Layer], name: str) -> Any
     if name != "pre_logits":
         z = outputs[name]
     elif isinstance(steps[-1], layers.PatchGrid):
-        z = steps[-1].output
+        z = calls[-1].output
     rank = len(getattr(z, "shape", ()))
     if rank == 3 and patches:
-        return layers.PatchGrid(patches.patch_size, _prefix(model, z), dtype=z.dtype)(z, patches.input)
+        return layers.PatchGrid(patches.patch_size, _prefix(graph, z), dtype=z.dtype)(
+            z, graph[patches].inputs[0]
+        )
     if rank != 4:
         raise ValueError(
             f"layer={name!r} of {model.name!r} has no grid; name an earlier layer, or pass the backbone."

@@ -15,125 +15,119 @@ from keras_vit.layers import pooling, position_embedding, tokens_to_token, trans
 from keras_vit.layers.base import Shapes, arguments_of, dense_shapes, nested, norm_shapes
 from keras_vit.layers.seeds import seeded_dropout
 from keras_vit.models import bit, heads
+from keras_vit.models.maker import Maker
 
 Tensors = dict[str, Tensor]
 
 
-def graph(x: Tensor, config: ViTConfig, metadata: Metadata, dtype: Any) -> Any:
+def graph(x: Tensor, config: ViTConfig, metadata: Metadata, make: Maker) -> Any:
     """From rescaled images, or a user's stem's output, to what `metadata.options` asks for."""
     options = metadata.options
-    maps = bit.feature_maps(x, config.stem, dtype) if config.stem else {}
-    image = [x, *maps.values()][-1]
+    image = bit.trunk(x, config.stem, make) if config.stem else x
 
     def as_grid(z: Tensor, name: str) -> Tensor:
-        return layers.PatchGrid(config.patch_size, config.tokens.prefix, dtype=dtype, name=name)(z, image)
+        return make(layers.PatchGrid, name, config.patch_size, config.tokens.prefix)(z, image)
 
-    z, rotation = embed(image, config, options, dtype), _rotation(image, config, dtype)
-    outputs, merged = encoder(z, config, options, dtype, rotation)
-    if options.feature_blocks:
-        maps |= {
-            name: as_grid(z, f"{name}_grid") for name, z in outputs.items() if name in options.feature_blocks
-        }
-        return [maps[name] for name in options.feature_blocks]
-    y = head(list(outputs.values())[-1], merged, config, metadata, dtype)
+    z, rotation = embed(image, config, options, make), _rotation(image, config, make)
+    z, merged = encoder(z, config, options, make, rotation)
+    if chosen := options.feature_blocks:
+        grids = {name: as_grid(make.outputs[name], f"{name}_grid") for name in chosen if "block" in name}
+        return [grids.get(name, make.outputs[name]) for name in chosen]
+    y = head(z, merged, config, metadata, make)
     return y if options.include_top or options.pooling else as_grid(y, "patch_grid")
 
 
-def embed(image: Tensor, config: ViTConfig, options: Options, dtype: Any) -> Tensor:
+def embed(image: Tensor, config: ViTConfig, options: Options, make: Maker) -> Tensor:
     """Equation 1: z = [class token; patches E] + positions."""
     tokens = config.tokens
     layer: Any = layers.TokensToToken if config.tokens_to_token else layers.PatchEmbedding
     kind = {"kind": config.tokens_to_token} if config.tokens_to_token else {}
-    z = layer(**_forwarded(layer, config), **kind, dtype=dtype, name="patch_embedding")(image)
+    z = make(layer, "patch_embedding", **_forwarded(layer, config), **kind)(image)
     if config.distillation_token:
-        z = layers.DistillationToken(dtype=dtype, name="distillation_token")(z)
+        z = make(layers.DistillationToken, "distillation_token")(z)
     if config.has_class_token:
-        z = layers.ClassToken(dtype=dtype, name="class_token")(z)
+        z = make(layers.ClassToken, "class_token")(z)
     if config.positions != "rope":
         follows_size = options.dynamic_size or config.position_grid
-        positions = layers.PositionEmbedding(
+        positions = make(
+            layers.PositionEmbedding,
+            "position_embedding",
             config.position_grid or tokens.grid,
             tokens.positioned,
             config.positions,
             config.position_resize,
             config.patch_size if follows_size else None,
-            dtype=dtype,
-            name="position_embedding",
         )
         z = positions(z, image) if follows_size else positions(z)
     if config.registers:
-        z = layers.RegisterTokens(config.registers, tokens.positioned, dtype=dtype, name="register_tokens")(z)
+        z = make(layers.RegisterTokens, "register_tokens", config.registers, tokens.positioned)(z)
     if config.embedding_norm:
-        z = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, dtype=dtype, name="embedding_norm")(
-            z
-        )
+        z = make(keras.layers.LayerNormalization, "embedding_norm", epsilon=config.norm_epsilon)(z)
     if config.dropout_rate:
-        z = seeded_dropout(config.dropout_rate, dtype=dtype, name="embedding_dropout")(z)
+        z = make(seeded_dropout, "embedding_dropout", config.dropout_rate)(z)
     if config.patch_dropout_rate and not options.gives_every_patch:
-        z = layers.PatchDropout(config.patch_dropout_rate, tokens.prefix, dtype=dtype, name="patch_dropout")(
-            z
-        )
+        z = make(layers.PatchDropout, "patch_dropout", config.patch_dropout_rate, tokens.prefix)(z)
     return z
 
 
-def _rotation(image: Tensor, config: ViTConfig, dtype: Any) -> Tensor:
+def _rotation(image: Tensor, config: ViTConfig, make: Maker) -> Tensor:
     if config.positions != "rope":
         return None
     sizes = config.width // config.heads, config.patch_size, config.tokens.prefix
-    return layers.RotaryPositions(*sizes, config.rope_base, dtype=dtype, name="rotary_positions")(image)
+    return make(layers.RotaryPositions, "rotary_positions", *sizes, config.rope_base)(image)
 
 
 def encoder(
-    z: Tensor, config: ViTConfig, options: Options, dtype: Any, rotation: Tensor = None, **block_options: Any
-) -> tuple[Tensors, Tensors]:
+    z: Tensor, config: ViTConfig, options: Options, make: Maker, rotation: Tensor = None, **block_options: Any
+) -> tuple[Tensor, Tensors]:
     """Equations 2 and 3, in each block: z += MSA(LN(z)), then z += MLP(LN(z)).
 
-    It gives each block's output by name and, after token merging, the last tokens' `sizes`.
+    It gives the last block's tokens and, after token merging, their `sizes`.
     """
-    outputs: Tensors = {}
     merged: Tensors = {}
     for index in range(config.depth):
-        block = _block(index, config, options, dtype=dtype, **block_options)
+        block = _block(index, config, options, make, **block_options)
         z = block(z, **merged) if rotation is None else block(z, rotation=rotation)
         if options.token_merging:
             z, merged["sizes"] = z
-        outputs[block.name] = z
-    return outputs, merged
+    return z, merged
 
 
-def head(z: Tensor, merged: Tensors, config: ViTConfig, metadata: Metadata, dtype: Any) -> Tensor:
+def head(z: Tensor, merged: Tensors, config: ViTConfig, metadata: Metadata, make: Maker) -> Tensor:
     """Equation 4: y = LN(z)[0], or another pooling, and the classifier on it."""
-    norm = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, dtype=dtype, name="encoder_norm")
-    if not config.final_norm:
-        norm = keras.layers.Identity(dtype=dtype, name="encoder_norm")
+    if config.final_norm:
+        norm = make(keras.layers.LayerNormalization, "encoder_norm", epsilon=config.norm_epsilon)
+    else:
+        norm = make(keras.layers.Identity, "encoder_norm")
     if metadata.options.gives_every_patch:
         return norm(z)
-    pool = _pooling_layer(metadata.options.pooling or config.pooling, config, dtype)
+    pool = _pooling_layer(metadata.options.pooling or config.pooling, config, make)
     y = norm(pool(z, **merged)) if config.norm_after_pooling else pool(z := norm(z), **merged)
     if config.projection_width:
-        y = layers.Projection(config.projection_width, dtype=dtype, name="projection")(y)
+        y = make(layers.Projection, "projection", config.projection_width)(y)
     if config.pre_logits:
-        y = layers.PreLogits(config.feature_width, dtype=dtype, name="pre_logits")(y)
+        y = make(layers.PreLogits, "pre_logits", config.feature_width)(y)
     if config.normalize_features:
-        y = keras.layers.UnitNormalization(dtype="float32", name="unit_length")(y)
+        y = make(keras.layers.UnitNormalization, "unit_length", dtype="float32")(y)
     if config.distillation_token and config.classes:
-        second = layers.TokenPooling("token", 1, dtype=dtype, name="distillation_pooling")(z)
-        return heads.classify(y, metadata, second)
-    return heads.classify(y, metadata)
+        second = make(layers.TokenPooling, "distillation_pooling", "token", 1)(z)
+        return heads.classify(y, metadata, make, second)
+    return heads.classify(y, metadata, make)
 
 
-def _block(index: int, config: ViTConfig, options: Options, **others: Any) -> layers.TransformerBlock:
+def _block(index: int, config: ViTConfig, options: Options, make: Maker, **others: Any) -> Any:
     # Nothing reads the last block's patches in a class-token classifier.
     read = config.tokens.read if options.include_top and index == config.depth - 1 else 0
     arguments: dict[str, Any] = _forwarded(layers.TransformerBlock, config, options) | {
         "drop_path_rate": config.drop_path_rate * index / max(config.depth - 1, 1),
         "output_tokens": read or None,
-        "name": f"block_{index}",
         **others,
     }
     if not options.token_merging:
-        return layers.TransformerBlock(**arguments)
-    return layers.MergingBlock(
+        return make(layers.TransformerBlock, f"block_{index}", **arguments)
+    return make(
+        layers.MergingBlock,
+        f"block_{index}",
         merge=options.token_merging[index],
         prefix_tokens=config.tokens.prefix,
         proportional=options.proportional_attention,
@@ -141,15 +135,12 @@ def _block(index: int, config: ViTConfig, options: Options, **others: Any) -> la
     )
 
 
-def _pooling_layer(mode: str, config: ViTConfig, dtype: Any) -> keras.layers.Layer:
+def _pooling_layer(mode: str, config: ViTConfig, make: Maker) -> Any:
     if mode == "map":
-        return layers.AttentionPooling(
-            **_forwarded(layers.AttentionPooling, config), dtype=dtype, name="pooling"
-        )
+        arguments = _forwarded(layers.AttentionPooling, config)
+        return make(layers.AttentionPooling, "pooling", prefix_tokens=config.tokens.prefix, **arguments)
     mode = "token" if mode == "first" else mode
-    return layers.TokenPooling(
-        mode, 0 if mode == "token" else config.tokens.prefix, dtype=dtype, name="pooling"
-    )
+    return make(layers.TokenPooling, "pooling", mode, 0 if mode == "token" else config.tokens.prefix)
 
 
 def _forwarded(layer: type, *sources: object) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from keras_vit.config import Config, Preprocessing
 from keras_vit.config.metadata import Provenance
 from keras_vit.layers import Preprocessor
 from keras_vit.models.graph.lookup import metadata_of, named_weights
+from keras_vit.models.graph.stock import first_difference, substitutes_in
+from keras_vit.models.maker import Substitute
 from keras_vit.models.shapes import weight_shapes
 
 
@@ -30,6 +32,7 @@ class Checkpoint:
         class_names: One name for each class, or `None`.
         provenance: Where the weights came from: `source`, `revision`, `sha256`, `license` and `tag`.
         self_supervised: The weights were trained without a head, so loading does not warn that it is missing.
+        own_layers: By layer name, how to make a user's layer in the place of ours. `snapshot` fills it in.
 
     Example:
 
@@ -45,6 +48,7 @@ class Checkpoint:
     class_names: tuple[str, ...] | None = None
     provenance: Provenance = field(default_factory=Provenance)
     self_supervised: bool = False
+    own_layers: Mapping[str, Substitute] = field(default_factory=dict)
 
 
 class LazyArrays(Mapping[str, np.ndarray]):
@@ -91,11 +95,11 @@ def weights_as_they_are(model: keras.Model) -> Checkpoint:
             f"The model {model.name!r} has a keras_vit model nested in it; pass that one, "
             "for example model.get_layer(name)."
         )
-    known = weight_shapes(metadata.config)
+    known, own = weight_shapes(metadata.config), substitutes_in(model)
     for name, variable in weights.items():
         if not keras.backend.is_float_dtype(variable.dtype):
             raise ValueError(f"{name} is quantised; use the model as it was before quantize().")
-        if name not in known and not name.endswith(("lora/down", "lora/up")):
+        if not (name in known or name.partition("/")[0] in own or name.endswith(("lora/down", "lora/up"))):
             raise ValueError(
                 f"The weight {name} of {model.name!r} is not part of its config and would be lost; "
                 "use the model as keras_vit built it, and add your own layers afterwards."
@@ -103,8 +107,22 @@ def weights_as_they_are(model: keras.Model) -> Checkpoint:
 
     arrays = LazyArrays({name: functools.partial(_read, variable) for name, variable in weights.items()})
     return Checkpoint(
-        metadata.config, arrays, metadata.preprocessing, metadata.class_names, metadata.provenance
+        metadata.config,
+        arrays,
+        metadata.preprocessing,
+        metadata.class_names,
+        metadata.provenance,
+        own_layers=own,
     )
+
+
+def check_whole(model: keras.Model) -> None:
+    """Refuse a model that would lose something if it were built again from its metadata."""
+    if difference := first_difference(model):
+        raise ValueError(
+            f"The model {model.name!r} {difference}, and that would be lost; change the model as keras_vit "
+            "built it, and add your own layers afterwards."
+        )
 
 
 def merge_adapters(arrays: Mapping[str, np.ndarray], scale: float) -> Mapping[str, np.ndarray]:
@@ -119,6 +137,9 @@ def merge_adapters(arrays: Mapping[str, np.ndarray], scale: float) -> Mapping[st
                 )
         return array
 
+    for layer in (name[: -len("_lora/up")] for name in arrays if name.endswith("lora/up")):
+        if f"{layer}/kernel" not in arrays:
+            raise ValueError(f"Your own layer {layer!r} has no kernel to merge its LoRA adapter into.")
     return LazyArrays({name: functools.partial(merged, name) for name in arrays if "lora/" not in name})
 
 
@@ -129,7 +150,8 @@ def snapshot(model: keras.Model) -> Checkpoint:
     `dict(checkpoint.arrays)` makes a lasting copy.
 
     Args:
-        model: A whole keras_vit model, without layers or a stem of your own.
+        model: A whole keras_vit model. Your own layers in the place of ours are kept, but no further
+            layers or stem.
 
     Returns:
         A `Checkpoint`.
@@ -145,8 +167,8 @@ def snapshot(model: keras.Model) -> Checkpoint:
         raise ValueError(
             f"No checkpoint format holds the stem {options.stem_name!r}; use model.save('name.keras')."
         )
-    if missing := [name for name in weight_shapes(checkpoint.config) if name not in checkpoint.arrays]:
-        raise ValueError(
-            f"The model {model.name!r} was cut short and lacks {missing[0]}; use the whole model."
-        )
+    missing = (name for name in weight_shapes(checkpoint.config) if name not in checkpoint.arrays)
+    if lost := next((name for name in missing if name.partition("/")[0] not in checkpoint.own_layers), None):
+        raise ValueError(f"The model {model.name!r} was cut short and lacks {lost}; use the whole model.")
+    check_whole(model)
     return dataclasses.replace(checkpoint, arrays=merge_adapters(checkpoint.arrays, options.lora_scale))

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
@@ -220,7 +220,7 @@ def _signature(store: Any, row: int) -> bytes:
 
 def _model_hash(layers: Iterable[Any], model: Any) -> str:
     steps, defaults = [], {}
-    for each in layers:
+    for each in _with_predictions(layers):
         if isinstance(each, str):
             defaults = _LAYERS.get(each, defaults if each.endswith("float16") else {})
         elif isinstance(each, dict) and (metadata := each.get("metadata")):
@@ -236,6 +236,23 @@ def _model_hash(layers: Iterable[Any], model: Any) -> str:
     for variable in model.weights:
         digest.update(_bytes_of([variable]))
     return digest.hexdigest()
+
+
+def _with_predictions(layers: Iterable[Any]) -> Iterator[Any]:
+    """Format 1's heads gave logits. Layers after them averaged two heads and applied the activation."""
+    steps, name = list(layers), None
+    if "DistillationHead" in steps and "ClassifierHead" in steps:  # Both poolings came before both heads.
+        first, second = steps.index("ClassifierHead"), steps.index("DistillationHead")
+        steps[first:second] = steps[first + 2 : second] + steps[first : first + 2]
+    for each in steps:
+        name = each if isinstance(each, str) else name
+        if isinstance(each, dict) and name in ("ClassifierHead", "DistillationHead"):
+            yield {key: value for key, value in each.items() if key != "activation"}
+            if each["activation"]:
+                yield from ("Average", {"dtype": each["dtype"]}) if name == "DistillationHead" else ()
+                yield from ("Predictions", {key: each[key] for key in ("dtype", "activation")})
+        else:
+            yield each
 
 
 def _without(values: Values, defaults: Values) -> Values:

@@ -15,7 +15,7 @@ from keras_vit.checkpoints import CheckpointError, keras_file, list_pretrained
 from keras_vit.checkpoints.errors import blaming, brief
 from keras_vit.checkpoints.formats.transformers_families import TWO_TOWERS
 from keras_vit.checkpoints.reading import read_for, reopen
-from keras_vit.config import VARIANTS, ViTConfig
+from keras_vit.config import VARIANTS, as_vit
 from keras_vit.models import Checkpoint
 from keras_vit.models.constructors import ModelArguments, activation_name, construct
 from keras_vit.models.weights import with_arrays
@@ -84,8 +84,7 @@ def zero_shot(
             raise ValueError("its text tower gives NaN or infinity. Its weights are damaged or diverged.")
     gc.collect()  # A Keras model holds cycles, and the text tower must go before the image tower comes.
 
-    assert isinstance(image.config, ViTConfig)
-    config = dataclasses.replace(image.config, classes=len(prompts), normalize_features=True)
+    config = dataclasses.replace(as_vit(image.config), classes=len(prompts), normalize_features=True)
     classifier = with_arrays(image, config, {"head/dense/kernel": kernel, "head/dense/bias": bias})
     return construct(dataclasses.replace(classifier, class_names=tuple(prompts)), **arguments)
 

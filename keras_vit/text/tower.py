@@ -19,6 +19,7 @@ from keras_vit.inference.forward import forward
 from keras_vit.layers.base import dense_shapes
 from keras_vit.layers.initializers import blank_weights
 from keras_vit.models import named_weights, vit, weight_shapes
+from keras_vit.models.maker import Maker
 
 TOKENS = "text_model.embeddings.token_embedding.weight"
 
@@ -116,13 +117,13 @@ class TextTower:
     def _encoder(self, length: int) -> keras.Model:
         config, tokens = self.config, keras.Input((length, self.config.width), dtype="float32")
         with blank_weights():
-            outputs, _ = vit.encoder(
-                tokens, config, Options(include_top=False), "float32", causal=self.causal
+            z, _ = vit.encoder(
+                tokens, config, Options(include_top=False), Maker("float32"), causal=self.causal
             )
         norm = keras.layers.LayerNormalization(
             epsilon=config.norm_epsilon, dtype="float32", name="encoder_norm"
         )
-        model = keras.Model(tokens, norm(list(outputs.values())[-1]))
+        model = keras.Model(tokens, norm(z))
         for name, variable in named_weights(model).items():
             variable.assign(self.arrays[name])
         return model

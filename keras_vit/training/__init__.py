@@ -1,7 +1,7 @@
 """Fine-tuning and pre-training through `model.fit`: whole recipes, and their pieces for your own code."""
 
 from keras_vit.devices.cluster import distribute
-from keras_vit.models.graph.logits import logits_of
+from keras_vit.models.logits import logits_of
 from keras_vit.probes.head import start_from_probe
 from keras_vit.training.engine.loop import Diverged
 from keras_vit.training.engine.train import train

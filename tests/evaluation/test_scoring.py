@@ -114,7 +114,7 @@ def test_a_report_of_21843_classes_lists_only_the_confusions_that_occur():
 def test_a_users_logits_are_sigmoids_on_multi_label_data_as_in_training():
     ours = randomized(CONFIG, classifier_activation=None)
     truth = (run(ours, X) >= 0).astype(int)
-    own = keras.Model(ours.input, ours.get_layer("head").output)
+    own = keras.Model(ours.input, ours.get_layer("head").without_activation()(ours.layers[-2].output))
     names = ["\x1b[2J", *NAMES[1:]]
     report = kv.evaluation.report(
         own, kv.data.from_arrays(X, truth | np.eye(30, 7, dtype=int), class_names=names)

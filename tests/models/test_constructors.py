@@ -179,7 +179,7 @@ def test_a_hybrid_takes_any_keras_stem(tmp_path):
         ({"input_shape": (None, 16, 3)}, "None, None, 3"),
         ({"input_shape": (3, 16, 16)}, r"channels first; use \(16, 16, 3\)"),
         ({"input_shape": (16, 16, 2)}, "cannot be fitted to 2"),
-        ({"include_top": False, "pooling": "mean"}, "pooling='mean' is not known"),
+        ({"include_top": False, "pooling": "mean"}, 'pooling="mean" is not known'),
         ({"pooling": "avg"}, "does not go with this head"),
         ({"classes": "cat"}, "list of names"),
         ({"classes": {"cat", "dog"}}, "in class order"),
@@ -187,7 +187,7 @@ def test_a_hybrid_takes_any_keras_stem(tmp_path):
         ({"classes": 0}, "classes=0"),
         ({"classes": 2.5}, "classes=2.5"),
         ({"classes": 1, "classifier_activation": "softmax"}, "softmax over one class"),
-        ({"classifier_activation": "relu"}, "classifier_activation='relu'"),
+        ({"classifier_activation": "relu"}, 'classifier_activation="relu"'),
         ({"dropout_rate": 1.5}, "dropout_rate=1.5"),
     ],
 )

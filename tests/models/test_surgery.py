@@ -6,6 +6,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.models import named_weights, snapshot
+from keras_vit.models.graph.stock import is_as_built
 from tests.tiny import FAMILIES, TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomized, run
 
 
@@ -169,7 +170,7 @@ def test_only_a_model_that_was_neither_cut_nor_extended_is_built_again(config):
     for model in [*models, kv.with_features(models[0], [0, 1])]:
         cut = keras.Model(model.input, model.layers[-2].output)
         extended = keras.Model(model.input, keras.layers.Identity()(model.outputs[-1]))
-        assert [kv.models.surgery.is_as_built(each) for each in (model, cut, extended)] == [
+        assert [is_as_built(each) for each in (model, cut, extended)] == [
             True,
             False,
             False,

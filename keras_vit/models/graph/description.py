@@ -16,7 +16,14 @@ from keras_vit import layers
 from keras_vit._utils.options import advice, option
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.models.graph.input_spec import InputSpec
-from keras_vit.models.graph.lookup import declared_output, find_metadata, head_metadata, last_model
+from keras_vit.models.graph.lookup import (
+    declared_output,
+    find_metadata,
+    head_metadata,
+    last_model,
+    name_holder,
+    output_activation,
+)
 
 OutputKind = Literal["features", "logits", "softmax", "sigmoid", "values", "scores", "maps"]
 
@@ -37,7 +44,7 @@ class ModelDescription:
             1, by a last step that cannot be seen), `"maps"` (one output of `(batch, rows, columns, n)` from a
             head, as in segmentation) or `"features"`, which is anything else.
         classes: How many classes or values there are; 0 for features and maps.
-        class_names: The names in a keras_vit head. A head of your own has none.
+        class_names: The names in a keras_vit head, or those that training gave to a head of your own.
         multi_label: Whether each class is scored on its own; `None` if the model does not say.
 
     Example:
@@ -109,11 +116,13 @@ def describe(model: Any) -> ModelDescription:
     output: Any = "values" if head and head.config.regression else declared_output(model)
     shape = model.output_shape if model.built and hasattr(model, "output_shape") else None
     width = head.config.classes if head else _width(shape)
-    if not head and output != "features" and (shape is None or (width and not output)):
+    if output != "features" and (shape is None or (width and not output)):
         with _TRYING:
             if _TRIED.get(model, (-1,))[0] != len(model.layers):  # A Sequential can grow.
-                found = try_out(functools.partial(_call, model), spec)
-                _TRIED[model] = len(model.layers), output or _traced(model, spec) or found[0], found[1]
+                found, width = try_out(functools.partial(_call, model), spec)
+                if found != "logits":  # A subclass of a head, whose activation then ran.
+                    output = output or output_activation(model)
+                _TRIED[model] = len(model.layers), output or _traced(model, spec) or found, width
             _, output, width = _TRIED[model]
     if output == "features" or not width:
         is_map = output != "features" and isinstance(shape, tuple) and len(shape) == 4
@@ -123,7 +132,9 @@ def describe(model: Any) -> ModelDescription:
     multi_label = {"softmax": False, "sigmoid": True}.get(output)
     if head:
         multi_label = bool(multi_label or head.config.multi_label)
-    names = head.class_names if head else None
+    named = head or getattr(name_holder(model), "kernel_initializer", None)
+    names = getattr(named, "class_names", None)
+    names = names if names and len(names) == width else None
     return ModelDescription(model.name, spec, output, width, names, multi_label, _head_kernels(model))
 
 
@@ -147,7 +158,9 @@ def try_out(run: Callable[[np.ndarray], Any], spec: InputSpec) -> tuple[OutputKi
     if not (values.any() and values.min() >= 0 and values.max() <= 1):
         return "logits", width
     # Sigmoids have no sum to be known by, and logits may lie in this range too.
-    return "softmax" if width > 1 and np.allclose(values.sum(axis=1), 1, atol=0.01) else "scores", width
+    # Two untrained sigmoids sum to 1 as well.
+    sums_to_one = np.allclose(values.sum(axis=1), 1, atol=0.01)
+    return "softmax" if width > 1 and sums_to_one and abs(values - 0.5).max() > 0.02 else "scores", width
 
 
 def _call(model: keras.Model, images: np.ndarray) -> Any:

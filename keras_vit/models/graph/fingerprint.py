@@ -12,7 +12,7 @@ import keras
 
 from keras_vit._utils.own_code import code_of, is_own
 from keras_vit._utils.tensors import to_numpy
-from keras_vit.models.graph.lookup import steps_of
+from keras_vit.models.graph.calls import steps_of
 
 # These differ between two builds of one model, and do not change its predictions.
 _INCIDENTAL = ("name", "seed", "trainable", "shared_object_id", "source", "keras_history")

@@ -9,6 +9,7 @@ from typing import Any
 from keras_vit._utils.checks import height_and_width, whole_number
 from keras_vit.config import Preprocessing
 from keras_vit.models.graph.lookup import expects_standardized_input, find_metadata
+from keras_vit.models.graph.rescaling import check_model
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ class InputSpec:
                 "keras.Input((height, width, channels)) or pass an InputSpec in its place."
             )
         config = metadata.config
-        return cls(
-            (height or config.image_size[0], width or config.image_size[1]),
-            channels or config.channels,
-            metadata.preprocessing,
-            rescale=expects_standardized_input(model),
+        size = height or config.image_size[0], width or config.image_size[1]
+        spec = cls(
+            size, channels or config.channels, metadata.preprocessing, expects_standardized_input(model)
         )
+        check_model(model, (*size, spec.channels))
+        return spec

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import collections
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from keras_vit import layers
-from keras_vit.config import ResNetConfig, ViTConfig
 from keras_vit.config.metadata import Metadata
-from keras_vit.layers.base import Composite, overrides
+from keras_vit.layers.base import overrides
 from keras_vit.layers.residual import ResidualBlock
+from keras_vit.models.graph.calls import steps_of
 
 _FEATURES = (
     *(ResidualBlock, layers.ResNetRoot, layers.ConvNorm, layers.PatchGrid),
@@ -74,7 +76,8 @@ def metadata_of(model: keras.Model) -> Metadata:
 
 def policy_of(model: keras.Model) -> keras.DTypePolicy:
     """The dtype policy of a model's blocks or, if it has none of ours, of its last layer."""
-    return (blocks_of(model) or model.layers)[-1].dtype_policy
+    body = blocks_of(model) or list(find_layers(model, layers.PatchEmbedding))
+    return (body or model.layers)[-1].dtype_policy
 
 
 def blocks_of(model: keras.Model) -> list[ResidualBlock]:
@@ -95,17 +98,6 @@ def blocks_of(model: keras.Model) -> list[ResidualBlock]:
     ```
     """
     return list(find_layers(model, ResidualBlock))
-
-
-def steps_of(model: keras.Model) -> list[Any]:
-    """What a graph computes after its input, in order: layers, and the `keras.ops` that `layers` omits.
-
-    Empty for a subclassed model, whose order cannot be known.
-    """
-    if isinstance(model, keras.Sequential):
-        return list(model.layers)
-    steps = model.operations if isinstance(model, keras.Function) else []
-    return [step for step in steps if not isinstance(step, keras.layers.InputLayer)]
 
 
 def last_step(model: keras.Model, nested: bool = True) -> Any:
@@ -143,7 +135,8 @@ def expects_standardized_input(model: keras.Model) -> bool:
 
 def head_metadata(model: keras.Model) -> Metadata | None:
     """The metadata of the keras_vit classifier whose head gives the model's output, if one does."""
-    if isinstance(last := last_step(model), layers.Predictions):
+    last = last_step(model)
+    if isinstance(last, layers.Predictions) or (isinstance(last, layers.ClassifierHead) and last.activation):
         for layer in last_model(model).layers:
             if isinstance(layer, layers.Preprocessor):
                 return layer.metadata if layer.metadata.config.classes == last.output.shape[-1] else None
@@ -174,64 +167,13 @@ def is_headless(model: keras.Model) -> bool:
     return isinstance(next(steps, None), _FEATURES)
 
 
-def own_layers(model: keras.Model) -> dict[str, str]:
-    """By layer name, what a user put in the place of our layers, such as `{"block_0": "MyBlock"}`."""
-    found = {layer.name: overrides(layer) for layer in find_layers(model, Composite)}
-    return {name: ", ".join(classes) for name, classes in found.items() if classes}
-
-
-def refuse_own_layers(model: keras.Model, what: str, way_out: str) -> None:
-    """Raise a `ValueError` that names the first of `own_layers`, which `what` cannot honour."""
-    for name, classes in own_layers(model).items():
-        raise ValueError(f"{what} cannot honour your own {classes} in the layer {name!r}; {way_out}.")
-
-
-def is_as_built(model: keras.Model) -> bool:
-    """Whether the model computes just what its metadata says, so that a shortcut may stand in for it."""
-    return can_rebuild(model) and not own_layers(model)
-
-
-def can_rebuild(model: keras.Model) -> bool:
-    """Whether the model is one of ours, neither cut nor extended, so that surgery can build it again."""
-    steps = steps_of(model)
-    if not steps or not isinstance(steps[0], layers.Preprocessor):
-        return False
-    config, options = steps[0].metadata.config, steps[0].metadata.options
-    if options.feature_blocks:
-        return isinstance(steps[-1], _FEATURES) and len(model.outputs) == len(options.feature_blocks)
-    if options.include_top and config.classes:
-        return has_own_head(model) and last_model(model) is model
-    kind: Any
-    if isinstance(config, ViTConfig):
-        kind, count = layers.TransformerBlock, config.depth
-    elif isinstance(config, ResNetConfig):
-        kind, count = layers.ResNetRoot | layers.ResNetUnit, 1 + sum(config.units)
-    else:
-        kind, count = layers.ConvNorm | layers.MBConv, 2 + config.depth
-    blocks = [index for index, step in enumerate(steps) if isinstance(step, kind)]
-    if len(blocks) != count or last_step(model) is None:
-        return False
-    return [type(step) for step in steps[blocks[-1] + 1 :]] == _backbone_ending(steps[0].metadata)
-
-
-def _backbone_ending(metadata: Metadata) -> list[type]:
-    """The classes of the layers that follow the last block of a model without a head."""
-    config, options, plain = metadata.config, metadata.options, keras.layers
-    if not isinstance(config, ViTConfig):
-        pooling = ("max" if config.max_pooling else "avg") if options.include_top else options.pooling
-        norm = [plain.GroupNormalization, plain.ReLU] if getattr(config, "preactivation", False) else []
-        pool = plain.GlobalAveragePooling2D if pooling == "avg" else plain.GlobalMaxPooling2D
-        return [*norm, pool] if pooling else norm
-    pooling = config.pooling if options.include_top else options.pooling
-    if pooling in (None, "tokens"):
-        return [plain.LayerNormalization] if pooling else [plain.LayerNormalization, layers.PatchGrid]
-    ending = [plain.LayerNormalization, layers.AttentionPooling if pooling == "map" else layers.TokenPooling]
-    optional = {
-        layers.Projection: config.projection_width,
-        layers.PreLogits: config.pre_logits,
-        plain.UnitNormalization: config.normalize_features,
-    }
-    return ending[:: -1 if config.norm_after_pooling else 1] + [kind for kind, has in optional.items() if has]
+def name_holder(model: keras.Model) -> Any:
+    """The last layer with a kernel, in which a user's classifier keeps its class names; or `None`."""
+    for layer in reversed(model.layers):
+        layer = name_holder(layer) if isinstance(layer, keras.Model) else getattr(layer, "dense", layer)
+        if hasattr(layer, "kernel_initializer"):
+            return layer
+    return None
 
 
 def output_activation(model: keras.Model) -> str | None:
@@ -254,7 +196,12 @@ def output_activation(model: keras.Model) -> str | None:
 
 def activation_name(step: Any) -> str:
     """The name of a layer's activation or, if it has none, of the step's own class, such as `"softmax"`."""
-    return getattr(getattr(step, "activation", None), "__name__", type(step).__name__.lower())
+    activation = getattr(step, "activation", None)
+    return (
+        activation
+        if isinstance(activation, str)
+        else getattr(activation, "__name__", type(step).__name__.lower())
+    )
 
 
 def is_activation_step(step: Any) -> bool:
@@ -266,9 +213,11 @@ def is_activation_step(step: Any) -> bool:
 def declared_output(model: keras.Model) -> str | None:
     """`"features"`, `"logits"`, `"softmax"` or `"sigmoid"`, if the graph shows which. See `describe`."""
     last = last_step(model)
-    linear = isinstance(last, keras.layers.Dense | layers.Predictions) and activation_name(last) == "linear"
-    if linear or isinstance(last, layers.ClassifierHead):
-        return "logits"
+    if isinstance(last, keras.layers.Dense | layers.Predictions | layers.ClassifierHead):
+        if overrides(last):  # Its `call` may end in anything.
+            return None
+        if last.activation is None or activation_name(last) == "linear":
+            return "logits"
     return output_activation(model) or ("features" if is_headless(model) else None)
 
 
@@ -288,9 +237,17 @@ def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
     ```
     """
     named = {}
-    for layer in model.layers:
-        for variable in () if isinstance(layer, keras.Model) else layer.weights:
+    for layer in (each for each in model.layers if not isinstance(each, keras.Model)):
+        numbers: dict[str, list[str]] = collections.defaultdict(list)
+        for variable in layer.weights:
             # A layer built inside another model's scope has that model's name in front.
-            path = variable.path.split("/")
-            named["/".join(path[path.index(layer.name) :])] = variable
+            path, name = variable.path.split("/"), layer.name
+            for part in path[path.index(name) + 1 :] if name in path else path:
+                # Keras numbers unnamed layers and weights across the process, so a copy's would differ.
+                stem = name + "/" + re.sub(r"_\d+$", "", part)
+                numbers[stem] += [part] * (part not in numbers[stem])
+                name = f"{stem}_{count}" if (count := numbers[stem].index(part)) else stem
+            while name in named:
+                name += "_"
+            named[name] = variable
     return named

@@ -14,7 +14,8 @@ import numpy as np
 from keras_vit._utils.text import as_csv, no_formula
 from keras_vit.data.source import Source
 from keras_vit.models.graph import fingerprint
-from keras_vit.models.graph.lookup import find_metadata, is_as_built
+from keras_vit.models.graph.lookup import find_metadata
+from keras_vit.models.graph.stock import is_as_built
 from keras_vit.storage import migrations
 from keras_vit.storage.run import IMAGES, MODEL, SPLIT, Run, as_npz
 from keras_vit.training.engine.checkpoints import Checkpoints, Plan

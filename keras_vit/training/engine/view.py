@@ -9,7 +9,7 @@ import keras
 
 from keras_vit._utils.options import advice, option
 from keras_vit.models import assemble, metadata_of, named_weights, snapshot, surgery
-from keras_vit.models.adapt import adapt, backbone_config
+from keras_vit.models.adapt import adapt
 from keras_vit.models.graph.lookup import find_metadata, policy_of
 from keras_vit.models.weights import merge_adapters, weights_as_they_are
 from keras_vit.training.objectives.masked_patches import is_grid_backbone
@@ -61,7 +61,7 @@ def _grid_backbone(model: keras.Model) -> keras.Model:
     options = dataclasses.replace(
         metadata_of(model).options, include_top=False, pooling=None, feature_blocks=(), dynamic_size=False
     )
-    return assemble(adapt(checkpoint, backbone_config(checkpoint.config)), options, policy_of(model))
+    return assemble(adapt(checkpoint, checkpoint.config.backbone()), options, policy_of(model))
 
 
 def copy_back(trained: keras.Model, model: keras.Model) -> keras.Model:

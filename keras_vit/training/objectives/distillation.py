@@ -8,11 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit import layers
 from keras_vit._utils.checks import check_choice
 from keras_vit.data import InputSpec
 from keras_vit.layers.backend_ops import constant
-from keras_vit.models.graph.logits import logits_of
+from keras_vit.models.logits import logits_of, logits_of_each_head
 from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
 
 
@@ -69,7 +68,7 @@ class Distiller(keras.Model):
         self.multi_label, self.labelled = multi_label, labelled
         self._given, self._wanted = InputSpec.of(student), InputSpec.of(teacher)
         self.student, self.teacher = student, teacher
-        self._heads, self._teacher_logits = _each_head(student), logits_of(teacher)
+        self._heads, self._teacher_logits = logits_of_each_head(student), logits_of(teacher)
         self._check_pair()
         for variable in teacher.weights:
             variable.trainable = False
@@ -167,14 +166,6 @@ class Distiller(keras.Model):
 
 def _is_absent(targets: Any) -> bool:
     return targets is None or targets.shape[-1] == 0
-
-
-def _each_head(student: keras.Model) -> keras.Model:
-    heads = [layer for layer in student.layers if isinstance(layer, layers.ClassifierHead)]
-    if len(heads) == 2:
-        heads.sort(key=lambda head: isinstance(head, layers.DistillationHead))
-        return keras.Model(student.inputs[0], [head.output for head in heads])
-    return logits_of(student)
 
 
 def _pixel_statistics(spec: InputSpec) -> list[Any]:

@@ -10,14 +10,16 @@ from keras import ops
 
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.tensors import Tensor
-from keras_vit.config import Config, ViTConfig
+from keras_vit.config import Config, ViTConfig, as_vit
 from keras_vit.config.metadata import Options
 from keras_vit.layers import initializers
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.patch_dropout import pick_patches
 from keras_vit.layers.seeds import Seeds
-from keras_vit.models import blocks_of, metadata_of, vit
-from keras_vit.models.graph.lookup import policy_of, steps_of
+from keras_vit.models import metadata_of, vit
+from keras_vit.models.graph.calls import graph_of
+from keras_vit.models.graph.lookup import policy_of
+from keras_vit.models.maker import Maker
 from keras_vit.training.objectives.masked_patches import (
     is_grid_backbone,
     mean_over_patches,
@@ -29,7 +31,7 @@ _HEAD_WIDTH = 32
 
 
 def is_plain_vit(config: Config) -> TypeGuard[ViTConfig]:
-    return isinstance(config, ViTConfig) and not (config.stem or config.stem_output or config.tokens_to_token)
+    return config.patches_are_pixels
 
 
 def kept_patches(config: ViTConfig, mask_rate: float) -> int:
@@ -104,8 +106,8 @@ class MaskedAutoencoder(keras.Model):
         self.encoder_config, self.seed_generator = config, Seeds()
 
         # The rescaled image, and what the first block is given: the tokens and any rotation.
-        taps = [steps_of(backbone)[0].output, *keras.tree.flatten(blocks_of(backbone)[0].input)]
-        self.embedding = keras.Model(backbone.input, taps, name="embedding")
+        graph, layer = graph_of(backbone), backbone.get_layer
+        self.embedding = graph.view([graph.calls[0].output, *graph[layer("block_0")].inputs], "embedding")
         decoder, policy = decoder_config(config, decoder_width, decoder_depth), policy_of(backbone)
         with keras.name_scope("decoder"):
             self.decoder_embedding = _dense(decoder_width, dtype=policy, name="decoder_embedding")
@@ -130,9 +132,9 @@ class MaskedAutoencoder(keras.Model):
         for rotation in rotations:
             rotation = ops.broadcast_to(rotation, (batch, *rotation.shape[1:]))
             options["rotation"] = pick_patches(rotation, prefix, order[:, :kept])
-        for block in blocks_of(self.backbone):
-            z = block(z, training=training, **options)
-        z = self.decoder_embedding(steps_of(self.backbone)[-2](z))
+        for index in range(config.depth):
+            z = self.backbone.get_layer(f"block_{index}")(z, training=training, **options)
+        z = self.decoder_embedding(self.backbone.get_layer("encoder_norm")(z))
 
         gaps = ops.broadcast_to(ops.cast(self.mask_token, z.dtype), (batch, patches - kept, z.shape[2]))
         z = pick_patches(ops.concatenate([z, gaps], axis=1), prefix, places)
@@ -177,16 +179,14 @@ class MaskedAutoencoder(keras.Model):
 
 
 def _plain_config(config: Config) -> ViTConfig:
-    if not is_plain_vit(config):
-        kind = {"vit": "a hybrid", "resnet": "a BiT ResNet", "efficientnet": "an EfficientNet"}[config.family]
-        kind = "a T2T-ViT" if getattr(config, "tokens_to_token", None) else kind
+    if not config.patches_are_pixels:
         raise ValueError(
-            f"MAE needs a plain ViT, and this is {kind}, whose stem would see the hidden patches; "
+            f"MAE needs a plain ViT, and this is {config.noun}, whose stem would see the hidden patches; "
             'use the recipe "masked_patches".'
         )
-    if config.tokens.patches < 2:
+    if config.patches < 2:
         raise ValueError("MAE needs two patches or more, and this model has one; use larger images.")
-    return config
+    return as_vit(config)
 
 
 def _positions(config: ViTConfig, width: int) -> np.ndarray:
@@ -204,8 +204,7 @@ def _dense(units: int, **kwargs: Any) -> keras.layers.Dense:
 
 def _decoder(config: ViTConfig, encoder: ViTConfig, policy: Any) -> keras.Model:
     tokens = keras.Input((encoder.tokens.count, config.width), dtype=policy.compute_dtype)
-    outputs, _ = vit.encoder(tokens, config, Options(include_top=False), policy)
-    z = list(outputs.values())[-1][:, encoder.tokens.prefix :]
+    z = vit.encoder(tokens, config, Options(include_top=False), Maker(policy))[0][:, encoder.tokens.prefix :]
     z = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, dtype=policy, name="decoder_norm")(z)
     values = encoder.patch_size**2 * encoder.channels
     return keras.Model(tokens, _dense(values, dtype="float32", name="pixel_head")(z), name="decoder")

@@ -7,12 +7,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit import layers
 from keras_vit._utils.checks import check_divisible
-from keras_vit.config import ViTConfig
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.patch_masking import PatchMasking
 from keras_vit.models import metadata_of
+from keras_vit.models.graph.stock import can_rebuild
 
 _LEVELS = 8
 
@@ -29,8 +28,7 @@ def patch_colours(images: Any, side: int) -> Any:
 def is_grid_backbone(model: keras.Model) -> bool:
     """Whether this is one of our models as `include_top=False` gives it."""
     options = metadata_of(model).options
-    flat = any(isinstance(layer, layers.Preprocessor) for layer in model.layers)
-    return flat and not (options.include_top or options.pooling or options.feature_blocks)
+    return not (options.include_top or options.pooling or options.feature_blocks) and can_rebuild(model)
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
@@ -136,12 +134,12 @@ def patch_weights(outputs: dict[str, Any], image_weights: Any) -> Any:
 
 def _masking_network(backbone: keras.Model, rate: float) -> keras.Model:
     config = metadata_of(backbone).config
-    on_pixels = not isinstance(config, ViTConfig) or bool(config.stem or config.tokens_to_token)
+    on_pixels = not config.patches_are_pixels
     masking, selected = PatchMasking(rate, dtype="float32", name="patch_masking"), []
 
     def call(layer: keras.layers.Layer, *args: Any, **kwargs: Any) -> Any:
         x = layer(*args, **kwargs)
-        if not isinstance(layer, layers.Preprocessor if on_pixels else layers.PatchEmbedding):
+        if layer.name != ("preprocessor" if on_pixels else "patch_embedding"):
             return x
         patches, flags = masking(to_patches(x, config.stride) if on_pixels else x)
         selected.append(flags)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import keras
 import numpy as np
 import pytest
 
@@ -11,7 +12,6 @@ from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.containers.safetensors_file import write_safetensors
 from keras_vit.checkpoints.containers.tensor import zeros
 from keras_vit.config import VARIANTS
-from keras_vit.models.graph.views import view_of
 from tests.checkpoints.samples import npz_arrays
 from tests.tiny import run
 
@@ -23,7 +23,7 @@ def test_the_authors_files_give_their_logits_and_stem_tokens(shared_data, kind):
     expected = npz_arrays(shared_data / f"authors/t2t_{kind}_expected.npz")
     with pytest.warns(UserWarning, match=r"4 attention heads.*a head's width.*qk_scale=256\*\*-0.5"):
         model = kv.load_pretrained(shared_data / f"authors/t2t_{kind}.pth.tar", classifier_activation=None)
-    both = view_of(model, [model.output, model.get_layer("patch_embedding").output], "both")
+    both = keras.Model(model.input, [model.output, model.get_layer("patch_embedding").output])
     found = run(both, expected["pixels"].astype("float32"))
     for name, values in zip(("logits", "stem_tokens"), found, strict=True):
         print(f"largest difference in {name}: {np.abs(values - expected[name]).max():.1e}")

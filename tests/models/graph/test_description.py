@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from keras_vit.models import describe, logits_model
-from keras_vit.models.graph.lookup import is_as_built, is_headless
+from keras_vit.models import describe
+from keras_vit.models.graph.lookup import is_headless
+from keras_vit.models.graph.stock import is_as_built
 from tests.tiny import TINY_BIT, TINY_VIT, pixels, randomized, run
 
 pytestmark = pytest.mark.one_backend
@@ -107,6 +108,6 @@ def test_a_subclassed_models_scores_are_probabilities(backbone, activation, opaq
 def test_logits_are_reached_inside_a_nested_dense_layer(backbone):
     dense = layers.Dense(3, "softmax", bias_initializer=keras.initializers.Constant([200, 0, -200]))
     model = keras.Sequential([backbone, keras.Sequential([dense])])
-    found = run(logits_model(model), X)
+    found = run(kv.training.logits_of(model), X)
     kernel, bias = dense.get_weights()
     np.testing.assert_allclose(found, run(backbone, X) @ kernel + bias, rtol=1e-5, atol=1e-5)

@@ -18,10 +18,10 @@ from keras_vit.config import variant_of
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.data import Dataset, InputSpec, class_checks
 from keras_vit.inference.cached import cached_outputs
-from keras_vit.models import blocks_of, describe, metadata_of, surgery, taps
+from keras_vit.models import blocks_of, describe, metadata_of, surgery
 from keras_vit.models.graph.fingerprint import fingerprint
-from keras_vit.models.graph.lookup import can_rebuild
-from keras_vit.models.views import view_of
+from keras_vit.models.graph.stock import can_rebuild
+from keras_vit.models.views import taps_model
 from keras_vit.probes import head
 from keras_vit.training.engine.batch_statistics import norms_of
 
@@ -60,11 +60,7 @@ class Backbone:
         self.sets = _sets(by_depth)
         widths = {OWN_FEATURES: own.shape[-1]}
         if every := list(dict.fromkeys(itertools.chain(*by_depth))):
-            blocks = blocks_of(model)
-            width = {block.name: keras.tree.flatten(block.output)[0].shape[-1] for block in blocks}
-            widths = {tap: width[tap.partition("/")[0]] for tap in every} | widths
-            self._view = view_of(model, taps.joined(list(widths), blocks, own, metadata.config), "taps")
-            self._view.jit_compile = model.jit_compile
+            self._view, widths = taps_model(model, [*every, OWN_FEATURES])
         ends = itertools.accumulate(widths.values())
         self.columns = {tap: np.arange(end - widths[tap], end) for tap, end in zip(widths, ends, strict=True)}
         self.spec = InputSpec.of(model)
