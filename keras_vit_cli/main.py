@@ -24,7 +24,8 @@ COMMANDS = (
 
 class _Parser(argparse_flags.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {messages.one_line(message)}; see {self.prog} --help\n")
+        messages.say(f"{self.prog}: error: {message}; see {self.prog} --help")
+        self.exit(2)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -54,28 +55,30 @@ def build_parser() -> argparse.ArgumentParser:
 
 def execute(args: argparse.Namespace, start: Callable[[argparse.Namespace], None] | None = None) -> int:
     """Run a parsed command and return its exit status. `start` follows the checks that need no Keras."""
-    wording = messages.Wording(args.flags, getattr(args, "renamed", {}))
     try:
-        with wording.for_warnings("keras-vit: warning: "):
-            if args.check:
-                args.check(args)
-            if start:
-                start(args)
-            with wording.for_options():
-                status = args.run(args) or 0
+        if args.check:
+            args.check(args)
+        if start:
+            start(args)
+        from keras_vit.training import command_line
+
+        renamed, debug = getattr(args, "renamed", None), logging.level_debug()
+        with command_line(args.flags, off="--no_", renamed=renamed, prefix="keras-vit: ", traceback=debug):
+            args.run(args)
         sys.stdout.flush()
-        return status
+        return 0
+    except SystemExit as stop:
+        return int(stop.code or 0)
     except BrokenPipeError:
         # The reader, such as `head`, has enough. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
-        messages.say("keras-vit: error: interrupted")
         return 130
-    except Exception as error:
-        if (line := wording.error(error)) is None or logging.level_debug():
+    except (ValueError, OSError, ImportError) as error:  # From before the library was loaded.
+        if logging.level_debug():
             raise
-        messages.say(f"keras-vit: error: {line}")
+        messages.say(f"keras-vit: error: {error}")
         return 1
 
 

@@ -1,8 +1,6 @@
 """Every option that the library advises is a flag, and the commands say what they read."""
 
-import ast
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,6 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
-from keras_vit_cli import messages
 from keras_vit_cli.main import build_parser, execute
 from tests.tiny import randomized
 from tests.training.toys import SHALLOW
@@ -18,60 +15,6 @@ from tests.training.toys import SHALLOW
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("always::UserWarning")]
 
 LIBRARY = Path(kv.__file__).parent
-ADVICE = re.compile(r"\b(?i:pass|try|take|use|with|or) ([a-z_]+)=")
-# Advice that only a Python program can follow.
-PYTHON_ONLY = {"download", "file_format", "include_preprocessing"}
-
-
-def messages_in(*patterns):
-    """The library's strings, other than docstrings, with x for each value that is filled in."""
-    for path in (path for pattern in patterns for path in LIBRARY.glob(pattern)):
-        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
-        inner = {node.value for node in nodes if isinstance(node, ast.Expr)}
-        inner |= {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
-        for node in nodes:
-            parts = node.values if isinstance(node, ast.JoinedStr) else [node]
-            if node not in inner and isinstance(node, ast.JoinedStr | ast.Constant):
-                yield "".join(str(part.value) if isinstance(part, ast.Constant) else "x " for part in parts)
-
-
-READING = ("data/readers/*.py", "data/images/*.py", "data/dataset.py", "data/labels.py")
-PREDICTING = (
-    "checkpoints/**/*.py",
-    "inference.py",
-    "applications.py",
-    "data/images/de*.py",
-    "models/graph/description.py",
-)
-TRAINING = (*READING, "data/*.py", "data/augment/*.py", "training/*.py", "training/[dr]*/*.py")
-
-
-@pytest.mark.parametrize(
-    ("line", "files"),
-    [
-        ("finetune x --run_dir=x", TRAINING),
-        ("pretrain x --run_dir=x", TRAINING),
-        ("evaluate x", (*READING, *PREDICTING, "evaluation/scoring.py", "models/graph/classes.py")),
-        ("fewshot x", (*READING, "models/views.py")),
-        ("classify x", PREDICTING),
-        ("predict x", PREDICTING),
-        ("embed x", (*PREDICTING, "models/views.py")),
-        ("inspect x --out=x", (*PREDICTING, "inspection/*.py")),
-        ("export x", (*PREDICTING, "export/*.py")),
-    ],
-)
-def test_every_option_that_a_message_advises_is_a_flag(line, files):
-    args = build_parser().parse_args(line.split())
-    wording = messages.Wording(args.flags, getattr(args, "renamed", {}))
-    advising = [text for text in messages_in(*files) if ADVICE.search(text)]
-    left = [text for text in map(wording.line, advising) if set(ADVICE.findall(text)) - PYTHON_ONLY]
-    assert advising
-    assert not left, "\n".join(left)
-
-
-def test_each_reworded_message_is_still_the_librarys():
-    everything = "\n".join(messages_in("**/*.py"))
-    assert not [text for text in messages.REWORDED if text not in everything]
 
 
 @pytest.fixture

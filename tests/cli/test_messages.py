@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_vit_cli import messages
+import keras_vit as kv
+from keras_vit._utils.options import advice, option
 from keras_vit_cli.main import build_parser, execute
 from tests.tiny import TINY_VIT, pixels, randomized
 
@@ -114,35 +115,35 @@ def test_running_out_of_memory_is_one_line(allocate, capsys):
         (RuntimeError("a fault"), False),
     ],
 )
-def test_a_devices_memory_errors_are_told_from_others(error, is_memory):
-    line = messages.Wording({"batch_size", "accumulate"}).error(error) or ""
+def test_a_devices_memory_errors_are_told_from_others(error, is_memory, capsys):
+    with pytest.raises((SystemExit, RuntimeError)), kv.training.command_line({"batch_size", "accumulate"}):
+        raise error
+    line = capsys.readouterr().err
     assert ("--batch_size" in line and "--accumulate" in line) == is_memory
 
 
 @pytest.mark.one_backend
 @pytest.mark.parametrize(
-    ("library", "shown"),
+    ("message", "shown"),
     [
-        ('or pass on_error="skip".', "or pass --on_error=skip."),
-        ("pass multi_label=True, else multi_label=False.", "pass --multi_label, else --no_multi_label."),
-        ('pass separator=" " or separator=";" for one', "pass --separator=' ' or --separator=';' for one"),
-        ("pass label_columns=['dx', 'a b'].", "pass --label_columns='dx,a b'."),
-        (
-            "Pass encoding=. Or pass root, or pass the root.",
-            "Pass --encoding. Or pass --root, or pass the root.",
-        ),
-        ("read val with class_names=train.class_names.", "read val with --class_names."),
-        ("learning_rate=0.5 or another run_dir.", "--learning_rate=0.5 or another --run_dir."),
-        ('pass loss="sigmoid" or randaugment=None.', "pass --set loss=sigmoid or --set randaugment=none."),
-        ("pass root=... for it, or label_columns=...", "pass --root=... for it, or --label_columns=..."),
-        # Users' own text.
-        ("Cannot read runs/seed=3/a.png or seed=3/a.png", None),
-        ("The class 'my batch_size=3 class' is in run_dir/x", None),
+        (lambda: option("on_error", "skip"), "--on_error=skip"),
+        (lambda: f"{option('flip', True)} or {option('flip', False)}", "--flip or --no_flip"),
+        (lambda: option("separator", " "), "--separator=' '"),
+        (lambda: option("label_columns", ["dx", "a b"]), "--label_columns='dx,a b'"),
+        (lambda: option("encoding"), "--encoding"),
+        (lambda: option("randaugment", None), "--set randaugment=none"),
+        (lambda: option("download", True), "download=True"),
+        (lambda: advice("kv.with_head", "keras-vit finetune"), "keras-vit finetune"),
+        (lambda: "Cannot read seed=3 run_dir a.png", "Cannot read seed=3 run_dir a.png"),  # A user's text.
     ],
 )
-def test_advice_names_the_flag(library, shown):
-    flags = build_parser().parse_args(["finetune", "photos", "--run_dir=run"]).flags
-    assert messages.Wording(flags).line(library) == (shown or library)
+def test_advice_names_the_flag(message, shown, capsys):
+    def fail(_):
+        raise ValueError(message())
+
+    args = build_parser().parse_args(["finetune", "photos", "--run_dir=run"])
+    args.run = fail
+    assert (execute(args), capsys.readouterr().err) == (1, f"keras-vit: error: {shown}\n")
 
 
 def fresh_environment():

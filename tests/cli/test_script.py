@@ -62,7 +62,7 @@ def stored():
     return recipe["precision"], recipe.get("tf32"), recipe["accumulate"]
 
 
-def test_the_script_says_its_plan_and_a_stored_run_keeps_it_on_another_device(script):
+def test_the_script_says_its_plan_and_a_stored_run_keeps_it_on_another_device(script, capsys):
     line = f"{SMALL} --batch_size=4 --steps=2"
     said = script(line, H100)
     images, val = kv.data.open_source("photos", validation=0.01)
@@ -77,8 +77,9 @@ def test_the_script_says_its_plan_and_a_stored_run_keeps_it_on_another_device(sc
 
     said = script(line, Device("gpu", "Tesla T4", 1, 7))
     assert "(--accumulate=1), in mixed_bfloat16, as the run began" in said and "nothing is left" in said
-    with pytest.raises(SystemExit, match="precision was 'mixed_bfloat16' and is now 'float32'"):
+    with pytest.raises(SystemExit, match="1"):
         script(f"{line} --precision=float32", H100)
+    assert "precision was 'mixed_bfloat16' and is now 'float32'" in capsys.readouterr().err
 
 
 def test_flags_overrule_the_device(script, asked):
@@ -86,9 +87,10 @@ def test_flags_overrule_the_device(script, asked):
     assert "512 images at a time (--accumulate=2), in float32 without TF32." in said
 
 
-def test_the_script_takes_groups(script, asked):
-    with pytest.raises(SystemExit, match="too few groups"):
+def test_the_script_takes_groups(script, asked, capsys):
+    with pytest.raises(SystemExit, match="1"):
         script(f"{SMALL} --steps=2 --group_pattern=^[^/]+", H100)
+    assert "too few groups" in capsys.readouterr().err
     assert "groups) in 2 classes" in script(f"{SMALL} --steps=2 --group_pattern=[^/]+$", H100)
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import math
+import re
 import sys
 import types
 
@@ -109,7 +110,7 @@ def test_tensor_parallelism_needs_blocks_that_it_can_split():
     one = sharding.TensorParallel(keras.distribution.DeviceMesh((1, 1), ["batch", "model"]))
     with (
         one.scope(),
-        pytest.raises(ValueError, match="no weight of this model to split; use layout='sharded'"),
+        pytest.raises(ValueError, match='no weight of this model to split; use layout="sharded"'),
     ):
         jobs.train_linear()
 
@@ -129,10 +130,9 @@ def test_the_tpu_flag_joins_the_pod_on_jax(train_tpu, monkeypatch, capsys, tmp_p
     assert json.loads((tmp_path / "run" / "settings.json").read_text())["settings"]["seed"] == 5
     assert len(list((tmp_path / "run" / "tensorboard").glob("events.out.tfevents.*"))) == 1
 
-    with pytest.raises(
-        SystemExit, match=r"^error: run holds a run with other settings.*seed was 5 and is now 0"
-    ):
+    with pytest.raises(SystemExit, match="1"):
         train_tpu(f"{SMALL} --tpu=pod --run_dir=run --image_size=8")
+    assert re.search(r"\nerror: run holds a run .*seed was 5 and is now 0", capsys.readouterr().err)
 
 
 @pytest.fixture

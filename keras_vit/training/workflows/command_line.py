@@ -29,7 +29,7 @@ def command_line(
     prefix: str = "",
     traceback: bool = False,
 ) -> Iterator[None]:
-    """A context in which messages name a program's flags, and an error of the user's ends it with one line.
+    """A context in which messages name a program's flags, and a user's error ends it with one line.
 
     Args:
         flags: The names of the program's flags.
@@ -55,25 +55,25 @@ def command_line(
             return f"{off}{name}"
         return f"--{name}" if value is ... or value is True else f"--{name}={_typed(value)}"
 
-    def line(kind: str, message: object) -> str:
+    def say(kind: str, message: object) -> None:
         # A message's own line breaks are joined; one in a name is shown as text.
-        return f"{prefix}{kind}: " + escaped(re.sub(r"\s*\n\s+|(?<=[.:])\n", " ", str(message).strip()))
+        text = re.sub(r"\s*\n\s+|(?<=[.:])\n", " ", str(message).strip())
+        print(f"{prefix}{kind}: {escaped(text)}", file=sys.stderr)
 
     try:
         with warnings.catch_warnings(), spelled_by(spell):
-            warnings.showwarning = lambda message, *_, **__: print(line("warning", message), file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: say("warning", message)
             yield
     except KeyboardInterrupt:
-        print(line("error", "interrupted"), file=sys.stderr)
+        say("error", "interrupted")
         raise SystemExit(130) from None
     except Exception as error:
-        if traceback or isinstance(error, BrokenPipeError):
+        is_memory = is_out_of_memory(error)
+        is_users = is_memory or isinstance(error, ValueError | OSError | ImportError)
+        if traceback or not is_users or isinstance(error, BrokenPipeError):
             raise
-        if is_out_of_memory(error):
-            raise SystemExit(line("error", f"Ran out of memory; {_use_less_memory(flags)}.")) from error
-        if isinstance(error, ValueError | OSError | ImportError):
-            raise SystemExit(line("error", error)) from error
-        raise
+        say("error", f"Ran out of memory; {_use_less_memory(flags)}." if is_memory else error)
+        raise SystemExit(1) from error
 
 
 def _typed(value: Any) -> str:
