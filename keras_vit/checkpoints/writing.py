@@ -23,7 +23,6 @@ from keras_vit.checkpoints.opening import WEIGHT_SUFFIXES
 from keras_vit.config import Config
 from keras_vit.config.fields import names_with_role
 from keras_vit.models import Checkpoint, metadata_of, snapshot
-from keras_vit.models.graph.stock import refuse_own_layers
 from keras_vit.storage.migrations import stamped
 from keras_vit.storage.outputs import Location, Output
 
@@ -88,7 +87,6 @@ def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, bytes, list[
 
 def _checkpoint_of(model: keras.Model) -> Checkpoint:
     """With the kind of head that the model was built with, which may not be its config's."""
-    refuse_own_layers(model, "Another library", _KEEP_IT)
     checkpoint, metadata = snapshot(model), metadata_of(model)
     if any(metadata.options.token_merging):
         raise CheckpointError(
@@ -144,6 +142,8 @@ def save(
     """
     check_choice("format", format, tuple(FORMATS))
     checkpoint = model if isinstance(model, Checkpoint) else _checkpoint_of(model)
+    for name, layer in checkpoint.own_layers.items():
+        raise CheckpointError(f"No checkpoint format holds your {layer} in the layer {name!r}; {_KEEP_IT}.")
     output = claim(path, format, overwrite, [checkpoint.provenance.source])
     try:
         content, text, unseen = _convert(checkpoint, format)

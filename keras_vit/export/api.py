@@ -22,7 +22,7 @@ from keras_vit.export.tuning_result import Tuning
 from keras_vit.layers.base import Composite
 from keras_vit.models import describe, surgery
 from keras_vit.models.graph.lookup import find_layers, metadata_of, policy_of
-from keras_vit.models.graph.stock import is_as_built, refuse_own_layers
+from keras_vit.models.graph.stock import can_rebuild, refuse_own_layers
 from keras_vit.runtimes.description import FILE, Description
 from keras_vit.runtimes.exported import SUFFIXES, Exported
 from keras_vit.storage.outputs import Output
@@ -217,7 +217,7 @@ def _for_inference(model: keras.Model) -> keras.Model:
         if any(getattr(part, "quantization_mode", None) for _, part in layer.parts()):
             way_out = f"export the float model with {option('quantize', 'int8')}"
             raise ValueError(f"The model was quantised by Keras; {way_out}.")
-    if not is_as_built(model):
+    if not can_rebuild(model):
         return model
     if metadata_of(model).options.lora_rank:
         model = surgery.merge_lora(model)

@@ -17,10 +17,10 @@ from keras_vit._utils.tensors import to_numpy
 from keras_vit.export.onnx_nodes import Nodes
 from keras_vit.models.graph.stock import is_as_built
 
-# The options of a block that are written below, or that change nothing in an export.
+# The options of a block that are written below, or that change nothing in the export of a ViT.
 _KNOWN = {
     *("name", "trainable", "dtype", "width", "heads", "mlp_width", "qkv_bias", "gelu", "norm_epsilon"),
-    *("output_tokens", "layer_scale", "swiglu", "qk_scale", "lora_rank", "lora_scale"),
+    *("output_tokens", "layer_scale", "swiglu", "qk_scale", "causal", "lora_rank", "lora_scale"),
     *("dropout_rate", "attention_dropout_rate", "drop_path_rate"),
 }
 

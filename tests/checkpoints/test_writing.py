@@ -145,10 +145,12 @@ def test_a_note_of_format_1_is_read(tmp_path):
 
 
 def test_a_users_own_layer_is_refused_by_name(tmp_path):
-    model = randomized(VIT)
-    model.get_layer("block_1").mlp.call = lambda x, training=False: x
-    with pytest.raises(ValueError, match=r"Mlp\.call in the layer 'block_1'"):
-        save(model, tmp_path / "a.npz")
+    class Mine(kv.layers.TransformerBlock):
+        pass
+
+    for each in (model := kv.VisionTransformer(VIT, block=Mine), snapshot(model)):
+        with pytest.raises(CheckpointError, match="Mine in the layer 'block_0'"):
+            save(each, tmp_path / "a.npz")
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_onnx_from_this_backend_and_its_int8(model, onnx, tmp_path):
     assert done.relative_error < 1e-4 and [path.name for path in tmp_path.iterdir()] == ["a.onnx"]
     assert_classifies_alike(done.path, model)
     assert not re.search(rb"site-packages|keras_vit/\w+/\w+\.py", (tmp_path / "a.onnx").read_bytes())
-    assert [node.op_type for node in onnx.load(done.path).graph.node].count("LayerNormalization") >= 4
+    assert "block_1/softmax" in [node.name for node in onnx.load(done.path).graph.node]
     onnx.save(export.quantizing.dynamic(onnx.load(done.path), tmp_path), done.path)
     # Six dense layers in each of two blocks, at least; the patch embedding and the head may follow.
     assert [node.op_type for node in onnx.load(done.path).graph.node].count("MatMulInteger") >= 12
@@ -162,6 +162,22 @@ def test_what_cannot_be_exported_is_refused_at_once(model, tmp_path):
         (tmp_path / mine).write_text("mine")
         with pytest.raises(FileExistsError, match="overwrite=True"):
             kv.export_model(model, tmp_path / name)
+
+
+def test_a_users_own_block_is_what_the_file_computes(onnx, tmp_path):
+    class Halved(kv.layers.TransformerBlock):
+        def call(self, x, training=False):
+            return super().call(x, training=training) - x / 2
+
+    config = dataclasses.replace(TINY_VIT, depth=1)
+    model = randomized(config, class_names=NAMES, block=Halved)
+    stock = randomized(config, class_names=NAMES)
+    stock.set_weights(model.get_weights())
+    assert np.abs(kv.predict(model, PHOTOS) - kv.predict(stock, PHOTOS)).max() > 0.01
+    done = kv.export_model(kv.with_config(model, dtype="mixed_bfloat16"), tmp_path / "a.onnx")
+    assert_classifies_alike(done.path, model)
+    with pytest.raises(ValueError, match="Tuning cannot honour your own Halved"):
+        kv.export_model(model, tmp_path / "b.onnx", tune=PHOTOS)
 
 
 def test_a_model_that_gives_maps(onnx, tmp_path):
