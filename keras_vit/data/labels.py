@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import array
+import collections
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -131,17 +131,21 @@ def sorted_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(ordered, key=int) if all(name.isdecimal() for name in ordered) else ordered)
 
 
-def warn_of_lookalikes(source: str, names: Iterable[str]) -> None:
-    first: dict[str, str] = {}
-    for name in names:
-        plain = re.sub(r"(?<=\w)[ _.-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
-        if first.setdefault(plain, name) != name:
-            warnings.warn(
-                f"{source} has the labels {first[plain]!r} and {name!r}, which count as two classes; "
-                "spell them alike if they are one.",
-                stacklevel=5,
-            )
-            return
+def spellings(labels: Iterable[str], known: Sequence[str] = ()) -> dict[str, str]:
+    """For each label, the `known` or else the commonest of those that differ only in case or spacing."""
+
+    def plain(name: str) -> str:
+        name = unicodedata.normalize("NFKC", name).strip()
+        # Among letters to recognise, A and a are two classes.
+        return (
+            re.sub(r"(?<=[^\W\d])([ _-]+(?=[^\W\d])|\.$)", " ", name.casefold()).strip()
+            if len(name) > 1
+            else name
+        )
+
+    counts, exact = collections.Counter(labels), set(known)
+    usual = {plain(name): name for name in [*sorted(counts, key=lambda x: (counts[x], x)), *known]}
+    return {name: name if name in exact else usual[plain(name)] for name in counts}
 
 
 def check_class_names(class_names: Any) -> tuple[str, ...]:

@@ -61,3 +61,14 @@ class MemoryStore:
 
     def name(self, index: int) -> str:
         return name_of(self[index]) or f"image {index}"
+
+
+class NamedStore(MemoryStore):
+    """Encoded images from inside a file, which do not know their own names."""
+
+    def __init__(self, images: list[bytes], names: list[str]) -> None:
+        super().__init__(images)
+        self._names = names
+
+    def name(self, index: int) -> str:
+        return self._names[index]

@@ -40,7 +40,7 @@ def command(tmp_path, monkeypatch, capsys):
 def test_following_an_errors_advice_trains_and_the_command_says_what_it_read(command):
     line = "finetune scans/all.csv --run_dir=run --epochs=0 --json"
     status, _, errors = command(line)
-    assert status == 1 and "pass --label_columns=..." in errors
+    assert status == 1 and "Pass --label_columns=dx for labels such as 'dark'" in errors
     status, out, said = command(
         f"{line} --label_columns=dx --split_column=part --validation=0 --pixel_max=4095"
     )

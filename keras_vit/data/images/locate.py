@@ -5,22 +5,28 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
+import urllib.parse
 
 from keras_vit._utils.options import option
-from keras_vit.data.images.find import IMAGE_SUFFIXES, composed, is_image, visible_entries, walk_images
+from keras_vit.data.images.find import (
+    IMAGE_SUFFIXES,
+    UNREADABLE,
+    composed,
+    masks_among,
+    suffix_of,
+    walk_images,
+)
+
+_SPLITS = {"train", "val", "valid", "validation", "test"}
 
 
 class FileFinder:
-    """Forgives backslashes, letter case, the form of accents and a missing extension.
+    """Forgives backslashes, letter case, the form of accents and a missing extension."""
 
-    If `deep`, a bare name may lie in any folder under the root, and a path may start one folder down.
-    """
-
-    def __init__(self, root: str, deep: bool = False) -> None:
-        self.root, self.deep = root, deep
+    def __init__(self, root: str) -> None:
+        self.root = root
         self._listing = functools.lru_cache(maxsize=4096)(self._list)
-        # CheXpert's paths start with the folder that its list lies in.
-        self._own_name = os.path.basename(os.path.abspath(root)) + "/"
 
     def is_name(self, text: str) -> bool:
         """Whether `text` names an image, present or not."""
@@ -29,8 +35,6 @@ class FileFinder:
     def matches(self, text: str) -> list[str]:
         """The files that `text` can mean, each relative to the root or absolute."""
         slashed = text.replace("\\", "/")
-        if self.deep and (paths := self._index.get(_folded(name := slashed.removeprefix("./")))):
-            return _exact(paths, os.path.basename(name))
         for path in dict.fromkeys([text, slashed]):
             if os.path.isfile(os.path.join(self.root, path)):
                 return [os.path.normpath(path) if ".." not in path else path]
@@ -42,10 +46,7 @@ class FileFinder:
                 found = [
                     x for above in found for x in _exact(self._listing(above).get(_folded(part), []), part)
                 ]
-        found = sorted(path for path in found if os.path.isfile(os.path.join(self.root, path)))
-        return found or (
-            self.matches(slashed[len(self._own_name) :]) if slashed.startswith(self._own_name) else []
-        )
+        return sorted(path for path in found if os.path.isfile(os.path.join(self.root, path)))
 
     def _list(self, folder: str) -> dict[str, list[str]]:
         listing: dict[str, list[str]] = {}
@@ -54,19 +55,53 @@ class FileFinder:
                 _enter(listing, name, os.path.join(folder, name))
         return listing
 
+
+class EndingFinder(FileFinder):
+    """Finds a bare name, or a path or an address from another machine, by its ending, in any folder.
+
+    With `here`, a path may also start from the working folder, as those that `classify` writes do.
+    """
+
+    def __init__(self, root: str, here: bool = False) -> None:
+        super().__init__(root)
+        self._here = here
+
+    def matches(self, text: str) -> list[str]:
+        index, folders = self._index
+        path = text
+        if re.match(r"\w+://|/data/", text):  # Label Studio serves local files as /data/local-files/?d=path.
+            path = urllib.parse.unquote(re.sub(r"\?d=|[?#].*", lambda x: "/" * (x[0] == "?d="), text))
+        written = [x for x in path.replace("\\", "/").split("/") if x not in ("", ".")]
+        if not (parts := [_folded(x) for x in written]):
+            return []
+        if found := index.get("/".join(parts)) or super().matches(text):
+            return _exact(found, written[-1])
+        if self._here and os.path.isfile(text):
+            return [os.path.abspath(text)]
+        # Label Studio puts eight digits before the name of an upload.
+        for name in (parts[-1], re.sub(r"^[0-9a-f]{8}-", "", parts[-1])):
+            for start in range(len(parts)):
+                if found := index.get("/".join([*parts[start:-1], name])):
+                    # A missing dog/1.png is not cat/1.png, and a missing train/1.png is not test/1.png.
+                    above, here = parts[start - 1] if start else "", _folded(found[0]).split(os.sep)
+                    is_rival = above in folders or (above in _SPLITS and _SPLITS.intersection(here))
+                    return [] if is_rival and above not in here else _exact(found, written[-1])
+        return []
+
     @functools.cached_property
-    def _index(self) -> dict[str, list[str]]:
+    def _index(self) -> tuple[dict[str, list[str]], set[str]]:
+        """The images under every ending of their paths, and the names of the folders."""
         index: dict[str, list[str]] = {}
         top = os.path.join(self.root or ".", "")
-        for entry in visible_entries(top):
-            if is_image(entry):
-                _enter(index, entry.name, entry.name)
-            with contextlib.suppress(OSError):  # A file, or a folder that we may not read.
-                for found in walk_images(entry.path, (os.path.join(os.path.realpath(top), ""),)):
-                    path = found[len(top) :]
-                    for name in {os.path.basename(path), path.split(os.sep, 1)[1].replace(os.sep, "/")}:
-                        _enter(index, name, path)
-        return index
+        paths = [path[len(top) :] for path in walk_images(top, strict=False)]
+        masks = masks_among(paths)
+        for path in (path for path in paths if path not in masks):
+            parts = path.split(os.sep)
+            for start in range(len(parts)):
+                _enter(index, "/".join(parts[start:]), path)
+        return index, {
+            name for x in set(map(os.path.dirname, paths)) for name in _folded(x).split(os.sep) if name
+        }
 
 
 def file_finders(path: str, root: str | os.PathLike[str] | None) -> list[FileFinder]:
@@ -77,29 +112,36 @@ def file_finders(path: str, root: str | os.PathLike[str] | None) -> list[FileFin
             f"{option('root', top)} is not a folder; pass the one that the paths start from."
         )
     namesake = os.path.splitext(path)[0]
-    inner = (
-        [FileFinder(namesake), FileFinder(namesake, True)] if root is None and os.path.isdir(namesake) else []
-    )
-    return [FileFinder(top), *inner, FileFinder(top, True)]
+    inner = [FileFinder(namesake), EndingFinder(namesake)] if root is None and os.path.isdir(namesake) else []
+    return [FileFinder(top), *inner, EndingFinder(top, here=root is None)]
 
 
 def locate(names: list[str], finders: list[FileFinder]) -> tuple[str, list[list[str]]]:
     """A root and the matches of each name: the first finder's, unless a later one finds more, each once."""
     root, files = finders[0].root, list(map(finders[0].matches, names))
     for finder in finders[1:]:
-        if finder.deep and not all(files):
+        if isinstance(finder, EndingFinder) and not all(files):
             others = list(map(finder.matches, names))
             if all(len(found) < 2 for found in others) and others.count([]) < files.count([]):
                 root, files = finder.root, others
+    first: dict[str, str] = {}
+    for name, found in zip(names, files, strict=True):
+        if len(found) == 1 and (other := first.setdefault(found[0], name)) != name:
+            a, b = (_folded(os.path.dirname(x.replace("\\", "/"))).strip("./") for x in (name, other))
+            if not (a.endswith(b) or b.endswith(a)):
+                raise ValueError(
+                    f"{other!r} and {name!r} both end like {found[0]!r}; correct one, or put the images in "
+                    "folders that tell them apart."
+                )
     return root, files
 
 
 def has_image_suffix(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
+    return (suffix := suffix_of(name).lower()) in IMAGE_SUFFIXES or suffix in UNREADABLE
 
 
 def _enter(listing: dict[str, list[str]], name: str, path: str) -> None:
-    for key in (name, os.path.splitext(name)[0]) if has_image_suffix(name) else (name,):
+    for key in (name, name.removesuffix(suffix_of(name))) if has_image_suffix(name) else (name,):
         listing.setdefault(_folded(key), []).append(path)
 
 
@@ -107,6 +149,7 @@ def _exact(paths: list[str], name: str) -> list[str]:
     """Those that are spelt like `name`, or else all. Many are ambiguous anyway, and slow to compare."""
     if not 1 < len(paths) < 16:
         return paths
+    paths = [x for x in paths if suffix_of(x).lower() not in UNREADABLE] or paths
     return [x for x in paths if name in (base := os.path.basename(x), os.path.splitext(base)[0])] or paths
 
 

@@ -11,14 +11,14 @@ from keras_vit._utils.checks import check_choice
 from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
+from keras_vit.data.images.find import TABLES
 from keras_vit.data.readers import tfds
 from keras_vit.data.readers.csv import LabelFile
-from keras_vit.data.readers.csv_splits import rows_of
-from keras_vit.data.readers.folder import carried_file, read_folder, split_folder
-from keras_vit.data.readers.options import Options, Path, refuse_label_file_options
-from keras_vit.data.readers.own_splits import label_files, own_splits
+from keras_vit.data.readers.folder import listing, read_folder, split_folder, unwrapped
+from keras_vit.data.readers.options import NONE, Options, Path, refuse_label_file_options
+from keras_vit.data.readers.own_splits import has_labels, label_files, matched
 from keras_vit.data.readers.tfds_prepare import is_prepared_folder, open_builder
-from keras_vit.data.splits import choose, paired
+from keras_vit.data.splits import choose, split_if_asked
 
 _TFDS_NAME = re.compile(r"[A-Za-z]\w*(/[\w=,.+-]+)?(:[\d*.]+)?")
 
@@ -35,8 +35,8 @@ def open_source(
 ) -> tuple[Dataset, Dataset | None]:
     """Read training and validation sets from any source, as the commands do.
 
-    A source's own validation data (`val/` beside `train/`, the paper's TFDS test split) takes the place of a
-    fraction.
+    A source's own validation data (`val/` beside `train/`, rows marked `val`, the paper's TFDS test split)
+    takes the place of a fraction.
 
     Args:
         text: A folder, a label file, a TFDS name or a prepared TFDS folder.
@@ -75,7 +75,7 @@ def open_source(
             result = tuple(x.readable() for x in result) if isinstance(result, tuple) else result.readable()
     elif not os.path.exists(path):
         raise FileNotFoundError(
-            f"{escaped(path)} does not exist; pass a folder of class folders, a CSV file or a TFDS name."
+            f"{escaped(path)} does not exist; pass a folder of class folders, a label file or a TFDS name."
         )
     else:
         local = Options.of(class_names=class_names, multi_label=multi_label, on_error=on_error, **options)
@@ -89,28 +89,31 @@ def open_source(
 
 def _open_local(path: str, validation: float | Path | None, seed: int, options: Options) -> Any:
     named = os.path.expanduser(validation) if isinstance(validation, str | os.PathLike) else ""
-    if os.path.exists(named) and os.path.isdir(named) != os.path.isdir(path) and options.split_column is None:
+    is_source = has_labels(named) if os.path.isdir(named) else os.path.isfile(named)
+    if is_source and os.path.isdir(named) != os.path.isdir(path) and options.split_column in (None, NONE):
 
         def one(source: str, options: Options) -> Dataset:
             is_listed = os.path.isfile(source) or label_files(source)
             sets = _open_local(source, None, seed, options if is_listed else options.for_class_folders())
             return sets[0] if isinstance(sets, tuple) else sets
 
-        return paired(one(path, options), one(named, options.for_validation()))
+        return matched(one(path, options), one(named, options.for_validation()))
     if os.path.isdir(path):
         return read_folder(path, validation, seed, options, held_out=True)
-    return LabelFile(path, options).sets(validation, seed, held_out=True)
+    return LabelFile([path], options).sets(validation, seed, held_out=True)
 
 
 def open_train_and_test(
     text: str | os.PathLike[str], test: float | str | None, **options: Any
 ) -> tuple[Dataset, Dataset | None]:
     """`open_source` for scoring: a folder's own `test/` also takes the place of a fraction."""
-    path = os.path.expanduser(text)
-    has_own = options.get("split_column") is not None or (os.path.isdir(path) and len(own_splits(path)) > 1)
-    if has_own and not isinstance(test, str) and (pair := open_source(text, None, **options))[1] is not None:
-        return pair
-    return open_source(text, test, **options)
+    is_fraction = isinstance(test, float) and 0 < test < 1
+    train, val = open_source(text, None if is_fraction else test, **options)
+    return (
+        split_if_asked(train, test, options.get("seed", 0))
+        if isinstance(test, float) and val is None
+        else (train, val)
+    )
 
 
 def open_test_set(text: str | os.PathLike[str], split: str | None = None, **options: Any) -> Dataset:
@@ -140,16 +143,12 @@ def open_test_set(text: str | os.PathLike[str], split: str | None = None, **opti
             f"The option {option('data_dir')} is for TFDS, and {escaped(path)} is local; pass the folder "
             "to score."
         )
-    elif split and os.path.isdir(path) and (folder := split_folder(path, split)):
+    elif split and os.path.isdir(path) and (folder := split_folder(unwrapped(path), split)):
         path = folder
     elif split:
         local = Options.of(scoring=True, **options)
-        if not (file := carried_file(path, local) if os.path.isdir(path) else LabelFile(path, local)):
-            raise ValueError(
-                f"{escaped(path)} has no split {split!r}; a split is for TFDS, a folder of splits or a "
-                "label file's split column, so pass the folder to score."
-            )
-        return file.dataset(rows_of(file.table.name, file.splits, split)[1])
+        source = listing(path, local) if os.path.isdir(path) else LabelFile([path], local)
+        return source.dataset(source.splits.rows(split))
     everything, held_out = open_source(path, scoring=True, **options)
     return held_out or everything
 
@@ -160,7 +159,5 @@ def is_tfds(text: str) -> bool:
         return is_prepared_folder(text)
     if "://" in text:
         return True
-    is_path = text.lower().endswith((".csv", ".tsv", ".txt", ".jsonl")) or os.path.isdir(
-        os.path.dirname(text)
-    )
+    is_path = text.lower().endswith((*TABLES, ".txt")) or os.path.isdir(os.path.dirname(text))
     return not is_path and bool(_TFDS_NAME.fullmatch(text))

@@ -1,11 +1,10 @@
-"""Data sets from a label file: CSV or JSON Lines.
-
-Options and headers decide how a file is read, content only confirms, and two possible readings are an error.
-"""
+"""Data sets from a label file. `rows` reads it, and `table` and `cells` give the rows their meaning."""
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -15,14 +14,15 @@ from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.groups import Groups, read_groups
-from keras_vit.data.labels import LabelCollector, preview
-from keras_vit.data.readers.csv_columns import MISSING
-from keras_vit.data.readers.csv_labels import read_labels
-from keras_vit.data.readers.csv_splits import choose_rows, split_columns
-from keras_vit.data.readers.csv_table import Table, read_table
-from keras_vit.data.readers.options import Column, Options, Path
-from keras_vit.data.splits import paired, split_if_asked
-from keras_vit.data.stores import FileStore
+from keras_vit.data.images.find import refuse_unreadable
+from keras_vit.data.labels import LabelCollector, preview, spellings
+from keras_vit.data.readers import cells
+from keras_vit.data.readers.options import FOLDERS, NONE, Column, Options, Path
+from keras_vit.data.readers.own_splits import left_out, matched, splits_in_paths
+from keras_vit.data.readers.table import LABELS, MISSING, NOTES, Table, as_flag
+from keras_vit.data.stores import FileStore, NamedStore, Store
+
+_PRESENCE = re.compile(r"(?i)confidence|(is[ _-]?)?(present|presence|exists)")
 
 
 @overload
@@ -47,7 +47,7 @@ def from_csv(  # type: ignore[misc]
     group_column: Column | None = None,
     group_pattern: str | None = None,
 ) -> Dataset | tuple[Dataset, Dataset]:
-    """Read the images that a CSV or JSON Lines file lists.
+    """Read the images that a table lists: CSV, TSV, JSON, JSON Lines, Excel or Parquet.
 
     Labels are one per row, several in a cell (`cat;dog`), or a column of 0 and 1 for each class. If the file
     leaves something ambiguous, the error says which option to pass. A column is given by its header, or by
@@ -61,17 +61,18 @@ def from_csv(  # type: ignore[misc]
         multi_label: `None` decides by whether any row has several labels. `False` splits no cell.
         root: The folder that holds the images; by default the file's own.
         image_column: The column that names the images.
-        label_columns: The column of labels, or a list of such columns or of those that are classes.
+        label_columns: The column of labels, a list of such columns or of classes, or `"folders"`.
         separator: What separates the labels within a cell.
         encoding: The file's encoding, if it is not UTF-8 or UTF-16.
         on_error: `"skip"` decodes every image now and leaves out the missing and the unreadable.
         uncertain: What -1 means in a class's column: `"negative"`, `"positive"`, or `"skip"` the row.
-        split_column: The column that gives each row's split. Only its training rows are trained on.
-        group_column: The column whose equal values no split may divide, such as a part's number.
+        split_column: The column of splits or folds, if the file does not declare it. `"none"` reads all rows.
+        group_column: The column whose equal values no split may divide, or `"none"`. By default, one with a
+            header such as `group`, `patient` or `subject`.
         group_pattern: In its place, a regular expression for the paths, as in `Dataset.with_groups`.
 
     Returns:
-        A `Dataset` or, with `validation`, the training and the validation `Dataset`.
+        A `Dataset` of the training rows or, with `validation`, the training and the validation `Dataset`.
 
     Example:
 
@@ -81,93 +82,178 @@ def from_csv(  # type: ignore[misc]
     """
     options = (root, image_column, label_columns, separator, encoding, uncertain, split_column)
     checked = Options(class_names, multi_label, on_error, *options, group_column, group_pattern)
-    return LabelFile(path, checked).sets(validation, seed)
+    return LabelFile([path], checked).sets(validation, seed)
 
 
 class LabelFile:
-    """The file, the labels and the split of each row."""
+    """The labels and the split of each row.
 
-    def __init__(self, path: Path, options: Options) -> None:
-        self.options, self.table = options, read_table(os.path.expanduser(path), options)
-        self.labels = read_labels(self.table, options)
-        self.splits = split_columns(self.table, options.split_column, self.labels.columns)
+    If the images lie `in_class_folders` and the file says nothing else of their classes, `by_folder` is true.
+    """
+
+    def __init__(self, paths: Sequence[Path], options: Options, in_class_folders: bool = False) -> None:
+        self.options, self.table = options, (table := Table([os.path.expanduser(x) for x in paths], options))
+        parents = [os.path.dirname(found[0]) if found else "" for found in table.files]
+        splits = splits_in_paths(parents, os.path.basename(paths[0]))
+        folders = [
+            tuple(x for x in parent.split(os.sep) if x and x != split)[
+                slice(1) if in_class_folders else slice(-1, None)
+            ]
+            for parent, split in itertools.zip_longest(parents, splits)
+        ]
+        # Beside class folders, captions and patients are no labels. A "subject" or "group" may be.
+        groups = [c for c in table.group_column([]) if table.title(c).lower() not in ("subject", "group")]
+        self.columns, asides = table.label_columns(), table.titled(NOTES) + groups
+        self.by_folder = table.by_folder or (in_class_folders and set(self.columns) <= set(asides))
+        self.may_be_empty = False
+        if not self.by_folder:
+            self.labels, self.class_names, self.may_be_empty = self._labels()
+            pairs = {pair for pair in zip(folders, self.labels, strict=True) if pair[0]}
+            self.by_folder = in_class_folders and len(pairs) == len(dict(pairs)) == len({x for _, x in pairs})
+        if self.by_folder:
+            self.labels, self.class_names, self.columns = list(folders), options.class_names, []
+        if any(x == (split,) != ("train",) for x, split in zip(self.labels, splits, strict=False)):
+            splits = []  # The classes are called valid and invalid, say.
+        self.group = table.group_column(self.columns)
+        self.splits = table.row_splits(splits, self.columns, list(map(bool, self.labels)))
+
+    def _labels(self) -> tuple[list[cells.Labels], Sequence[str] | None, bool]:
+        """Each row's labels, the classes if they are known, and whether a blank means "none of them"."""
+        table, columns, options = self.table, self.columns, self.options
+        if not columns:
+            raise ValueError(
+                f"{table.name} has no column beside the images that could hold labels; add one, pass "
+                f"{option('label_columns', FOLDERS)} if the folders are the classes, or use "
+                "keras_vit.data.unlabelled."
+            )
+        titles, flags = [table.title(column) for column in columns], cells.are_classes(table, columns)
+        plural = any(map(LABELS.fullmatch, titles))
+        several = plural if options.multi_label is None else options.multi_label
+        for row, (_, whole) in enumerate(table.rows):
+            if len(whole) > table.width and (flags or not several or columns[-1] < table.width - 1):
+                raise ValueError(
+                    f"{table.where(row)} has {len(whole)} cells where {table.width} are expected; put quotes "
+                    f"around a cell that holds the delimiter, or pass {option('multi_label', True)} if they "
+                    "are further labels."
+                )
+        if flags:  # Roboflow marks the images that nobody has labelled.
+            labels = [None if x == ("Unlabeled",) else x for x in cells.flagged(table, columns)]
+            return labels, options.class_names or [x for x in titles if x != "Unlabeled"], True
+        labels, images = cells.written(table, columns), table.cells(table.image)
+        if titles == ["prediction"] and {"rank", "error"} <= set(table.header):  # What `classify` writes.
+            first = {image: row for row, image in reversed(list(enumerate(images)))}
+            for row, error in enumerate(table.cells(table.header.index("error"))):
+                if (error and not labels[row]) or (first[images[row]] != row and not options.multi_label):
+                    labels[row] = None
+        else:  # Open Images also lists the labels that an image was found not to have.
+            for column in set(table.titled(_PRESENCE)) - set(columns):
+                marks = zip(table.cells(column), labels, strict=True)
+                labels = [() if mark not in MISSING and as_flag(mark) <= 0 else x for mark, x in marks]
+        known = options.class_names or table.read.classes.get(titles[0])
+        spelt = spellings((name for row in labels for name in row or ()), known or ())
+        count = min(len(set(spelt.values())), len(set(labels)))
+        if count > 0.75 * len(set(images)) > 7.5 and not (known or options.scoring or options.multi_label):
+            readings = [
+                f"{option('label_columns')}=... for another column if they are names or captions",
+                f"{option('separator')}=... for what divides them if they are tags",
+                f"{option('class_names')}=... if they are classes",
+            ]
+            what = f"{count:,} classes for {len(set(images)):,} images under {table.titles(columns)}"
+            raise table.ambiguous(f"what the {what} are", readings)
+        return [row and tuple(dict.fromkeys(map(spelt.__getitem__, row))) for row in labels], known, plural
 
     def sets(self, validation: float | Path | None, seed: int, held_out: bool = False) -> Any:
         """`from_csv`'s result. With `held_out`, the file's own validation or test rows come unasked."""
+        options = self.options
         if isinstance(validation, str | os.PathLike) and os.path.isfile(os.path.expanduser(validation)):
-            return paired(
-                self.sets(None, seed), LabelFile(validation, self.options.for_validation()).dataset()
+            return matched(
+                self.sets(None, seed), LabelFile([validation], options.for_validation()).sets(None, 0)
             )
-        train, val, fraction = choose_rows(self.table.name, self.splits, validation, held_out)
-        if val is None:
-            return split_if_asked(self.dataset(train), fraction, seed)
-        return paired(self.dataset(train), self.dataset(val))
+        rows, val, fraction = self.splits.choose(validation, held_out, options.scoring)
+        if (
+            self.group
+            and options.group_column is None
+            and not (val or options.scoring)
+            and (fraction or held_out)
+        ):
+            pairs = set(zip(self.labels, self.table.cells(self.group[0]), strict=True))
+            if len(pairs) == len(dict(pairs)):
+                raise ValueError(
+                    f"Each class of {self.table.name} lies in one {self.table.titles(self.group)}, so none "
+                    f"could be scored; add others, or pass {option('group_column', NONE)}."
+                )
+        return matched(self.dataset(rows), self.dataset(val) if val else fraction, seed)
 
-    def dataset(self, rows: Sequence[int] | None = None) -> Dataset:
-        table, read, skip = self.table, self.labels, self.options.on_error == "skip"
-        rows = [row for row in rows or range(len(table.rows)) if read.of_rows[row] is not None]
-        collector, store = LabelCollector(), FileStore(table.root, (_file(table, row, skip) for row in rows))
-        for row in rows:
-            collector.add(read.of_rows[row] or (), table.where(row))
-        labels, names = collector.finish(read.class_names)
-        if not labels.values.size:
+    def dataset(self, listed: Sequence[int]) -> Dataset:
+        table, options, names = self.table, self.options, self.table.cells(self.table.image)
+        if (multi_label := options.multi_label) is None:
+            multi_label = any(len(labels or ()) > 1 for labels in self.labels)
+            multi_label |= self.may_be_empty and any(self.labels[row] == () for row in listed)
+        rows = [row for row in listed if self.labels[row] or (multi_label and self.labels[row] is not None)]
+        if not any(self.labels[row] for row in rows):
             raise ValueError(
                 f"No row of {table.name} has a label; fill them in, or pass {option('label_columns')}=..."
             )
-        sizes, multi_label = labels.sizes(), self.options.multi_label
-        if multi_label is None:
-            multi_label = bool((sizes > 1).any() or (read.may_be_empty and not sizes.all()))
+        store: Store = FileStore(table.root, (self._file(row, names[row]) for row in rows))
         first: dict[str, int] = {}
         owners = np.array([first.setdefault(store[index], index) for index in range(len(rows))])
-        for index in () if multi_label else np.flatnonzero(sizes != 1):
+        if table.inside:
+            images = [table.inside[table.rows[row][0] - 1] for row in rows]
+            store = NamedStore(images, [f"{table.name}, {names[row]}" for row in rows])
+        collector = LabelCollector()
+        for row in rows:
+            collector.add(self.labels[row] or (), table.where(row))
+        labels, classes = collector.finish(self.class_names)
+        # One row for each image, so that none lands in two splits.
+        kept, images_of = np.unique(owners, return_inverse=True)
+        labels = labels.merged(images_of) if (repeats := len(kept) < len(rows)) else labels
+        for image in () if multi_label else np.flatnonzero(labels.sizes() > 1):
+            lines = [rows[index] for index in np.flatnonzero(images_of == image)[:5]]
             raise ValueError(
-                f"{table.where(rows[index])} has {sizes[index] or 'no'} labels; give it exactly one or "
-                f"remove it, or pass {option('multi_label', True)} if an image may have any number."
+                f"{table.where(*lines)}: {names[lines[0]]!r} has different labels; leave it one, or pass "
+                f"{option('multi_label', True)} if it has them all."
             )
-        for index in () if multi_label else np.flatnonzero(labels.values != labels.values[owners]):
+        if repeats and len(kept) > 1 and labels.sizes().min() == len(classes) > 1:
             raise ValueError(
-                f"{table.where_both(rows[owners[index]], rows[index])} give {store.name(int(index))!r} "
-                f"different labels; remove one, or pass {option('multi_label', True)} if it has both."
+                f"{table.name} lists every label for every image; remove the rows that do not hold, or mark "
+                "them with 0 in a column called present."
             )
-        kept = None
-        if len(first) < len(rows):  # One row for each image, so that none lands in two splits.
-            kept, images = np.unique(owners, return_inverse=True)
-            labels = labels.merged(images)
-        columns = f"images in column {table.titles([table.image])}, labels in {table.titles(read.columns)}"
-        columns += "" if table.group is None else f", groups in {table.titles([table.group])}"
+        origin = f"{table.name}, images in column {table.titles([table.image])}, labels in "
+        origin += "the folders' names" if self.by_folder else table.titles(self.columns)
+        origin += f", groups in {table.titles(self.group)}" * bool(self.group) + self.splits.note(listed)
+        unlabelled = {names[row] for row in listed} - {names[row] for row in rows}
+        origin += left_out(table.name, "images without a label", sorted(unlabelled))
         dataset = Dataset(
-            store, labels, names, multi_label=multi_label, rows=kept, origin=f"{table.name}, {columns}"
+            store, labels, classes, multi_label=multi_label, rows=kept if repeats else None, origin=origin
         )
-        if table.group is None:
-            dataset = dataset.with_groups(self.options.group_pattern)
-        else:
-            dataset = dataset._replace(groups=_groups(table, rows, owners))
-        return dataset.readable() if skip else dataset
+        dataset = dataset.with_groups(options.group_pattern)
+        if self.group:
+            dataset = dataset._replace(groups=self._groups(rows, owners, [names[rows[x]] for x in kept]))
+        return dataset.readable() if options.on_error == "skip" else dataset
 
+    def _groups(self, rows: list[int], owners: np.ndarray, names: list[str]) -> Groups | None:
+        """The group of each image. `owners` has, for each of `rows`, the first that names the same image."""
+        table = self.table
+        values = np.array(["" if x in MISSING else x for x in table.cells(self.group[0])], object)[rows]
+        for index in np.flatnonzero(values != values[owners]):
+            raise ValueError(
+                f"{table.where(rows[owners[index]], rows[index])} put one image in different groups; "
+                "correct one."
+            )
+        where = f"The column {table.titles(self.group)} of {table.name}"
+        return read_groups(values[np.unique(owners)], names, where) if any(values) else None
 
-def _groups(table: Table, rows: list[int], owners: np.ndarray) -> Groups:
-    """The group of each image. `owners` has, for each of `rows`, the first that names the same image."""
-    assert table.group is not None
-    cells = np.array(["" if (x := table.cell(row, table.group)) in MISSING else x for row in rows], object)
-    for index in np.flatnonzero(cells != cells[owners]):
-        raise ValueError(
-            f"{table.where_both(rows[owners[index]], rows[index])} "
-            f"put {table.cell(rows[index], table.image)!r} in different groups; correct one."
-        )
-    kept, where = np.unique(owners), f"The column {table.titles([table.group])} of {table.name}"
-    return read_groups(cells[kept], [table.cell(rows[index], table.image) for index in kept], where)
-
-
-def _file(table: Table, row: int, may_be_missing: bool) -> str:
-    found, text = table.files[row], table.cell(row, table.image)
-    if len(found) > 1:
-        raise ValueError(
-            f"{table.where(row)} names {text!r}, which could be {preview(sorted(found))}; write the whole "
-            f"path, or pass {option('root')}=... for the folder that is meant."
-        )
-    if not found and not may_be_missing:
-        raise FileNotFoundError(
-            f"{table.where(row)} names {text[:200]!r}, which is no file under {escaped(table.root or '.')}; "
-            f"correct or remove the line, or pass {option('on_error', 'skip')}."
-        )
-    return found[0] if found else text
+    def _file(self, row: int, text: str) -> str:
+        found, where, root = self.table.files[row], self.table.where, escaped(self.table.root or ".")
+        if len(found) > 1:
+            raise ValueError(
+                f"{where(row)} names {text!r}, which could be {preview(sorted(found))}; write the whole "
+                f"path, or pass {option('root')}=... for the folder that is meant."
+            )
+        if not found and self.options.on_error != "skip":
+            raise FileNotFoundError(
+                f"{where(row)} names {text[:200]!r}, which is no file under {root}; "
+                f"correct or remove the line, or pass {option('on_error', 'skip')}."
+            )
+        refuse_unreadable(found)
+        return found[0] if found else text

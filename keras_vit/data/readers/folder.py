@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
+import glob
 import os
-import re
-import warnings
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal, overload
+
+import numpy as np
 
 from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.images.find import is_image, refuse_archive, visible_entries, walk_images
-from keras_vit.data.labels import LabelCollector, preview
+from keras_vit.data.images.find import (
+    TABLES,
+    is_image,
+    masks_among,
+    refuse_archive,
+    visible_entries,
+    walk_images,
+)
+from keras_vit.data.labels import LabelCollector, preview, spellings
 from keras_vit.data.readers.csv import LabelFile
-from keras_vit.data.readers.csv_splits import RowSplits
-from keras_vit.data.readers.options import Options, Path, refuse_label_file_options
-from keras_vit.data.readers.own_splits import has_labels, label_files, own_splits, role_of, without_repeat
-from keras_vit.data.splits import choose, paired, split_if_asked
+from keras_vit.data.readers.options import NONE, Options, Path, refuse_label_file_options
+from keras_vit.data.readers.own_splits import (
+    RowSplits,
+    has_labels,
+    label_files,
+    left_out,
+    matched,
+    own_splits,
+    role_of,
+    splits_in_paths,
+    without_repeat,
+)
+from keras_vit.data.splits import choose
 from keras_vit.data.stores import FileStore
 
-_MASKS = re.compile(
-    r"(.*[ _-])?(masks?|segmentations?|annotations?|ground[ _-]?truth|gt|labels)", re.IGNORECASE
-)
-_IMAGES = re.compile(r"(.*[ _-])?(images?|imgs?)", re.IGNORECASE)
+_HELD_OUT = ("val", "validation", "test", "testing", "holdout")
 
 
 @overload
@@ -42,6 +57,7 @@ def from_folder(  # type: ignore[misc]
     r"""Read the images in `folder/<class>/`, at any depth.
 
     A folder that carries a `metadata.csv`, `metadata.jsonl` or `_classes.csv` is labelled by that file.
+    Folders such as `val/` and `test/`, at any depth, are never part of the training set.
 
     Args:
         folder: It holds a folder for each class, or splits such as `train/` and `val/`.
@@ -73,35 +89,51 @@ def read_folder(
     folder: Path, validation: float | Path | None, seed: int, options: Options, held_out: bool = False
 ) -> Any:
     """`from_folder`. With `held_out`, the folder's own validation or test images come unasked."""
-    own = own_splits(root := _existing(folder))
+    own = own_splits(root := unwrapped(_existing(folder)))
     named = os.path.expanduser(validation) if isinstance(validation, str | os.PathLike) else None
-    if not any(map(label_files, own.values())) and (file := carried_file(root, options)):
-        if named and os.path.isdir(named) and not any(column.rows(named) for column in file.splits):
-            return paired(file.sets(None, seed), _read(_inside_repeat(named), options.for_validation()))
-        return file.sets(validation, seed, held_out)
-    if validation is None and len(own) > 1 and not held_out:
-        other = os.path.relpath(own.get("validation") or own["test"], root).split(os.sep)[0]
+    file = None if any(map(label_files, own.values())) else carried_file(root, options)
+    if file or not own:
+        source = file or ClassFolders(root, options)
+        if not named or source.splits.rows(named, may_be_none=True) or (file and not os.path.isdir(named)):
+            return _checked(source.sets(validation, seed, held_out), source, options)
+        train, other = source.sets(None, seed), _inside_repeat(_existing(named))
+    else:
+        if validation is None and len(own) > 1 and not held_out:
+            other = os.path.relpath(own.get("validation") or own["test"], root).split(os.sep)[0]
+            raise ValueError(
+                f"{escaped(root)} holds splits rather than classes; pass {option('validation', other)} to "
+                f"get both, or name one, such as {escaped(own['train'])}."
+            )
+        source = listing(own["train"], options)
+        if not isinstance(chosen := choose(validation, own, escaped(root), held_out), str):
+            return _checked(source.sets(chosen, seed, held_out), source, options)
+        train = source.sets(None, seed)
+        other = chosen if named is None else split_folder(root, named) or _inside_repeat(_existing(named))
+    if os.path.realpath(other) == os.path.realpath(root if file else own.get("train", root)):
         raise ValueError(
-            f"{escaped(root)} holds splits rather than classes; pass {option('validation', other)} to get "
-            f"both, or name one, such as {escaped(own['train'])}."
+            f"{escaped(other)} is the training folder too; validate on another, or on a fraction."
         )
-    roots = [own.get("train", root)]
-    if isinstance(chosen := choose(validation, own, escaped(root), held_out), str):
-        roots.append(
-            chosen if named is None else split_folder(root, named) or _inside_repeat(_existing(named))
-        )
-    if len({os.path.realpath(path) for path in roots}) < len(roots):
-        raise ValueError(
-            f"{escaped(roots[1])} is the training folder too; validate on another, or on a fraction."
-        )
-    datasets = [_read(roots[0], options, bool(own)), *(_read(x, options.for_validation()) for x in roots[1:])]
-    names = {name for dataset in datasets for name in dataset.class_names}
-    if options.class_names is None and len(names) == 1 and not datasets[0].origin:
-        raise ValueError(
-            f"{escaped(roots[0])} holds one class only; add a folder for another or, if the classes are "
-            f"inside {escaped(os.path.join(roots[0], *names))}, pass that.{_hint_at_lists(root)}"
-        )
-    return paired(*datasets) if isinstance(chosen, str) else split_if_asked(datasets[0], chosen, seed)
+    return _checked(
+        matched(train, listing(other, options.for_validation()).sets(None, seed)), source, options
+    )
+
+
+def _checked(sets: Any, source: LabelFile | ClassFolders, options: Options) -> Any:
+    names = (sets[0] if isinstance(sets, tuple) else sets).class_names
+    if isinstance(source, ClassFolders) and options.class_names is None and len(names) == 1:
+        raise source.one_class(names[0])
+    return sets
+
+
+def unwrapped(root: str) -> str:
+    """The folder of splits that lies alone inside `root`, at any depth, or else `root`."""
+    inner = root
+    while not own_splits(inner):
+        entries = [x for x in visible_entries(inner) if os.path.isdir(x) or is_image(x)]
+        if len(entries) != 1 or not entries[0].is_dir(follow_symlinks=False) or label_files(inner):
+            return root
+        inner = entries[0].path
+    return inner
 
 
 def _inside_repeat(folder: str) -> str:
@@ -118,44 +150,28 @@ def split_folder(root: str, name: str) -> str | None:
     return own.get(role) if role and not rest and not os.path.isdir(name) else None
 
 
+def listing(root: str, options: Options) -> LabelFile | ClassFolders:
+    return carried_file(root, options) or ClassFolders(root, options)
+
+
 def carried_file(root: str, options: Options) -> LabelFile | None:
-    """The label file in `root`, unless the images lie in class folders and it says nothing else."""
+    """The label file or Parquet set in `root`, unless it says no more than the class folders do."""
     if not (paths := label_files(root)):
-        return None
-    own = own_splits(root)
-    entries = visible_entries(own.get("train", root))
+        patterns = ("*.parquet", os.path.join("*", "*.parquet"))
+        shards = sorted(x for each in patterns for x in glob.glob(os.path.join(glob.escape(root), each)))
+        return LabelFile(shards, options) if shards and not any(walk_images(root)) else None
+    if len(paths) > 1:
+        raise ValueError(f"{escaped(root)} holds the label files {preview(paths)}; pass the one to read.")
+    entries = visible_entries(own_splits(root).get("train", root))
     has_classes = sum(map(os.path.isdir, entries)) > 1 and not any(map(is_image, entries))
-    has_classes &= options == options.for_class_folders()
-    try:
-        if len(paths) > 1:
-            raise ValueError(f"{escaped(root)} holds the label files {preview(paths)}; pass the one to read.")
-        file = LabelFile(paths[0], options)
-    except (ValueError, OSError) as error:
-        if not has_classes:
-            raise
-        warnings.warn(f"The folders in {escaped(root)} are taken as the classes. {error}", stacklevel=4)
-        return None
-    table = file.table
-    parts = [
-        (found or [table.cell(row, table.image)])[0].split(os.sep) for row, found in enumerate(table.files)
-    ]
-    if own and options.split_column is None:  # One file for all splits, whose paths start with their folders.
-        file.splits = [RowSplits(table.name, table.title(table.image), [x[0] for x in parts], chosen=True)]
-    pairs = {
-        (x[-2:][0] if own else x[0], labels) for x, labels in zip(parts, file.labels.of_rows, strict=True)
-    }
-    repeats_folders = len(pairs) == len(dict(pairs)) == len({labels for _, labels in pairs})
-    return None if has_classes and repeats_folders else file
+    file = LabelFile(paths, options, has_classes and options == options.for_class_folders())
+    says_more = file.group or file.table.splits or not has_classes
+    return None if file.by_folder and not says_more else file
 
 
 def _hint_at_lists(root: str) -> str:
     folders = [root, os.path.dirname(root)] if role_of(os.path.basename(root))[0] else [root]
-    lists = [
-        x.path
-        for f in folders
-        for x in visible_entries(f or ".")
-        if x.name.lower().endswith((".csv", ".tsv", ".jsonl"))
-    ]
+    lists = [x.path for f in folders for x in visible_entries(f or ".") if x.name.lower().endswith(TABLES)]
     return f" If the labels are in a file, pass that: {preview(lists)}." if lists else ""
 
 
@@ -170,75 +186,85 @@ def _existing(folder: Path) -> str:
     return path
 
 
-def _read(root: str, options: Options, may_carry_labels: bool = True) -> Dataset:
-    if may_carry_labels and (file := carried_file(root, options)):
-        return file.sets(None, 0)
-    refuse_label_file_options(f"the class folders in {escaped(root)}", vars(options))
-    store, collector, loose, empty = FileStore(root), LabelCollector(), [], []
-    folders: set[str] = set()
-    masks: list[str] = []
-    prefix, outside = len(os.path.join(root, "")), (os.path.join(os.path.realpath(root), ""),)
-    for entry in visible_entries(root):
-        if os.path.isdir(entry):
-            before, where = len(store), f"The folder {escaped(entry.path)}"
-            for path in walk_images(entry.path, outside):
-                store.append(path := path[prefix:])
-                folders.add(path.rpartition(os.sep)[0])
-                if "_mask." in path and os.path.exists(os.path.join(root, path.replace("_mask.", "."))):
-                    masks.append(path)
-                collector.add([entry.name], where)
-            if len(store) == before:
-                empty.append(entry.name)
-        elif entry.is_symlink() and not os.path.exists(entry):
+class ClassFolders:
+    """The images in `root/<class>/`, and the splits that folders inside or beside the classes declare."""
+
+    def __init__(self, root: str, options: Options) -> None:
+        refuse_label_file_options(f"the class folders in {escaped(root)}", vars(options))
+        self.root, self.options, entries = root, options, visible_entries(root)
+        for entry in (x for x in entries if x.is_symlink() and not os.path.exists(x) and not is_image(x)):
             raise FileNotFoundError(f"{escaped(entry.path)} is a broken link; fix or remove it.")
-        elif is_image(entry):
-            loose.append(entry.name)
-    if not len(store):
-        hint = (
-            "move them into a folder per class, or list their labels for from_csv"
-            if loose
-            else "expected <class>/<image>"
+        prefix, store, parents = len(os.path.join(root, "")), FileStore(root), []
+        found = [path[prefix:] for path in walk_images(root)]
+        masks, loose = masks_among(found), [path for path in found if os.sep not in path]
+        for path in (path for path in found if os.sep in path and path not in masks):
+            store.append(path)
+            parents.append(sys.intern(os.path.dirname(path)))
+        if not parents:
+            holds = "no images; expected <class>/<image>"
+            if loose:
+                holds = "images but no class folders; move them into a folder per class, or list their labels"
+            raise ValueError(f"{escaped(root)} holds {holds}.{_hint_at_lists(root)}")
+        classes, splits = self._read_folders(set(parents))
+        spelt, collector = (
+            spellings((classes[x] for x in parents), options.class_names or ()),
+            LabelCollector(),
         )
-        holds = "images but no class folders" if loose else "no images"
-        raise ValueError(f"{escaped(root)} holds {holds}; {hint}.{_hint_at_lists(root)}")
-    for names, what in (
-        (empty, "folders of {} that hold no images"),
-        (loose, "images of {} that are in no class folder"),
-    ):
-        if names:
-            warnings.warn(f"Left out {what.format(escaped(root))}: {preview(names)}.", stacklevel=5)
-    dataset = Dataset(store, *collector.finish(options.class_names), multi_label=bool(options.multi_label))
-    _warn_of_other_layouts(root, folders, masks)
-    dataset = dataset.with_groups(options.group_pattern)
-    return dataset.readable() if options.on_error == "skip" else dataset
+        for parent in parents:
+            collector.add([spelt[classes[parent]]], f"The folder {escaped(os.path.join(root, parent))}")
+        empty = {x.name for x in entries if os.path.isdir(x)} - {path.split(os.sep)[0] for path in found}
+        left_out(escaped(root), "folders that hold no images", sorted(empty))
+        notes = left_out(escaped(root), "images that are in no class folder", loose)
+        notes += left_out(escaped(root), "segmentation masks", sorted(masks))
+        labels, names = collector.finish(options.class_names)
+        origin = notes and escaped(root) + notes
+        self._all = Dataset(store, labels, names, multi_label=bool(options.multi_label), origin=origin)
+        self.splits = RowSplits(escaped(root), [splits.get(x, "") for x in parents], [True] * len(parents))
 
-
-def _warn_of_other_layouts(root: str, folders: set[str], masks: list[str]) -> None:
-    """Masks and splits among the `folders` of images, which a reader of class folders takes for examples."""
-    inside: dict[str, set[str]] = {}
-    for folder in folders:
-        while folder:
-            folder, name = os.path.split(folder)
-            inside.setdefault(folder, set()).add(name)
-    splits = []
-    for folder, names in sorted(inside.items()):
-        # At the top, mask/ beside no_mask/ is a class.
-        if any(map(_IMAGES.fullmatch, names)) or (folder and len(names) > 1):
-            masks += [os.path.join(folder, name) for name in sorted(names) if _MASKS.fullmatch(name)]
-        marked = {name: role_of(name)[0] for name in sorted(names)}
-        if len(set(marked.values()) - {None}) > 1 and (folder or all(marked.values())):
-            if not folder and not names & folders:
-                raise ValueError(
-                    f"{escaped(root)} holds the splits {preview(list(marked))} rather than classes; pass one."
-                )
-            splits += [os.path.join(folder, name) for name, role in marked.items() if role]
-    # A class's images lie in its own folder. Beside pred/ or unlabelled/, train/ holds the classes.
-    nested = [name for name in sorted(inside[""] - folders) if len(inside[name]) > 1]
-    splits += [name for name in nested if role_of(name)[0] and name not in splits]
-    for paths, kind in ((masks, "segmentation masks"), (splits, "splits")):
-        if paths:
-            warnings.warn(
-                f"{preview(paths)} in {escaped(root)} look like {kind}, but are read as images of a class; "
-                "move them out, or list the images in a label file.",
-                stacklevel=6,
+    def _read_folders(self, parents: set[str]) -> tuple[dict[str, str], dict[str, str]]:
+        """The class and any split of each folder that holds images."""
+        options, parts = self.options, {parent: parent.split(os.sep) for parent in sorted(parents)}
+        inside: dict[str, set[str]] = {each[0]: set() for each in parts.values()}
+        for top, *below in parts.values():
+            inside[top].update(below[:1])
+        marked = [x for x in inside if role_of(x)[0] and x not in (options.class_names or ())]
+        beside = [x for x in marked if inside[x] & (inside.keys() - marked)]  # cat/, dog/, test/cat/
+        for top in (x for x in marked if x not in beside):
+            others = [inside[x] for x in inside if x != top]
+            holds_classes = (
+                top not in parents and len(inside[top]) > 1 and all(not x or x & inside[top] for x in others)
             )
+            if holds_classes or (top.lower() in _HELD_OUT and len(others) > 1 and not options.scoring):
+                raise ValueError(
+                    f"{escaped(os.path.join(self.root, top))} could be a split or a class, beside "
+                    f"{preview(sorted(inside.keys() - {top}))}; pass one folder that holds only classes, or "
+                    f"{option('class_names')}=... if these are the classes."
+                )
+        classes = {x: each[each[0] in beside and len(each) > 1] for x, each in parts.items()}
+        below = [os.sep.join(each if each[0] in beside else each[1:]) for each in parts.values()]
+        splits = [] if options.split_column == NONE else splits_in_paths(below)
+        return classes, dict(zip(parts, splits, strict=False))
+
+    def one_class(self, name: str) -> ValueError:
+        return ValueError(
+            f"{escaped(self.root)} holds one class only; add a folder for another or, if the classes are "
+            f"inside {escaped(os.path.join(self.root, name))}, pass that.{_hint_at_lists(self.root)}"
+        )
+
+    def sets(self, validation: float | Path | None, seed: int, held_out: bool = False) -> Any:
+        train, val, fraction = self.splits.choose(validation, held_out, self.options.scoring)
+        return matched(self.dataset(train), fraction if val is None else self.dataset(val), seed)
+
+    def dataset(self, rows: Sequence[int]) -> Dataset:
+        data = self._all if len(rows) == len(self._all) else self._all.subset(rows)
+        if note := self.splits.note(rows):
+            data.origin = (data.origin or escaped(self.root)) + note
+        if data.multi_label:  # An image that lies in two class folders has both labels.
+            first: dict[int, int] = {}
+            labels, digests = data._labels.values, data._digests().tolist()
+            owners = np.array([first.setdefault(x, row) if x else row for row, x in enumerate(digests)])
+            owners = np.where(labels == labels[owners], np.arange(len(data)), owners)
+            kept, images = np.unique(owners, return_inverse=True)
+            data = data.subset(kept)._replace(labels=data._labels.merged(images))
+        data = data.with_groups(self.options.group_pattern)
+        return data.readable() if self.options.on_error == "skip" else data

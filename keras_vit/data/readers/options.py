@@ -14,6 +14,8 @@ from keras_vit.data.labels import check_class_names
 
 Path = str | os.PathLike[str]
 Column = str | int
+# In place of a column: no splits or groups, and labels from the folders' names.
+NONE, FOLDERS = "none", "folders"
 
 LABEL_FILE_OPTIONS = (
     "root",
@@ -73,7 +75,9 @@ class Options:
         return cls(**given)
 
     def for_validation(self) -> Options:
-        return dataclasses.replace(self, scoring=True, split_column=None)
+        return dataclasses.replace(
+            self, scoring=True, split_column=NONE if self.split_column == NONE else None
+        )
 
     def for_class_folders(self) -> Options:
         unset: dict[str, Any] = dict.fromkeys(LABEL_FILE_OPTIONS)
@@ -82,7 +86,7 @@ class Options:
 
 def refuse_label_file_options(source: str, options: dict[str, Any]) -> None:
     for name in LABEL_FILE_OPTIONS:
-        if options.get(name) is not None:
+        if options.get(name) not in (None, NONE, FOLDERS, [FOLDERS]):
             raise ValueError(
                 f"{option(name, options[name])} is for a label file, not for {source}; leave it out."
             )

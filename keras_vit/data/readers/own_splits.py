@@ -1,16 +1,28 @@
-"""The splits that a folder declares by the names of the folders in it."""
+"""The splits that data declares, by the names of its folders or in a column."""
 
 from __future__ import annotations
 
+import collections
+import functools
+import itertools
+import numbers
 import os
 import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
+from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
+from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.find import visible_entries
-from keras_vit.data.labels import preview
+from keras_vit.data.labels import preview, spellings
+from keras_vit.data.readers.options import NONE, Path
+from keras_vit.data.splits import choose, paired, split_if_asked
 
 # Hugging Face's and Roboflow's names for the label file in a folder of images.
-LABEL_FILES = ("metadata.csv", "metadata.jsonl", "_classes.csv")
+LABEL_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "_classes.csv")
+ROLES = ("train", "validation", "test")
 # In order of preference.
 _ROLES = {
     **dict.fromkeys(["train", "training", "trn", "trainval"], "train"),
@@ -20,6 +32,7 @@ _ROLES = {
 _FILLER = re.compile(r"(data)?sets?$|(data|images?|imgs?|photos|files|split|folder|dir)$")
 
 
+@functools.lru_cache(maxsize=4096)
 def role_of(name: str) -> tuple[str | None, list[str]]:
     """Which of "train", "validation" and "test" a word of `name` says, and its other telling words."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
@@ -76,3 +89,108 @@ def _folders(root: str) -> list[str]:
 
 def has_labels(folder: str) -> bool:
     return bool(_folders(folder) or label_files(folder))
+
+
+def splits_in_paths(parents: Sequence[str], file: str = "") -> list[str]:
+    """For images in these folders, the split that a folder at any depth declares; nothing if none does.
+
+    A label `file` that is named for a split overrules the folders.
+    """
+    parts = {parent: parent.split(os.sep) for parent in parents}
+    shared = sum(
+        1 for _ in itertools.takewhile(lambda x: len(set(x)) == 1, zip(*parts.values(), strict=False))
+    )
+    roles = {name: role_of(name) for each in parts.values() for name in each[shared:] if role_of(name)[0]}
+    # The other words must agree, as in `own_splits`.
+    kinds = collections.Counter(rest for _, rest in {(role, tuple(rest)) for role, rest in roles.values()})
+    rank = {
+        x: ROLES.index(role)
+        for x, (role, rest) in roles.items()
+        if x.lower() in _ROLES or kinds[tuple(rest)] > 1
+    }
+    splits = {
+        x: max(filter(rank.__contains__, each[shared:]), key=rank.__getitem__, default="train")
+        for x, each in parts.items()
+    }
+    found = {role_of(split)[0] for split in splits.values()}
+    return [splits[x] for x in parents] if found > {"train"} and not role_of(file)[0] else []
+
+
+class RowSplits:
+    """Each row's split, such as "val", and any fold. A split without a `labelled` row is not held out."""
+
+    def __init__(
+        self,
+        where: str,
+        splits: Sequence[str],
+        labelled: Sequence[bool],
+        folds: Sequence[str] = (),
+        needs_fold: bool = False,
+    ) -> None:
+        self._where, self._splits, self._folds, self._needs_fold = where, splits, folds, needs_fold
+        self._roles = {x: role_of(x)[0] for x in sorted(set(splits))}
+        roles = {self._roles[x] for x, has_label in zip(splits, labelled, strict=True) if has_label}
+        self.own = {role: role for role in ("validation", "test") if role in roles}
+
+    def rows(self, split: str, may_be_none: bool = False) -> list[int]:
+        """The rows with that value or, if there are none, with one that means the same."""
+        role, rest = role_of(split)
+        for values in (self._splits, self._folds):
+            same = {x for x in set(values) if re.sub(r"\.0+$", "", x).lower() == split.lower()}
+            if same := same or {x for x in set(values) if role and not rest and role_of(x)[0] == role}:
+                return [row for row, value in enumerate(values) if value in same]
+        if may_be_none:
+            return []
+        found = preview(sorted({x.lower() for x in (*self._splits, *self._folds) if x}), 12)
+        raise ValueError(
+            f"{split!r} is no file, and no split of {self._where}{found and f'; its splits are {found}'}; "
+            f"correct it, or pass {option('split_column')}=... for the column that has it."
+        )
+
+    def choose(
+        self, validation: float | Path | None, held_out: bool, scoring: bool
+    ) -> tuple[Sequence[int], list[int] | None, Any]:
+        """The rows to train on, and the rows or else the fraction to validate on."""
+        roles, everything = set(self._roles.values()), range(len(self._splits))
+        if self._needs_fold and isinstance(validation, numbers.Real) and float(validation).is_integer():
+            validation = f"{validation:.0f}"
+        if validation is None and scoring:
+            return self.rows(next(iter(self.own))) if self.own else everything, None, None
+        if validation is None and not held_out and len(roles) == 1 and any(roles):
+            return everything, None, None  # The caller asked for a file of validation rows.
+        chosen = choose(validation, self.own, self._where, held_out)
+        val = self.rows(chosen) if isinstance(chosen, str) else None
+        wanted = {"train" if "train" in roles else None, "validation" if self._needs_fold else "train"}
+        free = {row for row in everything if self._roles[self._splits[row]] in wanted}
+        if val and self._needs_fold:  # Folds are drawn from all but the test rows.
+            val = sorted(free.intersection(val)) or val
+        if not (train := sorted(free.difference(val or ()))) or (self._needs_fold and not val):
+            values = preview(sorted(set(self._folds if self._needs_fold else self._splits)), 12)
+            raise ValueError(
+                f"Cannot tell which rows of {self._where} to train on from {values}; write train, val or "
+                f"test there, or pass {option('validation')}=... with the one to hold out if they are folds, "
+                f"or {option('split_column', NONE)} to read all rows."
+            )
+        return train, val, None if val else chosen
+
+    def note(self, rows: Sequence[int]) -> str:
+        """Which of the rows these are, for `Dataset.summary`."""
+        values = sorted({self._splits[row] for row in rows})
+        return f", the {len(rows):,} of {len(self._splits):,} marked {preview(values)}" * (
+            len(self._roles) > 1
+        )
+
+
+def matched(train: Dataset, val: Dataset | float | None, seed: int = 0) -> Any:
+    """A reader's result, where the validation set spells its classes as the training set does."""
+    if not isinstance(val, Dataset):
+        return split_if_asked(train, val, seed)
+    spelt = spellings(val.class_names, train.class_names)
+    return paired(train, val._replace(class_names=[spelt[x] for x in val.class_names]))
+
+
+def left_out(source: str, what: str, names: Sequence[str]) -> str:
+    """Say what was rightly not read, and return the count for `Dataset.summary`."""
+    if names:
+        warnings.warn(f"Left out {what} in {source} ({len(names):,}): {preview(names)}.", stacklevel=5)
+    return f", leaving out {what} ({len(names):,})" * bool(names)

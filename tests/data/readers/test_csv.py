@@ -84,6 +84,29 @@ SAME_AS_CLEAN = {
     "json lines": "\n".join(
         json.dumps({"label": v[0], "file_name": k, "n": None}) for k, v in SINGLE.items()
     ),
+    "json array": json.dumps([{"image": k, "label": v[0]} for k, v in SINGLE.items()], indent=2),
+    "paths from windows": CLEAN.replace("img/", "C:\\Users\\ann\\"),
+    "paths from a server": CLEAN.replace("img/", "/data/upload/7/0a1b2c3d-"),
+    "label studio's local files": CLEAN.replace("img/", "/data/local-files/?d=img/").replace("b b", "b%20b"),
+    "addresses": CLEAN.replace("img/", "https://example.org/img/").replace(".png", ".png?key=1"),
+    "objects in cells": rewritten(lambda n, image, x: [image, json.dumps({"choices": [x]}) if n % 2 else x]),
+    "label studio's full export": json.dumps(
+        [
+            {
+                "id": 1,
+                "data": {"image": k},
+                "annotations": [{"id": 2, "result": [{"value": {"choices": v}}]}],
+                "drafts": [],
+            }
+            for k, v in SINGLE.items()
+        ]
+    ),
+    "vertex": "\n".join(
+        json.dumps({"imageGcsUri": f"gs://bucket/{k}", "classificationAnnotation": {"displayName": v[0]}})
+        for k, v in SINGLE.items()
+    ),
+    "open images": "ImageID,Source,LabelName,Confidence\n"
+    + "".join(f"{k[4:-4]},human,{v[0]},1\n{k[4:-4]},human,fox,0\n" for k, v in SINGLE.items()),
     "bare names": CLEAN.replace("img/", ""),
 }
 
@@ -97,8 +120,7 @@ def test_files_as_people_save_them(save, variant, tmp_path):
 
 
 def test_windows_encodings(save):
-    with pytest.warns(UserWarning, match="Windows-1252"):
-        assert listed(from_csv(save(CLEAN.encode("cp1252")))) == SINGLE
+    assert listed(from_csv(save(CLEAN.encode("cp1252")))) == SINGLE
     for encoding in ("cp850", "latin-1", "utf-8-sig", "mac_roman"):
         assert listed(from_csv(save(CLEAN.encode(encoding)), encoding=encoding)) == SINGLE
 
@@ -167,31 +189,37 @@ def test_single_labels_in_other_forms(save):
         (b"PK\x03\x04", "save its table as CSV"),
         ("image\nimg/a.png", "no column beside"),
         (table("image,label", "", ""), "No row .* has a label"),
-        (table("image,label", "cat", "", "dog"), "Line 3 .* has no labels"),
-        (table("image,label", "cat", "N/A", "dog"), "Line 3 .* has no labels"),
         (table("image,label", "cat", "dog,old"), "Line 3 .* 3 cells where 2"),
         (table("image,label", "cat", '"dog', "cat"), "line 3 .* close its quote"),
-        (table("image,colour,kind", "red,cat", "tan,dog"), "'colour', 'kind'.*label_columns"),
+        (
+            table("image,colour,kind", "red,cat", "tan,dog"),
+            "starts 'image,colour,kind'.*=.colour. .*'red'.*=.kind. .*'cat'",
+        ),
         (table("", "red,cat", "tan,dog"), "label_columns"),
-        (table("image,label", '"cat,dog"', "dog"), "'cat,dog' .* one label or several"),
+        (table("image,label", '"cat,dog"', "dog"), "'cat,dog' is one label or several"),
         (table("image,cat,dog", "1,0", "0,1", "1,1", "0,2"), "Line 5 .* '2' under 'dog'"),
         (table("image,label,note", "cat,ok", 'dog,"blurry', "cat,ok"), "line 3 .* close its quote"),
         (table("image,label,note", 'cat,"', 'dog,"', "cat,ok"), "line 2 .* close its quote"),
         ('"Pets\n' + CLEAN, "line 1 .* close its quote"),
         ('note,image,label\n"x,img/a,cat\n"y,img/d,dog\nz,img/é,cat', "line 2 .* close its quote"),
         (table("image,cat,dog", "1,", "-1,1"), "Line 3 .* '-1' under 'cat'.*uncertain="),
-        (table("image,cat,dog", "0.9,0.1", "0.2,0.8"), "'0.9' under 'cat'"),
+        (table("image,cat,dog", "0.9,0.1", "0.2,0.8"), "which columns hold the labels"),
         (table("image,button,label,zip", "1,1,0", "0,0,1"), "label_columns"),
         (table("image,Fold,Hole,Stain", "1,1,0", "1,0,0", "0,0,1"), "label_columns"),
         (table("image,label", "[0 1 0]", "[1 0 0]"), "zeros and ones"),
         ('{"file_name": "img/a.png", "label": 1}\n{"file', "Line 2 .* not a JSON object"),
-        ('[\n{"file_name": "img/a.png", "label": 1}\n]', "Line 1 .* not a JSON object"),
+        (table("image,label", '"{""cat"": 1, ""dog"": 0}"'), "Line 2 .* no plain list of labels"),
+        (table("image,label", "{'cat': 1}"), "no plain list of labels"),
+        ('{"image": "img/a.png", "labels": [{"name": "cat", "score": 0.1}]}', "no plain list of labels"),
+        (table("image,label,Teil", "cat,train", "dog,test", "cat,maybe"), "split_column=.Teil. if so"),
+        (table("image,label,split", "cat,0", "dog,1", "cat,2"), "write train, val or test"),
         (bytes(range(256)), "is not text"),
         (CLEAN + "img/a.png,dog", "Lines 2 and 6 .* different labels"),
         (CLEAN + "img/z.png,dog", r"Line 6 .*img/z\.png"),
         (CLEAN + "Total,4", "Line 6 .*Total"),
         ("img/z,cat\nimg/a,cat\nimg/d,dog", "Line 1 .*img/z"),
-        (CLEAN.replace("img/", "C:\\Users\\ann\\"), "pass root"),
+        (CLEAN.replace(".png", "2.png"), "pass root"),
+        (CLEAN.replace("img/", "/x/") + "/y/a.png,cat", "both end like"),
         ("left,right,label\nimg/a.png,img/d.png,cat", "image_column"),
     ],
 )
@@ -212,9 +240,91 @@ def test_labels_are_checked_against_given_classes(save):
 
 
 @pytest.mark.parametrize("other", ["Sea Lion", "sea_lion", "sea lion.", "\uff53ea lion"])
-def test_labels_that_look_alike_are_pointed_out(save, other):
-    with pytest.warns(UserWarning, match="count as two classes"):
-        from_csv(save(table("image,label", "sea lion", other)))
+def test_labels_that_look_alike_are_one_class(save, other):
+    path = save(table("image,label", "sea lion", other, "sea lion", "cat"))
+    assert from_csv(path).labels.tolist() == [1, 1, 1, 0] and from_csv(path).class_names == (
+        "cat",
+        "sea lion",
+    )
+    assert from_csv(path, class_names=["Sea lion", "CAT"]).labels.tolist() == [0, 0, 0, 1]
+    assert len(from_csv(path, class_names=["cat", "sea lion", other]).class_counts().nonzero()[0]) == 3
+
+
+def test_signs_and_single_letters_tell_classes_apart(save):
+    assert len(from_csv(save(table("image,label", "A", "a", "A-", "A+"))).class_names) == 4
+
+
+def test_two_files_may_spell_a_class_differently(save):
+    second = save("image,label\nimg/é.png,Dog\nimg/d.png,Cat", "second.csv")
+    train, val = from_csv(save(table("image,label", "cat", "dog")), validation=second)
+    assert (train.class_names, val.labels.tolist()) == (("cat", "dog"), [1, 0])
+
+
+@pytest.mark.parametrize("blank", ["", "N/A"])
+def test_rows_without_a_label_are_left_out_and_counted(save, blank):
+    with pytest.warns(UserWarning, match=r"without a label .*\(2\)"):
+        data = from_csv(save(table("image,label", "cat", blank, "dog") + "\nimg/gone.png,"))
+    assert listed(data) == {FILES[0]: ["cat"], FILES[2]: ["dog"]} and "without a label (2)" in data.summary()
+
+
+def test_what_classify_writes_is_a_label_file(save, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir()
+    header = "image,rank,prediction,confidence,error"
+    top_two = table(header, "1,'+ve,0.9,", "1,1,0,") + "\nimg/a.png,2,1,0.1,"
+    assert listed(from_csv(save(top_two, "out/a.csv"))) == {FILES[0]: ["+ve"], FILES[1]: ["1"]}
+    several = (
+        table(header, "1,cat|dog,0.9,", "1,dog,0.8,", "1,,0.6,", "1,cat,0.7,") + "\nimg/z.png,,,,damaged"
+    )
+    with pytest.warns(UserWarning, match=r"without a label .*z\.png"):
+        assert listed(from_csv(save(several, "out/a.csv"))) == SEVERAL
+
+
+def test_rows_for_absent_labels_are_never_labels(save):
+    rows = [f"{k},{name},{name in v:d}" for k, v in SEVERAL.items() for name in ("cat", "dog")]
+    assert listed(from_csv(save("\n".join(["image,label,Confidence", *rows])), multi_label=True)) == SEVERAL
+    with pytest.raises(ValueError, match="every label for every image"):
+        from_csv(save("\n".join(["image,label,answer", *rows])), multi_label=True)
+
+
+def test_a_workbook(save, tmp_path):
+    pytest.importorskip("python_calamine")
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["Read me", "first"])
+    sheet = book.create_sheet()
+    for row in [["Pets"], [], ["image", "label"], *zip(FILES, [7, None, 2.0, "cat"], strict=True)]:
+        sheet.append(row)
+    sheet.merge_cells("B4:B5")
+    book.save(path := tmp_path / "labels.xlsx")
+    assert list(listed(open_source(path)[0]).values()) == [["7"], ["7"], ["2"], ["cat"]]
+    book.copy_worksheet(sheet)
+    book.save(path)
+    with pytest.raises(ValueError, match="could each list the images"):
+        from_csv(path)
+    with pytest.raises(ValueError, match="as a workbook"):
+        from_csv(save(CLEAN, "text.xlsx"))
+
+
+def test_parquet_with_paths_and_with_the_images_inside(save, tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.table({"path": FILES, "tags": list(SEVERAL.values())}), tmp_path / "a.parquet")
+    assert listed(from_csv(tmp_path / "a.parquet")) == SEVERAL
+    info = {"huggingface": json.dumps({"info": {"features": {"label": {"names": ["dog", "cat"]}}}})}
+    (folder := tmp_path / "set/data").mkdir(parents=True)
+    shards = {"train-0-of-2": {0: 1}, "train-1-of-2": {1: 0}, "validation-0": {2: 1, 3: 0}, "test-0": {0: -1}}
+    for name, labels in shards.items():
+        images = [{"bytes": (tmp_path / FILES[x]).read_bytes(), "path": None} for x in labels]
+        rows = arrow.table({"image": images, "label": list(labels.values())}, metadata=info)
+        parquet.write_table(rows, folder / f"{name}.parquet")
+    train, val = open_source(folder.parent)
+    assert train.class_names == ("dog", "cat") and listed(train) == {FILES[0]: ["cat"], FILES[1]: ["dog"]}
+    assert (
+        listed(val)
+        == listed(from_csv(folder / "validation-0.parquet"))
+        == {FILES[2]: ["cat"], FILES[3]: ["dog"]}
+    )
+    with pytest.raises(ValueError, match="as Parquet"):
+        from_csv(save(CLEAN, "text.parquet"))
 
 
 def test_missing_files_can_be_skipped(save):
@@ -230,9 +340,8 @@ def test_a_second_file_validates_under_the_same_classes(save):
 
 
 def test_a_column_that_marks_the_split_is_no_class(save):
-    data = from_csv(save("image,cat,dog,is_valid\nimg/a.png,1,0,1\nimg/d.png,0,1,0\n"))
-    assert listed(data) == {"img/a.png": ["cat"], "img/d.png": ["dog"]}
-    assert from_csv(save(table("image,cat,dog,is_valid", "1,0,0", "0,1,0"))).class_names == ("cat", "dog")
+    data = from_csv(save(table("image,cat,dog,is_valid", "1,0,0", "0,1,0", "0,1,1")))
+    assert listed(data) == {FILES[0]: ["cat"], FILES[1]: ["dog"]} and data.class_names == ("cat", "dog")
 
 
 def test_numbers_parted_by_spaces_are_several_labels(save):
@@ -241,10 +350,12 @@ def test_numbers_parted_by_spaces_are_several_labels(save):
 
 
 @pytest.mark.parametrize("header", ["tags", "label"])
-def test_tags_with_spaces_are_pointed_out(save, header):
+def test_tags_with_spaces_need_a_separator(save, header):
     path = save(table(f"image,{header}", "cat dog", "dog", "cat"))
-    with pytest.warns(UserWarning, match=r"'cat dog' .* one label; pass multi_label=True or separator"):
-        assert from_csv(path).class_names == ("cat", "cat dog", "dog")
+    with pytest.raises(ValueError, match=r"'cat dog' is one label or several.*separator=. . for several"):
+        from_csv(path)
+    assert from_csv(path, separator=" ").class_names == ("cat", "dog")
+    assert from_csv(path, separator=";").class_names == ("cat", "cat dog", "dog")
     assert from_csv(path, multi_label=False).class_names == from_csv(path, separator=";").class_names
 
 
@@ -274,7 +385,8 @@ def test_a_one_hot_column_is_a_class_whatever_its_name(save, header):
 
 def test_uncertain_rows_can_be_left_out_and_one_column_can_be_a_class(save):
     path = save(table("image,age,dog,cat", "3,1,", "4,-1,1", "5,,1"))
-    data = from_csv(path, label_columns=["dog", "cat"], uncertain="skip")
+    with pytest.warns(UserWarning, match="without a label"):
+        data = from_csv(path, label_columns=["dog", "cat"], uncertain="skip")
     assert listed(data) == {FILES[0]: ["dog"], FILES[2]: ["cat"]}
     assert from_csv(path, label_columns="2", uncertain="positive").targets([0, 1, 2]).tolist() == [
         [1],
@@ -300,7 +412,7 @@ def test_row_numbers_are_not_taken_for_images(save, tmp_path, header):
 
 
 @pytest.mark.parametrize(
-    "content", ["id,Datei,label\n0,7.png,cat", "id,fname,label\n0,gone.png,cat", "7,1\n8,0\n9,1"]
+    "content", ["id,Datei,label\n0,7.png,cat", "id,Datei,label\n0,gone.png,cat", "7,1\n8,0\n9,1"]
 )
 def test_two_readings_of_numbers_are_an_error(save, tmp_path, content):
     numbered(tmp_path, range(10))
@@ -317,14 +429,14 @@ def test_one_class_for_each_image_is_an_error_unless_it_is_meant(save, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "folders", [("part_1", "part_2"), ("a/images", "b/images"), (".", "x"), ("labels", "x")]
+    "folders", [("part_1", "part_2"), ("a/images", "b/images"), (".", "x"), ("all", "x")]
 )
 def test_bare_names_may_lie_in_several_folders_if_each_is_unique(save, tmp_path, folders):
     numbered(tmp_path / folders[0], [1, 2])
     numbered(tmp_path / folders[1], [3])
-    path = save("image_id,label\n1,cat\n2,dog\n3,cat")
+    path = save("image_id,label\n1,cat\n2,dog\n3,cat", "all.csv")
     assert shades(from_csv(path)) == shades(from_csv(path, root=tmp_path)) == {1: "cat", 2: "dog", 3: "cat"}
-    numbered(tmp_path / "masks/deep", [3])
+    numbered(tmp_path / "other/deep", [3])
     with pytest.raises((ValueError, OSError), match=r"Line 4 .* '3', which"):
         from_csv(path)
 
@@ -336,6 +448,21 @@ def test_a_missing_training_image_is_not_taken_from_the_test_folder(save, tmp_pa
         from_csv(save("id,label\n1,cat\n2,dog\n3,cat", "train.csv"))
 
 
+def test_an_ending_is_not_taken_from_another_class_or_from_the_masks(save, tmp_path):
+    for folder, numbers in {"images/cat": [1, 2], "images/dog": [3], "masks": [1, 2, 3]}.items():
+        numbered(tmp_path / folder, numbers)
+    assert from_csv(save("image,label\n1.png,cat\n3.png,dog")).source(0).endswith("images/cat/1.png")
+    with pytest.raises(FileNotFoundError, match="Line 3"):
+        from_csv(save("image,label\n/srv/cat/1.png,cat\n/srv/dog/2.png,dog"))
+
+
+def test_a_row_that_names_a_dicom_file_says_how_to_convert_it(save, tmp_path):
+    (tmp_path / "scan.dcm").touch()
+    for name in ("scan.dcm", "scan"):
+        with pytest.raises(ValueError, match="convert such DICOM files"):
+            from_csv(save(f"{CLEAN}{name},cat"), on_error="skip")
+
+
 def test_a_split_column(save, tmp_path):
     numbered(tmp_path, range(8))
     splits = ["train"] * 4 + ["Valid"] * 2 + ["test"] * 2
@@ -345,21 +472,21 @@ def test_a_split_column(save, tmp_path):
     def numbers(*sets):
         return [sorted(shades(data)) for data in sets]
 
-    with pytest.warns(UserWarning, match=r"marks rows as 'test'.*split_column=.split."):
-        assert len(from_csv(path)) == 8
-    assert numbers(from_csv(path, split_column="split")) == [[0, 1, 2, 3]]
-    for pair in (from_csv(path, validation="val"), open_source(path, 0.5, split_column="split")):
+    assert len(from_csv(path, split_column="none")) == 8
+    assert numbers(from_csv(path), from_csv(path, split_column="split")) == [[0, 1, 2, 3]] * 2
+    for pair in (from_csv(path, validation="val"), open_source(path, 0.5), open_source(path, path)):
         assert numbers(*pair) == [[0, 1, 2, 3], [4, 5]]
     assert numbers(*from_csv(path, validation="test")) == [[0, 1, 2, 3], [6, 7]]
-    assert numbers(open_test_set(path, "test"), open_test_set(path, split_column="split")) == [[6, 7], [4, 5]]
-    assert numbers(*from_csv(path, split_column="fold", validation=0)) == [[4, 5, 6, 7], [0, 1, 2, 3]]
-    with pytest.raises(ValueError, match="its splits are 'test', 'train', 'valid'"):
+    assert numbers(open_test_set(path, "test"), open_test_set(path)) == [[6, 7], [4, 5]]
+    assert numbers(*from_csv(path, split_column="fold", validation=0)) == [[4, 5], [0, 1, 2, 3]]
+    with pytest.raises(ValueError, match=r"its splits are .*'test', 'train', 'valid'"):
         from_csv(path, split_column="split", validation="other")
     with pytest.raises(ValueError, match="pass validation="):
         from_csv(path, split_column="fold")
     # Test rows need no labels, and a fraction never draws on them.
     path = save("\n".join(["image,label,split,fold", *rows[:4], "6.png,,test,1"]))
-    train, val = numbers(*open_source(path, 0.5, split_column="split"))
+    assert open_source(path)[1] is None
+    train, val = numbers(*open_source(path, 0.5))
     assert sorted(train + val) == [0, 1, 2, 3]
 
 
@@ -400,12 +527,49 @@ def test_control_characters_stay_text(save, content):
     assert str(caught.value).isprintable()
 
 
-@pytest.mark.parametrize("header", ["train_test", "split_name", "official split", "is_training_image"])
-def test_longer_headers_of_a_split_column(save, header):
-    values = ["1", "1", "1", "0"] if header.startswith("is") else ["train", "train", "train", "test"]
-    rows = zip(CLEAN.splitlines(), [header, *values], strict=True)
-    with pytest.warns(UserWarning, match=f"split_column=.{header}."):
-        assert listed(from_csv(save("\n".join(map(",".join, rows))))) == SINGLE
+@pytest.mark.parametrize(
+    ("header", "kept", "held_out"),
+    [
+        ("image,label,train_test", "train", "test"),
+        ("image,label,official split", "", "test"),
+        ("image,label,Usage", "Training", "PublicTest"),
+        ("image,label,is_training_image", "1", "0"),
+        ("image,label,is_train,is_val,is_test", "1,0,0", "0,1,0"),
+        ("image,label,test", "no", "yes"),
+        ("image,Tier,Teil", "TRAIN", "val"),
+        ("", "train", "test"),
+    ],
+)
+def test_a_declared_split_is_obeyed(save, header, kept, held_out):
+    path = save(table(header, f"a,{kept}", f"b,{held_out}", f"b,{kept}", f"a,{held_out}"))
+    assert [list(listed(x)) for x in open_source(path)] == [FILES[::2], FILES[1::2]]
+    assert list(listed(from_csv(path, label_columns=1))) == FILES[::2]
+
+
+def test_the_folders_in_a_files_paths_declare_splits(save, tmp_path):
+    numbered(tmp_path / "x/train/a", [1, 2])
+    numbered(tmp_path / "x/test/a", [3, 4])
+    content = "image,label\n1,cat\n2,dog\n3,cat\n4,dog"
+    assert [list(shades(x)) for x in open_source(save(content))] == [[1, 2], [3, 4]]
+    assert len(from_csv(save(content, "train.csv"))) == 4
+
+
+def test_a_file_of_test_rows_is_read_but_not_trained_on(save):
+    path = save(table("image,label,split", "a,test", "b,test"))
+    assert len(from_csv(path)) == len(open_test_set(path)) == 2
+    with pytest.raises(ValueError, match=r"split_column=.none."):
+        open_source(path)
+
+
+@pytest.mark.parametrize("header", ["group", "Patient", "subject", "patient_id", "PatientID", "lesion_id"])
+def test_a_column_of_groups_is_obeyed(save, header):
+    path = save(table(f"image,defect,{header}", "a,p", "b,p", "a,q", "b,q"))
+    assert from_csv(path).groups.tolist() == [0, 0, 1, 1]
+    assert [len(set(x.groups)) for x in open_source(path, 0.5)] == [1, 1]
+    assert from_csv(path, group_column="none").groups is None
+    assert from_csv(save(table(f"image,{header}", "p", "q"))).class_names == ("p", "q")
+    with pytest.raises(ValueError, match=r"group_column=.none."):
+        open_source(save(table(f"image,defect,{header}", "a,p", "a,p", "b,q", "b,q")))
 
 
 def test_uncertain_picks_the_findings_from_among_other_columns(save):
@@ -417,12 +581,12 @@ def test_uncertain_picks_the_findings_from_among_other_columns(save):
 
 def test_words_after_the_image_in_a_bare_list_are_one_name_or_tags_as_asked(save):
     path = save("img/a.png Boeing 707\nimg/d.png A300\n")
-    with pytest.raises(ValueError, match="one label or several"):
+    with pytest.raises(ValueError, match=r"multi_label=True if each.*multi_label=False if they are one"):
         from_csv(path)
     assert from_csv(path, multi_label=False).class_names == ("A300", "Boeing 707")
     assert sorted(from_csv(path, multi_label=True).class_names) == ["707", "A300", "Boeing"]
 
 
-def test_a_fold_that_could_be_a_second_class_draws_a_warning(save):
-    with pytest.warns(UserWarning, match="'Fold' are classes too"):
+def test_a_fold_that_could_be_a_second_class_is_refused(save):
+    with pytest.raises(ValueError, match=r"label_columns=\['Fold', 'crack'\] if each is a class"):
         from_csv(save("image,Fold,crack\nimg/a.png,1,1\nimg/d.png,0,0\nimg/é.png,1,0\n"))

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import random
-import warnings
+import re
 
 import pytest
 from PIL import Image
@@ -50,7 +50,8 @@ def folder(tmp_path_factory):
 def label_cells(rng, labels, names, declared):
     """The headers, each row's cells, and the options that this spelling of the labels needs."""
     several = any(len(each) != 1 for each in labels)
-    if rng.random() < 0.35:
+    # Unless an option says otherwise, a column called "label" holds the labels.
+    if rng.random() < 0.35 and (declared or "label" not in names):
         yes, no = rng.choice([("1", "0"), ("1.0", ""), ("TRUE", "FALSE"), ("x", ""), ("1", "-1")])
         cells = [[yes if name in each else no for name in names] for each in labels]
         return names, cells, dict(label_columns=names) if declared else {}
@@ -124,15 +125,49 @@ def test_any_table_gives_its_pairs_or_an_error(folder, seed):
         content, options, expected = random_table(rng, declared=False)
         path.write_bytes(content)
         try:
-            with warnings.catch_warnings():
-                # "label" decides beside columns of other kinds, and a warning names the other reading.
-                warnings.filterwarnings("error", ".*are classes too")
-                data = from_csv(path, **options)
-        except (ValueError, FileNotFoundError, UserWarning):
+            data = from_csv(path, **options)
+        except (ValueError, FileNotFoundError):
             continue
         assert pairs(data) == expected, content
         read += 1
     assert read > 60
+
+
+COLUMNS = {
+    "label": [["0", "1"], ["0", "1", "2"], ["cat", "dog", "sea lion"], ["cat", "dog", "cat dog", "cat;dog"]],
+    "tags": [["clear", "clear road", "road", "a,b"], ["1", "2", "1 2"]],
+    "Tier": [["cat", "dog", "train"]],
+    "label1": [["0", "1", "2"], ["cat", "dog"]],
+    "label2": [["0", "1", "2"]],
+    **{name: [["0", "1"]] for name in ("blurry", "dark", "test", "is_valid")},
+    **{name: [["0", "1"], ["0", "1", "2"]] for name in ("fold", "age", "id", "group")},
+    "split": [["train", "train", "val"], ["0", "1"]],
+    "notes": [["", "ok"]],
+}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_row_more_never_changes_what_a_column_means(folder, seed):
+    rng, path, compared = random.Random(seed), folder / "table.csv", 0
+    for _ in range(150):
+        values = {name: rng.choice(COLUMNS[name]) for name in rng.sample(list(COLUMNS), rng.randint(1, 3))}
+        rows = [[f"img/{i}.png", *map(rng.choice, values.values())] for i in range(8)]
+        before = None
+        for count in range(2, 9):
+            with path.open("w", newline="") as file:
+                csv.writer(file).writerows([["image", *values], *rows[:count]])
+            try:
+                data = from_csv(path)
+            except ValueError:
+                before = None
+                continue
+            now = pairs(data), re.search("labels in ('[^']*'(, )?)+", data.origin)[0].rstrip(", ")
+            if before:
+                assert now[1] == before[1], path.read_text()
+                assert all(now[0][x] == before[0][x] for x in now[0].keys() & before[0]), path.read_text()
+                compared += 1
+            before = now
+    assert compared > 200
 
 
 @pytest.mark.parametrize(

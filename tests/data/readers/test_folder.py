@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -86,7 +87,10 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
 def test_empty_classes_and_loose_images_are_reported(tmp_path):
     write(tmp_path, [*CLEAN, "loose.png"])
     (tmp_path / "bird").mkdir()
-    with pytest.warns(UserWarning, match="no images: 'bird'"), pytest.warns(UserWarning, match="'loose.png'"):
+    with (
+        pytest.warns(UserWarning, match=r"no images .*'bird'"),
+        pytest.warns(UserWarning, match="'loose.png'"),
+    ):
         data = from_folder(tmp_path)
     assert listed(data, tmp_path) == by_folder(CLEAN) and data.class_names == ("cat", "dog")
 
@@ -216,18 +220,66 @@ def test_classes_may_be_named_like_splits_but_splits_are_never_classes(tmp_path)
     "names",
     [
         ["ill/images/1.png", "ill/masks/1.png", "well/images/1.png"],
-        ["images/1.png", "masks/1.png"],
+        ["ill/1.png", "masks/ill/1.png", "well/1.png"],
+        ["ill/1.jpg", "ill/mask/1.png", "well/1.png"],
         ["nut/train/good/1.png", "nut/ground_truth/cut/1.png", "pill/train/good/1.png"],
         ["ill/1.png", "ill/1_mask.png", "well/1.png"],
     ],
 )
-def test_masks_are_pointed_out(tmp_path, names):
-    with pytest.warns(UserWarning, match="(mask|ground_truth).* look like segmentation masks"):
-        assert len(from_folder(write(tmp_path, names))) == len(names)
+def test_masks_are_left_out_and_counted(tmp_path, names):
+    with pytest.warns(UserWarning, match=r"segmentation masks .*\(1\)"):
+        data = from_folder(write(tmp_path, names))
+    assert listed(data, tmp_path) == by_folder(names[::2]) and "masks (1)" in data.summary()
+
+
+@pytest.mark.parametrize("name", ["scan.dcm", "IM0001", "brain.nii.gz", "photo.CR2"])
+def test_images_that_cannot_be_read_are_an_error_until_converted(tmp_path, name):
+    (write(tmp_path, CLEAN) / "cat" / name).write_bytes(bytes(128) + b"DICM")
+    for read in (from_folder, unlabelled, functools.partial(open_source, on_error="skip")):
+        with pytest.raises(ValueError, match=f"{name} is an image .* convert such"):
+            read(tmp_path)
+    assert len(from_folder(write(tmp_path, [f"cat/{name.split('.')[0]}.png"]))) == 5
+
+
+def test_an_image_in_two_class_folders_has_both_labels(tmp_path):
+    shutil.copy(write(tmp_path, CLEAN) / "cat/2.png", tmp_path / "dog/3.png")
+    assert from_folder(tmp_path, multi_label=True).targets(slice(None)).tolist() == [
+        [1, 0],
+        [1, 1],
+        [0, 1],
+        [0, 1],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kept", "held_out"),
+    [
+        ("{}/train", "{}/test"),
+        ("{}/2024/seg_train/x", "{}/2024/seg_val/x"),
+        ("{}", "{}/val"),
+        ("{}", "test/{}"),
+        ("zip/data/train/{}", "zip/data/test/{}"),
+    ],
+)
+def test_splits_are_obeyed_at_any_depth(tmp_path, kept, held_out):
+    sides = [{f"{x.format(name)}/{i}.png": name for name in "ab" for i in "12"} for x in (kept, held_out)]
+    write(tmp_path, sides[0] | sides[1])
+    assert [listed(x, tmp_path) for x in open_source(tmp_path)] == sides
+    assert listed(open_test_set(tmp_path), tmp_path) == sides[1]
+    assert listed(open_test_set(tmp_path, "test" if "test" in held_out else "val"), tmp_path) == sides[1]
+    assert listed(open_source(tmp_path, 0.5)[0], tmp_path).keys() <= sides[0].keys()
+
+
+def test_class_folders_may_be_spelt_differently_in_two_splits(tmp_path):
+    train, val = open_source(
+        write(tmp_path, ["train/cat/1.png", "train/dog/1.png", "val/Cat/1.png", "val/DOG/1.png"])
+    )
+    assert (train.class_names, val.labels.tolist()) == (("cat", "dog"), [0, 1])
 
 
 def test_a_mask_can_be_a_class(tmp_path):
     assert len(from_folder(write(tmp_path, ["mask/1.png", "no_mask/1.png"])).class_names) == 2
+    assert len(from_folder(write(tmp_path, ["ann/with_mask/1.png", "ann/no_mask/1.png"]))) == 4
 
 
 def carry(folder, name, labels):
@@ -268,9 +320,15 @@ def test_a_label_file_decides_unless_it_only_repeats_the_class_folders(tmp_path)
     labels = dict(zip(CLEAN, "abab", strict=True))
     assert listed(from_folder(carry(tmp_path, "metadata.csv", labels)), tmp_path) == labels
     (tmp_path / "metadata.csv").write_text("file_name,age,site\ncat/1.png,3,x")
-    with pytest.warns(UserWarning, match="taken as the classes. Cannot tell which columns"):
-        assert from_folder(tmp_path).fingerprint() == clean
+    with pytest.raises(ValueError, match=r"Cannot tell which columns.*label_columns=.folders."):
+        from_folder(tmp_path)
+    assert from_folder(tmp_path, label_columns="folders").fingerprint() == clean
     assert from_folder(tmp_path, label_columns="site").class_names == ("x",)
+    (tmp_path / "metadata.csv").write_text("file_name,text\ncat/1.png,a cat asleep")
+    assert from_folder(tmp_path).fingerprint() == clean
+    (tmp_path / "metadata.csv").write_text("\n".join(["file_name,patient", *(f"{x},{x[4]}" for x in CLEAN)]))
+    data = from_folder(tmp_path)
+    assert listed(data, tmp_path) == by_folder(CLEAN) and data.groups.tolist() == [0, 1, 0, 1]
 
 
 def test_what_does_not_fit_a_folder_is_named(tmp_path):
@@ -306,10 +364,13 @@ def test_a_validation_folder_unpacked_into_its_own_name(tmp_path):
     assert listed(val, tmp_path / "seg_test/seg_test") == by_folder(CLEAN)
 
 
-def test_a_training_folder_beside_images_to_predict_is_pointed_out(tmp_path):
-    write(tmp_path, [*(f"train/{name}" for name in CLEAN), "predict/1.png"])
-    with pytest.warns(UserWarning, match="'train' in .* look like splits"):
-        from_folder(tmp_path)
+@pytest.mark.parametrize("names", [[*(f"train/{x}" for x in CLEAN), "predict/1.png"], [*CLEAN, "test/1.png"]])
+def test_a_folder_that_could_be_a_split_or_a_class_is_refused(tmp_path, names):
+    with pytest.raises(ValueError, match=r"could be a split or a class.*class_names="):
+        from_folder(write(tmp_path, names))
+    assert listed(
+        from_folder(tmp_path, class_names=sorted({x.split("/")[0] for x in names})), tmp_path
+    ) == by_folder(names)
 
 
 def test_validation_may_start_with_a_tilde(tmp_path, monkeypatch):

@@ -1,0 +1,175 @@
+"""The labels that each row of a table has in its label columns."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from keras_vit._utils.options import option
+from keras_vit.data.images.find import composed
+from keras_vit.data.readers.table import LABEL, LABELS, MISSING, NUMBERED, Table, as_flag
+
+# A row's labels, or `None` if it says nothing about its image.
+Labels = tuple[str, ...] | None
+
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_QUOTED_LIST = re.compile(r"""[\[({]\s*(np\.str_\(|u)?['"].*[\])}]""", re.DOTALL)
+_BRACKETED = re.compile(r"\[[^\[\]]*\]")
+_OBJECT = re.compile(r"""[\[\s]*\{\s*(\}|("[^"]*"|'[^']*'|\d+)\s*:)""")
+_NAME_KEY = re.compile(
+    r"(?i)(display|class|label|category|tag)?_?name|choices?|labels?|class(es)?|tags?|value|result"
+)
+
+
+def are_classes(table: Table, columns: list[int]) -> bool:
+    """Whether each column is a class, with yes or no in its cells. A lone one needs an option."""
+    options, titles = table.options, [table.title(column) for column in columns]
+    if not all(titles) or (len(titles) > 1 and set(titles) <= set(options.class_names or ())):
+        return all(titles)
+    if len(titles) > 1:
+        numbered = all(map(NUMBERED.fullmatch, titles))
+        return table.are_flags(columns, 1 if numbered else np.inf) and not (numbered and options.class_names)
+    is_named = LABEL.fullmatch(titles[0]) or LABELS.fullmatch(titles[0]) or titles[0] == "prediction"
+    return bool(options.multi_label or options.uncertain) and not is_named and table.are_flags(columns)
+
+
+def flagged(table: Table, columns: list[int]) -> list[Labels]:
+    flags = np.array([np.fromiter(map(as_flag, table.cells(c)), np.float32) for c in columns]).T
+    titles, uncertain = [table.title(column) for column in columns], table.options.uncertain
+    if len(set(titles)) < len(titles):
+        raise ValueError(f"Two columns of {table.name} have the same header; give each class one column.")
+    # Where there is no other way to say no, as in CelebA, -1 says it.
+    for row, column in np.argwhere(~np.isin(flags, (-1, 0, 1) if uncertain or flags.all() else (0, 1))):
+        ways = (option("uncertain", meaning) for meaning in ("negative", "positive", "skip"))
+        advice = (
+            "pass {}, {} or {} for what it means".format(*ways)
+            if flags[row, column] == -1
+            else "write 0 or 1"
+        )
+        if all(map(NUMBERED.fullmatch, titles)):
+            advice += f", or pass {option('class_names')}=... if the cells are classes"
+        raise ValueError(
+            f"{table.where(row)} has {table.cells(columns[column])[row][:200]!r} under {titles[column]!r}; "
+            f"{advice}."
+        )
+    present = flags != 0 if uncertain == "positive" else flags == 1
+    skipped, names = (flags == -1).any(axis=1) & (uncertain == "skip"), np.array(titles, object)
+    return [None if skip else tuple(names[row]) for row, skip in zip(present, skipped, strict=True)]
+
+
+def written(table: Table, columns: list[int]) -> list[Labels]:
+    """The labels that are written in each row's cells. Those past the last column are further labels."""
+    options, known = table.options, frozenset(table.options.class_names or ())
+    cells = zip(*map(table.cells, columns), strict=True)
+    rows = [(*own, *whole[table.width :]) for own, (_, whole) in zip(cells, table.rows, strict=True)]
+    if not table.header and table.read.delimiter == " " and options.multi_label is False:
+        rows = [(" ".join(row).strip(),) for row in rows]
+    texts = {text: row for row in reversed(range(len(rows))) for text in rows[row]}
+    lists = {text: _listed(table, text, row) for text, row in texts.items() if text not in known}
+    plain = [
+        x for x, parts in lists.items() if parts is None and x not in MISSING and not _BRACKETED.fullmatch(x)
+    ]
+    marks = options.separator and re.escape(options.separator)
+    if not marks and options.multi_label is not False:
+        images = table.cells(table.image)
+        # Lists, or several rows or columns for an image, are reason enough for multi_label=True.
+        explained = len(set(images)) < len(set(zip(images, rows, strict=True))) or max(map(len, rows)) > 1
+        marks = _separators(table, columns, plain[::-1], explained or any(lists.values()))
+    lists |= {text: re.split(marks, text) for text in plain if marks}
+
+    def labels_in(text: str) -> list[str]:
+        parts = lists.get(text)
+        names = [composed(" ".join(part.split())) for part in ([text] if parts is None else parts)]
+        # pandas gives integers back as floats, and `classify` puts ' before what looks like a formula.
+        names = [x if x in known else re.sub(r"^(\d+)\.0+$|^'(?=[=+@-])", r"\1", x) for x in names]
+        names = [x for x in names if x in known or x not in MISSING]
+        if len(names) > 2 and set(names) <= {"0", "1"}:
+            raise ValueError(
+                f"{table.where(texts[text])} has zeros and ones in one cell; give each class a column."
+            )
+        is_whole = len(names) > 1 and options.multi_label is False and not _OBJECT.match(text)
+        return [" ".join(text.split())] if is_whole else names
+
+    split = {text: labels_in(text) for text in texts}
+    joined = {row: tuple(name for text in row for name in split[text]) for row in set(rows)}
+    return [joined[row] for row in rows]
+
+
+def _listed(table: Table, text: str, row: int) -> list[str] | None:
+    """The items of a cell that is a list as Python, JSON or NumPy writes one, which `[no defect]` is not."""
+    try:
+        if _OBJECT.match(text):
+            return _names_in(json.loads(text))
+        if _QUOTED_LIST.fullmatch(text):
+            return [json.loads(x) if x[0] == '"' else ast.literal_eval(x) for x in _QUOTED.findall(text)]
+    except (ValueError, SyntaxError, RecursionError):
+        raise ValueError(
+            f"{table.where(row)} has {text[:200]!r}, which gives no plain list of labels; write the labels "
+            f"there, or pass {option('label_columns')}=... for another column."
+        ) from None
+    if "\n" in text:
+        raise ValueError(f"{table.where(row)} has a label that runs over several lines; close its quote.")
+    by_space = table.options.separator == " " or re.fullmatch(r"[\d. ]*", text[1:-1])
+    if _BRACKETED.fullmatch(text) and (by_space or " " not in text or re.search("[,;]", text)):
+        return re.split("[,;| ]" if by_space else "[,;]", text[1:-1])
+    return None
+
+
+def _names_in(value: Any) -> list[str]:
+    """The labels in a labelling tool's JSON, such as `{"choices": ["cat"]}`. Keys are never labels."""
+    if isinstance(value, list):
+        each = [_names_in(item) for item in value]
+        votes = {
+            frozenset(x)
+            for x, item in zip(each, value, strict=True)
+            if x and isinstance(item, dict) and "result" in item
+        }
+        if len(votes) > 1:
+            raise ValueError("The annotators disagree.")
+        return [name for names in each for name in names]
+    if not isinstance(value, dict):
+        return [] if value is None else [str(value)]
+    inner = [value[key] for key in value if _NAME_KEY.fullmatch(key)]
+    if len(inner) != 1 or (isinstance(inner[0], str) and value.get("confidence", value.get("score", 1)) != 1):
+        raise ValueError("No one key names the labels for certain.")
+    return _names_in(inner[0])
+
+
+def _separators(table: Table, columns: list[int], cells: list[str], explained: bool) -> str:
+    """The pattern between labels. Commas and spaces also occur inside names, and so need a reason."""
+    multi_label, known = table.options.multi_label, table.options.class_names or ()
+    several, whole = multi_label or bool(set(columns) & set(table.titled(LABELS))), {*cells, *known}
+
+    def recurring(mark: str) -> dict[str, list[bool]]:
+        """For each cell with that mark, whether each of its parts occurs in another cell."""
+        parts = {text: {part.strip() for part in text.split(mark)} - {""} for text in whole}
+        count = collections.Counter(part for each in parts.values() for part in each)
+        return {text: [count[part] > 1 for part in parts[text]] for text in cells if mark in text}
+
+    def in_doubt(text: str, mark: str) -> ValueError:
+        readings = [f"{option('separator', mark)} for several", f"{option('separator', ';')} for one"]
+        return table.ambiguous(f"whether {text[:200]!r} is one label or several", readings)
+
+    commas, spaces = recurring(","), recurring(" ")
+    if re.search("[;|]", "".join(cells)):
+        return "[;|]"
+    if commas and several:
+        return ","
+    for text in (text for text, parts in commas.items() if any(parts)):
+        raise in_doubt(text, ",")
+    if all(re.fullmatch(r"[\d ]*", text) for text in cells):
+        return " "
+    tags = [text for text, parts in spaces.items() if all(parts) and whole.intersection(text.split())]
+    are_tags = 2 * len(tags) >= len(spaces)
+    if multi_label and not explained and tags:
+        return " "
+    for text, parts in spaces.items():
+        is_open = several and not explained and (multi_label or any(parts))
+        if is_open or (are_tags and text in tags) or text.replace(" ", "").isdecimal():
+            raise in_doubt(text, " ")
+    return ""
