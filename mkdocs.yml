@@ -7,7 +7,7 @@ theme:
 nav:
   - index.md
   - Tutorials: [tutorials/first-classifier.md, tutorials/build-a-vit.md, choosing.md]
-  - Models: [models.md, weights.md, families.md, efficientnet.md, checkpoints.md]
+  - Models: [models.md, weights.md, families.md, efficientnet.md, checkpoints.md, own-block.md]
   - Using a model: [prediction.md, zero-shot.md, inspection.md, export.md, commands.md]
   - Data: [data.md, label-files.md, tfds.md, input-pipeline.md, limits.md]
   - Training:

@@ -230,6 +230,7 @@ class ViTConfig(ClassifierConfig):
             check_divisible(size, self.stride)
 
     def backbone(self) -> Self:
+        """A copy without the layers that only a classifier has."""
         config = super().backbone()
         if self.pooling in ("map", "first"):
             return config.changed(pooling="avg", class_token=self.has_class_token)
@@ -270,22 +271,27 @@ class ViTConfig(ClassifierConfig):
 
     @property
     def poolings(self) -> tuple[str, ...]:
+        """The ways in which a block's tokens can become one vector."""
         return ("token",) * self.has_class_token + super().poolings
 
     @property
     def has_pre_logits(self) -> bool:
+        """Whether a hidden layer comes before the head."""
         return self.pre_logits
 
     @property
     def is_distilled(self) -> bool:
+        """Whether the model has DeiT's second token."""
         return self.distillation_token
 
     @property
     def patches_are_pixels(self) -> bool:
+        """Whether each token is made from one square of the image, with no stem in front."""
         return not (self.stem or self.stem_output or self.tokens_to_token)
 
     @property
     def patches(self) -> int:
+        """How many tokens stand for parts of the image."""
         return self.tokens.patches
 
     @property

@@ -61,6 +61,7 @@ def class_map(
     """
     if gives_features(model):
         raise ValueError(f"The model {model.name!r} has no head, and so no classes; use attention_rollout.")
+    describe(model).check_trained()
     is_vit = vit is not None or has_layer(model, layers.TransformerBlock)
     encoder, logits = encoder_of(model, vit) if is_vit else None, logits_of(model)
     single = classes is None or isinstance(classes, str | numbers.Number)

@@ -97,6 +97,7 @@ class ClassifierHead(_WrappedDense):
         initial_bias: The value of every logit before training, since the kernel starts at zero.
         activation: `"softmax"`, `"sigmoid"` or `"linear"`. With one, the head gives the output that the
             model's class names describe. `None` gives logits for later layers.
+        class_names: For a head in a model of your own. Training sets them.
         **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Call arguments:
@@ -113,12 +114,18 @@ class ClassifierHead(_WrappedDense):
     """
 
     def __init__(
-        self, classes: int, initial_bias: float = 0.0, activation: str | None = None, **kwargs: Any
+        self,
+        classes: int,
+        initial_bias: float = 0.0,
+        activation: str | None = None,
+        class_names: Sequence[str] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.classes = whole_number("classes", classes)
         self.initial_bias = initial_bias
         self.activation = activation
+        self.class_names = tuple(class_names) if class_names else None
         bias = keras.initializers.Constant(initial_bias)
         self.dense = keras.layers.Dense(
             classes, kernel_initializer="zeros", bias_initializer=bias, **self.part("dense")
@@ -146,6 +153,7 @@ class DistillationHead(ClassifierHead):
         initial_bias: The value of every logit before training, since the kernel starts at zero.
         activation: `"softmax"`, `"sigmoid"` or `"linear"`. With one, the head gives the output that the
             model's class names describe. `None` gives logits for later layers.
+        class_names: For a head in a model of your own. Training sets them.
         **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Call arguments:

@@ -117,4 +117,4 @@ def _in_place_of(stock: Composite, kind: LayerClass) -> keras.layers.Layer:
     if not issubclass(_class_of(kind), type(stock)):
         names = [name for name in names if name in inspect.signature(kind).parameters]
     given = {name: getattr(stock, name) for name in names if name not in getattr(kind, "keywords", ())}
-    return kind(**given, name=stock.name, dtype=stock.dtype_policy)
+    return kind(**given, name=stock.name, dtype=stock.dtype_policy.name)

@@ -247,7 +247,7 @@ def _with_predictions(layers: Iterable[Any]) -> Iterator[Any]:
     for each in steps:
         name = each if isinstance(each, str) else name
         if isinstance(each, dict) and name in ("ClassifierHead", "DistillationHead"):
-            yield {key: value for key, value in each.items() if key != "activation"}
+            yield {key: value for key, value in each.items() if key not in ("activation", "class_names")}
             if each["activation"]:
                 yield from ("Average", {"dtype": each["dtype"]}) if name == "DistillationHead" else ()
                 yield from ("Predictions", {key: each[key] for key in ("dtype", "activation")})

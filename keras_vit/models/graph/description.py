@@ -132,8 +132,8 @@ def describe(model: Any) -> ModelDescription:
     multi_label = {"softmax": False, "sigmoid": True}.get(output)
     if head:
         multi_label = bool(multi_label or head.config.multi_label)
-    named = head or getattr(name_holder(model), "kernel_initializer", None)
-    names = getattr(named, "class_names", None)
+    holder = head or name_holder(model)
+    names = getattr(getattr(holder, "kernel_initializer", holder), "class_names", None)
     names = names if names and len(names) == width else None
     return ModelDescription(model.name, spec, output, width, names, multi_label, _head_kernels(model))
 

@@ -34,8 +34,11 @@ def weights_hash(variables: Iterable[keras.Variable]) -> str:
 def layers_hash(model: keras.Model) -> str:
     """A hash of the kinds, settings and precision of the layers."""
     settings = list(settings_of(model))
-    for each in settings:
-        if isinstance(each, dict) and "format_version" in (metadata := each.get("metadata", {})):
+    for each in (each for each in settings if isinstance(each, dict)):
+        each.pop("class_names", None)
+        if "NamedClasses" in str(named := each.get("kernel_initializer", {})):
+            each["kernel_initializer"] = named["config"]["initializer"]
+        if "format_version" in (metadata := each.get("metadata", {})):
             each["metadata"] = metadata["preprocessing"], metadata["options"]["include_preprocessing"]
     return _hash(settings)
 

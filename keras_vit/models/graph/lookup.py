@@ -168,10 +168,10 @@ def is_headless(model: keras.Model) -> bool:
 
 
 def name_holder(model: keras.Model) -> Any:
-    """The last layer with a kernel, in which a user's classifier keeps its class names; or `None`."""
+    """The last head or layer with a kernel, where a user's classifier keeps its class names; or `None`."""
     for layer in reversed(model.layers):
-        layer = name_holder(layer) if isinstance(layer, keras.Model) else getattr(layer, "dense", layer)
-        if hasattr(layer, "kernel_initializer"):
+        layer = name_holder(layer) if isinstance(layer, keras.Model) else layer
+        if isinstance(layer, layers.ClassifierHead) or hasattr(layer, "kernel_initializer"):
             return layer
     return None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,6 +19,10 @@ _SMALL = 32
 _CHECKED: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 
 
+class _RescaledTwice(ValueError):
+    pass
+
+
 def check_model(model: keras.Model, shape: tuple[int, ...]) -> None:
     """Refuse any step of a user's that rescales images of that shape, in front of ours or in a stem."""
     if _CHECKED.get(model) == len(model.layers) or not _rescales_itself(model):  # A Sequential can grow.
@@ -27,9 +30,12 @@ def check_model(model: keras.Model, shape: tuple[int, ...]) -> None:
     graphed = model
     if not (steps_of(model) and model.built):
         images = keras.Input(shape)
-        graphed = None
-        with contextlib.suppress(Exception):  # A backend's own functions refuse symbolic tensors.
+        try:
             graphed = keras.Model(images, model.call(images))
+        except _RescaledTwice:
+            raise
+        except Exception:  # A backend's own functions refuse symbolic tensors.
+            graphed = None
     if graphed is None:
         if found := [each for each in model.layers if _is_scaling_layer(each)]:
             raise _twice(found[0])
@@ -61,7 +67,7 @@ def check_stem(stem: keras.Model) -> None:
 
 
 def _twice(step: Any) -> ValueError:
-    return ValueError(
+    return _RescaledTwice(
         f"The step {step.name!r} rescales the pixels in front of a keras_vit model, which takes 0 to 255 and "
         "rescales them itself, so all images would look alike. Remove that step, or build the keras_vit "
         "model with include_preprocessing=False."

@@ -94,6 +94,8 @@ class Manifest:
         )
         # The recipe's own steps or epochs must still be the same.
         free = (*_BATCHING, *["steps"] * (wanted["steps"] > old.steps)) if old and smaller else ()
+        if not stored["model"].get("class_names"):  # The run itself may have named the classes since.
+            free = (*free, "model.class_names")
         if problem := run.differences(stored, wanted, *free):
             return problem
         if not checkpoints.fits(header):

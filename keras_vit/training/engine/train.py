@@ -47,8 +47,8 @@ def train(
 ) -> keras.callbacks.History:
     """Train a model, in place, by a recipe. With a `run_dir`, the same call continues a run that was stopped.
 
-    Only the model's weights change. What is compiled and fitted is another model on the same weights, which
-    gives logits.
+    Only the model's weights change, and one without class names gets the data's. What is compiled and fitted
+    is another model on the same weights, which gives logits.
 
     A pipeline of your own is cut into the recipe's batches and is not augmented. A continued run reads on
     from the same place in it, so the run equals an unbroken one bit for bit if every pass gives the same

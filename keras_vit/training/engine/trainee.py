@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ from keras_vit.data.source import Source
 from keras_vit.devices import cluster, precision
 from keras_vit.layers.batch_norm import STATISTICS
 from keras_vit.models import ModelDescription, blocks_of, cost, metadata_of
+from keras_vit.models.class_names import name_classes
 from keras_vit.models.graph.lookup import find_layers, policy_of
 from keras_vit.models.logits import logits_of
 from keras_vit.training.engine import batch_statistics
@@ -37,7 +38,7 @@ class Trainee:
     """One model in one run.
 
     Attributes:
-        model: The user's. Only its weights change.
+        model: The user's. Only its weights change, and it learns `class_names` if it has none.
         view: `model` with the recipe's dropout, precision or LoRA; `model` itself if those change nothing.
         compiled: What `fit` is called on: the view's logits, or the view inside its objective.
         best: Keeps the best epoch's weights, if the recipe asks for that.
@@ -50,6 +51,7 @@ class Trainee:
     teacher: keras.Model | None = None
     best: BestEpoch | None = None
     peak_images_per_second: float | None = None
+    class_names: Sequence[str] = ()
     _flags: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -72,13 +74,17 @@ class Trainee:
                     compiled = _compiled(view, described, recipe, sources, teacher)
                 keeps_best = recipe.keep_best or recipe.patience
                 best = BestEpoch(view.weights, recipe.metric, recipe.patience) if keeps_best else None
-                yield cls(model, view, compiled, teacher, best, _peak_speed(view, recipe, teacher), flags)
+                known = sources["train"].dataset if recipe.objective == "labels" else None
+                peak, names = _peak_speed(view, recipe, teacher), known.class_names if known else ()
+                yield cls(model, view, compiled, teacher, best, peak, names, flags)
         finally:
             _restore(flags)
 
     def commit(self) -> None:
         """Give the user's model what the view has learned."""
         copy_back(self.view, self.model)
+        if self.class_names:
+            name_classes(self.model, self.class_names)
 
     def load(self) -> None:
         """The reverse of `commit`."""

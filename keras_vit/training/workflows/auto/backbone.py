@@ -19,6 +19,7 @@ from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.data import Dataset, InputSpec, class_checks
 from keras_vit.inference.cached import cached_outputs
 from keras_vit.models import blocks_of, describe, metadata_of, surgery
+from keras_vit.models.class_names import name_classes
 from keras_vit.models.graph.fingerprint import fingerprint
 from keras_vit.models.graph.stock import can_rebuild
 from keras_vit.models.views import taps_model
@@ -63,7 +64,7 @@ class Backbone:
             self._view, widths = taps_model(model, [*every, OWN_FEATURES])
         ends = itertools.accumulate(widths.values())
         self.columns = {tap: np.arange(end - widths[tap], end) for tap, end in zip(widths, ends, strict=True)}
-        self.spec = InputSpec.of(model)
+        self.spec, self._class_names = InputSpec.of(model), data.class_names
         identity = fingerprint(self._view), repr(self.spec), list(widths)
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
@@ -109,6 +110,7 @@ class Backbone:
             layer.set_weights([mean.astype("float32"), scale.astype("float32")])
             kernel, bias = kernel / scale[:, None], bias + mean @ kernel
         head.set_head(model, kernel, bias)
+        name_classes(model, self._class_names)
         if can_rebuild(model) and any(norm.is_live for norm in norms_of(model)):
             # The head was fitted on batch norm's stored statistics, which training would replace.
             return surgery.with_config(model, frozen_statistics=True)
