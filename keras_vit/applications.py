@@ -232,7 +232,9 @@ def _constructor(variant: str) -> Constructor:
         if weights is None:
             return construct(Checkpoint(VARIANTS[variant], {}), **arguments)
         return _from_checkpoint(
-            _weights_of(variant, weights, arguments), f"{variant} with weights={weights!r}", arguments
+            _weights_of(variant, weights, arguments),
+            f"{variant} with {option('weights', weights)}",
+            arguments,
         )
 
     constructor.__name__ = constructor.__qualname__ = variant
@@ -263,10 +265,11 @@ def _t2t_constructor(variant: str) -> T2TConstructor:
         checkpoint = _weights_of(variant, weights, arguments)
         if checkpoint.config != dataclasses.replace(checkpoint.config, **kind):
             raise ValueError(
-                f"weights={os.fspath(weights)!r} holds the other kind of stem, not {tokens_to_token!r}; "
-                "leave out tokens_to_token, or pass weights=None."
+                f"{option('weights', os.fspath(weights))} holds the other kind of stem, not "
+                f"{tokens_to_token!r}; leave out {option('tokens_to_token')}, or pass "
+                f"{option('weights', None)}."
             )
-        return _from_checkpoint(checkpoint, f"{variant} with weights={weights!r}", arguments)
+        return _from_checkpoint(checkpoint, f"{variant} with {option('weights', weights)}", arguments)
 
     ours, signature = inspect.signature(constructor).parameters["tokens_to_token"], inspect.signature(usual)
     vars(constructor)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), ours])

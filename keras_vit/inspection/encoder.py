@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from keras_vit import layers
+from keras_vit._utils.options import advice, option
 from keras_vit.config import as_vit
 from keras_vit.config.metadata import Metadata
 from keras_vit.config.vit import TokenLayout
@@ -66,7 +67,7 @@ def vit_in(model: keras.Model, name: str | None) -> keras.Model:
     matching = [each for each in found if name in (None, each.name)]
     if len(matching) != 1:
         names = ", ".join(repr(each.name) for each in found)
-        raise ValueError(f"vit={name!r} does not pick one of the model's ViTs; use one of {names}.")
+        raise ValueError(f"{option('vit', name)} does not pick one of the model's ViTs; use one of {names}.")
     return matching[0]
 
 
@@ -78,7 +79,10 @@ def encoder_of(model: keras.Model, name: str | None, reads_attention: bool = Tru
         refuse_own_layers(vit, "Attention and class maps", "they would show our layer's attention", names)
     blocks = [layer for layer in vit.layers if isinstance(layer, layers.TransformerBlock)]
     if any(isinstance(block, layers.MergingBlock) for block in blocks):
-        raise ValueError("Merged tokens have no place on the grid; inspect with_token_merging(model, 0).")
+        raise ValueError(
+            "Merged tokens have no place on the grid; inspect "
+            + advice("with_token_merging(model, 0).", "the model without token merging.")
+        )
     ours = any(isinstance(layer, layers.Preprocessor) for layer in vit.layers)
     tokens, size = _declared_layout(model, metadata_of(vit)) if ours else _layout_by_hand(model, vit)
     both = any(layer.mode == "token_avg" for layer in find_layers(vit, layers.TokenPooling))

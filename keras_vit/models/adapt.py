@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit.config import Config, ViTConfig, as_vit
 from keras_vit.layers.initializers import lecun
 from keras_vit.layers.interpolation import interpolation_matrix
@@ -28,7 +29,7 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
     if old.has_tokens and as_vit(old).tokens_to_token and config.channels != old.channels:
         raise ValueError(
             f"A T2T-ViT normalises each window over its {old.channels} channels, so its weights cannot be "
-            f"fitted to {config.channels}; give it {old.channels}, or pass weights=None."
+            f"fitted to {config.channels}; give it {old.channels}, or pass {option('weights', None)}."
         )
     before, after = weight_shapes(old), weight_shapes(config)
     absent = {name for name in after if partly and name not in before and not name.startswith(_HEADS)}
@@ -107,7 +108,8 @@ def _fit_channels(kernel: np.ndarray, channels: int, standardized: bool) -> np.n
     if channels < have or have == 1:
         raise ValueError(
             f"Weights for {have} channels cannot be fitted to {channels}; they can be summed to 1 channel, "
-            "and colour weights can be extended to more. Change the channels, or pass weights=None."
+            f"and colour weights can be extended to more. Change the channels, or pass "
+            f"{option('weights', None)}."
         )
     if standardized:
         # Centred filters stay zero on the new channels when they are standardised.

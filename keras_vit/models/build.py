@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from keras_vit import layers
+from keras_vit._utils.options import option
 from keras_vit.config import as_vit, variant_of
 from keras_vit.config.metadata import Metadata, Options
 from keras_vit.layers.base import Composite, overrides
@@ -181,10 +182,12 @@ def _check_pooling(metadata: Metadata) -> None:
                 "Use a lower resolution instead."
             )
         if pooling == "token" and "token" not in config.poolings:
-            raise ValueError('pooling="token" needs a class token, and this model has none; use "avg".')
+            raise ValueError(
+                f'{option("pooling", pooling)} needs a class token, and this model has none; use "avg".'
+            )
     elif pooling in ("token", "tokens"):
         raise ValueError(
-            f"pooling={pooling!r} needs tokens, and a ResNet or EfficientNet has none; "
+            f"{option('pooling', pooling)} needs tokens, and a ResNet or EfficientNet has none; "
             'use None, "avg" or "max".'
         )
 

@@ -11,6 +11,7 @@ from typing import Any, TypedDict, Unpack
 import keras
 
 from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import advice, option
 from keras_vit.config import Config, EfficientNetConfig, Preprocessing, ResNetConfig, ViTConfig, as_vit
 from keras_vit.config.metadata import Metadata, Options
 from keras_vit.models.adapt import adapt, with_class_order
@@ -304,7 +305,10 @@ def with_classifier_pooling(config: Config, pooling: Any, pretrained: bool, new_
         return config
     if pooling not in ("avg", "max", *["token"] * config.has_tokens) or (pretrained and not new_head):
         raise ValueError(
-            f"pooling={pooling!r} does not go with this head, which pools by {own!r}; pass include_top=False "
-            'for pooled features, or add a head with classes= and pooling "avg", "max" or a ViT\'s "token".'
+            f"{option('pooling', pooling)} does not go with this head, which pools by {own!r}; "
+            + advice(
+                "pass include_top=False for pooled features, or add a head with classes=", "train a new head"
+            )
+            + ' and pooling "avg", "max" or a ViT\'s "token".'
         )
     return config.with_pooling(pooling, pretrained)

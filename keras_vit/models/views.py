@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from keras_vit import layers
+from keras_vit._utils.options import option
 from keras_vit.config import as_vit
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.models import taps
@@ -104,15 +105,15 @@ def embedding_model(model: keras.Model, layer: str, grid: bool = False) -> keras
     }
     if layer != "pre_logits" and layer not in usable:
         raise ValueError(
-            f"layer={layer!r} cannot be read from this model; use {', '.join(['pre_logits', *usable])}, "
-            "or pass the nested model that has it."
+            f"{option('layer', layer)} cannot be read from this model; use "
+            f"{', '.join(['pre_logits', *usable])}, or pass the nested model that has it."
         )
     if (
         layer == "pre_logits"
         and len(model.outputs) != 1
         and (grid or is_headless(model) or not _dense(graph))
     ):
-        raise ValueError(f"The model {model.name!r} has several outputs; name one layer with layer=.")
+        raise ValueError(f"The model {model.name!r} has several outputs; name one with {option('layer')}.")
     if grid:
         return graph.view(_grid(model, graph, list(usable.values()), layer), f"{model.name}_grid")
     if layer != "pre_logits":
@@ -137,8 +138,8 @@ def _pooled(model: keras.Model, graph: Graph, output: Any) -> keras.Model:
         config, prefix = as_vit(metadata_of(model).config), _prefix(graph, output)
         if metadata_of(model).options.token_merging and not config.tokens.read:
             raise ValueError(
-                'Merged tokens cannot be averaged as patches are; pass layer="pre_logits", or use the model '
-                "without token merging."
+                f"Merged tokens cannot be averaged as patches are; pass {option('layer', 'pre_logits')}, or "
+                "use the model without token merging."
             )
         patches = any(isinstance(step, layers.PatchEmbedding) and x is output for step, _, x in graph.calls)
         first = config.tokens.read and not patches
@@ -210,6 +211,7 @@ def _grid(model: keras.Model, graph: Graph, calls: list[Call], name: str) -> Any
         )
     if rank != 4:
         raise ValueError(
-            f"layer={name!r} of {model.name!r} has no grid; name an earlier layer, or pass the backbone."
+            f"{option('layer', name)} of {model.name!r} has no grid; name an earlier layer, or pass the "
+            "backbone."
         )
     return z

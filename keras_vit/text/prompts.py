@@ -7,6 +7,7 @@ import re
 import string
 from collections.abc import Mapping, Sequence
 
+from keras_vit._utils.options import option
 from keras_vit.checkpoints.errors import brief
 from keras_vit.labels import imagenet_names, imagenet_wnids
 
@@ -26,7 +27,8 @@ def make_prompts(class_names: ClassNames, templates: Templates) -> dict[str, lis
     if templates is None and len(words) > 1 and all(each.isdecimal() for each in words.values()):
         raise ValueError(
             f"The classes are only numbered, from {brief(next(iter(words)))}, which says nothing of their "
-            f"images. {_IN_WORDS} If the images show numbers, pass templates='the number {{}}.'."
+            f"images. {_IN_WORDS} If the images show numbers, pass "
+            f"{option('templates', 'the number {}.')}."
         )
     checked = _checked(DEFAULT_TEMPLATE if templates is None else templates)
     return {name: [template.replace("{}", text) for template in checked] for name, text in words.items()}

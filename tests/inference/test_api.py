@@ -154,7 +154,7 @@ def test_a_classifiers_grid_is_its_backbones_output(config):
     wrapped = keras.Sequential([keras.layers.RandomFlip(), model])
     np.testing.assert_allclose(kv.embed(wrapped, x, grid=True), expected, atol=1e-5)
     assert kv.embed(model, [], grid=True).shape == (0, *expected.shape[1:])
-    with pytest.raises(ValueError, match=r"layer='head' .* has no grid"):
+    with pytest.raises(ValueError, match=r'layer="head" .* has no grid'):
         kv.embed(model, x, "head", grid=True)
 
 
@@ -193,7 +193,7 @@ def test_embed_follows_the_weights_and_reads_other_layers():
         (lambda m: kv.classify(m, X, threshold=50), "threshold=50"),
         (lambda m: kv.classify(m, X, batch_size=0), "batch_size=0"),
         (lambda m: kv.classify(m, X, on_error="ignore"), "on_error='ignore'"),
-        (lambda m: kv.embed(m, X, layer="blocks"), "layer='blocks' .* block_0"),
+        (lambda m: kv.embed(m, X, layer="blocks"), 'layer="blocks" .* block_0'),
         (lambda m: kv.classify(randomized(TINY_VIT, include_top=False, pooling="token"), X), "has no head"),
         (lambda m: kv.classify(randomized(dataclasses.replace(TINY_VIT, classes=0)), X), "has no head"),
         (lambda m: kv.classify(randomized(TINY_BIT, include_top=False), X), "has no head"),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit.labels import imagenet_names, imagenet_wnids
 
 # Only heads for ImageNet-21k and its like are larger.
@@ -30,7 +31,8 @@ def match_classes(data_names: Sequence[str], model_names: Sequence[str] | None, 
         if shared := set(data_names) & set(model_names):
             warnings.warn(
                 f"The classes are matched by position, though {min(shared)!r} names a class of both the "
-                "model and the data. If numbers are their names, read the data with the model's class_names.",
+                "model and the data. If numbers are their names, read the data with the model's "
+                f"{option('class_names')}.",
                 stacklevel=3,
             )
         return np.arange(classes)
@@ -89,7 +91,8 @@ def _check_numbers(columns: np.ndarray, classes: int) -> None:
         raise ValueError(
             f"The data's classes are only numbered, up to {last}, and the model has {classes:,}, whose "
             "numbers mean other things. Take a model fine-tuned on these classes, such as "
-            'weights="imagenet"; if the numbers are this head\'s, give the data class_names for all of them.'
+            f"{option('weights', 'imagenet')}; if the numbers are this head's, give the data "
+            f"{option('class_names')} for all of them."
         )
     if len(columns) == last + 1 and (len(columns) <= classes // 2 or len(columns) == 1000):
         warnings.warn(

@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.options import option
 from keras_vit._utils.tensors import Tensor
 from keras_vit.config import Config, ViTConfig, as_vit
 from keras_vit.config.metadata import Options
@@ -42,7 +43,9 @@ def kept_patches(config: ViTConfig, mask_rate: float) -> int:
 def decoder_config(config: ViTConfig, width: int, depth: int) -> ViTConfig:
     """The authors' decoder for that encoder: plain blocks, with heads of 32 channels."""
     if whole_number("decoder_width", width) % _HEAD_WIDTH:
-        raise ValueError(f"decoder_width={width} must be a multiple of {_HEAD_WIDTH}, the width of a head.")
+        raise ValueError(
+            f"{option('decoder_width', width)} must be a multiple of {_HEAD_WIDTH}, the width of a head."
+        )
     return ViTConfig(
         image_size=config.grid,
         patch_size=1,
@@ -99,7 +102,7 @@ class MaskedAutoencoder(keras.Model):
                 "MAE needs a keras_vit model of a fixed size, built with include_top=False and no pooling."
             )
         if not 0 < mask_rate < 1:
-            raise ValueError(f"mask_rate={mask_rate!r} must be above 0 and below 1.")
+            raise ValueError(f"{option('mask_rate', mask_rate)} must be above 0 and below 1.")
         check_choice("normalize_targets", normalize_targets, (True, False))
         self.backbone, self.mask_rate, self.normalize_targets = backbone, mask_rate, normalize_targets
         self.decoder_width, self.decoder_depth = decoder_width, decoder_depth
