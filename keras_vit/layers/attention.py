@@ -78,15 +78,11 @@ class Attention(Composite):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.keep_arguments(locals())
         self.width = whole_number("width", width)
         self.heads = whole_number("heads", heads)
         if width % heads:
             raise ValueError(f"width={width} must be a multiple of heads={heads}.")
-        self.qkv_bias = qkv_bias
-        self.dropout_rate = dropout_rate
-        self.lora_rank = lora_rank
-        self.lora_scale = lora_scale
-        self.qk_scale = qk_scale
         self.query = self._dense("query", qkv_bias)
         self.key = self._dense("key", qkv_bias)
         self.value = self._dense("value", qkv_bias)

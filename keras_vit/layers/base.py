@@ -128,6 +128,11 @@ class Composite(keras.layers.Layer):
         if callable(value) and name in patched_methods(self):
             self.is_overridden = True
 
+    def keep_arguments(self, arguments: dict[str, Any]) -> None:
+        """Make an attribute of each argument in a constructor's `locals()`."""
+        for name in (name for name in arguments if name not in ("self", "kwargs", "__class__")):
+            setattr(self, name, arguments[name])
+
     def part(self, name: str) -> dict[str, Any]:
         """Constructor arguments for the sublayer that will be the attribute `name`."""
         self._part_names = tuple(dict.fromkeys((*self._part_names, name)))

@@ -68,17 +68,7 @@ class ConvNorm(Composite):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.filters = filters
-        self.kernel_size = kernel_size
-        self.stride = stride
-        self.depthwise = depthwise
-        self.activate = activate
-        self.even_padding = even_padding
-        self.norm_epsilon = norm_epsilon
-        self.norm_momentum = norm_momentum
-        self.frozen_statistics = frozen_statistics
-        self.lora_rank = lora_rank
-        self.lora_scale = lora_scale
+        self.keep_arguments(locals())
         self.norm = BatchNorm(
             frozen_statistics, epsilon=norm_epsilon, momentum=norm_momentum, **self.part("norm")
         )
@@ -206,18 +196,7 @@ class MBConv(ResidualBlock):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.input_width = input_width
-        self.width = width
-        self.kernel_size = kernel_size
-        self.stride = stride
-        self.expansion = expansion
-        self.even_padding = even_padding
-        self.norm_epsilon = norm_epsilon
-        self.norm_momentum = norm_momentum
-        self.frozen_statistics = frozen_statistics
-        self.drop_path_rate = drop_path_rate
-        self.lora_rank = lora_rank
-        self.lora_scale = lora_scale
+        self.keep_arguments(locals())
         self._has_shortcut = stride == 1 and input_width == width
         conv = functools.partial(
             ConvNorm,

@@ -117,12 +117,7 @@ class AttentionPooling(Composite):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.width = width
-        self.heads = heads
-        self.mlp_width = mlp_width
-        self.prefix_tokens = prefix_tokens
-        self.gelu = gelu
-        self.norm_epsilon = norm_epsilon
+        self.keep_arguments(locals())
         self.attention = Attention(width, heads, **self.part("attention"))
         self.mlp_norm = keras.layers.LayerNormalization(epsilon=norm_epsilon, **self.part("mlp_norm"))
         self.mlp = Mlp(width, mlp_width, gelu, **self.part("mlp"))

@@ -79,14 +79,7 @@ class StandardizedConv(Composite):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.filters = filters
-        self.kernel_size = kernel_size
-        self.stride = stride
-        self.even_padding = even_padding
-        self.epsilon = epsilon
-        self.epsilon_on_variance = epsilon_on_variance
-        self.lora_rank = lora_rank
-        self.lora_scale = lora_scale
+        self.keep_arguments(locals())
         self.lora = LowRank(filters, lora_rank, lora_scale, **self.part("lora")) if lora_rank else None
 
     def build(self, input_shape: Any) -> None:
@@ -193,13 +186,7 @@ class ResNetRoot(_ResNetParts):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.width = width
-        self.preactivation = preactivation
-        self.groups = groups
-        self.norm_epsilon = norm_epsilon
-        self.kernel_epsilon = kernel_epsilon
-        self.kernel_epsilon_on_variance = kernel_epsilon_on_variance
-        self.pool_pads_with_zeros = pool_pads_with_zeros
+        self.keep_arguments(locals())
         self.conv = self._conv("conv", width, 7, 2)
         if not preactivation:
             self.norm = self._norm("norm")
@@ -287,17 +274,7 @@ class ResNetUnit(_ResNetParts, ResidualBlock):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.width = width
-        self.stride = stride
-        self.project = project
-        self.preactivation = preactivation
-        self.groups = groups
-        self.norm_epsilon = norm_epsilon
-        self.kernel_epsilon = kernel_epsilon
-        self.kernel_epsilon_on_variance = kernel_epsilon_on_variance
-        self.drop_path_rate = drop_path_rate
-        self.lora_rank = lora_rank
-        self.lora_scale = lora_scale
+        self.keep_arguments(locals())
         lora: dict[str, Any] = {"lora_rank": lora_rank, "lora_scale": lora_scale}
         self.conv1, self.norm1 = self._conv("conv1", width, 1, **lora), self._norm("norm1")
         self.conv2, self.norm2 = self._conv("conv2", width, 3, stride, **lora), self._norm("norm2")

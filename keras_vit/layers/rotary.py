@@ -53,10 +53,7 @@ class RotaryPositions(Composite):
         self, head_width: int, patch_size: int, prefix_tokens: int = 1, base: float = 100.0, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.head_width = head_width
-        self.patch_size = patch_size
-        self.prefix_tokens = prefix_tokens
-        self.base = base
+        self.keep_arguments(locals())
 
     def _angles(self, side: Any) -> Tensor:
         cells = side // self.patch_size

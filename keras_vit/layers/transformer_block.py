@@ -105,22 +105,7 @@ class TransformerBlock(ResidualBlock):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.width = width
-        self.heads = heads
-        self.mlp_width = mlp_width
-        self.dropout_rate = dropout_rate
-        self.attention_dropout_rate = attention_dropout_rate
-        self.drop_path_rate = drop_path_rate
-        self.qkv_bias = qkv_bias
-        self.gelu = gelu
-        self.norm_epsilon = norm_epsilon
-        self.output_tokens = output_tokens
-        self.lora_rank = lora_rank
-        self.lora_scale = lora_scale
-        self.layer_scale = layer_scale
-        self.swiglu = swiglu
-        self.causal = causal
-        self.qk_scale = qk_scale
+        self.keep_arguments(locals())
         self.input_spec = keras.InputSpec(ndim=3, axes={-1: width})
         self.attention_norm = keras.layers.LayerNormalization(
             epsilon=norm_epsilon, **self.part("attention_norm")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import keras
 import numpy as np
@@ -29,10 +29,6 @@ from keras_vit.training.objectives.masked_patches import (
 )
 
 _HEAD_WIDTH = 32
-
-
-def is_plain_vit(config: Config) -> TypeGuard[ViTConfig]:
-    return config.patches_are_pixels
 
 
 def kept_patches(config: ViTConfig, mask_rate: float) -> int:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from keras_vit.config import Config, EfficientNetConfig, ResNetConfig
+from keras_vit.config import Config, EfficientNetConfig, ResNetConfig, as_vit
 from keras_vit.layers.tokens_to_token import token_layers
 from keras_vit.models import cost, efficientnet
 from keras_vit.training.objectives import mae
@@ -77,8 +77,9 @@ def footprint(
 
 def trained_parts(config: Config, recipe: Recipe) -> list[Config]:
     """Models that do the work of a step: `config` or, under MAE, one of the kept patches and the decoder."""
-    if recipe.objective != "mae" or not mae.is_plain_vit(config):
+    if recipe.objective != "mae" or not config.patches_are_pixels:
         return [config]
+    config = as_vit(config)
     size = config.patch_size, config.patch_size * mae.kept_patches(config, recipe.mask_rate)
     decoder = mae.decoder_config(config, recipe.decoder_width, recipe.decoder_depth)
     return [dataclasses.replace(config, image_size=size), decoder]
