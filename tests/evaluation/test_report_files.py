@@ -142,7 +142,7 @@ def test_bad_facts_are_refused_and_the_earlier_report_stays(saved, facts):
 def test_the_commands_write_a_report_and_csv(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = randomized(CONFIG, class_names=["=a", "b", "c"])
-    (tmp_path / "tiny.keras").touch()
+    model.save("tiny.keras")
     monkeypatch.setattr(kv, "load_pretrained", lambda *_: model)  # So that it compiles once.
     for index, pixels in enumerate(pictures(4)):
         (folder := tmp_path / "+photos" / ("=a", "b")[index % 2]).mkdir(parents=True, exist_ok=True)
