@@ -55,6 +55,25 @@ class Answers:
         ]
 
 
+@dataclass(frozen=True)
+class Allowance:
+    """What an interval must allow for if the answers came from other classifiers than the one it is about.
+
+    Attributes:
+        variance: How many times that of independent answers the accuracy's variance may be.
+        gain: The most accuracy that the classifier has gained from the images which the others lacked.
+        unscored: The share of the images that could not be scored. They may be all right, or all wrong.
+    """
+
+    variance: float = 1.0
+    gain: float = 0.0
+    unscored: float = 0.0
+
+    def interval(self, right: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
+        low, high = wilson_interval(float(right.mean()), effective_size(right, groups) / self.variance)
+        return low * (1 - self.unscored), min(high + self.gain + self.unscored * (1 - high), 1.0)
+
+
 def wilson_interval(share: float, images: float) -> tuple[float, float]:
     """Wilson's score interval for a share of that many independent images."""
     pull = _Z**2 / images
@@ -66,17 +85,20 @@ def wilson_interval(share: float, images: float) -> tuple[float, float]:
 def effective_size(right: np.ndarray, groups: np.ndarray) -> float:
     """How many independent images would say as much about the accuracy as these groups do."""
     _, ids, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    images, count, share = len(right), len(sizes), right.mean()
+    images, share = len(right), right.mean()
     # If a group's images were always right or wrong together. Without mistakes, nothing shows otherwise.
     least = images**2 / float((sizes**2).sum())
-    if count in (1, images) or share in (0, 1):
+    if len(sizes) in (1, images) or share in (0, 1):
         return least
-    spread = ((np.bincount(ids, right) - share * sizes) ** 2).sum() * count / (count - 1)
-    size = share * (1 - share) * images**2 / max(spread, 1e-9) * images / (images - 1)
-    # Few groups give a rough variance, so Korn and Graubard (1998) scale by Student's quantiles.
-    return float(max(min(size, images) * (_student(images - 1) / _student(count - 1)) ** 2, least))
+    # A large group pulls the mean towards itself, which hides its deviation (Bell and McCaffrey, 2002).
+    spread = ((np.bincount(ids, right) - share * sizes) ** 2 / (1 - sizes / images)).sum()
+    variance, freedom = max(spread / (share * (1 - share) * images**2), 1 / images), max(least - 1, 1)
+    # A few groups easily lack the rare one that fails whole, so one such is counted in.
+    size = (freedom + 1) / (freedom * variance + 1 / least)
+    # They also give a rough variance, so Korn and Graubard (1998) scale by Student's quantiles.
+    return float(max(size * (_student(images - 1) / _student(freedom)) ** 2, least))
 
 
-def _student(freedom: int) -> float:
+def _student(freedom: float) -> float:
     """The first terms of the series for Student's quantile."""
     return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)

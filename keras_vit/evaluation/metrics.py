@@ -11,7 +11,7 @@ import numpy as np
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.text import escaped
 from keras_vit.data import Dataset
-from keras_vit.evaluation.answers import LEVEL, Answers, effective_size, wilson_interval
+from keras_vit.evaluation.answers import LEVEL, Allowance, Answers
 
 # The matrix of 21,843 classes would take 3.8 GB, and several times that as JSON.
 _MOST_CLASSES_IN_A_MATRIX = 2000
@@ -30,6 +30,7 @@ class Metrics:
     answers: Answers = field(repr=False)
     dataset: Dataset | None = field(default=None, repr=False)
     duplicates: np.ndarray | None = field(default=None, repr=False)
+    allowance: Allowance = field(default=Allowance(), repr=False)
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
@@ -42,8 +43,8 @@ class Metrics:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% Wilson interval of `accuracy`, widened if a group's images are right or wrong together."""
-        return wilson_interval(self.accuracy, effective_size(self.answers.right, self.groups))
+        """The 95% Wilson interval of `accuracy`, widened for groups and for cross-validation."""
+        return self.allowance.interval(self.answers.right, self.groups)
 
     @property
     def suspects(self) -> np.ndarray:

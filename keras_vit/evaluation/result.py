@@ -37,6 +37,7 @@ class Report(Metrics):
         answers: Each image's labels, predictions and confidence.
         dataset: The images that were scored; `None` for a pipeline, which cannot be read by position.
         duplicates: A number for each image, shared by near-duplicates; `None` until they are looked for.
+        allowance: What `interval` adds for a score that the recipe `auto` took from its training images.
 
     Example:
 
@@ -57,7 +58,7 @@ class Report(Metrics):
         duplicates: Any = None,
         threshold: float = 0.5,
     ) -> Report:
-        """The report of predictions that were made elsewhere, as by cross-validation.
+        """The report of predictions that were made elsewhere, by a classifier that never saw these images.
 
         Args:
             probabilities: `(images, classes)`, from 0 to 1, in the order of the data set and its classes.

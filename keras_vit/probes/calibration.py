@@ -26,12 +26,14 @@ def calibrated_head(
     penalty: float = PENALTY,
     groups: np.ndarray | None = None,
     min_deviation: Any = None,
+    whole: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The kernel (width, classes) and bias (classes,) of a ridge regression whose scores serve as logits.
 
     Ridge scores lie between -1 and 1, which as logits are far too timid; training would spend its first steps
     on that. One scale, and a shift for each class, minimise the cross-entropy of the leave-one-out scores.
-    With `groups`, a number for each image, whole groups are left out.
+    With `groups`, a number for each image, whole groups are left out. If the images are part of a data set
+    with the `class_sizes` `whole`, as in cross-validation, no class is put behind for what it lacks here.
     """
     if not all(np.isfinite(block).all() for block in blocks_of_rows(features)):
         raise ValueError("The model's features hold NaN or infinity; check its weights and the images.")
@@ -43,7 +45,7 @@ def calibrated_head(
             f"{option('probe', False)}."
         )
     weights = weights / weights.mean()
-    labels, classes, rows = targets.labels, targets.classes, np.arange(count)
+    classes, rows = targets.classes, np.arange(count)
     if sampled := count * classes > _MAX_SCORES:
         rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))[
             : max(_MAX_SCORES // 4 // classes, 256)
@@ -54,19 +56,27 @@ def calibrated_head(
     ridge = fit_ridge(features, targets, weights, min_deviation, rows, penalty, groups)
 
     # Only what the features add to a class's base rate is scaled.
-    positive = np.bincount(labels.values, weights[labels.owners()], classes)
+    positive, spread = sizes = class_sizes(targets, weights, groups)
+    full, full_spread = sizes if whole is None else np.where(positive > 0, whole, 0)
     evidence = ridge.left_out - base_left_out(targets, weights, groups, rows)
-    base, truth, weights = 2 * positive / count - 1, targets.dense(rows), weights[rows]
-    # Leaving out the only group of a class leaves no class.
-    alone = truth[:, np.bincount(labels.merged(groups).values, minlength=classes) == 1].any(axis=1)
-    evidence[alone] = ridge.scores(features[rows[alone]]) - base
+    base, truth, weights = 2 * positive - 1, targets.dense(rows), weights[rows]
+    if not (truth * (spread > 1)).any():
+        evidence = np.where(truth.any(axis=1, keepdims=True), ridge.scores(features[rows]) - base, evidence)
+    # Leaving out the only group of a class leaves no class, so it gets the lead that the others suggest.
+    lead = _lead(evidence, truth, spread)
+    evidence += truth * (spread == 1) * lead
+    # The odds of a class's score, from 0 to 1, grow in proportion to its groups, and its noise as their root.
+    kept = spread.clip(1) / full_spread.clip(1)
+    growth = 1 / (kept + (1 - kept) * lead / 2)
+    gain, lift = growth * np.sqrt(kept), growth * (1 - np.sqrt(kept)) * lead
+    evidence *= gain
 
     def smoothed(share: np.ndarray) -> np.ndarray:
         """Platt's prior: no mistake in n images is not certainty, and would ask for an infinite scale."""
         towards = (1 - 2 * share) / classes if multi_label else (1 - classes * share) / max(classes - 1, 1)
         return share + towards / (count + 2)
 
-    smooth, rate, present = smoothed(truth), smoothed(positive / count), positive[positive > 0]
+    smooth, rate, present = smoothed(truth), smoothed(positive), full[full > 0]
     mass = rate * weights.sum()
 
     def shifts(logits: np.ndarray) -> np.ndarray:
@@ -92,7 +102,25 @@ def calibrated_head(
     # Ridge scores shrink with each class's share of the images.
     largest = _MAX_SCALE if classes <= 1000 else 10.0 * classes
     scale = np.exp(_root(slope, np.log(_MIN_SCALE), np.log(largest), halvings=12))
-    return scale * ridge.kernel, scale * (ridge.bias - base) + shifts(scale * evidence)
+    bias = scale * (gain * (ridge.bias - base) + lift) + shifts(scale * evidence)
+    return scale * gain * ridge.kernel, bias + np.log(smoothed(full) / rate)
+
+
+def class_sizes(targets: Targets, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each class's share of the weight, and its number of groups: (2, classes)."""
+    labels, classes = targets.labels, targets.classes
+    shares = np.bincount(labels.values, weights[labels.owners()], classes) / weights.sum()
+    return np.stack([shares, np.bincount(labels.merged(groups).values, minlength=classes)])
+
+
+def _lead(evidence: np.ndarray, truth: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """How much more each class, of `spread` groups, scores on its own new images than on others: 0 to 2."""
+    images, own = np.nonzero(truth * (spread > 1))
+    others = ((1 - truth) * evidence).sum(axis=0) / (1 - truth).sum(axis=0).clip(1)
+    # Classes of one size are pooled. Each image was left out, so it speaks for a class of one group fewer.
+    learned, places, counts = np.unique(spread[own] - 1, return_inverse=True, return_counts=True)
+    leads = np.bincount(places, evidence[images, own] - others[own]) / counts
+    return np.interp(spread, [0, *learned], [0, *leads.clip(0, 2)])
 
 
 def least_deviation(deviations: np.ndarray) -> float:

@@ -3,7 +3,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.evaluation import Report
-from keras_vit.evaluation.answers import effective_size, wilson_interval
+from keras_vit.evaluation.answers import Allowance, effective_size, wilson_interval
 
 stats = pytest.importorskip("scipy.stats")
 pytestmark = pytest.mark.one_backend
@@ -53,8 +53,19 @@ def test_the_interval_holds_the_truth_95_times_in_100_with_groups(count, likenes
         for hits, size in ((held, effective_size(right, groups)), (held_without, len(right))):
             low, high = wilson_interval(right.mean(), size)
             hits.append(low <= truth <= high)
-    assert abs(np.mean(held) - 0.95) < 0.027  # Three standard errors of 600 draws.
+    # Three standard errors of 600 draws are 0.027. A few groups get more room, as their variance is rough.
+    assert 0.923 < np.mean(held) < (0.977 if count > 10 else 0.99)
     assert likeness < 0.1 or np.mean(held_without) < 0.8
+
+
+@pytest.mark.parametrize("sizes", [[30] * 5, [200] * 6, [100] + [3] * 20, [60, 60] + [1] * 60])
+@pytest.mark.parametrize("likeness", [0.1, 0.3, 0.6])
+def test_the_interval_holds_with_few_or_unequal_groups(sizes, likeness):
+    rng, groups, held = np.random.default_rng(0), np.arange(len(sizes)).repeat(sizes), []
+    for chances in rng.beta(*np.array([0.8, 0.2]) * (1 / likeness - 1), (600, len(sizes))):
+        low, high = Allowance().interval(rng.random(len(groups)) < chances[groups], groups)
+        held.append(low <= 0.8 <= high)
+    assert np.mean(held) > 0.92
 
 
 def test_calibration_equals_scikit_learn_and_coverage_equals_counting():

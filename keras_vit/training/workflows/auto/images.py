@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from keras_vit._utils.text import escaped
 from keras_vit.data import Dataset, ImageError, duplicates, leaks
-from keras_vit.data.labels import preview
 from keras_vit.data.reading import content_digests, warn_of_skipped
 from keras_vit.evaluation import Report
 from keras_vit.probes import head
@@ -77,31 +74,7 @@ class Images:
         arrays = (each.tolist() for each in (labels.offsets, labels.values, self.groups))
         return self.hashes, data.class_names, data.multi_label, *arrays
 
-    @property
-    def lone_classes(self) -> list[str]:
-        """Those that lie in one group, so that a classifier which has not seen it does not know them."""
-        spread = np.bincount(head.targets_of(self.data).labels.merged(self.groups).values)
-        return [self.data.class_names[index] for index in np.flatnonzero(spread == 1)]
-
     def folds(self, count: int, seed: int) -> np.ndarray:
-        groups = self.groups
-        largest = np.flatnonzero(groups == np.bincount(groups).argmax())
-        if (others := len(groups) - len(largest)) < len(groups) / 3:
-            problem = (
-                f"{len(largest):,} of the {len(groups):,} images are one group, or near-duplicates of each "
-                f"other, such as {escaped(self.data.source(largest[0]))}. Held out, they leave {others:,} to "
-                "learn from"
-            )
-            remedy = "Add other images, or check the groups."
-            if others < 2:
-                raise ValueError(f"{problem}, so they cannot be scored. {remedy}")
-            warnings.warn(f"{problem}, so the score may be too low. {remedy}", stacklevel=2)
-        if lone := self.lone_classes:
-            warnings.warn(
-                f"The classes {preview(lone)} have one image, or one group of images, each. They are "
-                "learned, but no held-out image of theirs can be right; add other images of them.",
-                stacklevel=2,
-            )
         return self.grouped.folds(count, seed)
 
     def unseen(self, train: Images) -> np.ndarray:

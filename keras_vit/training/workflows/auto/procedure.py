@@ -134,9 +134,9 @@ def run(
         kept = trial is not None and trial.kept
         history = tuner.tune(model, train, "final") if kept else logs.history_of([], model)
 
-        held_out, scored = val and Images.read(val, [backbones[choice.backbone]], *reading), None
+        held_out, scored, note = val and Images.read(val, [backbones[choice.backbone]], *reading), None, ""
         if held_out:
-            scored = scoring.on_validation(
+            scored, note = scoring.on_validation(
                 held_out,
                 images,
                 lambda: (
@@ -145,8 +145,8 @@ def run(
                     else search.predict(choice, fitted, held_out.rows, held_out.features[0])
                 ),
             )
-        result, note = scored or scoring.on_training(images, search, trial, seed)
-        note += f" The saved model has learned from all {len(train):,} training images."
+        result, how = (scored, "") if scored else scoring.on_training(images, search, trial, seed)
+        say(note := f"{note}{how} The saved model has learned from all {len(train):,} training images.")
 
         def described(choice: Choice) -> dict[str, Any]:
             return {

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
 from keras_vit.data.labels import preview
 from keras_vit.evaluation import Report
+from keras_vit.evaluation.answers import Allowance
 from keras_vit.training.workflows.auto.images import Images
 from keras_vit.training.workflows.auto.search import Search
 from keras_vit.training.workflows.auto.tuning import Trial
@@ -17,7 +18,7 @@ from keras_vit.training.workflows.auto.tuning import Trial
 _FEW_IMAGES, _FOLDS_OF_FEW, _FOLDS = 1000, 10, 5
 
 
-def on_validation(val: Images, train: Images, answer: Callable[[], np.ndarray]) -> tuple[Report, str] | None:
+def on_validation(val: Images, train: Images, answer: Callable[[], np.ndarray]) -> tuple[Report | None, str]:
     """Of the validation images that are new to the classifier; `None` if most are not."""
     note = "The validation images had no part in choosing, fitting or calibrating the classifier."
     unseen = val.unseen(train)
@@ -27,30 +28,66 @@ def on_validation(val: Images, train: Images, answer: Callable[[], np.ndarray]) 
             f"training images: {preview(seen)}."
         )
         if 2 * len(seen) > len(unseen):
-            warnings.warn(f"{problem} The score comes from the training images instead.", stacklevel=4)
-            return None
-        warnings.warn(f"{problem} They are left out of the score.", stacklevel=4)
-        note += f" Left out, for a near-duplicate or a group among the training images: {len(seen):,}."
+            return None, f"{problem} The score comes from the training images instead. "
+        note += f" {problem} They are left out of the score."
     return val.report(answer()[unseen], unseen), note
 
 
 def on_training(images: Images, search: Search, trial: Trial | None, seed: int) -> tuple[Report, str]:
     """By cross-validation, or on the trial's images if its fine-tuning was kept."""
-    if trial and trial.kept:
-        result = images.report(trial.answers, trial.tested)
-        note = "These images were held out of a trial of fine-tuning on the rest."
-    else:
-        folds = images.folds(_FOLDS_OF_FEW if len(images.data) <= _FEW_IMAGES else _FOLDS, seed)
-        answers = search.held_out(folds)
-        if trial:
-            answers[trial.tested] = trial.answers
-        result = images.report(answers)
-        note = (
-            "Each image was scored by a classifier chosen, fitted and calibrated without it and its "
-            f"group (nested {folds.max() + 1}-fold cross-validation)."
-        )
+    (scorable, omissions), spread = _scorable(images, search), search.sizes[1]
+    count = _FOLDS_OF_FEW if len(scorable) <= _FEW_IMAGES else _FOLDS
+    # The small classes of one fold are all weakened and restored, and so compete more than they should.
+    folds = images.folds(count * (2 if np.sum((spread > 1) & (spread < 10)) > 20 else 1), seed)
+    answers, scored = search.held_out(folds), scorable
+    lacking = np.mean(np.bincount(folds)[folds[scorable]]) / len(folds)
+    result = images.report(answers[scorable], scorable)
+    variance, early_accuracy, early_share = _from_thirds(images, search, scorable, seed)
+    # A learning curve flattens, so its slope up to the folds' size bounds its slope from there on.
+    slope = max(result.accuracy - early_accuracy, 0) / (1 - lacking - early_share)
+    note = (
+        "Each image was scored by a classifier chosen, fitted and calibrated without it and its "
+        f"group (nested {folds.max() + 1}-fold cross-validation)."
+    )
     if trial:
+        answers[trial.tested] = trial.answers
+        if trial.kept and (scorable & trial.tested).any():
+            scored, variance, lacking = scorable & trial.tested, 1.0, trial.tested.mean()
+            note = "These images were held out of a trial of fine-tuning on the rest."
         note += " Whether the fine-tuned model answered an image was decided without that image."
-    if lone := images.lone_classes:
-        note += f" A class of one image or group cannot be right when it is held out: {preview(lone)}."
-    return result, note
+        result = images.report(answers[scored], scored)
+    allowance = Allowance(variance, float(slope * lacking), float(1 - scorable.mean()))
+    return dataclasses.replace(result, allowance=allowance), note + omissions
+
+
+def _scorable(images: Images, search: Search) -> tuple[np.ndarray, str]:
+    """A mask of the images without whose group a comparable classifier remains, and a note on the others."""
+    labels, groups, lone = search.targets.labels, images.groups, search.sizes[1] == 1
+    omitted = np.bincount(groups)[groups] > 2 / 3 * len(groups)
+    omitted[labels.owners()[lone[labels.values]]] = True
+    classes = [images.data.class_names[index] for index in np.unique(labels.values[omitted[labels.owners()]])]
+    problem = (
+        f"{omitted.sum():,} of the {len(groups):,} images cannot be scored, such as "
+        f"{preview([images.data.source(int(omitted.argmax()))])} (classes: {preview(classes)}). Without such "
+        "an image's group and near-duplicates, nothing is left of its class, or under a third of all images."
+    )
+    if np.sum(~omitted) < 2:
+        raise ValueError(f"{problem} Add other images, check the groups, or give validation images.")
+    return ~omitted, f" {problem} The interval allows for any accuracy on them." if omitted.any() else ""
+
+
+def _from_thirds(images: Images, search: Search, scored: np.ndarray, seed: int) -> tuple[float, float, float]:
+    """The factor on the score's variance; the accuracy, and the share of the images, of a third's classifier.
+
+    An image sways the answers of those that sway its own. So the part of an answer's variance that comes from
+    the training images counts twice. Two classifiers that share no image differ by twice that part.
+    """
+    thirds, right = images.folds(3, seed), np.zeros(len(scored))
+    if np.bincount(thirds, search.weights > 0, 3).min() < 2:
+        return 2.0, 0.0, 0.0
+    for others in (thirds != third for third in range(3)):
+        right[others] += images.report(search.answers(~others), others).answers.right
+    accuracy, differing = right[scored].mean() / 2, np.mean(right[scored] == 1)
+    part = min(differing / (2 * accuracy * (1 - accuracy)), 1) if 0 < accuracy < 1 else 1
+    share = (1 - np.mean(np.bincount(thirds)[thirds[scored]]) / len(thirds)) / 2
+    return float(1 + part), float(accuracy), float(share)

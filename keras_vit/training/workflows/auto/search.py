@@ -62,7 +62,8 @@ class Search:
         multi_label: bool,
     ) -> None:
         self._features, self._columns, self._rows = features, columns, rows
-        self._targets, self._weights, self._groups, self._multi_label = targets, weights, groups, multi_label
+        self.targets, self.weights, self._groups, self._multi_label = targets, weights, groups, multi_label
+        self.sizes = calibration.class_sizes(targets, weights, groups)
         self._sample, self._kernels = _sample(targets, weights), {}
         # The kernels are shared by all folds. They know the scale of every image's features, and no label.
         for backbone, places in enumerate(columns):
@@ -71,9 +72,7 @@ class Search:
             for tap in places:
                 x = self._part(Choice(backbone, (tap,), 0), rows[self._sample])[:].astype(np.float64)
                 deviation = x.std(axis=0)
-                x = (x - x.mean(axis=0)) / (
-                    np.maximum(deviation, calibration.least_deviation(deviation)) + 1e-5
-                )
+                x = (x - x.mean(axis=0)) / (deviation.clip(calibration.least_deviation(deviation)) + 1e-5)
                 kernel = x @ x.T
                 for taps in (taps for taps in sets[backbone] if tap in taps):
                     self._kernels[backbone, taps] += kernel / sum(len(places[each]) for each in taps)
@@ -88,7 +87,7 @@ class Search:
         if len(used) < 2:
             return {Choice(*next(iter(self._kernels)), PENALTIES[1]): 1.0}
         chosen, everyone = self._sample[used], np.arange(len(used))
-        weights, targets = self._weights[chosen] / self._weights[chosen].mean(), self._targets.take(chosen)
+        weights, targets = self.weights[chosen] / self.weights[chosen].mean(), self.targets.take(chosen)
         present, values = np.unique(targets.labels.values, return_inverse=True)
         targets = Targets(type(targets.labels)(targets.labels.offsets, values), len(present))
         groups = calibration.distinct_groups(self._groups[chosen], weights)
@@ -113,30 +112,28 @@ class Search:
         least = np.concatenate(
             [np.full(len(each), calibration.least_deviation(each)) for each in np.split(deviation, ends[:-1])]
         )
-        how = self._weights[used], self._multi_label, choice.penalty * len(mean), self._groups[used], least
-        head = calibration.calibrated_head(part, self._targets.take(used), *how)
+        how = self.weights[used], self._multi_label, choice.penalty * len(mean), self._groups[used], least
+        head = calibration.calibrated_head(part, self.targets.take(used), *how, self.sizes)
         return mean, np.maximum(deviation, least) + 1e-5, *head
 
     def predict(
-        self,
-        choice: Choice,
-        fitted: Sequence[np.ndarray],
-        rows: np.ndarray,
-        features: np.ndarray | None = None,
+        self, choice: Choice, fitted: Sequence[np.ndarray], rows: np.ndarray, features: Any = None
     ) -> np.ndarray:
         """The probabilities, float32 (rows, classes), of rows of the features or of other `features`."""
-        logits = (
-            block @ fitted[2] + fitted[3] for block in blocks_of_rows(self._part(choice, rows, features))
-        )
+        blocks = blocks_of_rows(self._part(choice, rows, features))
+        logits = (block @ fitted[2] + fitted[3] for block in blocks)
         return np.concatenate([probabilities(each, self._multi_label).astype("float32") for each in logits])
 
+    def answers(self, among: np.ndarray) -> np.ndarray:
+        """The other training images' probabilities, from a choice, a fit and a calibration on `among`."""
+        choice = next(iter(self.compare(among)))
+        return self.predict(choice, self.fit(choice, among), self._rows[~among])
+
     def held_out(self, folds: np.ndarray) -> np.ndarray:
-        """Each training image's probabilities, from a choice, a fit and a calibration on the other folds."""
-        found = np.empty((len(folds), self._targets.classes), "float32")
+        """Each training image's probabilities, from the other folds."""
+        found = np.empty((len(folds), self.targets.classes), "float32")
         for fold in np.unique(folds):
-            others = folds != fold
-            choice = next(iter(self.compare(others)))
-            found[~others] = self.predict(choice, self.fit(choice, others), self._rows[~others])
+            found[folds == fold] = self.answers(folds != fold)
         return found
 
     def _part(self, choice: Choice, rows: np.ndarray, features: np.ndarray | None = None) -> Any:

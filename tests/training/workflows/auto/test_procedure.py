@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import shutil
 
 import keras
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
+from keras_vit.evaluation.answers import wilson_interval
 from keras_vit.inference import cached
 from keras_vit.training.workflows.auto import backbone, tuning
 from keras_vit.training.workflows.auto.images import Images
@@ -32,6 +34,10 @@ def dataset(count=24, seed=0):
 
 def auto(model, train, val=None, **options):
     return kv.training.fine_tune(model, train, val, "auto", verbose=0, **options)
+
+
+def report_in(tmp_path):
+    return json.loads((tmp_path / "run/report.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -136,15 +142,27 @@ def test_copies_do_not_flatter_the_score(vit, computed):
 
 
 @pytest.mark.one_backend
-def test_validation_images_that_the_classifier_has_seen_are_not_scored(vit):
+def test_validation_images_that_the_classifier_has_seen_are_not_scored(vit, tmp_path):
     train, (images, labels) = dataset().with_groups(list(range(24))), pictures(8, seed=1)
     images[0] = train.raw(0)
     val = kv.data.from_arrays(images, labels, class_names=NAMES, groups=[30, 5, *range(32, 38)])
-    with pytest.warns(UserWarning, match="2 of 8 validation .*'image 0', 'image 1'. They are left out"):
-        result = auto(vit, train, val).report
+    result = auto(vit, train, val, run_dir=tmp_path / "run").report
+    assert re.search(
+        "2 of 8 validation .*'image 0', 'image 1'. They are left out", report_in(tmp_path)["note"]
+    )
     assert [result.dataset.source(i) for i in range(result.images)] == [val.source(i) for i in range(2, 8)]
-    with pytest.warns(UserWarning, match="2 of 3 validation .* from the training images instead"):
-        assert auto(vit, train, val.subset(slice(3))).report.images == 24
+    assert auto(vit, train, val.subset(slice(3)), run_dir=tmp_path / "run").report.images == 24
+    assert re.search("2 of 3 validation .* from the training images instead", report_in(tmp_path)["note"])
+
+
+@pytest.mark.one_backend
+def test_the_files_carry_the_interval_of_the_cross_validation(vit, tmp_path):
+    noise = kv.data.from_arrays(pictures(48)[0][::2], np.arange(24) % 2, class_names=NAMES)
+    result = auto(vit, noise, run_dir=tmp_path / "run").report
+    (low, high), independent = result.interval, wilson_interval(result.accuracy, 24)
+    assert low < independent[0] and high > independent[1] and report_in(tmp_path)["interval"] == [low, high]
+    shown = f"{low:.1%} to {high:.1%}"
+    assert shown in result.summary() and shown in (tmp_path / "run/report.html").read_text()
 
 
 @pytest.mark.one_backend
@@ -173,10 +191,12 @@ def test_a_giant_group_is_named_and_is_not_the_trials_third(vit, tmp_path):
         data = dataset().with_groups([min(index, others) for index in range(24)])
         return Images.read(data, [backbone.Backbone(vit, data)], tmp_path, 24, "raise", False)
 
-    with pytest.raises(ValueError, match=r"23 of the 24 images are one group.* image 1.* cannot be scored"):
-        images(1).folds(10, 0)
-    with pytest.warns(UserWarning, match="leave 6 to learn from, so the score may be too low"):
-        assert tuning.third_to_test(images(6), 0).sum() == 3
+    with pytest.raises(ValueError, match=r"23 of the 24 images cannot be scored, such as 'image 1'"):
+        auto(vit, images(1).data)
+    assert tuning.third_to_test(images(6), 0).sum() == 3
+    result = auto(vit, images(6).data, run_dir=tmp_path / "run").report
+    assert result.images == 6 and result.interval[0] < 6 / 24 and result.interval[1] > 18 / 24
+    assert "18 of the 24 images" in report_in(tmp_path)["note"]
 
 
 @pytest.mark.one_backend
@@ -198,9 +218,12 @@ def test_any_keras_classifier_gets_its_head_in_place_even_from_few_images():
     layers = keras.Input((16, 16, 3)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)
     images, labels = pictures(9)
     labels[-1] = 2
-    with pytest.warns(UserWarning, match="'2'.* have one image"):
-        result = auto(model := keras.Sequential(layers), kv.data.from_arrays(images, labels))
-    assert result.model is model and result.report.recall.tolist() == [1, 1, 0]
+    result = auto(model := keras.Sequential(layers), kv.data.from_arrays(images, labels))
+    assert (
+        result.model is model and result.report.support.tolist() == [4, 4, 0] and result.report.accuracy == 1
+    )
+    with pytest.raises(ValueError, match=r"9 of the 9 images.* left of its class.* give validation images"):
+        auto(model, kv.data.from_arrays(images, labels, groups=labels))
 
 
 @pytest.mark.one_backend

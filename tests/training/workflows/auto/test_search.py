@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.interval import ONE_SET, Task, measure
 from keras_vit.probes.ridge import Targets, fit_ridge
 from keras_vit.training.workflows.auto import search as module
 from keras_vit.training.workflows.auto.search import Choice, Search
@@ -81,3 +82,20 @@ def test_copies_in_one_group_earn_nothing():
     assert min(search.compare(everything).values()) > 0.7
     choice = Choice(0, ("a",), 0.3)
     assert search.predict(choice, search.fit(choice, everything), np.arange(120)).max(1).mean() < 0.9
+
+
+def test_the_interval_holds_on_noise():
+    found = measure(Task([15, 15], 0), 50)
+    assert found["held"] > 0.91 and 0.4 < found["width"] < 0.5  # Independent answers would give 0.33.
+
+
+@pytest.mark.parametrize("signal", [0, 0.55])
+def test_two_images_a_class_are_scored_as_new_images_are(signal):
+    found = measure(Task([2] * 30, signal, sets=ONE_SET), 12)
+    assert found["reported"] == pytest.approx(found["true"], abs=0.05 if signal else 0.02)
+    assert found["held"] > 0.9
+
+
+def test_classes_of_one_image_are_learned_and_the_interval_allows_for_them():
+    found = measure(Task([10] * 3 + [1] * 30, 0.8, sets=ONE_SET), 3)
+    assert found["true"] > 0.8 and found["reported"] > 0.95 and found["held"] == 1
