@@ -48,7 +48,8 @@ def read_photos(name: str, images: Any, spec: InputSpec, limit: int) -> np.ndarr
     # One more, since the check of the pixels' scale comes after the last image.
     items = enumerate(itertools.islice(iter_images(images, spec.channels), total + 1))
     read = list(map_images(lambda _, x: prepare_image(x, spec), (x for i, x in items if i in chosen)))
-    photos, errors = ([x for _, x in read if isinstance(x, kind)] for kind in (np.ndarray, ImageError))
+    photos = [x for _, x in read if not isinstance(x, ImageError)]
+    errors = [x for _, x in read if isinstance(x, ImageError)]
     if not photos:
         raise errors[0] if errors else ValueError(f"{name} is empty; pass some photos, or None.")
     if errors:

@@ -82,7 +82,7 @@ def cached_outputs(
         missing[list(itertools.chain(*copies.values()))] = False
         # Hosts may see different files, and all must run the same batches.
         positions = np.flatnonzero(collectives.gather(missing).any(axis=0) if together else missing)
-        keys, saves = [digests[position] for position in positions], not together or collectives.is_chief()
+        keys, saves = [digests[i] for i in positions.tolist()], not together or collectives.is_chief()
         outputs = iter_outputs(
             model,
             spec,

@@ -66,7 +66,7 @@ class Rows:
 
     def __call__(self, step: int, rows: range, requests: Requests) -> Piece:
         spec, augmentation, indices = self.spec, self.augmentation, self.indices(step, rows)
-        images = np.zeros((len(rows), *spec.size, spec.channels), self.dtype)
+        images: np.ndarray = np.zeros((len(rows), *spec.size, spec.channels), self.dtype)
         index_of = dict(zip(self._with_partner(rows).tolist(), indices.tolist(), strict=False))
         pixels, errors = {}, {}
         for row, index in index_of.items():
