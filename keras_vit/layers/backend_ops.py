@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -72,11 +73,12 @@ def call_own(part: keras.layers.Layer, x: Any, **arguments: Any) -> Any:
     parameters = inspect.signature(part.call).parameters
     given = {name: value for name, value in arguments.items() if value is not None}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    if missing := [name for name in given if name not in parameters and not takes_any]:
-        raise ValueError(
-            f"This model needs {type(part).__name__}.call to take the argument {missing[0]}; add it, as in "
-            "the layer that it replaces."
-        )
+    for name in [name for name in given if name not in parameters and not takes_any]:
+        lacks = f"Your own {type(part).__name__}.call does not take the argument {name}"
+        if name != "keep":
+            raise ValueError(f"{lacks}, which this model needs; add it, as in the layer that it replaces.")
+        warnings.warn(f"{lacks}, a dropout mask, so dropout acts only on its output.", stacklevel=2)
+        del given[name]
     return part(x, **given)
 
 

@@ -82,6 +82,7 @@ def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
         # Past Keras's tracking. The sublayers that the constructor replaced, it will replace again.
         vars(self).update(_given=dict(zip(names, args, strict=False)) | kwargs, _replaced=())
 
+    vars(recording)["__signature__"] = inspect.signature(constructor)  # Keras reads it past `wraps`.
     return recording
 
 

@@ -180,6 +180,28 @@ def test_the_probe_auto_and_noisy_student_keep_it(way):
     assert (gains(student.model)[0] != gains(model)[0]).any()
 
 
+@register
+class Renormed(kv.layers.TransformerBlock):
+    def __init__(self, width, heads, mlp_width, hidden=4, **others):
+        super().__init__(width, heads, mlp_width, **others)
+        self.mlp = keras.Sequential([keras.layers.Dense(hidden, "relu"), keras.layers.Dense(width)])
+        self.last_norm = keras.layers.LayerNormalization()
+
+    def call(self, x, training=False):
+        return self.last_norm(super().call(x, training))
+
+
+@on_torch
+def test_a_constructor_may_have_any_signature_and_sublayers(tmp_path):
+    model = randomized(CONFIG, block=functools.partial(Renormed, hidden=6), attention=Tempered)
+    assert model.get_layer("block_1").mlp.layers[0].units == 6
+    model.save(tmp_path / "own.keras")
+    for each in (kv.load_pretrained(tmp_path / "own.keras"), kv.with_config(model, drop_path_rate=0.1)):
+        np.testing.assert_allclose(run(each, X), run(model, X), atol=1e-5)
+    with pytest.warns(UserWarning, match="Sequential.call does not take the argument keep"):
+        kv.with_config(model, dropout_rate=0.1)(X, training=True)
+
+
 @on_torch
 def test_a_recipes_stochastic_depth_reaches_it():
     model = kv.with_config(WAYS["clone"](CONFIG), drop_path_rate=0.5)
