@@ -4,9 +4,9 @@ from keras_vit.data.any_images import count_images, iter_images
 from keras_vit.data.augment.augmentation import Augmentation
 from keras_vit.data.augment.randaugment import RandAugment
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.duplicates import find_duplicates
 from keras_vit.data.images.decode import ImageError, load_image
 from keras_vit.data.images.preprocess import prepare_image
+from keras_vit.data.leaks import find_duplicates
 from keras_vit.data.pipeline.batches import default_processes, evaluation_batches, training_batches
 from keras_vit.data.readers.any_source import open_source, open_test_set
 from keras_vit.data.readers.arrays import from_arrays, unlabelled

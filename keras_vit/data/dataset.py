@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import os
 import warnings
@@ -12,6 +13,7 @@ import numpy as np
 
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.options import option
+from keras_vit.data.duplicates import duplicate_groups, remembered, signatures_of
 from keras_vit.data.groups import Groups, read_groups
 from keras_vit.data.identity import digests_of, hash_of
 from keras_vit.data.images.decode import ImageError, decode, to_array
@@ -210,7 +212,6 @@ class Dataset:
 
         ```python
         parts = kv.data.from_folder("parts/").with_groups(r"part(\d+)_")
-        parts = parts.with_groups(kv.data.find_duplicates(parts), keep=True)
         ```
         """
         old = self._groups if keep else None
@@ -241,13 +242,16 @@ class Dataset:
         values = self._labels.values if names == self.class_names else mapping[self._labels.values]
         return self._replace(labels=SparseLabels(self._labels.offsets, values), class_names=names)
 
-    def split(self, validation: float, seed: int = 0) -> tuple[Dataset, Dataset]:
-        """Hold out a share of each class, without dividing a group.
+    def split(
+        self, validation: float, seed: int = 0, *, group_duplicates: bool = True
+    ) -> tuple[Dataset, Dataset]:
+        """Hold out a share of each class, without dividing a group or a set of near-duplicates.
 
         Args:
             validation: The fraction. At least one image or group of each class goes to each side, if it has
                 two.
             seed: The same seed holds out the same images.
+            group_duplicates: False treats every image as distinct, and reads none.
 
         Returns:
             The training and the validation `Dataset`.
@@ -256,8 +260,11 @@ class Dataset:
             raise ValueError(
                 f"{option('validation', validation)} must be a fraction above 0 and below 1, such as 0.2."
             )
-        mask = held_out(self._labels, validation, whole_number("seed", seed, minimum=0), self.groups)
+        seed, groups = whole_number("seed", seed, minimum=0), self._together(group_duplicates)
+        mask = held_out(self._labels, validation, seed, groups)
         unit = "images" if self.groups is None else "groups"
+        if groups is not self.groups:
+            unit = f"different {unit} (near-duplicates count as one)"
         if not mask.any():
             raise ValueError(
                 f"{self!r} has too few {unit} per class to hold any out; add more, or do not split."
@@ -271,12 +278,13 @@ class Dataset:
             )
         return train, val
 
-    def folds(self, count: int = 5, seed: int = 0) -> np.ndarray:
-        """Stratified folds for cross-validation, which never divide a group.
+    def folds(self, count: int = 5, seed: int = 0, *, group_duplicates: bool = True) -> np.ndarray:
+        """Stratified folds for cross-validation, which never divide a group or a set of near-duplicates.
 
         Args:
             count: The number of folds. With fewer groups than that, each group is a fold.
             seed: The same seed gives the same folds.
+            group_duplicates: As for `split`.
 
         Returns:
             Each image's fold, counted from 0: int64 (images,).
@@ -290,11 +298,12 @@ class Dataset:
         ```
         """
         count, seed = whole_number("count", count, minimum=2), whole_number("seed", seed, minimum=0)
-        groups = np.arange(len(self)) if self.groups is None else self.groups
+        if (groups := self._together(group_duplicates)) is None:
+            groups = np.arange(len(self))
         if (count := min(count, len(np.unique(groups)))) < 2:
             raise ValueError(
-                f"{self!r} is a single group, and cross-validation needs at least two; add images of "
-                "another group."
+                f"{self!r} is a single group or set of near-duplicates, and cross-validation needs at least "
+                "two; add other images."
             )
         return deal_groups(self._labels, groups, np.full(count, 1 / count), seed)
 
@@ -343,6 +352,25 @@ class Dataset:
         whole = isinstance(self._store, FileStore | MemoryStore)
         positions = range(0, len(self), 1 if whole else len(self) // _SAMPLED_RECORDS + 1)
         return digests_of(self.raw, positions, are_files=isinstance(self._store, FileStore))
+
+    def _all_digests(self) -> np.ndarray:
+        """Also of every record. Those are read once, and then known by the sample."""
+        if len(sample := self._digests()) == len(self):
+            return sample
+        read = functools.partial(digests_of, self.raw, range(len(self)), are_files=False)
+        return remembered(read, "digests", sample, self._labels_hash(), self._rows).view(np.uint64)
+
+    def _duplicates(self, digests: np.ndarray) -> np.ndarray:
+        return remembered(lambda: duplicate_groups(digests, signatures_of(self, digests)), "groups", digests)
+
+    def _together(self, duplicates: bool) -> np.ndarray | None:
+        """`groups`, joined by any near-duplicates."""
+        # One picture under every label is a placeholder, from which nothing can be learned or leak.
+        if not duplicates or len(np.unique(digests := self._all_digests())) <= 1:
+            return self.groups
+        if (found := self._duplicates(digests)).max() + 1 == len(self):
+            return self.groups
+        return found if self._groups is None else self._groups.joined(Groups(found, ("",) * len(self))).ids
 
     def _replace(self, **changes: Any) -> Dataset:
         kept: dict[str, Any] = {"labels": self._labels, "rows": self._rows, "groups": self._groups}

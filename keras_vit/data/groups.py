@@ -23,11 +23,7 @@ class Groups(NamedTuple):
     def named(cls, names: Iterable[str]) -> Groups:
         """From each image's group name, numbered in order of appearance."""
         seen: dict[str | int, tuple[int, str]] = {}
-        # Case and spacing are ignored: joining two groups costs little, and dividing one bends the score.
-        ids = [
-            seen.setdefault(" ".join(name.casefold().split()) or row, (len(seen), name))[0]
-            for row, name in enumerate(names)
-        ]
+        ids = [seen.setdefault(folded(name) or row, (len(seen), name))[0] for row, name in enumerate(names)]
         return cls(np.array(ids, np.int64), tuple(name for _, name in seen.values()))
 
     def take(self, rows: Any) -> Groups:
@@ -42,6 +38,11 @@ class Groups(NamedTuple):
         """Images that are together in either stay together, under the first of their names here."""
         links = other.ids + len(self.names)
         return Groups(components(len(self.names) + len(other.names), self.ids, links)[self.ids], self.names)
+
+
+def folded(name: str) -> str:
+    """Case and spacing are ignored: joining two groups costs little, and dividing one bends the score."""
+    return " ".join(name.casefold().split())
 
 
 def read_groups(groups: Any, paths: Sequence[str], where: str = "groups") -> Groups:

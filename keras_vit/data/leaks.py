@@ -1,125 +1,112 @@
-"""Warnings of leaks, which inflate a score: groups, copies and near-duplicates in both splits."""
+"""Which images are near-duplicates of each other, or of those that a model has learned from."""
 
 from __future__ import annotations
 
-import os
-import warnings
-import weakref
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from keras_vit._utils.options import option
-from keras_vit._utils.text import escaped
+from keras_vit.data import likeness
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.duplicates import duplicate_groups, thumbnails
-from keras_vit.data.identity import digest
-from keras_vit.data.labels import preview
+from keras_vit.data.duplicates import duplicate_groups, remembered, signatures_of
+from keras_vit.data.groups import folded
 
-# Looking for copies touches every file, which would delay the start of a large run.
-_MAX_FILES_COMPARED = 100_000
-# Looking for near-duplicates decodes them.
-_MAX_DECODED = {"train": 4000, "val": 1000}
-
-# The reader and then the trainer see the same pair.
-_REPORTED: weakref.WeakKeyDictionary[Dataset, list[str]] = weakref.WeakKeyDictionary()
+_ARRAYS = ("seen_digests", "seen_detailed", "seen_signatures", "seen_groups")
 
 
-def warn_of_leaks(train: Any, val: Any, unlabelled: bool = False) -> None:
-    """Warn of groups and near-duplicates in both sets. Of large ones, a sample is decoded."""
-    if type(train) is not Dataset or type(val) is not Dataset:
-        return
-    warn_of_shared_groups(train, val)
-    if train._is_remote or val._is_remote:
-        return
-    sampled = len(train) > _MAX_DECODED["train"] or len(val) > _MAX_DECODED["val"]
-    random = np.random.default_rng(0)
-    train, val = (
-        part.subset(np.sort(random.permutation(len(part))[:limit]))
-        for part, limit in zip((train, val), _MAX_DECODED.values(), strict=True)
-    )
-    originals = originals_of(thumbnails(val), thumbnails(train))
-    if (leaked := np.flatnonzero(originals >= 0)).size:
-        original = train.source(originals[leaked[0]])
-        kind = "training"
-        way_out = (
-            f"To keep them together, pass {option('group_column')}=... or {option('group_pattern')}=..., "
-            f"or fine-tune with {option('recipe', 'auto')}."
+def find_duplicates(dataset: Dataset) -> np.ndarray:
+    """Find the images that are copies or other exposures of each other, or frames of one burst or clip.
+
+    It finds copies that were re-saved, resized, brightened, turned, mirrored or cropped by up to a fifth.
+    Colour is ignored, and a flat picture matches only its exact copies. Time and memory grow about linearly.
+
+    Args:
+        dataset: The images, which need no labels. Each is decoded once, and the result is cached.
+
+    Returns:
+        A number for each image, counted from 0, which near-duplicates share: int64 (images,).
+
+    Example:
+
+    ```python
+    parts = kv.data.from_folder("parts/")
+    print(f"{len(parts)} photos show {kv.data.find_duplicates(parts).max() + 1} different views")
+    ```
+    """
+    if not isinstance(dataset, Dataset):
+        raise ValueError(
+            f"dataset must be a keras_vit data set, not a {type(dataset).__name__}; "
+            "make one of any images with keras_vit.data.unlabelled."
         )
-        if unlabelled:
-            kind, way_out = "unlabelled", "Take those out of the unlabelled images."
-        warnings.warn(
-            f"At least {len(leaked):,} of {len(val):,} validation images have a near-duplicate among "
-            f"{f'a sample of {len(train):,}' if sampled else 'the'} {kind} images, which flatters the "
-            f"score; for example, {escaped(val.source(leaked[0]))} looks like {escaped(original)}. {way_out}",
-            stacklevel=3,
-        )
+    return dataset._duplicates(dataset._all_digests())
 
 
-def originals_of(val: np.ndarray, train: np.ndarray) -> np.ndarray:
-    """For each validation thumbnail, the position of a close near-duplicate in `train`, or -1."""
-    # Stricter than for folds: a look-alike that joins a group does no harm, but a false alarm does.
-    known, scored = np.split(duplicate_groups(np.concatenate([train, val]), ratio=0.1), [len(train)])
-    first = np.full(len(train) + len(val), -1)
-    sets, positions = np.unique(known, return_index=True)
-    first[sets] = positions
-    return first[scored]
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """A set of images by their content, and the names of their groups. `Seen()` is empty, and `|` unites.
+
+    Attributes:
+        digests: Sorted, and each once.
+        signatures: Gives one for each digest. It may have to decode, so it is called only when needed.
+    """
+
+    digests: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    signatures: Callable[[], np.ndarray] = lambda: np.zeros((0, *likeness.SHAPE), np.int8)
+    groups: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Seen:
+        """With any images that a teacher labelled. Records in a bucket count only by their groups."""
+        known, added = dataset._parts()
+        every = _digests(known)
+        rows = np.flatnonzero(every)
+        digests, first = np.unique(every[rows], return_index=True)
+        signatures = functools.cache(lambda: signatures_of(known, every)[rows[first]])
+        seen = cls(digests, signatures, frozenset(_group_names(known)) - {""})
+        return seen if added is None else seen | cls.of(added)
+
+    def __or__(self, other: Seen) -> Seen:
+        digests, first = np.unique(np.concatenate([self.digests, other.digests]), return_index=True)
+        signatures = functools.cache(lambda: np.concatenate([self.signatures(), other.signatures()])[first])
+        return Seen(digests, signatures, self.groups | other.groups)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """For an .npz file, without pickles."""
+        detailed = self.signatures().any(axis=(1, 2))
+        arrays = self.digests, detailed, self.signatures()[detailed], np.array(sorted(self.groups), str)
+        return dict(zip(_ARRAYS, arrays, strict=True))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Seen:
+        """From `to_arrays`. Other keys are ignored."""
+        digests, detailed, stored, groups = (arrays[name] for name in _ARRAYS)
+        signatures = np.zeros((len(digests), *likeness.SHAPE), np.int8)
+        signatures[detailed] = stored
+        return cls(digests, lambda: signatures, frozenset(groups.tolist()))
+
+    def covers(self, dataset: Dataset) -> np.ndarray:
+        """A mask of the images that are copies or near-duplicates of these, or in one of their groups."""
+        digests, count = _digests(dataset), len(self.digests)
+
+        def alike() -> np.ndarray:
+            signatures = np.concatenate([self.signatures(), signatures_of(dataset, digests)])
+            groups = duplicate_groups(np.concatenate([self.digests, digests]), signatures, start=count)
+            return np.isin(groups[count:], groups[:count])
+
+        found = np.isin(digests, self.digests)
+        if self.groups and dataset.groups is not None:
+            found |= np.array([name in self.groups for name in _group_names(dataset)], bool)
+        if found.all() or not count or not digests.any():
+            return found
+        return found | remembered(alike, "covers", self.digests, digests).astype(bool)
 
 
-def in_shared_groups(val: Dataset, train: Dataset) -> np.ndarray:
-    """A mask of the validation images whose group also has training images."""
-    if not train._groups or not val._groups:
-        return np.zeros(len(val), bool)
-    known, scored = train._groups.numbered_with(val._groups)
-    return np.isin(scored.ids, known.ids)
+def _digests(dataset: Dataset) -> np.ndarray:
+    # Reading a whole bucket would delay every run by hours.
+    return np.zeros(len(dataset), np.uint64) if dataset._is_remote else dataset._all_digests()
 
 
-def warn_of_shared_groups(train: Dataset, val: Dataset) -> None:
-    if val.groups is None:
-        return
-    shared = [val.group_names[group] for group in val.groups[in_shared_groups(val, train)]]
-    if shared and _REPORTED.get(val) != shared:
-        _REPORTED[val] = shared
-        warnings.warn(
-            f"{len(shared):,} of {len(val):,} validation images share a group with training images, which "
-            f"flatters the score; move each of these groups to one side: {preview(sorted(set(shared)))}.",
-            stacklevel=4,
-        )
-
-
-def warn_of_copies(train: Dataset, val: Dataset) -> None:
-    if len(train) + len(val) > _MAX_FILES_COMPARED or not all(
-        isinstance(x.raw(0), str) for x in (train, val)
-    ):
-        return
-    left, right = (
-        [path for path in map(x.raw, range(len(x))) if isinstance(path, str) and os.path.isfile(path)]
-        for x in (train, val)
-    )
-    # Each test costs more than the one before and sees only what that one let through.
-    tests: tuple[Callable[[str], object], ...] = (os.path.getsize, _middle_hash, digest)
-    for test in tests:
-        try:
-            left_keys, right_keys = [test(path) for path in left], [test(path) for path in right]
-        except OSError:  # An unreadable file is named when it is decoded.
-            return
-        shared = set(left_keys) & set(right_keys)
-        originals = dict(zip(left_keys, left, strict=True))
-        left = [path for path, key in zip(left, left_keys, strict=True) if key in shared]
-        copies = [
-            (path, originals[key]) for path, key in zip(right, right_keys, strict=True) if key in shared
-        ]
-        right = [path for path, _ in copies]
-    if copies:
-        warnings.warn(
-            f"{len(copies):,} of {len(val):,} validation files are copies of training files, which flatters "
-            f"the score; for example, {escaped(copies[0][0])} equals {escaped(copies[0][1])}.",
-            stacklevel=4,
-        )
-
-
-def _middle_hash(path: str) -> int:
-    with open(path, "rb") as file:
-        file.seek(os.path.getsize(path) // 2)
-        return hash(file.read(4096))
+def _group_names(dataset: Dataset) -> list[str]:
+    return [] if dataset.groups is None else [folded(dataset.group_names[group]) for group in dataset.groups]

@@ -11,7 +11,6 @@ import numpy as np
 
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.labels import preview, sorted_names
-from keras_vit.data.leaks import warn_of_copies, warn_of_shared_groups
 
 
 def choose(
@@ -55,11 +54,7 @@ def from_flag(text: str, source: str, split_column: object) -> str | float:
 
 def split_if_asked(dataset: Dataset, validation: float | None, seed: int) -> Any:
     """A reader's result: one data set, or a pair when a fraction is given."""
-    if validation is None:
-        return dataset
-    train, val = dataset.split(validation, seed)
-    warn_of_copies(train, val)
-    return train, val
+    return dataset if validation is None else dataset.split(validation, seed)
 
 
 def paired(train: Dataset, val: Dataset) -> tuple[Dataset, Dataset]:
@@ -77,6 +72,4 @@ def paired(train: Dataset, val: Dataset) -> tuple[Dataset, Dataset]:
             )
     if train._groups and val._groups:
         train._groups, val._groups = train._groups.numbered_with(val._groups)
-    warn_of_shared_groups(train, val)
-    warn_of_copies(train, val)
     return train, val

@@ -90,7 +90,7 @@ def start_from_probe(
     )
     if len(data) > (1.5 * limit if images is None else limit):
         with warnings.catch_warnings(action="ignore"):  # about a validation set, which this is not
-            data = data.with_groups(None).split(limit / len(data))[1]
+            data = data.with_groups(None).split(limit / len(data), group_duplicates=False)[1]
     body = before_head(model)
     features = np.empty((len(data), heads[0].kernel.shape[0]), "float32")
     read: list[int] = []

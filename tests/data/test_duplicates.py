@@ -1,16 +1,32 @@
 import io
-import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
-import keras_vit as kv
-from keras_vit.data import duplicates, find_duplicates, from_arrays, leaks, unlabelled
-from keras_vit.data.duplicates import duplicate_groups
+from keras_vit.data import duplicates, find_duplicates, from_arrays, from_folder, likeness, unlabelled
+from keras_vit.data.leaks import Seen
+from keras_vit.data.stratify import held_out
 
 pytestmark = pytest.mark.one_backend
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_VIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(duplicates, "_SIGNATURES", {})
+    return tmp_path / "cache"
+
+
+def groups_of(images):
+    return find_duplicates(unlabelled(list(images))).tolist()
+
+
+def clip(seed, offsets):
+    """Grainy frames of one scene, each from that far down and across."""
+    (scene,), random = photos(1, 128, seed), np.random.default_rng(seed)
+    frames = (scene.resize((48, 48), box=(x, y, x + 80, y + 80)) for y, x in offsets)
+    return [(np.asarray(x) + random.normal(0, 3, (48, 48, 3))).clip(0, 255).astype(np.uint8) for x in frames]
 
 
 def photos(count, side=96, seed=0):
@@ -34,23 +50,26 @@ def jpeg(image):
         lambda x: x.resize((50, 70)),
         lambda x: ImageEnhance.Brightness(x).enhance(0.4),
         lambda x: np.asarray(x.convert("L"), np.float32),
-        lambda x: np.dstack([np.asarray(x)] * 2),
+        lambda x: np.dstack([x.convert("L")] * 6),
         lambda x: x.crop((5, 5, 91, 91)),
-        ImageOps.mirror,
-        ImageOps.flip,
+        lambda x: x.crop((0, 14, 82, 96)).transpose(Image.Transpose.ROTATE_90),
+        lambda x: np.asarray(x, np.float32) / 255,
+        lambda x: Image.fromarray(np.asarray(x.convert("L"), np.uint16) * 4),
+        *(lambda x, way=way: jpeg(x.transpose(way)) for way in Image.Transpose),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The images are floats")
 def test_altered_copies_are_joined_and_nothing_else(alter):
     originals = photos(30)
     groups = find_duplicates(from_arrays([*originals, *map(alter, originals[:10])], [0] * 40))
     assert groups.tolist() == [*range(30), *range(10)]
 
 
-def test_flat_smooth_and_unreadable_pictures_match_nothing():
-    flat = [np.full((40, 40), level, np.uint8) for level in (0, 0, 90, 90, 91, 255)]
+def test_flat_smooth_and_unreadable_pictures_match_only_their_exact_copies():
+    flat = [np.full((40, 40), level, np.uint8) for level in (0, 90, 91, 255)]
     ramps = [np.add.outer(np.arange(40) * k, np.arange(40)).astype(np.uint8) for k in range(1, 5)]
-    images = [*flat, *ramps, b"no image", b"no image"]
-    assert find_duplicates(from_arrays(images, [0] * 12)).tolist() == list(range(12))
+    images = [*flat, *ramps, b"no image", b"nor this", flat[1].copy(), ramps[0].copy()]
+    assert find_duplicates(from_arrays(images, [0] * 12)).tolist() == [*range(10), 1, 4]
 
 
 def test_any_number_of_exact_copies_is_one_group_and_tiny_sets_work():
@@ -66,38 +85,108 @@ def test_parts_in_one_jig_stay_apart_but_their_copies_are_found():
     jig, *parts = grey(101)
     pictures = (0.85 * jig + 0.15 * np.array(parts)).astype(np.uint8)
     assert np.corrcoef(pictures.reshape(100, -1)).min() > 0.9
-    groups = duplicate_groups(np.concatenate([pictures, pictures[:5] + 9]))
-    assert groups.tolist() == [*range(100), *range(5)]
+    assert groups_of([*pictures, *pictures[:5] + 9]) == [*range(100), *range(5)]
 
 
-def test_a_slow_drift_is_not_chained_into_one_group():
-    first, last = grey(2)
-    steps = np.linspace(0, 1, 200)[:, None, None]
-    assert np.bincount(duplicate_groups((steps * first + (1 - steps) * last).astype(np.uint8))).max() <= 24
+def test_plain_shapes_do_not_chain_into_their_classes():
+    random, (y, x) = np.random.default_rng(0), np.mgrid[:48, :48]
+    shapes = []
+    for index, (down, across, radius) in enumerate(random.uniform((16, 16, 6), (32, 32, 12), (120, 3))):
+        inside = (np.hypot, np.maximum)[index % 2](abs(y - down), abs(x - across)) < radius
+        shapes.append((40 + 160 * inside + random.normal(0, 6, (48, 48))).astype(np.uint8))
+    assert len(set(groups_of(shapes))) > 100
+
+
+@pytest.mark.parametrize(
+    "offsets",
+    [
+        np.zeros((70, 2)),
+        np.linspace((0, 0), (0, 48), 150),
+        np.linspace((0, 0), (48, 48), 20),
+        np.repeat(np.linspace((0, 0), (0, 12), 4), 30, axis=0),
+        np.random.default_rng(0).uniform(0, 6, (30, 2)),
+    ],
+    ids=["still", "slow pan", "quick pan", "stop and go", "hand-held burst"],
+)
+def test_each_clip_is_one_group(offsets):
+    frames = [frame for seed in range(4) for frame in clip(seed, offsets)]
+    assert groups_of(frames) == np.repeat(range(4), len(offsets)).tolist()
+
+
+def test_features_suggest_a_deep_crop_but_join_no_different_pictures():
+    images = photos(40)
+    images += [images[0].crop((28, 28, 96, 96))]
+    signatures, digests = np.array(list(map(likeness.signature, images))), np.arange(1, 42)
+    features = np.random.default_rng(0).normal(size=(41, 16))
+    features[40], features[2] = features[0], features[1]
+    assert duplicates.duplicate_groups(digests, signatures).tolist() == [*range(41)]
+    assert duplicates.duplicate_groups(digests, signatures, features).tolist() == [*range(40), 0]
 
 
 def test_a_large_set_is_compared_in_cells(monkeypatch):
     monkeypatch.setattr(duplicates, "_CELL", 128)
-    pictures = grey(3000)
-    copies = pictures[:200, :, ::-1] + np.random.default_rng(0).integers(0, 8, (200, 32, 32), np.uint8)
-    tracemalloc.start()
-    groups = duplicate_groups(np.concatenate([pictures, copies]))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert groups.tolist() == [*range(3000), *range(200)]
-    assert peak < 4 * 3200**2
+    pictures = grey(1500)
+    copies = np.rot90(pictures[:200], axes=(1, 2)) + np.random.default_rng(0).integers(
+        0, 8, (200, 32, 32), "u1"
+    )
+    sizes, compare = [], duplicates._compared
+    monkeypatch.setattr(duplicates, "_compared", lambda x: sizes.append(x.shape[1]) or compare(x))
+    found = groups_of([*pictures, *copies, *clip(9, np.linspace((0, 0), (0, 48), 300))])
+    assert found == [*range(1500), *range(200), *[1500] * 300]
+    assert max(sizes) <= 128
 
 
-def test_near_duplicates_on_both_sides_are_reported(monkeypatch):
-    images = photos(24)
-    train, clean = from_arrays(images[:20], [0, 1] * 10), from_arrays(images[20:], [0, 1] * 2)
-    leaky = from_arrays([images[20], jpeg(images[7])], [0, 1])
-    with warnings.catch_warnings(action="error"):
-        leaks.warn_of_leaks(train, clean)
-        leaks.warn_of_leaks(train, None)
-    config = kv.ViTConfig(image_size=8, patch_size=4, width=8, depth=1, heads=1, mlp_width=8)
-    with pytest.warns(UserWarning, match="1 of 2 validation images .* image 1 looks like image 7"):
-        kv.training.fine_tune(kv.VisionTransformer(config, classes=2), train, leaky, epochs=0, verbose=0)
-    monkeypatch.setitem(leaks._MAX_DECODED, "train", 8)
-    with pytest.warns(UserWarning, match="8 of 20 validation images .* a sample of 8 training"):
-        leaks.warn_of_leaks(train, train)
+def test_past_the_limit_only_exact_copies_are_found(monkeypatch):
+    monkeypatch.setattr(duplicates, "_MAX_DECODED", 3)
+    a, b = photos(2)
+    assert groups_of([a, b, jpeg(a), b.copy()]) == [0, 1, 2, 1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_splits_and_folds_divide_neither_near_duplicates_nor_groups(seed):
+    originals = photos(20)
+    images = [*originals, *map(jpeg, originals), *map(ImageOps.mirror, originals)]
+    data = from_arrays(images, np.arange(60) % 2, groups=[*np.arange(20) // 2, *range(20, 60)])
+    family = np.arange(60) % 20 // 2
+    train, val = data.split(0.3, seed)
+    assert len(val) == 18 and not set(family[train._rows]) & set(family[val._rows])
+    assert len(set(zip(family, data.folds(5, seed), strict=True))) == 10
+    train, val = data.split(0.3, seed, group_duplicates=False)
+    assert set(family[train._rows]) & set(family[val._rows])
+
+
+def test_without_near_duplicates_the_split_is_the_plain_one_and_with_nothing_else_there_is_none():
+    data = from_arrays(photos(30), np.arange(30) % 3)
+    assert data.split(0.2, 1)[1]._rows.tolist() == np.flatnonzero(held_out(data._labels, 0.2, 1)).tolist()
+    with pytest.raises(ValueError, match="too few different images"):
+        from_arrays(photos(2) * 5, [0, 1] * 5, validation=0.2)
+    assert len(from_arrays(photos(1) * 10, [0, 1] * 5).split(0.2)[1]) == 2
+
+
+def test_what_was_seen_covers_copies_frames_and_groups_and_survives_a_file():
+    images, frames = photos(24), clip(5, np.linspace((0, 0), (0, 48), 40))
+    flat = np.full((9, 9, 3), 7, np.uint8)
+    first = from_arrays(images[:10], [0] * 10, groups=["Ann", *range(9)])
+    seen = Seen() | Seen.of(first) | Seen.of(unlabelled([*images[8:20], flat, *frames[:10]]))
+    np.savez(file := io.BytesIO(), **seen.to_arrays())
+    stored = Seen.from_arrays(np.load(io.BytesIO(file.getvalue())))
+    new = [images[20], images[21], flat + 1, images[22], flat, jpeg(images[7].rotate(90)), images[15]]
+    test = from_arrays(new + frames[10:], [0] * 37, groups=[*"abc", "ann ", *range(100, 133)])
+    assert stored.covers(test).tolist() == seen.covers(test).tolist() == [False] * 3 + [True] * 34
+    assert not Seen.from_arrays(Seen().to_arrays()).covers(test).any()
+
+
+def test_unchanged_files_are_not_decoded_again_and_the_cache_holds_no_picture(tmp_path, monkeypatch, cache):
+    for index, image in enumerate(photos(20)):
+        (folder := tmp_path / "data" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"{index}.png"), image.save(folder / f"{index}.jpg")
+
+    def start():
+        train, val = from_folder(tmp_path / "data", validation=0.2)
+        return val.fingerprint(), Seen.of(train).covers(val).any()
+
+    before = start()
+    duplicates._SIGNATURES.clear()
+    monkeypatch.setattr(likeness, "signature", None)
+    assert start() == before and not before[1]
+    assert sum(path.stat().st_size for path in cache.rglob("*.entries")) < 40 * 64

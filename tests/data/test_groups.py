@@ -1,5 +1,4 @@
 import re
-import warnings
 
 import numpy as np
 import pytest
@@ -7,7 +6,7 @@ from PIL import Image
 
 from keras_vit.data import from_arrays, from_csv, from_folder, open_source, unlabelled
 from keras_vit.data.groups import components
-from keras_vit.data.leaks import warn_of_leaks
+from keras_vit.data.leaks import Seen
 
 pytestmark = pytest.mark.one_backend
 
@@ -146,17 +145,14 @@ def test_group_options_that_cannot_hold(parts):
             open_source(source, **options)
 
 
-def test_a_validation_file_that_shares_groups_is_reported_once(parts):
+def test_a_validation_file_that_shares_groups_is_covered(parts):
     root, rows = parts
     (root / "first.csv").write_text("\n".join(rows[:23]))
     (root / "second.csv").write_text("\n".join(rows[:1] + rows[23:]))
-    with pytest.warns(UserWarning, match="2 of 8 validation images share a group.*'7'"):
-        train, val = from_csv(root / "first.csv", validation=root / "second.csv", group_column="part")
+    train, val = from_csv(root / "first.csv", validation=root / "second.csv", group_column="part")
     assert len(set(train.groups) & set(val.groups)) == 1
-    with warnings.catch_warnings(action="error"):
-        warn_of_leaks(train, val)
-    with pytest.warns(UserWarning, match="share a group"):
-        warn_of_leaks(train, from_csv(root / "second.csv", group_column="part"))
+    by_name = Seen(groups=Seen.of(train).groups)
+    assert names(val.subset(by_name.covers(val))) == ["7", "7"]
 
 
 def test_components_equal_scipys():

@@ -15,7 +15,6 @@ from keras_vit import data
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import advice, option
 from keras_vit.data import class_checks
-from keras_vit.data.leaks import warn_of_leaks
 from keras_vit.data.source import DatasetSource, Source
 from keras_vit.data.streams import Stream, is_stream
 from keras_vit.devices import cluster, collectives
@@ -106,10 +105,6 @@ class Feed:
             data.check_readable(val, train.spec)
         if recipe.objective != "labels":
             return
-        if train.dataset and collectives.is_chief():
-            known, added = train.dataset._parts()
-            warn_of_leaks(known, val)
-            warn_of_leaks(added, val, unlabelled=True)
         steps, new_head = recipe.total_steps(train.count or 0), head.has_new_head(view)
         if recipe.probe and train.labelled and new_head:
             if steps:

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.data import Dataset, ImageError, duplicates, leaks
+from keras_vit.data.identity import shortened
 from keras_vit.data.reading import content_digests, warn_of_skipped
 from keras_vit.evaluation import Report
 from keras_vit.probes import head
 from keras_vit.training.workflows.auto.backbone import Backbone
-
-# Folds do well to keep look-alikes together too, but only clear copies are shown as duplicates.
-_CLEAR_COPIES = 0.2
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,13 @@ class Images:
     Attributes:
         features: For each backbone, an array in which the images have the `rows`.
         grouped: `data` with each set of near-duplicates in one group.
-        copies: A number for each image, which clear copies share.
+        copies: A number for each image, which near-duplicates share.
     """
 
     data: Dataset
     hashes: list[bytes]
     features: Sequence[np.ndarray]
     rows: np.ndarray
-    thumbnails: np.ndarray
     grouped: Dataset
     copies: np.ndarray
 
@@ -55,11 +53,14 @@ class Images:
             raise ImageError(f"None of the {len(data):,} images is readable; the first is {data.source(0)}.")
         warn_of_skipped(data, readable)
         data, hashes = data.subset(rows), [hashes[row] for row in rows]
-        # Never cached, since they show the photos. Without pixel_max, 10-bit pictures would be flat.
-        small = duplicates.thumbnails(data, backbones[0].spec.preprocessing.pixel_max)
-        alike = duplicates.duplicate_groups(small)
-        copies = duplicates.duplicate_groups(small, _CLEAR_COPIES) if alike.max() + 1 < len(alike) else alike
-        return cls(data, hashes, features, rows, small, data.with_groups(alike, keep=True), copies)
+        digests, own = shortened(hashes), backbones[0].columns[OWN_FEATURES]
+
+        def find() -> np.ndarray:
+            signatures = duplicates.signatures_of(data, digests)
+            return duplicates.duplicate_groups(digests, signatures, features[0][np.ix_(rows, own)])
+
+        copies = duplicates.remembered(find, "groups", digests, backbones[0].key)
+        return cls(data, hashes, features, rows, data.with_groups(copies, keep=True), copies)
 
     @property
     def groups(self) -> np.ndarray:
@@ -75,12 +76,11 @@ class Images:
         return self.hashes, data.class_names, data.multi_label, *arrays
 
     def folds(self, count: int, seed: int) -> np.ndarray:
-        return self.grouped.folds(count, seed)
+        return self.grouped.folds(count, seed, group_duplicates=False)
 
     def unseen(self, train: Images) -> np.ndarray:
-        """A mask of the images that have neither a close near-duplicate nor a group in `train`."""
-        originals = leaks.originals_of(self.thumbnails, train.thumbnails)
-        return (originals < 0) & ~leaks.in_shared_groups(self.data, train.data)
+        """A mask of the images that have neither a near-duplicate nor a group in `train`."""
+        return ~leaks.Seen.of(train.data).covers(self.data)
 
     def report(self, answers: np.ndarray, scored: np.ndarray | slice = slice(None)) -> Report:
         return Report.from_probabilities(answers, self.data.subset(scored), duplicates=self.copies[scored])
