@@ -201,6 +201,13 @@ def remove_old_cache(root: Path, pictures_only: bool) -> None:
                     path.parent.rmdir()  # Only if it is empty.
 
 
+def has_labels_of(stored: Values, dataset: Any) -> bool:
+    """Whether a run's record of a split is of this data set. Format 1's script always read the labels."""
+    if "fingerprint" in stored:
+        return _is_same_data(stored, dataset)
+    return bool(stored["labels"] == dataset._labels_hash())
+
+
 def _is_same_data(old: Values, dataset: Any) -> bool:
     if dataset is None:
         return old["fingerprint"] == "a pipeline"

@@ -158,3 +158,21 @@ def test_a_run_keeps_the_share_that_an_earlier_default_held_out(command, before,
     line = "pretrain photos --run_dir run --model ViTTi16 --steps 0 --json"
     assert command(f"{line} --validation {before}")[0] == 0
     assert json.loads(command(line)[1])["val_images"] == held_out
+
+
+def test_a_run_without_labels_that_began_by_reading_them_continues(command):
+    data = kv.data.open_source("photos", validation=0.1)
+    model = kv.load_pretrained("tiny.keras", include_top=False)
+    kv.training.train(model, *data, "masked_patches", steps=0, run_dir="run", verbose=0)
+    status, out, errors = command(
+        "pretrain photos --run_dir run --model tiny.keras --recipe masked_patches --steps 0 --json"
+    )
+    assert status == 0, errors
+    assert json.loads(out)["val_images"] == len(data[1])
+
+
+def test_finetune_goes_on_from_the_head_of_a_run(command):
+    assert command("finetune photos --run_dir run --model tiny.keras --epochs 0")[0] == 0
+    assert command("finetune photos --run_dir more --model run --epochs 0 --seed 1")[0] == 0
+    before, after = (kv.load_pretrained(run).get_layer("head").get_weights() for run in ("run", "more"))
+    assert before[0].any() and all((a == b).all() for a, b in zip(before, after, strict=True))

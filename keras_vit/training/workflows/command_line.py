@@ -38,6 +38,9 @@ def command_line(
         prefix: What each line begins with.
         traceback: Let errors pass, so that Python shows where they came from.
 
+    Yields:
+        Nothing. On such an error the program exits with the status 1, and on Ctrl-C with 130.
+
     Example:
 
     ```python

@@ -239,7 +239,7 @@ class _Runner:
         if job.workflow == "train" and job.unlabelled and stored and not stored.get("teacher"):
             self.folder.refuse(f"{self.folder} holds a run that had no teacher.")
         if self.recipe.objective != "labels":
-            return self.data.without_labels(stored.get("data", {}))
+            return self.data.without_labels(self.recipe.held_out, stored.get("data", {}))
         if (
             job.workflow == "train"
             and job.teacher

@@ -19,7 +19,7 @@ from keras_vit.data.readers.options import LABEL_FILE_OPTIONS
 from keras_vit.data.readers.own_splits import own_splits
 from keras_vit.data.readers.tfds_prepare import is_prepared_folder
 from keras_vit.models import describe
-from keras_vit.storage.migrations import FORMER_HELD_OUT
+from keras_vit.storage.migrations import FORMER_HELD_OUT, has_labels_of
 
 Parts = tuple[data.Dataset, data.Dataset | None]
 OPTIONS = (
@@ -51,7 +51,7 @@ class JobData:
     seed: int
     options: dict[str, Any]
 
-    def labelled(self, share: float, stored: Mapping[str, Any]) -> Parts:
+    def labelled(self, share: float | None, stored: Mapping[str, Any]) -> Parts:
         """`share` is held out by default. A run that has `stored` the sizes of its parts keeps those."""
         images = sum(part["images"] or 0 for part in stored.values())
         if self.validation is None and stored:
@@ -82,10 +82,18 @@ class JobData:
             return train, None
         return train, data.open_test_set(self.validation, **self.options | {"class_names": names})
 
-    def without_labels(self, stored: Mapping[str, Any]) -> Parts:
-        """A folder needs no class folders when no label is used, and nothing is held out by default."""
+    def without_labels(self, share: float, stored: Mapping[str, Any]) -> Parts:
+        """A folder then needs no class folders. Only a `stored` run may hold out `share` by default."""
         if not os.path.isdir(self.path) or is_prepared_folder(self.path):
-            return dataclasses.replace(self, validation=self.validation or 0).labelled(0, stored)
+            return self.labelled(share if stored else None, stored)
+        parts = self._images_alone()
+        if stored and not has_labels_of(stored["train"], parts[0]):
+            with contextlib.suppress(ValueError):
+                if has_labels_of(stored["train"], (labelled := self.labelled(share, stored))[0]):
+                    return labelled
+        return parts
+
+    def _images_alone(self) -> Parts:
         if "group_column" in self.options:
             raise ValueError(
                 f"{option('group_column')} is for a label file; for a folder, pass {option('group_pattern')}."
