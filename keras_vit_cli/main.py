@@ -62,7 +62,7 @@ def execute(args: argparse.Namespace, start: Callable[[argparse.Namespace], None
             start(args)
         from keras_vit.training import command_line
 
-        renamed, debug = getattr(args, "renamed", None), logging.level_debug()
+        renamed, debug = {"templates": "template", **getattr(args, "renamed", {})}, logging.level_debug()
         with command_line(args.flags, off="--no_", renamed=renamed, prefix="keras-vit: ", traceback=debug):
             args.run(args)
         sys.stdout.flush()

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from types import ModuleType
 
+from keras_vit._utils.options import option
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers import open_container
 from keras_vit.checkpoints.containers.tensor import Tensors
@@ -74,7 +75,7 @@ def _why_no_weights(folder: Folder) -> str:
     if "settings.json" in names and "run" in Settings.load(folder.path / "settings.json"):
         return (
             "it is a training run that has not finished, so it has no model.keras yet. Start the run again "
-            "with the same run_dir, and it continues from its last checkpoint."
+            f"with the same {option('run_dir')}, and it continues from its last checkpoint."
         )
     nearby = [name for name in names if name.endswith(WEIGHT_SUFFIXES) or name.startswith("checkpoint-")]
     return f"it has no {WEIGHTS} or pytorch_model.bin. " + (

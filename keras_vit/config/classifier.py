@@ -13,6 +13,7 @@ from keras_vit._utils.checks import (
     height_and_width,
     whole_number,
 )
+from keras_vit._utils.options import option
 from keras_vit.config.fields import tagged
 
 # Among a config's `taps`: what the head reads in a model that has none.
@@ -47,7 +48,9 @@ class ClassifierConfig:
         if not self.classes:
             object.__setattr__(self, "regression", False)
         if self.regression and self.multi_label:
-            raise ValueError("regression=True and multi_label=True are different kinds of head; choose one.")
+            raise ValueError(
+                f"regression=True and {option('multi_label', True)} are different kinds of head; choose one."
+            )
 
     @property
     def has_pre_logits(self) -> bool:

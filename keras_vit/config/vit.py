@@ -13,6 +13,7 @@ from keras_vit._utils.checks import (
     check_rate,
     height_and_width,
 )
+from keras_vit._utils.options import option
 from keras_vit.config.classifier import ClassifierConfig
 from keras_vit.config.convnets import ResNetConfig
 from keras_vit.config.fields import tagged
@@ -165,17 +166,21 @@ class ViTConfig(ClassifierConfig):
         if self.class_token == self._pools_class_token:
             object.__setattr__(self, "class_token", None)
         if self.width % self.heads:
-            raise ValueError(f"width={self.width} must be a multiple of heads={self.heads}.")
+            raise ValueError(f"width={self.width} must be a multiple of {option('heads', self.heads)}.")
         if self._pools_class_token and not self.has_class_token:
             raise ValueError(
-                f'pooling="{self.pooling}" needs a class token; drop class_token=False or use "avg".'
+                f'{option("pooling", self.pooling)} needs a class token; drop class_token=False or use "avg".'
             )
         if self.distillation_token and (self.pooling != "token" or self.pre_logits):
-            raise ValueError('distillation_token=True needs pooling="token" and pre_logits=False.')
+            raise ValueError(
+                f"distillation_token=True needs {option('pooling', 'token')} and pre_logits=False."
+            )
         if self.norm_after_pooling and self.pooling not in ("avg", "max"):
-            raise ValueError('norm_after_pooling=True needs pooling="avg" or "max".')
+            raise ValueError(f'norm_after_pooling=True needs {option("pooling", "avg")} or "max".')
         if self.pooling == "first" and (self.has_class_token or self.registers):
-            raise ValueError('pooling="first" reads the first patch; with a class token use "token".')
+            raise ValueError(
+                f'{option("pooling", "first")} reads the first patch; with a class token use "token".'
+            )
         if self.drop_edge and (self.stem or self.stem_output):
             raise ValueError(
                 "drop_edge=True is for plain ViTs; give a hybrid a size that its stride divides."

@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from keras_vit._utils.checks import whole_number
+from keras_vit._utils.options import option
 from keras_vit.layers import backend_ops, initializers
 from keras_vit.layers.backend_ops import reshape, shape, transpose
 from keras_vit.layers.base import Composite, Shapes, dense_shapes
@@ -82,7 +83,7 @@ class Attention(Composite):
         self.width = whole_number("width", width)
         self.heads = whole_number("heads", heads)
         if width % heads:
-            raise ValueError(f"width={width} must be a multiple of heads={heads}.")
+            raise ValueError(f"width={width} must be a multiple of {option('heads', heads)}.")
         self.query = self._dense("query", qkv_bias)
         self.key = self._dense("key", qkv_bias)
         self.value = self._dense("value", qkv_bias)

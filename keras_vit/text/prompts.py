@@ -7,7 +7,7 @@ import re
 import string
 from collections.abc import Mapping, Sequence
 
-from keras_vit._utils.options import option
+from keras_vit._utils.options import advice, option
 from keras_vit.checkpoints.errors import brief
 from keras_vit.labels import imagenet_names, imagenet_wnids
 
@@ -18,7 +18,11 @@ DEFAULT_TEMPLATE = "a photo of a {}."
 
 _WORDNET_ID = re.compile(r"n\d{8}")
 _INDEXED = re.compile(r"(\d+)[._-] ?(\D.*)")
-_IN_WORDS = "Rename the classes, or give each its words, as in {'0': 'cat', '1': 'dog'}."
+
+
+def _in_words() -> str:
+    example = advice("{'0': 'cat', '1': 'dog'}", "--classes 0=cat,1=dog")
+    return f"Rename the classes, or give each its words, as in {example}."
 
 
 def make_prompts(class_names: ClassNames, templates: Templates) -> dict[str, list[str]]:
@@ -27,7 +31,7 @@ def make_prompts(class_names: ClassNames, templates: Templates) -> dict[str, lis
     if templates is None and len(words) > 1 and all(each.isdecimal() for each in words.values()):
         raise ValueError(
             f"The classes are only numbered, from {brief(next(iter(words)))}, which says nothing of their "
-            f"images. {_IN_WORDS} If the images show numbers, pass "
+            f"images. {_in_words()} If the images show numbers, pass "
             f"{option('templates', 'the number {}.')}."
         )
     checked = _checked(DEFAULT_TEMPLATE if templates is None else templates)
@@ -81,5 +85,5 @@ def _without_ids(names: list[str]) -> list[str]:
     }
     for name in names:
         if _WORDNET_ID.fullmatch(name) and name not in known:
-            raise ValueError(f"The class {name!r} is a WordNet id from outside ImageNet-1k. {_IN_WORDS}")
+            raise ValueError(f"The class {name!r} is a WordNet id from outside ImageNet-1k. {_in_words()}")
     return [known.get(name, name) for name in names]

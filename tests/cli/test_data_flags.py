@@ -1,6 +1,8 @@
 """Every option that the library advises is a flag, and the commands say what they read."""
 
+import ast
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,34 @@ from tests.training.toys import SHALLOW
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("always::UserWarning")]
 
 LIBRARY = Path(kv.__file__).parent
+
+
+# A command has flags of these names, which mean something else.
+HOMONYMS = {"classes", "grid", "images", "vit"}
+
+
+def plain_messages(path):
+    """A module's strings but for docstrings and the arguments of `option` and `advice`."""
+    nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+    calls = [x for x in nodes if isinstance(x, ast.Call) and ast.unparse(x.func) in ("option", "advice")]
+    others = {x.value for x in nodes if isinstance(x, ast.Expr)}
+    others |= {x for call in calls for x in ast.walk(call)}
+    texts = (x for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str))
+    return [x for x in texts if x not in others and "```" not in x.value]
+
+
+def test_no_message_spells_an_argument_that_is_a_flag():
+    (commands,) = (x.choices for x in build_parser()._actions if x.dest == "command")
+    flags = {name for each in commands.values() for name in each.get_default("flags")} - HOMONYMS
+    assert {"on_error", "quantize", "run_dir"} <= flags
+    found = [
+        f"{path.relative_to(LIBRARY)}:{text.lineno}: {name}"
+        for path in LIBRARY.rglob("*.py")
+        for text in plain_messages(path)
+        for name in re.findall(r"(?<![\w.-])(\w+)=(?!=)", text.value)
+        if name in flags
+    ]
+    assert not found, "\n".join(found)
 
 
 @pytest.fixture

@@ -173,7 +173,7 @@ def test_what_would_train_wrongly_is_refused_on_every_process(ran):
     if BACKEND == "torch":
         expected["convolutions"] = 'use layout="data"'
     if BACKEND == "tensorflow":
-        expected |= dict(global_clipnorm="with clip_norm=", gradient_accumulation_steps="with accumulate=")
+        expected |= dict(global_clipnorm="with clip_norm=", gradient_accumulation_steps="with accumulate")
     for process in seen:
         assert (
             f"use a multiple of {2 * set_up.devices}" in process["data"]["odd_batch"]

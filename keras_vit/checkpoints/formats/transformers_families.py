@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from keras_vit._utils.options import option
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.infer_config import has_edge
 from keras_vit.checkpoints.formats.json_fields import Settings
@@ -266,7 +267,7 @@ def kind_for(config: ViTConfig) -> str:
             )
         return kind
     if config.pooling != "token":
-        raise ValueError('transformers\' ViT has only pooling="token".')
+        raise ValueError(f"transformers' ViT has only {option('pooling', 'token')}.")
     return "deit" if config.distillation_token else "vit"
 
 

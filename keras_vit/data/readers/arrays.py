@@ -9,6 +9,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from keras_vit._utils.options import option
 from keras_vit._utils.tensors import to_numpy
 from keras_vit._utils.text import escaped
 from keras_vit.data.any_images import ScaleCheck, iter_images
@@ -66,8 +67,8 @@ def from_arrays(  # type: ignore[misc]
     irregular = np.flatnonzero(sparse.sizes() != 1)
     if multi_label is False and irregular.size:
         raise ValueError(
-            f"Image {irregular[0]} has {sparse.sizes()[irregular[0]]} labels although multi_label=False; "
-            "give it exactly one, or pass multi_label=True."
+            f"Image {irregular[0]} has {sparse.sizes()[irregular[0]]} labels although "
+            f"{option('multi_label', False)}; give it exactly one, or pass {option('multi_label', True)}."
         )
     dataset = Dataset(store, sparse, names, multi_label=bool(multi_label or irregular.size))
     return split_if_asked(dataset.with_groups(groups), validation, seed)

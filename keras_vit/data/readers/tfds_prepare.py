@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from keras_vit._utils.extras import how_to_install, require
+from keras_vit._utils.options import option
 from keras_vit._utils.tensorflow_import import import_tensorflow
 from keras_vit.data.readers.tfds_index import filesystem
 from keras_vit.storage.locks import run_once
@@ -36,7 +37,7 @@ def open_builder(name: Name, data_dir: Name | None = None, download: bool = True
         _check_manual_files(builder, name)
         if not download:
             raise FileNotFoundError(
-                f"{builder.data_dir} does not hold {name!r}; pass data_dir, or download=True."
+                f"{builder.data_dir} does not hold {name!r}; pass {option('data_dir')}, or download=True."
             )
     elif "://" not in builder.data_dir:
         return builder

@@ -91,5 +91,6 @@ def _check_tensorflow(model: keras.Model) -> None:
     if optimizer.gradient_accumulation_steps:
         raise ValueError(
             f"{type(optimizer).__name__} cannot accumulate gradients under tf.distribute. Use "
-            "keras_vit.training.AdamW or Momentum with accumulate=, or set KERAS_BACKEND to jax or torch."
+            f"keras_vit.training.AdamW or Momentum with {option('accumulate')}, or set KERAS_BACKEND to jax "
+            "or torch."
         )

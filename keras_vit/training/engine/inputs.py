@@ -67,7 +67,8 @@ class Feed:
             raise ValueError(f"This recipe uses no labels; leave out {option('class_weights')}.")
         if not self.train.dataset:
             raise ValueError(
-                "class_weights needs a keras_vit data set; let train give (images, labels, weights)."
+                f"{option('class_weights')} needs a keras_vit data set; let train give (images, labels, "
+                "weights)."
             )
         self.train.dataset.sample_weights(self.class_weights)  # Fails now, and not after the probe.
 
@@ -139,7 +140,7 @@ def open_sources(
     train, val = sources["train"], sources.get("val")
     if recipe.epochs and train.count is None:
         raise ValueError(
-            "train repeats, or is too long to count, so epochs cannot be used; pass steps= instead."
+            f"train repeats, or is too long to count, so epochs cannot be used; pass {option('steps')}."
         )
     if not train.dataset and (names := [name for name in _AUGMENTING if overrides.get(name)]):
         raise ValueError(
@@ -182,7 +183,9 @@ def _check_teacher(teacher: Any, recipe: Recipe) -> None:
                 "open a checkpoint with keras_vit.load_pretrained."
             )
         if recipe.objective != "labels":
-            raise ValueError(f"objective={recipe.objective!r} uses no labels; leave out the teacher.")
+            raise ValueError(
+                f"{option('objective', recipe.objective)} uses no labels; leave out the teacher."
+            )
     elif recipe.architecture.get("distillation_token"):
         raise ValueError(f"The recipe {recipe.name!r} distils; give it a teacher, or use the recipe 'deit'.")
     elif unused := [name for name in _DISTILLING if getattr(recipe, name) != getattr(Recipe, name)]:
@@ -200,7 +203,10 @@ def _check_labels(
         raise ValueError("val has no labels to be scored on; pass labelled images or None.")
     named = [part.dataset for part in (train, val) if part and part.dataset]
     if len(named) == 2 and train.labelled and not same_classes(named[1].class_names, named[0].class_names):
-        raise ValueError("train and val have different classes; read val with class_names=train.class_names.")
+        raise ValueError(
+            "train and val have different classes; "
+            + advice("read val with class_names=train.class_names.", "pass --class_names.")
+        )
     taught_by = None if teacher is None else describe(teacher)
     for part in named:
         if part.class_names:

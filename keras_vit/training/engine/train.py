@@ -95,7 +95,7 @@ def train(
     """
     if run_dir is None and (checkpoint_every is not None or tensorboard):
         raise ValueError(
-            f"{option('checkpoint_every')} and tensorboard write to the run folder; pass run_dir= as well."
+            f"{option('checkpoint_every')} and tensorboard write to the run folder; pass {option('run_dir')}."
         )
     recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
     monitoring = Monitoring(callbacks, checkpoint_every, tensorboard, verbose)

@@ -22,8 +22,8 @@ def view_for(model: keras.Model, recipe: Recipe) -> keras.Model:
         if recipe.lora_rank or recipe.precision or any(getattr(recipe, name) for name in FOR_THE_RUN):
             raise ValueError(
                 f"{model.name!r} is not a keras_vit model, so the recipe cannot set its dropout, precision "
-                "or LoRA, or freeze its statistics. Build those in, and pass dropout_rate=None, "
-                "drop_path_rate=None, precision=None."
+                "or LoRA, or freeze its statistics. Build those in, and pass "
+                f"{', '.join(option(x, None) for x in ('dropout_rate', 'drop_path_rate', 'precision'))}."
             )
         return model
     changes = recipe.config_changes(metadata.config)

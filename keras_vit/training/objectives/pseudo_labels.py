@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_vit import data
 from keras_vit._utils.checks import check_choice, check_rate, whole_number
-from keras_vit._utils.options import option
+from keras_vit._utils.options import advice, option
 from keras_vit.data import class_checks
 from keras_vit.data.identity import hash_of
 from keras_vit.data.labels import preview
@@ -177,7 +177,10 @@ def with_pseudo_labels(
     """
     selection = Selection(threshold, soft, balance, per_class, labelled_share)
     if not train.labelled:
-        raise ValueError("train has no labels; to learn from a teacher alone, pass teacher= to train().")
+        raise ValueError(
+            "train has no labels; to learn from a teacher alone, "
+            + advice("pass teacher= to train().", "leave out --unlabelled.")
+        )
     class_checks.check_classes(teacher, train, "teacher")
     pool = data.unlabelled(images, train.class_names)
     scores = scores_of(teacher, pool, train.multi_label, batch_size, verbose, on_error, cache_dir)

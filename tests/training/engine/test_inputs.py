@@ -50,7 +50,7 @@ def test_what_a_pipeline_cannot_do_is_refused():
     model, batches = classifier(), pipeline("grain", 10)
     tags = batches.map(lambda batch: (batch[0], np.ones((5, 3))))
     for arguments, options, message in [
-        ((batches.repeat(),), {}, "pass steps="),
+        ((batches.repeat(),), {}, "pass steps"),
         ((batches, batches.repeat()), {}, "val never ends"),
         ((batches,), {"mixup": 0.2}, "mixup=0.2 has no effect"),
         ((batches,), {"class_weights": "balanced"}, r"\(images, labels, weights\)"),

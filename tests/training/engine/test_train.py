@@ -171,7 +171,7 @@ def test_data_that_does_not_fit_the_model_is_refused_before_anything_is_written(
         with pytest.raises(ValueError, match=message):
             fine_tune(*arguments, run_dir=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
-    with pytest.raises(ValueError, match="pass run_dir="):
+    with pytest.raises(ValueError, match="pass run_dir"):
         fine_tune(model, colours(6), checkpoint_every=10)
 
 
