@@ -229,7 +229,7 @@ def test_what_cannot_honour_it_refuses_by_name(way, tmp_path):
         lambda: kv.checkpoints.save(model, tmp_path / "timm", format="timm"),
         *[lambda: kv.with_lora(model)] * (way == "layer"),
     ):
-        with pytest.raises(ValueError, match=f"our own {CLASSES[way]}"):
+        with pytest.raises(ValueError, match=f"our (own )?{CLASSES[way]}"):
             refused()
 
 

@@ -38,7 +38,12 @@ def test_the_loss_is_deits(case):
     student, multi = classifier(config, new_head=False), case == "multi-label"
     teacher = teacher_of(activation="sigmoid" if multi else "softmax")
     names = "head", "distillation_head" if case == "token" else "head"
-    first, second = (as_numpy(keras.Model(student.input, student.get_layer(n).output)(IMAGES)) for n in names)
+    features = (
+        keras.Model(student.input, student.get_layer(n.replace("head", "pooling")).output) for n in names
+    )
+    first, second = (
+        as_numpy(student.get_layer(n).dense(f(IMAGES))) for n, f in zip(names, features, strict=True)
+    )
     taught = IMAGES.mean(axis=(1, 2)) @ teacher.get_weights()[0] - 4
 
     own = -log_softmax(first, axis=1)[range(6), LABELS]
