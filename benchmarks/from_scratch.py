@@ -10,6 +10,7 @@ import numpy as np
 from absl import app, flags
 
 import keras_vit as kv
+from keras_vit.models.graph.lookup import named_weights
 from keras_vit.training.objectives.masked_patches import patch_colours
 
 # isort: split
@@ -29,7 +30,7 @@ PREPROCESSING = kv.Preprocessing(crop_fraction=30 / 32)
 
 def initialise_for_a_short_run(model: keras.Model, images: np.ndarray) -> None:
     """Start from what a ViT otherwise spends its first epochs on. No label is used."""
-    weights, config = kv.models.named_weights(model), kv.metadata_of(model).config
+    weights, config = named_weights(model), kv.metadata_of(model).config
     assert isinstance(config, kv.ViTConfig)
     # Brightness and colour hold nearly all of a patch's variance; whitening lets its edges count too.
     side = config.patch_size

@@ -92,7 +92,7 @@ def write_files(folder: Path) -> list[str]:
     from keras_vit import checkpoints
     from keras_vit.models.adapt import adapt
 
-    release = checkpoints.read_release(VARIANT.value, "i21k")
+    release = checkpoints.reading.read_release(VARIANT.value, "i21k")
     config: Any = release.config
     classifier = adapt(release, dataclasses.replace(config, classes=1000, pre_logits=False))
     names = ["transformers", "timm", "npz"]

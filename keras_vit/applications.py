@@ -12,20 +12,20 @@ from typing import Any, Protocol, Unpack, get_args
 import keras
 import numpy as np
 
-from keras_vit import checkpoints
 from keras_vit._utils.checks import check_choice
 from keras_vit._utils.options import advice, option
-from keras_vit.checkpoints import keras_file
+from keras_vit.checkpoints import keras_file, reading
 from keras_vit.checkpoints.reading import read_for
-from keras_vit.checkpoints.sources.catalog import default_tag
+from keras_vit.checkpoints.sources.catalog import default_tag, tags_of
 from keras_vit.config import VARIANTS, as_vit, variant_of
 from keras_vit.config.vit import TokenKind
-from keras_vit.models import Checkpoint, describe, metadata_of, snapshot
+from keras_vit.models import Checkpoint, describe, metadata_of
 from keras_vit.models.build import guard_input
 from keras_vit.models.constructors import Classes, ModelArguments, construct
 from keras_vit.models.graph.lookup import policy_of
 from keras_vit.models.graph.stock import can_rebuild
 from keras_vit.models.substitutes import LayerClass
+from keras_vit.models.weights import snapshot
 
 Source = str | os.PathLike[str]
 
@@ -191,10 +191,10 @@ def _from_checkpoint(checkpoint: Checkpoint, what: str, arguments: ModelArgument
 
 def _weights_of(variant: str, weights: Source, arguments: ModelArguments) -> Checkpoint:
     is_tag = isinstance(weights, str) and (
-        weights in checkpoints.tags_of(variant) or not (os.path.exists(weights) or set(weights) & set("/\\."))
+        weights in tags_of(variant) or not (os.path.exists(weights) or set(weights) & set("/\\."))
     )
     if is_tag:
-        return checkpoints.read_release(variant, str(weights))
+        return reading.read_release(variant, str(weights))
     checkpoint = _read(weights, arguments)
     if (found := variant_of(checkpoint.config)) != variant:
         raise ValueError(
@@ -238,7 +238,7 @@ def _constructor(variant: str) -> Constructor:
         )
 
     constructor.__name__ = constructor.__qualname__ = variant
-    tags = checkpoints.tags_of(variant)
+    tags = tags_of(variant)
     start = '"i21k"' if "i21k" in tags else f'"{tags[0]}"' if tags else None
     constructor.__doc__ = _DOCSTRING.format(variant=variant, start=start)
     return constructor

@@ -54,7 +54,9 @@ def run(args: argparse.Namespace) -> None:
     from keras_vit import checkpoints, models
     from keras_vit.config import variant_of
     from keras_vit.models.adapt import adapt
+    from keras_vit.models.build import assemble
     from keras_vit.models.graph.lookup import policy_of
+    from keras_vit.models.weights import snapshot
 
     output, format = _output_and_format(args)
     claimed = checkpoints.writing.claim(output, format, args.overwrite, [args.model, args.weights])
@@ -62,12 +64,12 @@ def run(args: argparse.Namespace) -> None:
     with warnings.catch_warnings():
         model_flags.expect_no_head()
         model = model_flags.open_model(args)
-    checkpoint = models.snapshot(model)
+    checkpoint = snapshot(model)
     if args.drop_head:
         checkpoint = adapt(checkpoint, checkpoint.config.without_head())
     if format == "keras" or args.drop_head:
         options = dataclasses.replace(models.metadata_of(model).options, lora_rank=0, lora_alpha=None)
-        model = models.assemble(checkpoint, options, policy_of(model))
+        model = assemble(checkpoint, options, policy_of(model))
     if format == "keras":
         with claimed.writing_file() as staged:
             model.save(staged)

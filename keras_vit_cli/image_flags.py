@@ -40,7 +40,7 @@ def check_images(args: argparse.Namespace) -> None:
 
 
 def say_images(args: argparse.Namespace) -> None:
-    from keras_vit.data import count_images
+    from keras_vit.data.any_images import count_images
 
     if not args.quiet:
         count = count_images(args.images)

@@ -7,6 +7,7 @@ import numpy as np
 
 import keras_vit as kv
 from keras_vit.layers.interpolation import interpolation_matrix
+from keras_vit.models.graph.lookup import named_weights
 
 
 def softmax(x):
@@ -16,7 +17,7 @@ def softmax(x):
 def reference(model, images):
     """What the weights of `model` should give: `features`, `grid`, each block's `maps` and `attention`."""
     config = kv.metadata_of(model).config
-    w = {name: np.float64(each.numpy()) for name, each in kv.models.named_weights(model).items()}
+    w = {name: np.float64(each.numpy()) for name, each in named_weights(model).items()}
     side, width, count = config.patch_size, config.width, len(images)
     rows, columns = (size // side for size in images.shape[1:3])
     prefix, depth, seen = config.has_class_token + config.registers, width // config.heads, []

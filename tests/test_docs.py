@@ -68,7 +68,7 @@ def small_world(tmp_path, monkeypatch):
         monkeypatch.setitem(VARIANTS, name, tiny)
     release = functools.cache(lambda variant, tag: random_checkpoint(VARIANTS[variant]))
     read, recipe_for, fit = kv.applications.read_for, train._recipe_for, keras.Model.fit
-    monkeypatch.setattr(kv.checkpoints, "read_release", release)
+    monkeypatch.setattr(kv.checkpoints.reading, "read_release", release)
     monkeypatch.setattr(
         kv.applications,
         "read_for",

@@ -12,6 +12,7 @@ import keras
 import pytest
 
 import keras_vit as kv
+from keras_vit.checkpoints.sources.catalog import tags_of
 from keras_vit.models.constructors import ModelArguments
 from tests.public import public_objects
 
@@ -146,4 +147,4 @@ def test_a_wrong_example_is_found(code, fault):
 def test_the_constructors_examples_name_weights_that_exist():
     for variant in kv.config.VARIANTS:
         weights = ast.literal_eval(re.search(r"weights=(\S+),", getattr(kv, variant).__doc__)[1])
-        assert weights in (kv.checkpoints.tags_of(variant) or [None])
+        assert weights in (tags_of(variant) or [None])

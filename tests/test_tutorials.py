@@ -32,7 +32,7 @@ def test_a_tutorial_runs_and_prints_the_shapes_that_it_shows(page, tmp_path, mon
     monkeypatch.setenv("KERAS_VIT_CACHE", str(tmp_path / "cache"))
     tiny, fit = ViTConfig(patch_size=32, width=8, depth=2, heads=2, mlp_width=8), keras.Model.fit
     monkeypatch.setitem(VARIANTS, "DINOv2S14", tiny)
-    monkeypatch.setattr(kv.checkpoints, "read_release", lambda *_: random_checkpoint(tiny))
+    monkeypatch.setattr(kv.checkpoints.reading, "read_release", lambda *_: random_checkpoint(tiny))
     monkeypatch.setattr(keras.Model, "fit", lambda *args, **more: fit(*args, **more | {"epochs": 1}))
     names = {}
     for kind, code in cells(page):

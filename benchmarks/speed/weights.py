@@ -32,7 +32,9 @@ def random_checkpoint(model: str, size: int) -> kv.models.Checkpoint:
 
 def main(folder: str, model: str, size: str, weights: str | None = None) -> None:
     checkpoint = (
-        kv.checkpoints.read_release(model, weights) if weights else random_checkpoint(model, int(size))
+        kv.checkpoints.reading.read_release(model, weights)
+        if weights
+        else random_checkpoint(model, int(size))
     )
     config = checkpoint.config
     hybrid = isinstance(config, kv.ViTConfig) and config.stem is not None

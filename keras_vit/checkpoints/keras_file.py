@@ -15,8 +15,9 @@ import keras
 from keras_vit.checkpoints import limits
 from keras_vit.config.metadata import Metadata
 from keras_vit.layers.initializers import blank_weights, forget_draws
-from keras_vit.models import has_own_head, metadata_of
+from keras_vit.models import metadata_of
 from keras_vit.models.build import prefer_xla
+from keras_vit.models.graph.lookup import has_own_head
 
 # Keras's safe mode lists the functions that a file may not call; these are the only modules that it may name.
 # Of "src", Keras itself allows only classes that it can save.

@@ -166,12 +166,6 @@ def read_release(variant: str, tag: str) -> Checkpoint:
 
     Returns:
         A `Checkpoint`, whose arrays are read when they are looked up.
-
-    Example:
-
-    ```python
-    kv.checkpoints.read_release("ViTB16", "i21k").arrays["block_0/mlp/hidden/kernel"].shape  # (768, 3072)
-    ```
     """
     return _read_listed(find_release(variant, tag))
 

@@ -22,7 +22,8 @@ from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.opening import WEIGHT_SUFFIXES
 from keras_vit.config import Config
 from keras_vit.config.fields import names_with_role
-from keras_vit.models import Checkpoint, metadata_of, snapshot
+from keras_vit.models import Checkpoint, metadata_of
+from keras_vit.models.weights import snapshot
 from keras_vit.storage.migrations import stamped
 from keras_vit.storage.outputs import Location, Output
 

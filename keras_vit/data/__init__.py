@@ -1,6 +1,6 @@
 """Images and labels: reading them, splitting them, and batching them for `model.fit`."""
 
-from keras_vit.data.any_images import count_images, iter_images
+from keras_vit.data.any_images import iter_images
 from keras_vit.data.augment.augmentation import Augmentation
 from keras_vit.data.augment.randaugment import RandAugment
 from keras_vit.data.dataset import Dataset
@@ -26,7 +26,6 @@ __all__ = [
     "InputSpec",
     "RandAugment",
     "check_readable",
-    "count_images",
     "default_processes",
     "evaluation_batches",
     "find_duplicates",

@@ -56,12 +56,6 @@ def count_images(images: Any, channels: int = 3) -> int | None:
 
     Returns:
         The number, or `None` for a stream that counting would use up.
-
-    Example:
-
-    ```python
-    total = kv.data.count_images("photos/")
-    ```
     """
     if isinstance(images, Dataset):
         return len(images)

@@ -12,7 +12,8 @@ from PIL import Image
 
 from keras_vit import layers
 from keras_vit._utils.options import option
-from keras_vit.data import ImageError, InputSpec, count_images, iter_images, prepare_image
+from keras_vit.data import ImageError, InputSpec, iter_images, prepare_image
+from keras_vit.data.any_images import count_images
 from keras_vit.data.reading import map_images
 from keras_vit.export.agreement import Agreement, as_rows, count_changes
 from keras_vit.inference.api import prepare

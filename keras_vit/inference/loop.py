@@ -15,7 +15,8 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_vit._utils.checks import check_choice, whole_number
-from keras_vit.data import Dataset, ImageError, InputSpec, count_images, iter_images, prepare_image
+from keras_vit.data import Dataset, ImageError, InputSpec, iter_images, prepare_image
+from keras_vit.data.any_images import count_images
 from keras_vit.data.reading import Source, map_images, unchanged
 from keras_vit.inference.forward import forward
 

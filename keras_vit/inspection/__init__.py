@@ -6,7 +6,6 @@ from keras_vit.inspection.attention import (
     attention_maps,
     attention_rollout,
     iter_attention_maps,
-    mean_distance,
 )
 from keras_vit.inspection.embeddings import filter_components, position_similarity
 from keras_vit.inspection.overlay import on_photo
@@ -19,7 +18,6 @@ __all__ = [
     "class_map",
     "filter_components",
     "iter_attention_maps",
-    "mean_distance",
     "on_photo",
     "plots",
     "position_similarity",

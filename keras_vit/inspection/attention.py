@@ -151,12 +151,6 @@ def mean_distance(
 
     Returns:
         The distance in pixels for each map, of shape `(...)`.
-
-    Example:
-
-    ```python
-    kv.inspection.mean_distance(np.full((4, 4), 0.25), grid=(2, 2), stride=16)  # 13.657
-    ```
     """
     centres = np.indices(grid).reshape(2, -1).T * np.asarray(stride, "float64")
     count, attention = len(centres), np.asarray(attention)

@@ -86,12 +86,6 @@ def assemble(
 
     Returns:
         A Keras model.
-
-    Example:
-
-    ```python
-    model = kv.models.assemble(kv.checkpoints.read_release("ViTB16", "imagenet"))
-    ```
     """
     metadata = Metadata(
         checkpoint.config,

@@ -15,11 +15,5 @@ def weight_shapes(config: Config) -> Shapes:
 
     Returns:
         A dict from the path of each of the classifier's variables to its shape.
-
-    Example:
-
-    ```python
-    kv.models.weight_shapes(kv.ViTConfig())["block_0/attention/query/kernel"]  # (768, 768)
-    ```
     """
     return family_of(config).shapes(config)

@@ -51,12 +51,6 @@ def head_input_model(model: keras.Model) -> keras.Model:
 
     Returns:
         A model that shares its weights and gives the head's input, `(batch, width)`.
-
-    Example:
-
-    ```python
-    kv.models.head_input_model(kv.ViTB16()).output_shape  # (None, 768)
-    ```
     """
     if not has_own_head(model):
         return model

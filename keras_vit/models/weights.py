@@ -155,12 +155,6 @@ def snapshot(model: keras.Model) -> Checkpoint:
 
     Returns:
         A `Checkpoint`.
-
-    Example:
-
-    ```python
-    arrays = dict(kv.models.snapshot(kv.ViTB16()).arrays)
-    ```
     """
     checkpoint, options = weights_as_they_are(model), metadata_of(model).options
     if options.stem_name:

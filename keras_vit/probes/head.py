@@ -13,9 +13,16 @@ from keras_vit._utils.checks import whole_number
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.data import Dataset, class_checks
 from keras_vit.inference.loop import even_batch_size, iter_outputs
-from keras_vit.models import describe, has_own_head, head_input_model
+from keras_vit.models import describe
 from keras_vit.models.graph.calls import steps_of
-from keras_vit.models.graph.lookup import activation_name, is_activation_step, last_model, last_step
+from keras_vit.models.graph.lookup import (
+    activation_name,
+    has_own_head,
+    is_activation_step,
+    last_model,
+    last_step,
+)
+from keras_vit.models.views import head_input_model
 from keras_vit.probes.calibration import calibrated_head
 from keras_vit.probes.ridge import Targets, blocks_of_rows
 

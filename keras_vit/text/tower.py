@@ -18,8 +18,10 @@ from keras_vit.config.metadata import Options
 from keras_vit.inference.forward import forward
 from keras_vit.layers.base import dense_shapes
 from keras_vit.layers.initializers import blank_weights
-from keras_vit.models import named_weights, vit, weight_shapes
+from keras_vit.models import vit
+from keras_vit.models.graph.lookup import named_weights
 from keras_vit.models.maker import Maker
+from keras_vit.models.shapes import weight_shapes
 
 TOKENS = "text_model.embeddings.token_embedding.weight"
 

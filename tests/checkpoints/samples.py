@@ -9,7 +9,8 @@ import numpy as np
 
 from keras_vit import checkpoints
 from keras_vit.config import ResNetConfig, ViTConfig, hybrid_stem
-from keras_vit.models import Checkpoint, weight_shapes
+from keras_vit.models import Checkpoint
+from keras_vit.models.shapes import weight_shapes
 
 VIT = ViTConfig(image_size=16, patch_size=4, width=24, depth=2, heads=3, mlp_width=40, classes=5)
 # The smallest ResNets whose layers divide into the 32 groups that the formats assume.

@@ -6,7 +6,8 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
 
-from keras_vit.checkpoints import CheckpointError, list_pretrained, read, read_release
+from keras_vit.checkpoints import CheckpointError, list_pretrained, read
+from keras_vit.checkpoints.reading import read_release
 from keras_vit.config import variant_of
 from tests.checkpoints.samples import save_quietly
 

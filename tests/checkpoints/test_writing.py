@@ -16,8 +16,7 @@ from keras_vit.checkpoints.formats.name_table import _transposed
 from keras_vit.config import Preprocessing, hybrid_stem
 from keras_vit.config.fields import tagged
 from keras_vit.config.metadata import Provenance
-from keras_vit.models import snapshot
-from keras_vit.models.weights import LazyArrays
+from keras_vit.models.weights import LazyArrays, snapshot
 from tests.checkpoints.samples import (
     BIT,
     HYBRID,

@@ -8,6 +8,8 @@ from PIL import Image
 
 import keras_vit as kv
 from keras_vit.config import VARIANTS
+from keras_vit.models.graph.lookup import named_weights
+from keras_vit.models.shapes import weight_shapes
 from keras_vit_cli.main import build_parser, execute
 from tests.tiny import randomized
 from tests.training.toys import NAMES, SHALLOW, classifier, colour_images
@@ -111,7 +113,7 @@ def test_mae_pretraining_reports_its_loss_and_stores_the_encoder_alone(command):
     status, out, _ = command(f"{line} --batch_size 4 --set decoder_width=32 --set decoder_depth=1")
     assert status == 0 and "Loss on 2 held-out images: " in out
     model = kv.load_pretrained("pre")
-    assert set(kv.models.named_weights(model)) == set(kv.models.weight_shapes(kv.metadata_of(model).config))
+    assert set(named_weights(model)) == set(weight_shapes(kv.metadata_of(model).config))
     assert (model.get_layer("encoder_norm").gamma.numpy() != 1).any()
 
 

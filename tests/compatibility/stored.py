@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 import keras_vit as kv
+from keras_vit.models.graph.lookup import named_weights
 from keras_vit.training.workflows.results import Ledger
 from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, randomized, run
 
@@ -46,7 +47,7 @@ def models():
 def facts(model):
     return {
         "metadata": kv.metadata_of(model).to_dict(),
-        "trainable": {name: variable.trainable for name, variable in kv.models.named_weights(model).items()},
+        "trainable": {name: variable.trainable for name, variable in named_weights(model).items()},
         "outputs": run(model, IMAGES[:2].astype("float32")).tolist(),
     }
 

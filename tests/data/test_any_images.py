@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_vit.data import count_images, from_arrays, iter_images, load_image
+from keras_vit.data import from_arrays, iter_images, load_image
+from keras_vit.data.any_images import count_images
 
 BATCH = np.arange(3, dtype=np.uint8).reshape(3, 1, 1, 1) * np.full((3, 8, 6, 3), 50, np.uint8)
 

@@ -14,6 +14,7 @@ from absl.testing import flagsaver
 
 import keras_vit as kv
 from keras_vit.devices import cluster, sharding
+from keras_vit.models.shapes import weight_shapes
 from keras_vit.training.engine import checks
 from tests.tiny import randomized
 from tests.training import jobs
@@ -76,7 +77,7 @@ def test_an_uneven_batch_is_named_as_the_recipe_gave_it(monkeypatch):
 def test_both_layouts_split_nearly_all_of_h14(layout):
     mesh = keras.distribution.DeviceMesh((8, 4), ["batch", "model"], [f"tpu:{i}" for i in range(32)])
     split = whole = 0
-    for path, shape in kv.models.weight_shapes(kv.config.VARIANTS["ViTH14"]).items():
+    for path, shape in weight_shapes(kv.config.VARIANTS["ViTH14"]).items():
         variable = types.SimpleNamespace(path=path, name=path.rpartition("/")[2], shape=shape)
         whole += (size := math.prod(shape))
         split += size * any(layout(mesh).get_variable_layout(variable).axes)

@@ -6,6 +6,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit import inspection
+from keras_vit.inspection.attention import mean_distance
 from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomize, randomized, run
 
 WIDE = dataclasses.replace(TINY_VIT, image_size=(8, 16))
@@ -85,21 +86,19 @@ def test_rollout_starts_from_the_probe_of_attention_pooling():
 
 @pytest.mark.backends("torch")
 def test_distances_of_known_maps():
-    assert inspection.mean_distance(np.eye(4), (2, 2), 16) == 0
-    assert inspection.mean_distance(np.full((4, 4), 0.25), (2, 2), 16) == pytest.approx(13.657, abs=5e-4)
+    assert mean_distance(np.eye(4), (2, 2), 16) == 0
+    assert mean_distance(np.full((4, 4), 0.25), (2, 2), 16) == pytest.approx(13.657, abs=5e-4)
     with_token = np.full((5, 5), 0.2)
-    assert inspection.mean_distance(with_token, (2, 2), 16) == pytest.approx(0.8 * 13.657, abs=5e-4)
-    assert inspection.mean_distance(with_token, (2, 2), 16, renormalize=True) == pytest.approx(
-        13.657, abs=5e-4
-    )
+    assert mean_distance(with_token, (2, 2), 16) == pytest.approx(0.8 * 13.657, abs=5e-4)
+    assert mean_distance(with_token, (2, 2), 16, renormalize=True) == pytest.approx(13.657, abs=5e-4)
     # On two rows of three, patch i + 3 lies below patch i.
-    assert inspection.mean_distance(np.roll(np.eye(6), 3, axis=1), (2, 3), (10, 7)) == 10
+    assert mean_distance(np.roll(np.eye(6), 3, axis=1), (2, 3), (10, 7)) == 10
 
 
 @pytest.mark.backends("torch")
 def test_distance_is_the_mean_over_images_whatever_the_batches(model):
     images = pixels((8, 16), 3)
-    each = inspection.mean_distance(inspection.attention_maps(model, images, batch_size=2), (2, 4), 4, True)
+    each = mean_distance(inspection.attention_maps(model, images, batch_size=2), (2, 4), 4, True)
     ours = inspection.attention_distance(model, iter(images), renormalize=True, batch_size=2)
     np.testing.assert_allclose(ours, each.mean(axis=0), rtol=1e-5)
 
@@ -127,7 +126,7 @@ def test_a_nested_and_reloaded_vit_gets_its_input_through_the_users_layers(maps,
 def test_a_hybrid_of_any_size_measures_in_image_pixels():
     hybrid = kv.with_resolution(randomized(TINY_HYBRID), None)
     own, images = keras.Sequential([keras.Input((16, 32, 3)), hybrid]), pixels((16, 32), 1)
-    each = inspection.mean_distance(inspection.attention_maps(own, images), (2, 4), 8)
+    each = mean_distance(inspection.attention_maps(own, images), (2, 4), 8)
     np.testing.assert_allclose(inspection.attention_distance(own, images), each[0], rtol=1e-5)
 
 

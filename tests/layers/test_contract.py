@@ -14,6 +14,8 @@ from keras_vit.config.fields import names_with_role
 from keras_vit.config.metadata import Metadata
 from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.layers.base import Composite, arguments_of
+from keras_vit.models.graph.lookup import named_weights
+from keras_vit.models.shapes import weight_shapes
 from tests.tiny import TINY_BIT, TINY_EFFICIENTNET, TINY_HYBRID, TINY_VIT, randomize, randomized, run
 
 pytestmark = pytest.mark.one_backend
@@ -144,8 +146,8 @@ def test_declared_shapes_and_cost_equal_the_built_models(start, changes):
 
     config = dataclasses.replace(start, **changes)
     model = randomized(config, **(_STEM if "stem_output" in changes else {}))
-    found = {name: tuple(v.shape) for name, v in kv.models.named_weights(model).items()}
-    assert found == kv.models.weight_shapes(config)
+    found = {name: tuple(v.shape) for name, v in named_weights(model).items()}
+    assert found == weight_shapes(config)
     kv.models.blocks_of(model)[-1].output_tokens = None  # `cost` counts the last block in full.
     with textbook_forms():
         one, two = (

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_vit import layers
 from keras_vit.layers.interpolation import interpolation_matrix
-from keras_vit.models import named_weights
+from keras_vit.models.graph.lookup import named_weights
 from keras_vit.models.surgery import with_resolution
 from tests.tiny import TINY_VIT, pixels, randomized, run
 

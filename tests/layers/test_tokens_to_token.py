@@ -8,7 +8,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.checkpoints import CheckpointError
-from keras_vit.models import named_weights
+from keras_vit.models.graph.lookup import named_weights
 from keras_vit.training import MaskedAutoencoder, MaskedPatchPredictor
 from tests.numpy_vit import reference
 from tests.tiny import T2T, pixels, randomize, randomized, run

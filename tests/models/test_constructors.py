@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from keras_vit.models import named_weights, snapshot, weight_shapes
 from keras_vit.models.constructors import construct
+from keras_vit.models.graph.lookup import named_weights, output_activation
+from keras_vit.models.shapes import weight_shapes
+from keras_vit.models.weights import snapshot
 from tests.tiny import FAMILIES, TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomize, randomized, run
 
 X = pixels((16, 16))
@@ -78,14 +80,14 @@ def test_the_head_is_kept_for_its_own_count_and_replaced_otherwise(start):
     for classes in (None, 5, np.int64(5)):
         kept = construct(start, classes=classes)
         assert kv.metadata_of(kept).class_names == tuple("abcde")
-        assert kv.models.output_activation(kept) == "sigmoid"
+        assert output_activation(kept) == "sigmoid"
         np.testing.assert_array_equal(
             kept.get_layer("head").get_weights()[0], start.arrays["head/dense/kernel"]
         )
     for classes, names in ((3, None), (list("vwxyz"), tuple("vwxyz")), (np.array(["p", "q"]), ("p", "q"))):
         new = construct(start, classes=classes)
         assert kv.metadata_of(new).class_names == names
-        assert kv.models.output_activation(new) == "softmax"
+        assert output_activation(new) == "softmax"
         assert "pre_logits" not in [layer.name for layer in new.layers]
         assert not any(w.any() for w in new.get_layer("head").get_weights())
     multi_label = construct(start, classes=3, classifier_activation=keras.activations.sigmoid)

@@ -7,7 +7,9 @@ import pytest
 import keras_vit as kv
 from keras_vit.applications import CONSTRUCTORS
 from keras_vit.config import VARIANTS, variant_of
-from keras_vit.models import cost, named_weights, weight_shapes
+from keras_vit.models import cost
+from keras_vit.models.graph.lookup import named_weights
+from keras_vit.models.shapes import weight_shapes
 
 pytestmark = pytest.mark.one_backend
 

@@ -9,6 +9,7 @@ import pytest
 import keras_vit as kv
 from keras_vit.config import VARIANTS
 from keras_vit.export import checking
+from keras_vit.models.weights import snapshot
 from keras_vit.training.workflows.memory import footprint
 from keras_vit.training.workflows.table2 import _row_of
 from tests.export.test_export import assert_classifies_alike, onnx  # noqa: F401
@@ -23,7 +24,7 @@ def model():
 
 
 def test_any_size_and_each_kind_of_output(model):
-    backbone = kv.load_pretrained(kv.models.snapshot(model), include_top=False, input_shape=(None, None, 3))
+    backbone = kv.load_pretrained(snapshot(model), include_top=False, input_shape=(None, None, 3))
     assert kv.models.describe(backbone).output == "features"
     np.testing.assert_allclose(run(backbone, IMAGES).mean((1, 2)), kv.embed(model, IMAGES), atol=1e-5)
     assert run(backbone, pixels((9, 22))).shape == (2, 3, 6, 128)

@@ -10,9 +10,11 @@ import pytest
 from keras import ops
 
 import keras_vit as kv
-from keras_vit.models import blocks_of, named_weights
+from keras_vit.models import blocks_of
+from keras_vit.models.graph.lookup import named_weights
 from keras_vit.models.graph.stock import own_layers
 from keras_vit.models.surgery import with_taps
+from keras_vit.models.weights import snapshot
 from tests.tiny import TINY_BIT, TINY_VIT, pixels, randomize, randomized, run
 
 CONFIG = dataclasses.replace(TINY_VIT, width=16, mlp_width=16, heads=2, classes=2)
@@ -102,7 +104,7 @@ def test_pretrained_weights_go_where_they_match(slot, tmp_path):
 @on_torch
 def test_weights_that_match_nothing_are_named():
     with pytest.warns(UserWarning, match="16 pretrained weights, such as block_0/attention/.* Mixing"):
-        kv.load_pretrained(kv.models.snapshot(randomized(CONFIG)), attention=Mixing)
+        kv.load_pretrained(snapshot(randomized(CONFIG)), attention=Mixing)
 
 
 @on_torch
@@ -157,9 +159,9 @@ def test_every_recipe_trains_it(way, name, tmp_path):
 @pytest.mark.parametrize("way", ["block", "attention"])
 def test_lora_trains_its_adapters_through_it(way):
     model = WAYS[way](CONFIG)
-    before = dict(kv.models.snapshot(model).arrays)
+    before = dict(snapshot(model).arrays)
     kv.training.fine_tune(model, data(), lora_rank=2, steps=2, warmup_steps=0, batch_size=8, verbose=0)
-    after = kv.models.snapshot(model).arrays
+    after = snapshot(model).arrays
     moved = {name.split("/")[-2] for name in before if (before[name] != after[name]).any()}
     assert moved == {"query", "value", "dense"}
 

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from keras_vit.models import named_weights, snapshot
+from keras_vit.models.graph.lookup import named_weights
 from keras_vit.models.graph.stock import is_as_built
+from keras_vit.models.shapes import weight_shapes
+from keras_vit.models.views import head_input_model
+from keras_vit.models.weights import snapshot
 from tests.tiny import FAMILIES, TINY_BIT, TINY_HYBRID, TINY_VIT, pixels, randomized, run
 
 
@@ -111,7 +114,7 @@ def test_with_config_adds_what_can_be_added():
 def test_only_an_untrained_model_gives_up_its_class_token_and_positions():
     changes = {"pooling": "avg", "positions": "sincos2d"}
     new = kv.with_config(kv.VisionTransformer(TINY_VIT), **changes)
-    assert values(new).keys() == kv.models.weight_shapes(dataclasses.replace(TINY_VIT, **changes)).keys()
+    assert values(new).keys() == weight_shapes(dataclasses.replace(TINY_VIT, **changes)).keys()
     with pytest.raises(ValueError, match="pooling='avg' cannot be changed"):
         kv.with_config(randomized(TINY_VIT), **changes)
 
@@ -191,8 +194,8 @@ def test_an_untrained_model_takes_any_pooling_and_positions(start, changes):
     model = kv.VisionTransformer(dataclasses.replace(TINY_VIT, **start))
     new = kv.with_config(model, **changes)
     assert kv.metadata_of(new).config == dataclasses.replace(TINY_VIT, **start | changes)
-    before, after = (kv.models.snapshot(each).arrays for each in (model, new))
-    assert {name: after[name].shape for name in after} == kv.models.weight_shapes(kv.metadata_of(new).config)
+    before, after = (snapshot(each).arrays for each in (model, new))
+    assert {name: after[name].shape for name in after} == weight_shapes(kv.metadata_of(new).config)
     for name in after:
         if name.endswith(("kernel", "table", "rows", "probe")) and not name.startswith("head"):
             assert after[name].any(), name
@@ -213,7 +216,7 @@ def test_a_new_head_sees_what_the_pooled_backbone_gave(config, pooling, tmp_path
     backbone, x = randomized(config, include_top=False, pooling=pooling), pixels(config.image_size)
     kv.with_head(backbone, 3).save(tmp_path / "model.keras")
     model = kv.with_config(kv.load_pretrained(tmp_path / "model.keras"), drop_path_rate=0.1)
-    np.testing.assert_allclose(run(kv.models.head_input_model(model), x), run(backbone, x), atol=1e-5)
+    np.testing.assert_allclose(run(head_input_model(model), x), run(backbone, x), atol=1e-5)
 
 
 @pytest.mark.one_backend

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
+from keras_vit.models.weights import snapshot
 from keras_vit.text import tower
 from keras_vit.text.classifier import DEFAULT_SOURCE, _release_of
 from keras_vit.text.tokenizer import Tokenizer
@@ -98,9 +99,9 @@ def test_it_is_saved_and_fine_tuned_from_its_own_head_without_its_source(siglip,
     model, before = kv.load_pretrained(tmp_path / "pets.keras"), run(made, IMAGES)
     np.testing.assert_allclose(run(model, IMAGES), before, atol=1e-6)
     data = kv.data.from_arrays(IMAGES.astype("uint8"), np.array([0, 1, 0, 1]), class_names=["cat", "dog"])
-    kernel = kv.models.snapshot(model).arrays["head/dense/kernel"]
+    kernel = snapshot(model).arrays["head/dense/kernel"]
     kv.training.fine_tune(model, data, epochs=4, batch_size=4, crop=False, flip=False, verbose=0)
-    np.testing.assert_allclose(kv.models.snapshot(model).arrays["head/dense/kernel"], kernel, atol=0.01)
+    np.testing.assert_allclose(snapshot(model).arrays["head/dense/kernel"], kernel, atol=0.01)
     right = np.arange(4), data.labels
     assert np.log(run(model, IMAGES)[right]).mean() > np.log(before[right]).mean()
 

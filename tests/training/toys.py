@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 import keras_vit as kv
+from keras_vit.models.graph.lookup import named_weights
 from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, randomized
 
 NAMES = ("blue", "green", "red")
@@ -31,14 +32,14 @@ def colours(count, seed=0, **options):
 def classifier(config=SHALLOW["vit"], new_head=True, seed=0, **options):
     """Random weights stand in for pretrained ones."""
     model = randomized(dataclasses.replace(config, classes=3), seed, class_names=NAMES, **options)
-    for name, variable in kv.models.named_weights(model).items():
+    for name, variable in named_weights(model).items():
         if new_head and "head/" in name:
             variable.assign(np.zeros(variable.shape, "float32"))
     return model
 
 
 def weights_of(model):
-    return {name: np.array(v.numpy()) for name, v in kv.models.named_weights(model).items()}
+    return {name: np.array(v.numpy()) for name, v in named_weights(model).items()}
 
 
 def changed(before, model):

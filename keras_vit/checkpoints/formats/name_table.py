@@ -15,7 +15,7 @@ from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import FLOATS, Shape, Tensor, Tensors, computed
 from keras_vit.checkpoints.errors import some
 from keras_vit.config import Config
-from keras_vit.models import weight_shapes
+from keras_vit.models.shapes import weight_shapes
 from keras_vit.models.weights import LazyArrays
 
 Arrays = Mapping[str, np.ndarray]

@@ -32,8 +32,9 @@ from keras_vit.checkpoints.formats.transformers_families import FAMILIES, TWO_TO
 from keras_vit.checkpoints.formats.transformers_processor import read_processor, write_processor
 from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
 from keras_vit.config.convnets import rounded_width
-from keras_vit.models import Checkpoint, weight_shapes
+from keras_vit.models import Checkpoint
 from keras_vit.models.adapt import adapt
+from keras_vit.models.shapes import weight_shapes
 from keras_vit.models.weights import with_arrays
 
 _UNIT = "encoder.stages.{s}.layers.{u}"

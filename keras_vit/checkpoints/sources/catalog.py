@@ -376,12 +376,6 @@ def tags_of(variant: str) -> list[str]:
 
     Returns:
         The strings that the constructor takes as `weights`.
-
-    Example:
-
-    ```python
-    kv.checkpoints.tags_of("BiTR50x1")  # ["i21k", "imagenet", "i1k"]
-    ```
     """
     return [release.tag for release in list_pretrained(variant)]
 

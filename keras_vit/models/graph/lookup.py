@@ -151,12 +151,6 @@ def has_own_head(model: keras.Model) -> bool:
 
     Returns:
         `False` for a backbone, and for a model that ends in layers of your own.
-
-    Example:
-
-    ```python
-    kv.models.has_own_head(kv.ViTB16(include_top=False))  # False
-    ```
     """
     return head_metadata(model) is not None
 
@@ -184,12 +178,6 @@ def output_activation(model: keras.Model) -> str | None:
 
     Returns:
         `"softmax"` or `"sigmoid"` if that is the last step of its graph, or else `None`.
-
-    Example:
-
-    ```python
-    kv.models.output_activation(kv.ViTB16())  # "softmax"
-    ```
     """
     return name if (name := activation_name(last_step(model))) in ("softmax", "sigmoid") else None
 
@@ -229,12 +217,6 @@ def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
 
     Returns:
         A dict from each path to its Keras variable.
-
-    Example:
-
-    ```python
-    kv.models.named_weights(kv.ViTB16())["block_0/attention/query/kernel"].shape  # (768, 768)
-    ```
     """
     named = {}
     for layer in (each for each in model.layers if not isinstance(each, keras.Model)):

@@ -8,10 +8,11 @@ import warnings
 import keras
 
 from keras_vit._utils.options import advice, option
-from keras_vit.models import assemble, metadata_of, named_weights, snapshot, surgery
+from keras_vit.models import metadata_of, surgery
 from keras_vit.models.adapt import adapt
-from keras_vit.models.graph.lookup import find_metadata, policy_of
-from keras_vit.models.weights import merge_adapters, weights_as_they_are
+from keras_vit.models.build import assemble
+from keras_vit.models.graph.lookup import find_metadata, named_weights, policy_of
+from keras_vit.models.weights import merge_adapters, snapshot, weights_as_they_are
 from keras_vit.training.objectives.masked_patches import is_grid_backbone
 from keras_vit.training.recipes.recipe import FOR_THE_RUN, Recipe
 

@@ -14,8 +14,9 @@ from keras_vit import data
 from keras_vit._utils.checks import whole_number
 from keras_vit.data import class_checks
 from keras_vit.devices import collectives
-from keras_vit.models import describe, has_own_head, metadata_of
+from keras_vit.models import describe, metadata_of
 from keras_vit.models.graph.fingerprint import weights_hash
+from keras_vit.models.graph.lookup import has_own_head
 from keras_vit.models.surgery import with_config
 from keras_vit.storage.run import ROUNDS, Run
 from keras_vit.training.engine.trainee import seeded

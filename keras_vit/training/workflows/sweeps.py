@@ -18,7 +18,8 @@ from keras_vit._utils.checks import whole_number
 from keras_vit._utils.options import option
 from keras_vit.config import variant_of
 from keras_vit.data import Dataset
-from keras_vit.models import has_own_head, metadata_of
+from keras_vit.models import metadata_of
+from keras_vit.models.graph.lookup import has_own_head
 from keras_vit.training.engine import train as engine
 from keras_vit.training.engine.continuing import kept_settings
 from keras_vit.training.engine.loop import Diverged

@@ -8,7 +8,7 @@ import pytest
 import keras_vit as kv
 from keras_vit.checkpoints import read
 from keras_vit.config.metadata import Options
-from keras_vit.models import assemble
+from keras_vit.models.build import assemble
 from tests.checkpoints.peers import assert_agree, run_torch, timm, torch
 from tests.checkpoints.samples import (
     HYBRID,

@@ -14,7 +14,8 @@ from keras_vit.checkpoints.formats import timm as timm_format
 from keras_vit.checkpoints.formats.content import Content
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.config import VARIANTS, variant_of
-from keras_vit.models import Checkpoint, weight_shapes
+from keras_vit.models import Checkpoint
+from keras_vit.models.shapes import weight_shapes
 from tests.checkpoints.peers import TOLERANCE, assert_agree, randomize, run_torch, timm, torch
 from tests.checkpoints.samples import VIT, assert_same_arrays, edit_json, random_checkpoint, save_quietly
 from tests.tiny import pixels

@@ -11,7 +11,7 @@ from PIL import Image
 import keras_vit as kv
 from keras_vit.checkpoints import CheckpointError, read, save
 from keras_vit.config import Preprocessing
-from keras_vit.models import assemble
+from keras_vit.models.build import assemble
 from tests.checkpoints.peers import TOLERANCE, assert_agree, randomize, run_torch, torch, transformers
 from tests.checkpoints.samples import VIT, assert_same_arrays, edit_json, random_checkpoint, save_quietly
 from tests.tiny import pixels

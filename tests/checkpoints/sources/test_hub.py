@@ -6,7 +6,8 @@ import hashlib
 import pytest
 from huggingface_hub import constants
 
-from keras_vit.checkpoints import CheckpointError, read, read_release
+from keras_vit.checkpoints import CheckpointError, read
+from keras_vit.checkpoints.reading import read_release
 from keras_vit.checkpoints.sources import catalog
 from keras_vit.config import VARIANTS
 from keras_vit.labels import imagenet_names

@@ -7,7 +7,9 @@ import pytest
 import keras_vit as kv
 from keras_vit.data.class_checks import check_classes
 from keras_vit.labels import imagenet_names, imagenet_wnids
+from keras_vit.models.build import assemble
 from keras_vit.models.graph.classes import match_classes, same_classes
+from keras_vit.models.weights import snapshot
 from tests.tiny import TINY_VIT, pixels, randomized, run
 
 pytestmark = pytest.mark.one_backend
@@ -26,9 +28,7 @@ def test_the_released_names_are_the_checkpoints():
 
 def test_two_cranes_match_wordnet_ids_as_model_and_as_teacher():
     config, images = dataclasses.replace(TINY_VIT, depth=1, classes=1000), pixels((16, 16), 2)
-    model = kv.models.assemble(
-        dataclasses.replace(kv.models.snapshot(randomized(config)), class_names=RELEASED)
-    )
+    model = assemble(dataclasses.replace(snapshot(randomized(config)), class_names=RELEASED))
     data = kv.data.from_arrays(images, [134, 517], class_names=imagenet_wnids())
     student = kv.with_head(model, data.class_names)
     kv.training.fine_tune(model, data, epochs=0, verbose=0)

@@ -8,6 +8,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.layers.batch_norm import BatchNorm
+from keras_vit.models.weights import snapshot
 from keras_vit.training.engine.batch_statistics import follow_recipe, norms_of
 from tests.tiny import pixels, randomized
 from tests.training import jobs
@@ -17,7 +18,7 @@ IMAGES = jobs.images(8, 1)
 
 
 def arrays(model):
-    return dict(kv.models.snapshot(model).arrays)
+    return dict(snapshot(model).arrays)
 
 
 def moved(before, model, ending=""):
