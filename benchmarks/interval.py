@@ -69,7 +69,7 @@ def draw(task: Task, seed: int) -> tuple[float, ...]:
     columns = dict(zip("ab", np.split(np.arange(WIDTH), 2), strict=True))
     how = targets_of(data), np.ones(len(rows)), groups, task.multi_label
     search = Search([features], [columns], [task.sets], rows, *how)
-    report, _ = scoring.on_training(Images(data, [], [features], rows, blank, data, rows), search, None, 0)
+    report, _ = scoring.on_training(Images(data, [], [features], rows, data, rows), search, None, 0)
     choice = next(iter(search.compare(rows >= 0)))
     answers = search.predict(choice, search.fit(choice, rows >= 0), np.arange(len(new)), new)
     right = ((answers >= 0.5) == wanted).all(1) if task.multi_label else answers.argmax(1) == wanted.argmax(1)

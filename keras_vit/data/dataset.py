@@ -53,6 +53,8 @@ class Dataset:
     """
 
     _groups: Groups | None = None
+    # Of a split that near-duplicates changed: both sides as they would have been without that.
+    _plain_split: tuple[Dataset, Dataset] | None = None
 
     def __init__(
         self,
@@ -240,7 +242,9 @@ class Dataset:
             )
         # ImageNet has two classes called "crane", which matching by name would merge.
         values = self._labels.values if names == self.class_names else mapping[self._labels.values]
-        return self._replace(labels=SparseLabels(self._labels.offsets, values), class_names=names)
+        result = self._replace(labels=SparseLabels(self._labels.offsets, values), class_names=names)
+        result._plain_split = self._plain_split
+        return result
 
     def split(
         self, validation: float, seed: int = 0, *, group_duplicates: bool = True
@@ -270,6 +274,9 @@ class Dataset:
                 f"{self!r} has too few {unit} per class to hold any out; add more, or do not split."
             )
         train, val = self.subset(~mask), self.subset(mask)
+        if groups is not self.groups:
+            plain = held_out(self._labels, validation, seed, self.groups)
+            train._plain_split = val._plain_split = self.subset(~plain), self.subset(plain)
         if (unscored := np.flatnonzero((val.class_counts() == 0) & (train.class_counts() > 0))).size:
             names = preview([self.class_names[index] for index in unscored])
             warnings.warn(

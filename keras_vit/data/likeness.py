@@ -102,7 +102,10 @@ def _thumbnail(raw: Any, pixel_max: int | None = None) -> np.ndarray:
         pixels = pixels if pixels.shape[-1] == 3 else pixels.mean(axis=-1, keepdims=True, dtype=np.float32)
         if pixel_max:
             pixels = (pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))
-    return np.asarray(to_pil(pixels).convert("L").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
+    grey = to_pil(pixels).convert("L")
+    # Pictures of a few pixels match by chance, so they count as flat.
+    grey = grey if min(grey.size) >= 8 else grey.resize((1, 1))
+    return np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
 
 
 def _waves(places: np.ndarray) -> np.ndarray:

@@ -160,6 +160,20 @@ def began_with(origin: list[str], compiled: Any, is_partly_random: bool) -> bool
     return bool(old) and (is_partly_random or old[0] in ("", _few_weights(compiled)))
 
 
+def kept_split(run: Any, train: Any, val: Any) -> tuple[Any, Any]:
+    """`train` and `val`, unless the run began with format 1's split, which divided near-duplicates."""
+    plain, old = getattr(val, "_plain_split", None), run and run.settings.get("data", {}).get("val")
+    if not (plain and old) or getattr(train, "_plain_split", None) is not plain:
+        return train, val
+    then = plain[0].with_classes(train.class_names), plain[1].with_classes(val.class_names)
+    if run.record.get("old_hashes"):
+        return then if _is_same_data(old, then[1]) else (train, val)
+    # It has been continued since. A few files may have been damaged.
+    stored, digests = run.images().get("val", ()), (part._digests() for part in (then[1], val))
+    former, present = (np.mean(each == stored) if len(each) == len(stored) else 0 for each in digests)
+    return then if former > max(present, 0.5) else (train, val)
+
+
 def data_hash(dataset: Any, sizes: Sequence[str] = ()) -> tuple[str, int]:
     """Format 1's hash of a data set if its files had these `sizes`, and how many have another."""
     known, _ = dataset._parts()

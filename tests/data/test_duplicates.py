@@ -1,12 +1,16 @@
 import io
+import types
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
+import keras_vit as kv
 from keras_vit.data import duplicates, find_duplicates, from_arrays, from_folder, likeness, unlabelled
 from keras_vit.data.leaks import Seen
 from keras_vit.data.stratify import held_out
+from keras_vit.storage import migrations
 
 pytestmark = pytest.mark.one_backend
 
@@ -190,3 +194,24 @@ def test_unchanged_files_are_not_decoded_again_and_the_cache_holds_no_picture(tm
     monkeypatch.setattr(likeness, "signature", None)
     assert start() == before and not before[1]
     assert sum(path.stat().st_size for path in cache.rglob("*.entries")) < 40 * 64
+
+
+def test_a_run_that_began_with_near_duplicates_divided_keeps_its_split(tmp_path):
+    originals = photos(24)
+    data = from_arrays([*map(np.asarray, originals), *map(jpeg, originals[:6])], np.arange(30) % 2)
+    then, now = data.split(0.4, group_duplicates=False), data.split(0.4)
+    assert then[1].fingerprint() != now[1].fingerprint()
+    for began in (then, now):
+        settings = {"data": {"val": {"fingerprint": migrations.data_hash(began[1])[0]}}}
+        old = types.SimpleNamespace(settings=settings, record={"old_hashes": True})
+        assert [x.fingerprint() for x in migrations.kept_split(old, *now)] == [x.fingerprint() for x in began]
+
+    def start(parts):
+        config = kv.ViTConfig(image_size=8, patch_size=4, width=8, depth=1, heads=1, mlp_width=8)
+        keras.utils.set_random_seed(0)
+        model = kv.VisionTransformer(config, classes=2)
+        return kv.training.fine_tune(model, *parts, "quick", epochs=0, run_dir=tmp_path / "run", verbose=0)
+
+    assert start(then).history == start(now).history
+    with pytest.raises(ValueError, match="holds"):
+        start(data.split(0.4, seed=1))

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from keras_vit.storage import migrations
 from keras_vit.storage.run import Run
 from keras_vit.training.recipes.presets import RECIPES, get_recipe
 from keras_vit.training.recipes.recipe import Recipe
@@ -28,8 +29,18 @@ def stored_settings(run_dir: str | os.PathLike[str] | None, fine_tuning: bool = 
 
     With `fine_tuning`, a folder of `auto` gives the settings of its fine-tuning.
     """
+    run = _continued(run_dir, fine_tuning)
+    return run.settings if run else {}
+
+
+def kept_split(run_dir: str | os.PathLike[str] | None, train: Any, val: Any) -> tuple[Any, Any]:
+    """`train` and `val`, divided as they were when `run_dir` began."""
+    return migrations.kept_split(_continued(run_dir), train, val)
+
+
+def _continued(run_dir: str | os.PathLike[str] | None, fine_tuning: bool = False) -> Run | None:
     if run_dir is None:
-        return {}
+        return None
     run = Run(run_dir)
     try:
         run.read()
@@ -38,9 +49,9 @@ def stored_settings(run_dir: str | os.PathLike[str] | None, fine_tuning: bool = 
             if run.record.get("kind") in (None, "noisy_student", *["auto"] * fine_tuning)
             else [run]
         )
-        return next((each.settings for each in runs if each.has_work), {})
+        return next((each for each in runs if each.has_work), None)
     except Exception:  # The run reports a store's errors when it takes the folder.
-        return {}
+        return None
 
 
 def kept_settings(

@@ -14,7 +14,7 @@ from keras_vit.config import variant_of
 from keras_vit.models import describe
 from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.storage.run import Run
-from keras_vit.training.engine.continuing import kept_settings
+from keras_vit.training.engine.continuing import kept_settings, kept_split
 from keras_vit.training.engine.fit import fit
 from keras_vit.training.engine.inputs import Feed, Reading, open_sources
 from keras_vit.training.engine.loop import Monitoring
@@ -100,6 +100,7 @@ def train(
     recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
     monitoring = Monitoring(callbacks, checkpoint_every, tensorboard, verbose)
     described = describe(model)
+    train, val = kept_split(None if overwrite else run_dir, train, val)
     sources = open_sources(train, val, described, recipe, teacher, overrides)
     # A Functional model casts its input on the device; another may not.
     reading = Reading(workers, processes, on_error, uint8=isinstance(model, keras.Function))

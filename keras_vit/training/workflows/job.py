@@ -23,7 +23,7 @@ from keras_vit.models import cost, metadata_of
 from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.storage.run import MODEL, Run
 from keras_vit.training.engine import train as engine
-from keras_vit.training.engine.continuing import stored_recipe, stored_settings
+from keras_vit.training.engine.continuing import kept_split, stored_recipe, stored_settings
 from keras_vit.training.objectives.pseudo_labels import with_pseudo_labels
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
@@ -199,7 +199,7 @@ class _Runner:
 
     def _train(self) -> tuple[Any, Recipe, Dataset, Dataset | None]:
         job, teacher = self.job, self.options.get("teacher")
-        train, val = self._open_data()
+        train, val = kept_split(self.continued, *self._open_data())
         self._say(f"Training on {train.summary()}.")
         self._say("Nothing is held out." if val is None else f"Holding out {val.summary()}.")
         # Without labels there is no probe, and a zero head needs its higher rate.

@@ -58,18 +58,21 @@ class JobData:
             held_out = stored["val"]["images"] if "val" in stored else 0
             for each in (share, FORMER_HELD_OUT) if held_out else (None,):
                 with contextlib.suppress(ValueError):
-                    if len((parts := self._read(each, images))[1] or ()) == held_out:
-                        return parts
+                    train, val = self._read(each, images)
+                    if held_out in (
+                        len(x or ()) for x in (val, val and val._plain_split and val._plain_split[1])
+                    ):
+                        return train, val
         return self._read(share if self.validation is None else self.validation or None, images)
 
     def for_auto(self) -> Parts:
-        """A fraction is held out only if it was given, and then divides no set of near-duplicates."""
+        """A fraction is held out only if it was given."""
         if isinstance(self.validation, str):
             return self._read(self.validation)
         train, val = self._read(None)
         if val is not None or not self.validation:
             return train, val
-        return train.with_groups(data.find_duplicates(train), keep=True).split(self.validation, self.seed)
+        return train.split(self.validation, self.seed)
 
     def for_teacher(self, teacher: keras.Model) -> Parts:
         """Images without labels, under the teacher's classes. A fraction of them could not be scored."""

@@ -19,6 +19,7 @@ from keras_vit.models.graph.fingerprint import weights_hash
 from keras_vit.models.graph.lookup import has_own_head
 from keras_vit.models.surgery import with_config
 from keras_vit.storage.run import ROUNDS, Run
+from keras_vit.training.engine.continuing import kept_split
 from keras_vit.training.engine.trainee import seeded
 from keras_vit.training.objectives import pseudo_labels
 from keras_vit.training.objectives.losses import accuracy_metric
@@ -118,6 +119,7 @@ def noisy_student(
     """
     if not (isinstance(train, data.Dataset) and train.labelled and isinstance(val, data.Dataset | None)):
         raise ValueError("train and val must be labelled data sets; read them with keras_vit.data.")
+    train, val = kept_split(None if options.get("overwrite") else run_dir, train, val)
     if not callable(model):
         raise ValueError(f"model must be a keras_vit model or a function that builds one, not {model!r}.")
     if teacher is not None:

@@ -21,7 +21,7 @@ from keras_vit.data import Dataset
 from keras_vit.models import metadata_of
 from keras_vit.models.graph.lookup import has_own_head
 from keras_vit.training.engine import train as engine
-from keras_vit.training.engine.continuing import kept_settings
+from keras_vit.training.engine.continuing import kept_settings, kept_split
 from keras_vit.training.engine.loop import Diverged
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
@@ -107,6 +107,9 @@ def sweep(
         )
     if not isinstance(held_out, Dataset):
         train, held_out = train.split(base.held_out if held_out is None else held_out, seed)
+    train, held_out = kept_split(
+        None if options.get("overwrite") else options.get("run_dir"), train, held_out
+    )
     scores = {}
     for rate in rates:
         try:

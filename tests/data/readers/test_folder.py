@@ -18,6 +18,7 @@ from keras_vit.data import (
     open_test_set,
     unlabelled,
 )
+from keras_vit.data.leaks import Seen
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("error")]
 
@@ -148,11 +149,11 @@ def test_a_class_missing_from_one_side_shifts_no_label(tmp_path):
     assert (train.labels.tolist(), val.labels.tolist()) == ([1, 2], [0, 2])
 
 
-def test_copies_on_both_sides_are_reported(tmp_path):
+def test_copies_on_both_sides_are_known(tmp_path):
     write(tmp_path, [f"{split}/{name}" for split in ("train", "val") for name in CLEAN])
     shutil.copy(tmp_path / "train/dog/1.png", tmp_path / "val/dog/copy.png")
-    with pytest.warns(UserWarning, match=r"1 of 5 validation files.*copy\.png equals .*train/dog/1\.png"):
-        open_source(tmp_path)
+    train, val = open_source(tmp_path)
+    assert listed(val.subset(Seen.of(train).covers(val)), tmp_path) == {"val/dog/copy.png": "dog"}
 
 
 def test_given_classes_fix_the_order_and_are_checked(tmp_path):
