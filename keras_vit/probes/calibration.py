@@ -65,10 +65,13 @@ def calibrated_head(
     # Leaving out the only group of a class leaves no class, so it gets the lead that the others suggest.
     lead = _lead(evidence, truth, spread)
     evidence += truth * (spread == 1) * lead
-    # The odds of a class's score, from 0 to 1, grow in proportion to its groups, and its noise as their root.
-    kept = spread.clip(1) / full_spread.clip(1)
-    growth = 1 / (kept + (1 - kept) * lead / 2)
-    gain, lift = growth * np.sqrt(kept), growth * (1 - np.sqrt(kept)) * lead
+    # For a class with the share p of the groups, the noise's variance grows as p (1 - p), and the odds of its
+    # own images' score, from 0 to 1, as p (1 - p)². Gain and lift give both their size in the whole data set.
+    here, there = ((each / max(each.sum(), 1)).clip(1e-9, 1 - 1e-9) for each in (spread, full_spread))
+    noise, odds = (here / there * ((1 - here) / (1 - there)) ** power for power in (1, 2))
+    growth = 1 / (odds + (1 - odds) * lead / 2)
+    gain = growth * odds / np.sqrt(noise)
+    lift = (growth - gain) * lead * (1 - here)
     evidence *= gain
 
     def smoothed(share: np.ndarray) -> np.ndarray:
