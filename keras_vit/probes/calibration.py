@@ -71,8 +71,7 @@ def calibrated_head(
     noise, odds = (here / there * ((1 - here) / (1 - there)) ** power for power in (1, 2))
     growth = 1 / (odds + (1 - odds) * lead / 2)
     gain = growth * odds / np.sqrt(noise)
-    lift = (growth - gain) * lead * (1 - here)
-    evidence *= gain
+    evidence, lift = evidence * gain, (growth - gain) * lead * (1 - here)
 
     def smoothed(share: np.ndarray) -> np.ndarray:
         """Platt's prior: no mistake in n images is not certainty, and would ask for an infinite scale."""

@@ -105,8 +105,7 @@ class Search:
 
     def fit(self, choice: Choice, among: np.ndarray) -> tuple[np.ndarray, ...]:
         """The features' mean and deviation, and the kernel and bias of calibrated logits."""
-        used = np.flatnonzero(among)
-        part = self._part(choice, self._rows[used])
+        used, part = np.flatnonzero(among), self._part(choice, self._rows[among])
         mean, deviation = moments(part)
         ends = np.cumsum([len(self._columns[choice.backbone][tap]) for tap in choice.taps])
         least = np.concatenate(

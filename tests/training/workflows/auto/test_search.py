@@ -96,6 +96,11 @@ def test_two_images_a_class_are_scored_as_new_images_are(signal):
     assert found["held"] > 0.9
 
 
+def test_two_classes_of_few_groups_are_not_flattered():
+    found = measure(Task([4, 4], 0.35, sets=ONE_SET), 80)
+    assert -0.06 < found["reported"] - found["true"] < 0.02
+
+
 def test_classes_of_one_image_are_learned_and_the_interval_allows_for_them():
     found = measure(Task([10] * 3 + [1] * 30, 0.8, sets=ONE_SET), 3)
     assert found["true"] > 0.8 and found["reported"] > 0.95 and found["held"] == 1
