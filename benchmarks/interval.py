@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import keras_vit as kv
+from keras_vit.data.leaks import Seen
 from keras_vit.probes.head import targets_of
 from keras_vit.training.workflows.auto import scoring
 from keras_vit.training.workflows.auto.images import Images
@@ -69,7 +70,7 @@ def draw(task: Task, seed: int) -> tuple[float, ...]:
     columns = dict(zip("ab", np.split(np.arange(WIDTH), 2), strict=True))
     how = targets_of(data), np.ones(len(rows)), groups, task.multi_label
     search = Search([features], [columns], [task.sets], rows, *how)
-    report, _ = scoring.on_training(Images(data, [], [features], rows, data, rows), search, None, 0)
+    report, _ = scoring.on_training(Images(data, [], [features], rows, data, rows), search, None, 0, Seen())
     choice = next(iter(search.compare(rows >= 0)))
     answers = search.predict(choice, search.fit(choice, rows >= 0), np.arange(len(new)), new)
     right = ((answers >= 0.5) == wanted).all(1) if task.multi_label else answers.argmax(1) == wanted.argmax(1)

@@ -62,7 +62,7 @@ def main(argv: list[str]) -> None:
     with kv.training.command_line(given, traceback=FLAGS.verbosity > 0):
         outcome = kv.training.Job.from_flags(given).run()
     if outcome.is_chief:
-        print(f"The model is {outcome.model_path}")
+        print(outcome.result.report or "Nothing was scored.", f"The model is {outcome.model_path}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import Any
 from keras_vit_cli import image_flags, messages, output, predict, zero_shot_flags
 
 _HEADER = ("image", "rank", "prediction", "confidence", "error")
+_MOST_LABELS = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "reach it)",
     )
     parser.add_argument(
-        "--threshold", type=float, help="show only classes with at least this probability, from 0 to 1"
+        "--threshold",
+        type=float,
+        help="show only classes with at least this probability (default: 0.5 for a multi-label model)",
     )
     parser.add_argument("--csv", action="store_true", help="print CSV, with a row for each image and class")
     parser.add_argument("--out", metavar="FILE.csv", help="write that CSV to a file")
@@ -42,12 +45,22 @@ def run(args: argparse.Namespace) -> None:
 
     from keras_vit._utils.text import csv_file
     from keras_vit.inference import iter_classify
+    from keras_vit.models import describe
     from keras_vit.storage.outputs import Output
 
     out = args.out and Output.file(args.out, "classify", args.overwrite, args.images)
     as_csv = args.csv or args.out
-    top = (1 if as_csv else 5) if args.top is None and args.threshold is None else args.top
-    results = predict.results_of(iter_classify, args, top=top, threshold=args.threshold)
+
+    def classify(model: Any, images: Any, **options: Any) -> Iterator[Any]:
+        top, threshold, described = args.top, args.threshold, describe(model)
+        if top is None and threshold is None:
+            # The sigmoids of ImageNet-21k and of zero-shot heads rank classes, and seldom reach one half.
+            only_ranks = described.classes > _MOST_LABELS or zero_shot_flags.wanted(args)
+            has_labels = described.multi_label and described.classes > 1 and not only_ranks
+            top, threshold = (None, 0.5) if has_labels else (1 if as_csv else 5, None)
+        return iter_classify(model, images, top, threshold, **options)
+
+    results = predict.results_of(classify, args)
     if out:
         with out.writing_file() as staged:
             staged.write_bytes(csv_file([_HEADER, *_rows(results)]))

@@ -8,6 +8,7 @@ from typing import Any
 
 DATA = "a folder of class folders, a CSV file or a TFDS name"
 DATA_DIR = str, "TFDS's folder (default: TFDS_DATA_DIR, or ~/tensorflow_datasets)"
+SCORE_SEEN = bool, "also score images that the model has learned from, and their near-duplicates"
 
 
 def add_flags(parser: Any, **flags: tuple[Any, str]) -> None:

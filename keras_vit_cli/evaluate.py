@@ -49,7 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="score ImageNet's validation folder by these ReaL labels; not needed if DATA is "
         f"{_REAL_IN_TFDS}",
     )
-    add("--out", metavar="DIR", help="write report.html, report.json and predictions.csv into this folder")
+    add(
+        "--out",
+        metavar="DIR",
+        help="the folder for the report (default: evaluation, in the model's run folder or else here)",
+    )
+    data_flags.add_flags(parser, score_seen=data_flags.SCORE_SEEN)
     output.add_overwrite_argument(parser)
     image_flags.add_reading_arguments(parser)
     model_flags.add_merging_argument(parser)
@@ -77,8 +82,15 @@ def run(args: argparse.Namespace) -> None:
     if _is_real(args):
         _score_real(args)
         return
-    if args.out:
-        report_files.claim(args.out, args.overwrite, [args.data])
+    local = Path(args.model).expanduser()
+    out = args.out or (local if (local / "model.keras").is_file() else Path()) / "evaluation"
+    try:
+        report_files.claim(out, args.overwrite, [args.data])
+    except OSError as error:
+        if args.out:
+            raise
+        messages.say(f"{error} Without --out, only the scores are printed.")
+        out = None
     if zero_shot_flags.wanted(args):
         dataset = _open_data(args, None if args.classes is None else list(dict(args.classes)))
         model = model_flags.open_model_or_export(args, **head_for(dataset))
@@ -88,18 +100,22 @@ def run(args: argparse.Namespace) -> None:
     if not args.quiet:
         messages.say(f"Scoring {dataset.summary()}.")
     report = kv.evaluation.report(
-        model, dataset, threshold=args.threshold, batch_size=args.batch_size, progress=not args.quiet
+        model,
+        dataset,
+        threshold=args.threshold,
+        batch_size=args.batch_size,
+        progress=not args.quiet,
+        score_seen=bool(args.score_seen),
     )
-    if args.out is None:
+    report = report.with_duplicates()
+    if out is None:
         output.print_result(report, args.json)
         return
-    report = report.with_duplicates()
-    local = Path(args.model).expanduser()
     facts = {
         "data": args.data,
         "model": local.resolve().name if local.exists() else without_secrets(args.model),
     }
-    page = report.save(args.out, model, facts=facts, overwrite=args.overwrite)
+    page = report.save(out, model, facts=facts, overwrite=args.overwrite)
     if args.json:
         output.print_json(report.to_dict() | {"report": str(page)})
     else:

@@ -10,12 +10,14 @@ check = training_flags.check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_flags.add_model_arguments(parser, weights="i21k", several="--recipe=auto")
+    model_flags.add_model_arguments(parser, weights="i21k", several="the recipe auto")
     zero_shot_flags.add_arguments(parser, from_data=True)
     training_flags.add_arguments(
-        parser, "quick; auto chooses a classifier by cross-validation and writes a report"
+        parser, "auto, which chooses a classifier by cross-validation; with a training setting, quick"
     )
-    parser.add_argument("--cache_dir", help="where --recipe=auto keeps features (default: the user's cache)")
+    parser.add_argument(
+        "--cache_dir", help="where the recipe auto keeps features (default: the user's cache)"
+    )
     data_flags.add_flags(
         parser.add_argument_group("what is trained"),
         probe=(bool, "start the head from a linear classifier of the features; --epochs=0 stops there"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from keras_vit_cli import data_flags, model_flags, output, training_flags
+from keras_vit_cli import data_flags, model_flags, training_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +31,6 @@ def check(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     if not (done := training_flags.run_job(args, "noisy_student")).is_chief:
         return
-    if args.json:
-        output.print_json(training_flags.facts(done) | done.result.to_dict())
-        return
-    for number, accuracy in enumerate(done.result.accuracies if done.val else ()):
-        who = f"Student {number}" if number else "First teacher"
-        print(f"{who}: {accuracy:.1%} on {len(done.val):,} held-out images")
-    print(f"Saved {output.printable(done.model_path)}")
+    rounds = enumerate(done.result.accuracies if done.val else ())
+    lines = [f"{f'Student {number}' if number else 'First teacher'}: {score:.1%}" for number, score in rounds]
+    training_flags.conclude(args, done, done.result.to_dict(), lines)

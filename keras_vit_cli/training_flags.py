@@ -39,8 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser, recipe: str) -> None:
         validation=(
             str,
             "the validation images: a folder, a CSV file, a split, none, or the fraction to hold out if DATA "
-            "has no split (default: the recipe's, which is 0.2 for quick; none if it uses no labels)",
+            "has no split (default: the recipe's: 0.2 for quick; none for auto, or without labels)",
         ),
+        score_seen=data_flags.SCORE_SEEN,
         split=(str, "the split of a TFDS data set to train on, such as 'train[:90%%]'"),
         class_weights=(["balanced"], "give rare classes as much weight as common ones"),
         teacher=(str, "the run folder or checkpoint of a classifier to distil from"),
@@ -76,7 +77,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--run_dir", required=True, help="the folder for results; the same command continues a stopped run")
     add("--overwrite", action="store_true", help="start afresh, even over another run or others' files")
-    add("--tensorboard", action="store_true", help="also write TensorBoard logs")
+    add("--tensorboard", action="store_true", default=None, help="also write TensorBoard logs")
     add("--checkpoint_every", type=int, help="the steps between checkpoints (default: every five minutes)")
     add_flags(
         group := parser.add_argument_group("recipe", "A flag that is left out keeps the recipe's value."),
@@ -85,7 +86,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
         batch_size=(int, "images in one update"),
         learning_rate=(float, "the peak learning rate"),
         crop=(bool, "crop the training images at random"),
-        flip=(bool, "mirror half of the training images left to right"),
+        flip=(bool, "mirror half of the training images left to right (default: if that is harmless)"),
         vertical_flip=(bool, "mirror half of them top to bottom"),
         quarter_turns=(bool, "turn them by 0, 90, 180 or 270 degrees"),
         frozen_statistics=(bool, "keep an EfficientNet's batch-norm statistics, for small batches"),
@@ -127,42 +128,32 @@ def run_suite(args: argparse.Namespace) -> None:
         output.print_result(done.result, args.json)
 
 
-def facts(done: Any) -> dict[str, Any]:
-    """What --json tells of every run."""
-    sizes = {"train_images": len(done.train), "val_images": len(done.val or ())}
-    return {"model": done.model_path, "class_names": list(done.train.class_names), **sizes}
-
-
 def train(args: argparse.Namespace) -> None:
     if not (done := run_job(args)).is_chief:
         return
-    result, recipe = done.result, done.recipe
-    if recipe is None:  # That of `auto`, which has a report.
-        page = os.path.join(args.run_dir, "report.html")
-        if args.json:
-            output.print_json(
-                {"model": done.model_path, "report": page, **result.choice, **result.report.to_dict()}
-            )
-        else:
-            output.print_report(result.report, page)
-    elif args.json:
-        history = {k: [x if math.isfinite(x) else None for x in v] for k, v in result.history.items()}
-        output.print_json(
-            facts(done) | {"recipe": recipe.name, "kept_epoch": result.kept_epoch, "history": history}
-        )
-    elif done.val is not None:
-        _print_scores(result, recipe, len(done.val))
-    if not args.json:
-        print(f"Saved {output.printable(done.model_path)}")
+    result, values = done.result, {"recipe": done.recipe and done.recipe.name} | done.result.choice
+    history = {name: [x if math.isfinite(x) else None for x in row] for name, row in result.history.items()}
+    lines = []
+    if result.kept_probe:
+        lines += ["Training validated worse than the probe that it began from, so the probe is kept."]
+    elif done.recipe and (done.recipe.keep_best or done.recipe.patience) and len(result.epoch) > 1:
+        lines += [f"Kept epoch {result.kept_epoch + 1} of {len(result.epoch)}."]
+    lines += ["These images made that choice, so new ones may score a little lower."] * len(lines)
+    beside_the_report = [done.recipe.metric] if done.recipe and done.recipe.metric in ("f1", "loss") else []
+    for name in beside_the_report if result.report else ("accuracy", "loss"):
+        if scores := result.history.get(f"val_{name}"):
+            lines += [f"{name.capitalize()} on the held-out images: {scores[result.kept_epoch]:.4f}"]
+    conclude(args, done, values | {"kept_epoch": result.kept_epoch, "history": history}, lines)
 
 
-def _print_scores(result: Any, recipe: Any, images: int) -> None:
-    for name in dict.fromkeys(("loss" if recipe.objective == "mae" else "accuracy", recipe.metric)):
-        if values := result.history.get(f"val_{name}"):
-            score = format(values[result.kept_epoch], ".4f" if name == "loss" else ".1%")
-            print(f"{name.replace('_', ' ').capitalize()} on {images:,} held-out images: {score}")
-    if (recipe.keep_best or recipe.patience) and len(result.epoch) > 1:
-        print(
-            f"Kept epoch {result.kept_epoch + 1} of {len(result.epoch)}. It was chosen on these images, so "
-            "new ones may score lower."
-        )
+def conclude(args: argparse.Namespace, done: Any, values: dict[str, Any], lines: list[str]) -> None:
+    """Print a run's report, with `lines` after it, or as JSON with `values`."""
+    report, page = done.result.report, os.path.join(args.run_dir, "report.html")
+    if args.json:
+        values = {"model": done.model_path, "class_names": list(done.train.class_names), **values}
+        values |= {"train_images": len(done.train), "val_images": len(done.val or ())}
+        output.print_json(values | ({"report": page, **report.to_dict()} if report else {}))
+        return
+    if report:
+        output.print_report(report, page)
+    print(*lines, f"Saved {output.printable(done.model_path)}", sep="\n")

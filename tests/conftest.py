@@ -8,6 +8,7 @@ import gc
 import importlib.metadata
 import os
 import signal
+import uuid
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,8 @@ import keras_vit  # noqa: E402, F401  (picks a backend before Keras loads)
 # isort: split
 import keras  # noqa: E402
 
+from keras_vit.data import learned  # noqa: E402
+from keras_vit.storage import lineage  # noqa: E402
 from keras_vit_cli.main import build_parser  # noqa: E402
 
 # This older code generator compiles a third faster. XLA aborts on a flag that it does not know.
@@ -89,6 +92,15 @@ def pytest_sessionfinish(session):
     if os.environ.get("KERAS_VIT_TEST_STRICT") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("\nKERAS_VIT_TEST_STRICT is set, so the skipped tests fail this run.", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(autouse=True)
+def _no_other_tests_runs(monkeypatch, tmp_path_factory):
+    """Many tests train equal weights, and would be taken for each other's ancestors."""
+    index = tmp_path_factory.getbasetemp() / f"index_{uuid.uuid4().hex}"
+    monkeypatch.setattr(lineage, "cache_folder", lambda: index)
+    monkeypatch.setattr(lineage, "_OPENED", {})
+    monkeypatch.setattr(learned, "_RUNS", {})
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from keras_vit.layers.initializers import blank_weights, forget_draws
 from keras_vit.models import metadata_of
 from keras_vit.models.build import prefer_xla
 from keras_vit.models.graph.lookup import has_own_head
+from keras_vit.storage import lineage
 
 # Keras's safe mode lists the functions that a file may not call; these are the only modules that it may name.
 # Of "src", Keras itself allows only classes that it can save.
@@ -85,6 +86,7 @@ def load(path: str, compile: bool = True) -> keras.Model:
         cause = str(error).rpartition("Exception encountered: ")[2].partition(" Full object config")[0]
         raise ValueError(f"{path} cannot be loaded: {cause[:500]}") from error
     forget_draws(model)
+    lineage.notice(path, lineage.head_marks(model) if os.path.basename(path) == "model.keras" else ())
     if has_own_head(model) and not model.compiled:
         prefer_xla(model, metadata_of(model))
     return model

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from keras_vit._utils.options import advice
+import re
+
+from keras_vit._utils.options import advice, option
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.labels import preview
+from keras_vit.data.labels import preview, sorted_names
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import same_classes
 
@@ -29,10 +31,31 @@ def check_classes(model: object, data: Dataset, role: str = "model") -> None:
             f"Class {index} is {names[index]!r} to the {role} but {data.class_names[index]!r} in the data. "
             f"{fix}; or read the data with {order}."
         )
+    if role == "teacher":
+        check_order(model, data, role)
     if data.multi_label and model.multi_label is False:
         raise ValueError(
             f"The data is multi-label, but the {role} gives one class per image. Build it with "
             + advice('classifier_activation="sigmoid".', "keras-vit finetune --multi_label.")
+        )
+
+
+def check_order(model: ModelDescription, data: Dataset, role: str = "model") -> None:
+    """Refuse to match folders by position if libraries would number them differently."""
+    ours, numbers = data.class_names, tuple(map(str, range(model.classes)))
+    has_names = model.class_names == ours or model.class_names not in (None, (), numbers)
+    if has_names or len(ours) != model.classes or not data._has_guessed_order or ours != sorted_names(ours):
+        return
+    naturally = sorted(
+        ours, key=lambda x: [int(p) if p.isdecimal() else p for p in re.split(r"(\d+)", x.lower())]
+    )
+    orders = {"Keras and torchvision": tuple(sorted(ours)), "timm": tuple(naturally), "keras_vit": ours}
+    if len(set(orders.values())) > 1:
+        first = next(i for i, names in enumerate(zip(*orders.values(), strict=True)) if len(set(names)) > 1)
+        readings = ", ".join(f"{names[first]!r} for {library}" for library, names in orders.items())
+        raise ValueError(
+            f"The {role} has no class names, and libraries sort these folders differently: class {first} is "
+            f"{readings}. Read the data with {option('class_names')}, in the order that the {role} learned."
         )
 
 

@@ -55,6 +55,8 @@ class Dataset:
     _groups: Groups | None = None
     # Of a split that near-duplicates changed: both sides as they would have been without that.
     _plain_split: tuple[Dataset, Dataset] | None = None
+    # The images that the teacher of any pseudo-labels learned from.
+    _taught_by: Any = None
 
     def __init__(
         self,
@@ -378,6 +380,10 @@ class Dataset:
         if (found := self._duplicates(digests)).max() + 1 == len(self):
             return self.groups
         return found if self._groups is None else self._groups.joined(Groups(found, ("",) * len(self))).ids
+
+    @property
+    def _has_guessed_order(self) -> bool:
+        return getattr(self._store, "has_guessed_order", False)
 
     def _replace(self, **changes: Any) -> Dataset:
         kept: dict[str, Any] = {"labels": self._labels, "rows": self._rows, "groups": self._groups}

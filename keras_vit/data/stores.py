@@ -23,6 +23,9 @@ class Store(Protocol):
 class FileStore:
     """Paths under one root, packed in one buffer: millions of `str` objects take three times the memory."""
 
+    # Whether its classes are folders that we sorted, and not in an order that was declared.
+    has_guessed_order = False
+
     def __init__(self, root: str = "", paths: Iterable[str] = ()) -> None:
         self._root, self._absolute_root = root, os.path.abspath(root)
         self._packed, self._ends = bytearray(), array.array("q", [0])

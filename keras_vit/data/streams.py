@@ -65,7 +65,7 @@ class Stream(Source):
     """
 
     def __init__(self, source: Any, spec: InputSpec, classes: int, name: str = "The data") -> None:
-        self._source, self.spec, self._classes, self.name = source, spec, classes, name
+        self.pipeline, self.spec, self._classes, self.name = source, spec, classes, name
         with opened(self._elements()) as elements:
             images, labels, _ = next(elements, (np.zeros(0), None, None))
         if not len(images):
@@ -86,7 +86,7 @@ class Stream(Source):
             yield from itertools.starmap(self._finished, elements)
 
     @property
-    def is_endless(self) -> bool:
+    def is_endless(self) -> bool:  # type: ignore[override]
         return self._length() == math.inf
 
     @functools.cached_property
@@ -152,11 +152,11 @@ class Stream(Source):
 
     def _length(self) -> float | None:
         """The elements in a pass, if the pipeline knows."""
-        if hasattr(self._source, "cardinality"):
-            length = int(self._source.cardinality())
+        if hasattr(self.pipeline, "cardinality"):
+            length = int(self.pipeline.cardinality())
             return {-1: math.inf, -2: None}.get(length, length)
         try:
-            length = len(self._source)
+            length = len(self.pipeline)
         except TypeError:
             return None
         return math.inf if length > 2**40 else length  # grain's repeat() gives the largest integer.
@@ -178,7 +178,7 @@ class Stream(Source):
 
     def _elements(self) -> Iterator[tuple[np.ndarray, Any, Any]]:
         """Images (n, height, width, channels), and labels and weights or `None`."""
-        with opened(self._source) as elements:
+        with opened(self.pipeline) as elements:
             for element in elements:
                 parts = [None if part is None else to_numpy(part) for part in self._parts(element)]
                 images, labels, weights = (*parts, None, None)[:3]

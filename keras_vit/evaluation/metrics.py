@@ -31,6 +31,7 @@ class Metrics:
     dataset: Dataset | None = field(default=None, repr=False)
     duplicates: np.ndarray | None = field(default=None, repr=False)
     allowance: Allowance = field(default=Allowance(), repr=False)
+    left_out: int = 0
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
@@ -103,7 +104,7 @@ class Metrics:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. Above 2,000 single-label classes, `confusion_counts` replaces the matrix."""
         dense = self.multi_label or len(self.class_names) <= _MOST_CLASSES_IN_A_MATRIX
-        totals = ("images", "multi_label", "accuracy", "top5_accuracy", "balanced_accuracy")
+        totals = ("images", "left_out", "multi_label", "accuracy", "top5_accuracy", "balanced_accuracy")
         columns = (
             self.class_names,
             self.precision.tolist(),
@@ -155,7 +156,8 @@ class Metrics:
             total += f", top-5 {self.top5_accuracy:.1%}"
         grouped = f" in {groups:,} group{'s' * (groups > 1)}" * (groups < self.images)
         total += f", balanced {self.balanced_accuracy:.1%}, on {self.images:,} images{grouped}"
-        return "\n".join([*lines, "", total])
+        unscored = f"left out: {self.left_out:,} that the model learned from, or their twins or groups"
+        return "\n".join([*lines, "", *[unscored] * bool(self.left_out), total])
 
     def __str__(self) -> str:
         return self.summary()

@@ -38,6 +38,7 @@ class Report(Metrics):
         dataset: The images that were scored; `None` for a pipeline, which cannot be read by position.
         duplicates: A number for each image, shared by near-duplicates; `None` until they are looked for.
         allowance: What `interval` adds for a score that the recipe `auto` took from its training images.
+        left_out: How many more images were not scored, because they were not new to the model.
 
     Example:
 

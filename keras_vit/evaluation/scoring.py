@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,13 +13,14 @@ from tqdm import tqdm
 
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.options import advice
-from keras_vit.data import Dataset
+from keras_vit.data import Dataset, class_checks, learned
 from keras_vit.data.labels import preview
+from keras_vit.data.leaks import Seen
 from keras_vit.data.streams import Stream, is_stream, opened
 from keras_vit.evaluation.result import Report, Tally, check_threshold
 from keras_vit.inference.api import probabilities
 from keras_vit.inference.forward import forward
-from keras_vit.inference.loop import iter_outputs
+from keras_vit.inference.loop import Output, iter_outputs
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import match_classes
 
@@ -30,8 +32,11 @@ def report(
     threshold: float = 0.5,
     batch_size: int = 32,
     progress: bool = False,
+    score_seen: bool = False,
 ) -> Report:
     """Score a classifier on a data set, with its own preprocessing. Classes are matched by name.
+
+    Images that the model learned from in a run of ours are left out, with their near-duplicates and groups.
 
     Args:
         model: Any Keras classifier, or an exported file. A lone sigmoid scores the class that it is named
@@ -41,6 +46,7 @@ def report(
         threshold: The score from which a sigmoid's class counts as predicted.
         batch_size: How many images the model gets at once.
         progress: Show a progress bar.
+        score_seen: Score those images too. The score is then higher than new images will get.
 
     Returns:
         A `Report`.
@@ -60,12 +66,34 @@ def report(
             f"not {dataset!r:.80}."
         )
     check_threshold(threshold)
-    described = describe(model)
-    described.check_classifier()
-    described.check_trained()
+    (described := describe(model)).check_classifier()
+    count = len(dataset) if isinstance(dataset, Dataset) else 0
+    if count:
+        class_checks.check_order(described, dataset)
+        seen = Seen() if score_seen else learned.seen_by(model, scored=dataset)
+        dataset = dataset.subset(learned.new_images(seen, dataset, together=False))
+    result = score(model, dataset, threshold, whole_number("batch_size", batch_size), progress)
+    return dataclasses.replace(result, left_out=count and count - len(dataset))
+
+
+def score(
+    model: keras.Model,
+    dataset: Any,
+    threshold: float,
+    batch_size: int,
+    progress: bool,
+    together: bool = False,
+) -> Report:
+    """`report` on every image. With `together`, every process calls this."""
+    (described := describe(model)).check_trained()
     border = math.log(threshold / (1 - threshold)) if described.output == "logits" else threshold
-    read = _from_dataset if isinstance(dataset, Dataset) else _from_stream
-    names, kinds, rows = read(model, described, dataset, whole_number("batch_size", batch_size), progress)
+    if isinstance(dataset, Dataset):
+        outputs = iter_outputs(
+            model, described.input, dataset, batch_size, progress=progress, together=together
+        )
+        names, kinds, rows = _from_dataset(described, dataset, outputs)
+    else:
+        names, kinds, rows = _from_stream(model, described, dataset, batch_size, progress)
     tallies = [Tally(names, kind, border) for kind in kinds if not kind or described.multi_label is not False]
     for row, truth in rows if tallies else ():
         if not (tallies := [tally for tally in tallies if tally.multi_label or len(truth) == 1]):
@@ -91,9 +119,7 @@ def report(
 _Read = tuple[tuple[str, ...], tuple[bool, ...], Iterator[tuple[Any, np.ndarray]]]
 
 
-def _from_dataset(
-    model: keras.Model, described: ModelDescription, dataset: Dataset, batch_size: int, progress: bool
-) -> _Read:
+def _from_dataset(described: ModelDescription, dataset: Dataset, outputs: Iterator[Output]) -> _Read:
     names, classes = described.class_names or (), described.classes
     if classes == 1 and not dataset.multi_label:
         others = [name for name in dataset.class_names if name not in names]
@@ -105,8 +131,9 @@ def _from_dataset(
         names, classes = (*others, *names) if names else (), 2
     columns = match_classes(dataset.class_names, names, classes)
     names = names or (dataset.class_names if len(columns) == classes else tuple(map(str, range(classes))))
-    outputs = enumerate(iter_outputs(model, described.input, dataset, batch_size, progress=progress))
-    rows = ((output.values, columns[np.flatnonzero(dataset.targets([i])[0])]) for i, output in outputs)
+    rows = (
+        (output.values, columns[np.flatnonzero(dataset.targets([i])[0])]) for i, output in enumerate(outputs)
+    )
     return names, (dataset.multi_label,), rows
 
 

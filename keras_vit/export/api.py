@@ -25,6 +25,7 @@ from keras_vit.models.graph.lookup import find_layers, metadata_of, policy_of
 from keras_vit.models.graph.stock import can_rebuild, refuse_own_layers
 from keras_vit.runtimes.description import FILE, Description
 from keras_vit.runtimes.exported import SUFFIXES, Exported
+from keras_vit.storage import lineage
 from keras_vit.storage.outputs import Output
 
 _ONNX = ("onnx", "openvino")
@@ -143,7 +144,7 @@ def export_model(
     spec, found = described.input, None
     if class_names is not None:
         described = dataclasses.replace(described, class_names=_checked_names(class_names, described.classes))
-    description = Description.of(described, quantize)
+    description = dataclasses.replace(Description.of(described, quantize), marks=lineage.head_marks(model))
     unknown = described.output == "logits" and described.multi_label is None and not described.class_names
     if unknown and (images is not None or tune is not None):
         warnings.warn(_TAKEN_FOR_CLASSES, stacklevel=2)

@@ -36,6 +36,8 @@ class Classification:
         source: The image's path, or its position if it has none.
         top: A list of `(class index, class name, probability)`, best first. It is empty for a skipped image.
         error: Why the image was skipped, or `None`.
+        labels: The names that scoring counts as predicted: the best, or of a multi-label model each that
+            reaches the threshold, by default one half.
 
     Example:
 
@@ -48,6 +50,7 @@ class Classification:
     source: str | int
     top: list[tuple[int, str, float]] = field(default_factory=list)
     error: str | None = None
+    labels: list[str] = field(default_factory=list)
 
 
 def prepare(model: keras.Model, images: Any) -> np.ndarray:
@@ -150,7 +153,8 @@ def iter_classify(
     described = describe(model)
     described.check_classifier()
     described.check_trained()
-    names, apart = described.class_names, bool(described.multi_label) or described.classes == 1
+    names = described.class_names or tuple(map(str, range(described.classes)))
+    apart = bool(described.multi_label) or described.classes == 1
     for output in iter_outputs(
         model, described.input, images, batch_size, on_error=on_error, progress=progress
     ):
@@ -164,14 +168,11 @@ def iter_classify(
                 f"The last step of {described.name!r} cannot be seen. Its outputs looked like probabilities, "
                 f"but for image {output.source} they lie outside 0 to 1; end it in a keras.layers.Softmax."
             )
-        best = [
-            int(i)
-            for i in np.argsort(-scores, kind="stable")[:top]
-            if threshold is None or scores[i] >= threshold
-        ]
-        yield Classification(
-            output.source, [(i, names[i] if names else str(i), float(scores[i])) for i in best]
-        )
+        order = np.argsort(-scores, kind="stable")
+        best = [i for i in order[:top].tolist() if threshold is None or scores[i] >= threshold]
+        chosen = order[scores[order] >= (0.5 if threshold is None else threshold)] if apart else order[:1]
+        found = [(i, names[i], float(scores[i])) for i in best]
+        yield Classification(output.source, found, labels=[names[i] for i in chosen])
 
 
 def predict(

@@ -16,7 +16,8 @@ from keras_vit.models.graph.lookup import has_own_head, last_model, name_holder
 def name_classes(model: keras.Model, class_names: Sequence[str]) -> None:
     """Name the classes of a classifier that has no names, in place. Its layers and outputs stay."""
     described, class_names = describe(model), tuple(class_names)
-    are_numbers = class_names == tuple(map(str, range(len(class_names))))
+    # From 11 on, even numbers say something: that 2 comes before 10.
+    are_numbers = class_names == tuple("0123456789"[: len(class_names)])
     if described.class_names or described.classes != len(class_names) or are_numbers:
         return
     if has_own_head(model):

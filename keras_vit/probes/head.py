@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -12,7 +13,8 @@ from keras_vit import layers
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.data import Dataset, class_checks
-from keras_vit.inference.loop import even_batch_size, iter_outputs
+from keras_vit.inference.forward import forward
+from keras_vit.inference.loop import even_batch_size, iter_outputs, iter_prepared
 from keras_vit.models import describe
 from keras_vit.models.graph.calls import steps_of
 from keras_vit.models.graph.lookup import (
@@ -28,6 +30,8 @@ from keras_vit.probes.ridge import Targets, blocks_of_rows
 
 # Beyond this many images, or ten a class, a better start is not worth their forward pass.
 _MAX_IMAGES = 4096
+# The test of mirroring costs a forward pass for each.
+MIRRORED_IMAGES = 256
 
 
 def head_layers(model: keras.Model) -> list[keras.layers.Dense]:
@@ -84,39 +88,81 @@ def start_from_probe(
     kv.training.start_from_probe(model, train)
     ```
     """
-    described = describe(model)
-    class_checks.check_classes(described, data)
-    if not (heads := head_layers(model)):
-        raise ValueError(
-            "The probe needs a model that ends in a keras_vit head or a Dense layer with a bias."
+    Probe.of(model, data, images, batch_size, verbose).start_head(class_weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """What the head of `model` is given for each image of `data`."""
+
+    model: keras.Model
+    body: keras.Model
+    data: Dataset
+    features: np.ndarray
+    batch_size: int
+
+    @classmethod
+    def of(cls, model: keras.Model, data: Dataset, images: int | None, batch_size: int, talk: bool) -> Probe:
+        """Of a stratified sample of about that many `images`. Every process calls this."""
+        class_checks.check_classes(described := describe(model), data)
+        if not (heads := head_layers(model)):
+            raise ValueError(
+                "The probe needs a model that ends in a keras_vit head or a Dense layer with a bias."
+            )
+        if not data.labelled:
+            raise ValueError("The probe needs labels, and the data has none; give it labelled images.")
+        usual = max(_MAX_IMAGES, 10 * len(data.class_names))
+        limit = usual if images is None else whole_number("images", images, 2)
+        if len(data) > (1.5 * limit if images is None else limit):
+            with warnings.catch_warnings(action="ignore"):  # about a validation set, which this is not
+                data = data.with_groups(None).split(limit / len(data), group_duplicates=False)[1]
+        body, size = before_head(model), even_batch_size(len(data), batch_size)
+        features, read = np.empty((len(data), heads[0].kernel.shape[0]), "float32"), list[int]()
+        how: dict[str, Any] = {"on_error": "skip", "progress": talk and "Probe", "together": True}
+        for index, output in enumerate(iter_outputs(body, described.input, data, size, **how)):
+            if not output.error:
+                features[len(read)] = output.values
+                read.append(index)
+        return cls(model, body, data.subset(read), features[: len(read)], size)
+
+    def start_head(self, class_weights: Any) -> None:
+        weights = None if class_weights is None else self.data.sample_weights(class_weights)
+        set_head(
+            self.model, *calibrated_head(self.features, targets_of(self.data), weights, self._multi_label)
         )
-    if not data.labelled:
-        raise ValueError("The probe needs labels, and the data has none; give it labelled images.")
-    limit = (
-        max(_MAX_IMAGES, 10 * len(data.class_names)) if images is None else whole_number("images", images, 2)
-    )
-    if len(data) > (1.5 * limit if images is None else limit):
-        with warnings.catch_warnings(action="ignore"):  # about a validation set, which this is not
-            data = data.with_groups(None).split(limit / len(data), group_duplicates=False)[1]
-    body = before_head(model)
-    features = np.empty((len(data), heads[0].kernel.shape[0]), "float32")
-    read: list[int] = []
-    size, title = even_batch_size(len(data), batch_size), verbose and "Probe"
-    outputs = iter_outputs(body, described.input, data, size, on_error="skip", progress=title, together=True)
-    for index, output in enumerate(outputs):
-        if not output.error:
-            features[len(read)] = output.values
-            read.append(index)
-        elif len(read) == index:  # The loop counts any further ones.
-            warnings.warn(f"The probe skips an unreadable image. {output.error}", stacklevel=2)
-    data = data.subset(read)
-    kernel, bias = calibrated_head(
-        features[: len(read)],
-        targets_of(data),
-        None if class_weights is None else data.sample_weights(class_weights),
-        multi_label=bool(data.multi_label or described.multi_label),
-    )
-    set_head(model, kernel, bias)
+
+    def survives_mirroring(self) -> bool:
+        """Whether held-out images are right about as often when they are mirrored."""
+        rows = np.sort(np.random.default_rng(0).permutation(len(self.data))[:MIRRORED_IMAGES])
+        if len(rows) < 4:
+            return False
+        size, tested, targets = self.batch_size, self.data.subset(rows), targets_of(self.data)
+        mirrored = np.concatenate(
+            [  # Filled up, so that nothing is compiled again.
+                forward(self.body, np.resize(x[:, :, ::-1], (size, *x.shape[1:])), together=True)[: len(x)]
+                for x in iter_prepared(self.model, tested, size)
+            ]
+        ).astype("float32")
+        changes = []
+        for part in np.array_split(np.random.default_rng(0).permutation(len(rows)), 4):
+            others = np.setdiff1d(np.arange(len(self.data)), rows[part])
+            kernel, bias = calibrated_head(
+                self.features[others], targets.take(others), None, self._multi_label
+            )
+            truth = tested.targets(part) > 0.5
+            plain, turned = (x @ kernel + bias for x in (self.features[rows[part]], mirrored[part]))
+            changes += list(self._right(turned, truth).astype(int) - self._right(plain, truth))
+        # The sign test at 5%. A false alarm costs only some augmentation.
+        return bool(-sum(changes) <= 1.65 * np.sqrt(np.count_nonzero(changes)))
+
+    def _right(self, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        if self._multi_label:
+            return ((logits > 0) == truth).all(axis=1)
+        return truth[np.arange(len(truth)), logits.argmax(axis=1)]
+
+    @property
+    def _multi_label(self) -> bool:
+        return bool(self.data.multi_label or describe(self.model).multi_label)
 
 
 def before_head(model: keras.Model) -> keras.Model:

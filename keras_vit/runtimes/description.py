@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from keras_vit._utils.checks import check_choice
@@ -29,6 +29,7 @@ class Description:
         bfloat16: OpenVINO may compute in bfloat16 what is not quantised.
         needs_vnni: The int8 weights use all 8 bits, with which x86 CPUs that lack VNNI overflow.
         tuning: What tuning tried and chose, as `Export.tuning` has it.
+        marks: Hashes of the head's weights, by which scoring finds the run that the model came from.
     """
 
     input: InputSpec
@@ -39,6 +40,7 @@ class Description:
     bfloat16: bool = False
     needs_vnni: bool = False
     tuning: dict[str, Any] | None = None
+    marks: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, model: ModelDescription, quantize: str | None = None) -> Description:

@@ -13,6 +13,7 @@ import numpy as np
 from keras_vit.models.graph.description import ModelDescription, try_out
 from keras_vit.runtimes.description import Description
 from keras_vit.runtimes.sessions import RUNTIMES, int8_may_overflow
+from keras_vit.storage import lineage
 
 SUFFIXES = {".onnx": "onnx", ".xml": "openvino", ".tflite": "litert"}
 
@@ -51,6 +52,7 @@ class Exported:
             ) from error
         self.name, self.description = str(path), Description.from_json(text, path)
         self.image_input = self.description.input
+        lineage.notice(path)
         if self.description.needs_vnni and int8_may_overflow():
             warnings.warn(
                 f"{path} was tuned on a CPU with VNNI. This one seems to lack it, so its int8 sums may "

@@ -6,6 +6,7 @@ Format 1 left a field out while it had its default. The tables hold those, so th
 from __future__ import annotations
 
 import contextlib
+import csv
 import functools
 import hashlib
 import json
@@ -103,7 +104,7 @@ def _export(values: Values) -> Values:
     # False also stood for "not known". Only a keras_vit head, which most often has names, meant it of logits.
     if not (values["multi_label"] or (values["output"] == "logits" and values["class_names"])):
         values["multi_label"] = None
-    return {"bfloat16": False, "needs_vnni": False, "tuning": None} | values | {"input": spec}
+    return {"bfloat16": False, "needs_vnni": False, "tuning": None, "marks": []} | values | {"input": spec}
 
 
 def _run(values: Values) -> Values:
@@ -121,7 +122,8 @@ def _run(values: Values) -> Values:
 
 
 def _checkpoint(values: Values) -> Values:
-    progress = values["progress"] | {"origin": [_OLD_ORIGIN + values["progress"].get("origin", "")]}
+    origin = [_OLD_ORIGIN + values["progress"].get("origin", "")]
+    progress = values["progress"] | {"origin": origin, "flips": True, "probe": None}
     return {"plan": None, "best": False, "bare": False} | values | {"progress": progress}
 
 
@@ -220,6 +222,25 @@ def has_labels_of(stored: Values, dataset: Any) -> bool:
     if "fingerprint" in stored:
         return _is_same_data(stored, dataset)
     return bool(stored["labels"] == dataset._labels_hash())
+
+
+def training_files(folder: Any) -> list[str]:
+    """Format 1 kept no hashes, but it listed the images by name. These are those that are still there."""
+    try:
+        with folder.open("settings.json") as file:
+            record = json.load(file)
+        # The predictions of `auto` are of its training images if it had no validation set.
+        name = "predictions.csv" if record["run"].get("recipe") == "auto" else "split.csv"
+        with folder.open(name) as file:
+            rows = list(csv.DictReader(file.read().decode("utf-8-sig", "surrogateescape").splitlines()))
+        settings = record["settings"]
+        if name == "split.csv" and settings["recipe"]["objective"] == "labels":
+            rows = [row for row in rows if row["split"] == "train"]
+        elif len(rows) != settings["training_images"]:
+            return []
+        return [row["image"] for row in rows if os.path.isfile(row["image"])]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return []
 
 
 def _is_same_data(old: Values, dataset: Any) -> bool:

@@ -29,14 +29,16 @@ from keras_vit.storage.migrations import LaterFormat, stamped, upgrade
 MODEL, SETTINGS, IMAGES, RESULTS = "model.keras", "settings.json", "images.npz", "results.json"
 LOG, SPLIT, ROUNDS, REPORT = "log.csv", "split.csv", "rounds.json", "report.json"
 CHECKPOINTS, TENSORBOARD, EARLIER, FINE_TUNING = "checkpoints", "tensorboard", "earlier", "fine_tuning"
+LEARNED = "learned.npz"
 REPORT_FILES = (REPORT, "predictions.csv", "report.html")
 
 # By kind: the results, which `publish` writes, and the files that are rewritten as the run goes.
-_FILES = {
-    "train": ((MODEL,), (LOG, SPLIT, IMAGES)),
-    "auto": ((MODEL, *REPORT_FILES, IMAGES), ()),
-    "noisy_student": ((MODEL, ROUNDS), ()),
+_FILES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "train": ((MODEL, LEARNED), (LOG, SPLIT, IMAGES)),
+    "auto": ((MODEL, LEARNED, *REPORT_FILES), ()),
+    "noisy_student": ((MODEL, LEARNED, ROUNDS), ()),
 }
+_BESIDE_THE_MODEL = (*REPORT_FILES, ROUNDS, LEARNED)
 _OF_A_SUITE = (), (RESULTS,)
 _IN_FOLDERS = {
     CHECKPOINTS: re.compile(r"(\d+|final)\.(npz|orbax.*)|(out_of_memory|unreadable)\.json"),
@@ -101,6 +103,12 @@ class Run(Folder):
         """Refuse, with nothing locked or written, a folder of another kind or with others' files."""
         self.read()
         if not (self.overwrite or self.exists(_STAGED)) and (obstacle := self._obstacle()):
+            self.refuse(*obstacle)
+
+    def expect_report(self) -> None:
+        """The run will publish one, so others' files under those names are in its way."""
+        self._results = (*self._results, *REPORT_FILES)
+        while obstacle := self._obstacle():
             self.refuse(*obstacle)
 
     def read(self) -> Self:
@@ -168,7 +176,7 @@ class Run(Folder):
         if self.record != (record := {"kind": self.kind, **values}):
             with self._writing() as chief:
                 if chief:
-                    for name in self.record.get("files", {}).keys() - record["files"].keys():
+                    for name in self.record.get("files", {}).keys() - {*kept, *self._working}:
                         if name in (LOG, SPLIT, IMAGES):  # Of a start of another kind that saved nothing.
                             self.remove(name)
                     self.write(SETTINGS, _as_json(record))
@@ -191,7 +199,7 @@ class Run(Folder):
                 return
             try:
                 target = self._next_earlier()
-                if before := list(filter(self.exists, self._results)):
+                if before := list(filter(self._is_own, (MODEL, *_BESIDE_THE_MODEL))):
                     for name in (*before, SETTINGS):
                         self.copy(name, f"{_STAGED}/{target}/{name}")
                 hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -202,16 +210,16 @@ class Run(Folder):
                 for name, content in files.items():
                     self.write(f"{_STAGED}/{name}", content)
                 record = {"kind": self.kind, "run": self.record["run"], "settings": settings}
-                self.write(
-                    f"{_STAGED}/{SETTINGS}", _as_json(record | {"files": self.record["files"] | hashes})
-                )
+                record["files"] = dict.fromkeys(self._working) | hashes
+                self.write(f"{_STAGED}/{SETTINGS}", _as_json(record))
             finally:
                 self._finish_publishing()
 
     @property
     def is_complete(self) -> bool:
-        """Whether every result is there. A store may hold the first half of a model."""
-        if not all(map(self.exists, self._results)):
+        """Whether all that was published is there. A store may hold the first half of a model."""
+        published = (name for name, stored in self.record.get("files", {}).items() if stored)
+        if not all(map(self.exists, (MODEL, *published))):
             return False
         with self.open(MODEL) as file:
             return zipfile.is_zipfile(file)
@@ -235,7 +243,7 @@ class Run(Folder):
     def discard(self, *, keep_log: bool = False) -> None:
         """Delete an inner run that has served its purpose. What others put or changed there stays."""
         for name in self._own_files():
-            if not keep_log or name == MODEL or name.startswith(CHECKPOINTS):
+            if not keep_log or name in (MODEL, LEARNED) or name.startswith(CHECKPOINTS):
                 self.remove(name)
         for name in () if keep_log or not self.record else (".lock", SETTINGS):
             self.remove(name)
@@ -269,11 +277,11 @@ class Run(Folder):
         if (stored := self.record["files"][name]) is None:
             return True
         with self.open(name) as file:
-            return bool(hashlib.file_digest(file, "sha256").hexdigest() == stored)  # type: ignore[arg-type]
+            return bool(hashlib.file_digest(file, "sha256").hexdigest() == stored)  # type: ignore[call-overload]
 
     def _own_files(self) -> list[str]:
         # Only names of ours, whatever a folder from elsewhere lists.
-        names = (*REPORT_FILES, ROUNDS, MODEL, RESULTS, LOG, SPLIT, IMAGES)
+        names = (*_BESIDE_THE_MODEL, MODEL, RESULTS, LOG, SPLIT, IMAGES)
         inside = [*self._inside(CHECKPOINTS), *self._inside(TENSORBOARD)] if self.record else []
         return [*filter(self._is_own, names), *inside]
 
@@ -287,15 +295,15 @@ class Run(Folder):
         """Each step can be repeated. Without whole settings, nothing was promised, and all is dropped."""
         if not self.exists(_STAGED):
             return
-        if Run(self.address(_STAGED)).read().record:
+        if new := Run(self.address(_STAGED)).read().record:
             names = [name.removeprefix(f"{_STAGED}/") for name in self.files_in(_STAGED)]
-            earlier = [name for name in names if name.startswith(f"{EARLIER}/")]
-            beside = [name for name in (*REPORT_FILES, ROUNDS, IMAGES) if name in names]
-            for name in earlier:
+            for name in (name for name in names if name.startswith(f"{EARLIER}/")):
                 self.move(f"{_STAGED}/{name}", name)
-            for name in beside:
-                self.remove(name)
-            for name in (*[MODEL] * (MODEL in names), *beside, SETTINGS):
+            self.read()
+            for name in _BESIDE_THE_MODEL:
+                if name in names or (name not in new["files"] and self._is_own(name)):
+                    self.remove(name)
+            for name in (name for name in (MODEL, *_BESIDE_THE_MODEL, SETTINGS) if name in names):
                 self.move(f"{_STAGED}/{name}", name)
         self.remove(_STAGED)
 

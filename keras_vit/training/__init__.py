@@ -4,6 +4,7 @@ from keras_vit.devices.cluster import distribute
 from keras_vit.models.logits import logits_of
 from keras_vit.probes.head import start_from_probe
 from keras_vit.training.engine.loop import Diverged
+from keras_vit.training.engine.result import Result
 from keras_vit.training.engine.train import train
 from keras_vit.training.objectives.distillation import Distiller
 from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
@@ -33,6 +34,7 @@ __all__ = [
     "MaskedPatchPredictor",
     "Momentum",
     "Recipe",
+    "Result",
     "SigmoidCrossEntropy",
     "SoftmaxCrossEntropy",
     "WarmupDecay",

@@ -178,3 +178,25 @@ def test_finetune_goes_on_from_the_head_of_a_run(command):
     assert command("finetune photos --run_dir more --model run --epochs 0 --seed 1")[0] == 0
     before, after = (kv.load_pretrained(run).get_layer("head").get_weights() for run in ("run", "more"))
     assert before[0].any() and all((a == b).all() for a, b in zip(before, after, strict=True))
+
+
+def test_the_plain_command_is_auto_and_evaluate_refuses_its_training_images(command, tmp_path):
+    status, out, _ = command("finetune photos --run_dir run --model tiny.keras")
+    assert status == 0 and "95% interval" in out and "on 30 images" in out
+    assert json.loads((tmp_path / "run/report.json").read_text())["recipe"] == "auto"
+    status, _, errors = command("evaluate photos --model run")
+    assert status == 1 and "--score_seen" in errors
+    assert command("evaluate photos --model run --score_seen")[0] == 0
+    assert json.loads((tmp_path / "run/evaluation/report.json").read_text())["images"] == 30
+
+
+def test_classify_gives_the_labels_of_a_multi_label_model_that_scoring_counts(command):
+    model = classifier(classifier_activation="sigmoid", new_head=False)
+    model.get_layer("head").set_weights([np.zeros((32, 3)), np.array([1.0, -1, 2])])
+    model.save("two.keras")
+    model.get_layer("head").set_weights([np.zeros((32, 3)), np.full(3, -1.0)])
+    model.save("none.keras")
+    for name, labels in (("two", ["red", "blue"]), ("none", [""])):
+        rows = command(f"classify photos/red/2.png --model {name}.keras --csv")[1].splitlines()[1:]
+        assert [row.split(",")[2] for row in rows] == labels
+    assert kv.classify(kv.load_pretrained("two.keras"), "photos/red/2.png")[0].labels == ["red", "blue"]

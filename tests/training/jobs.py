@@ -15,9 +15,11 @@ from PIL import Image
 
 from keras_vit import data
 from keras_vit._utils.tensors import to_numpy
+from keras_vit.data.learned import Learning
 from keras_vit.models.surgery import with_head
 from keras_vit.storage.run import Run
 from keras_vit.training import fine_tune
+from keras_vit.training.engine.best_epoch import BestEpoch
 from keras_vit.training.engine.checkpoints import Plan
 from keras_vit.training.engine.fit import fit
 from keras_vit.training.engine.loop import Monitoring
@@ -38,9 +40,13 @@ def run(model, batches, *, steps, steps_per_epoch, batch_size, accumulate=1, run
     """`fit` for a model that is compiled already, on any batches."""
     start, settings = options.pop("on_fresh_start", lambda: None), options.pop("settings", {})
     feed = types.SimpleNamespace(
-        batches=batches, validation=options.pop("validation", None), prepare=lambda _: start()
+        batches=lambda flips, **position: batches(**position),
+        validation=options.pop("validation", None),
+        prepare=lambda *_: start(),
+        learning=Learning(model, None),
     )
-    trainee = Trainee(model, model, model, peak_images_per_second=options.pop("peak_images_per_second", None))
+    peak = options.pop("peak_images_per_second", None)
+    trainee = Trainee(model, model, model, options.pop("best", BestEpoch([])), peak_images_per_second=peak)
     plan, overwrite = Plan(steps, steps_per_epoch, batch_size, accumulate), options.pop("overwrite", False)
     with Run.at(run_dir, "train", overwrite) as folder:
         return fit(

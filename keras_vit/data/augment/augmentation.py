@@ -41,7 +41,8 @@ class Augmentation:
         crop_margin: How far the other two crops can move, in pixels. `None` is 32 for `"resize"` and a
             quarter of the side for `"pad"`.
         interpolation: An antialiased filter in place of the model's own.
-        flip: Mirror half of the images left to right.
+        flip: Mirror half of the images left to right. With `None`, `train` does so if the linear probe's
+            answers survive mirroring, and nothing else does.
         vertical_flip: Mirror half of the images top to bottom.
         randaugment: A `RandAugment`, for images of 1 or 3 channels.
         erasing: The probability of filling a rectangle with noise.
@@ -65,7 +66,7 @@ class Augmentation:
     crop_sampler: Literal["torchvision", "tensorflow"] = "torchvision"
     crop_margin: int | None = None
     interpolation: Interpolation | None = None
-    flip: bool = True
+    flip: bool | None = True
     vertical_flip: bool = False
     randaugment: RandAugment | None = None
     erasing: float = 0.0
@@ -77,7 +78,8 @@ class Augmentation:
     def __post_init__(self) -> None:
         check_choice("crop", self.crop, (True, False, "inception", "resize", "pad"))
         check_choice("crop_sampler", self.crop_sampler, ("torchvision", "tensorflow"))
-        for name in ("quarter_turns", "flip", "vertical_flip"):
+        check_choice("flip", self.flip, (True, False, None))
+        for name in ("quarter_turns", "vertical_flip"):
             check_choice(name, getattr(self, name), (True, False))
         check_choice("interpolation", self.interpolation, (None, *get_args(Interpolation)))
         for name, limit in (("min_crop_area", 1), ("erasing", 1), ("mixup", 100), ("cutmix", 100)):

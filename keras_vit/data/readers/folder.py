@@ -217,7 +217,7 @@ class ClassFolders:
         notes = left_out(escaped(root), "images that are in no class folder", loose)
         notes += left_out(escaped(root), "segmentation masks", sorted(masks))
         labels, names = collector.finish(options.class_names)
-        origin = notes and escaped(root) + notes
+        origin, store.has_guessed_order = notes and escaped(root) + notes, not options.class_names
         self._all = Dataset(store, labels, names, multi_label=bool(options.multi_label), origin=origin)
         self.splits = RowSplits(escaped(root), [splits.get(x, "") for x in parents], [True] * len(parents))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,11 +28,10 @@ def match_classes(data_names: Sequence[str], model_names: Sequence[str] | None, 
             return _positions(data_names, spelling)
     if len(data_names) == classes and indices in (data_names, model_names):
         if shared := set(data_names) & set(model_names):
-            warnings.warn(
-                f"The classes are matched by position, though {min(shared)!r} names a class of both the "
-                "model and the data. If numbers are their names, read the data with the model's "
-                f"{option('class_names')}.",
-                stacklevel=3,
+            raise ValueError(
+                f"{min(shared)!r} names a class of both the model and the data, but their other classes "
+                "differ, so neither names nor positions can be trusted. Read the data with the model's "
+                f"{option('class_names')}."
             )
         return np.arange(classes)
     # Numbers are positions, unless the model's own names are numbers.
@@ -95,8 +93,8 @@ def _check_numbers(columns: np.ndarray, classes: int) -> None:
             f"{option('class_names')} for all of them."
         )
     if len(columns) == last + 1 and (len(columns) <= classes // 2 or len(columns) == 1000):
-        warnings.warn(
-            f"The data's classes are only numbered, 0 to {last}, and are taken for the first of the model's "
-            f"{classes}. If they are other classes, the score means nothing; name them, or fine-tune.",
-            stacklevel=4,
+        raise ValueError(
+            f"The data's classes are only numbered, 0 to {last}, and the model has {classes:,}, so they may "
+            "belong to another task. Name them, or fine-tune on them; if the numbers are this model's, give "
+            f"the data {option('class_names')} for all of them."
         )

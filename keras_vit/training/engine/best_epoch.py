@@ -1,4 +1,4 @@
-"""Keeping the weights of the best epoch, and stopping when no better one comes."""
+"""Keeping the weights of the best epoch or of the probe, and stopping when no better epoch comes."""
 
 from __future__ import annotations
 
@@ -18,22 +18,35 @@ class BestEpoch:
 
     Attributes:
         metric: The name of a validation metric, or `"auto"` for the accuracy if there is one, else the loss.
-        values: Copies of `weights` from the best epoch so far, laid out on the devices as those are.
+        keeps_best: Otherwise the last epoch is kept, unless the probe beats it.
+        values: Copies of the best `weights` so far, laid out on the devices as those are.
     """
 
     weights: Sequence[keras.Variable]
     metric: str = "auto"
     patience: int | None = None
+    keeps_best: bool = False
     values: list[Any] = dataclasses.field(default_factory=list)
 
     def index(self, rows: Sequence[Row]) -> int:
-        """The position of the best validated row, or -1. The lower loss breaks a tie, then the earlier."""
+        """The position of the row to keep. The lower loss breaks a tie, then the earlier."""
+        if not self.keeps_best:
+            return len(rows) - 1
+        validated = (i for i, row in enumerate(rows) if is_validated(row))
+        return max(validated, key=lambda i: (self._score(rows[i]), -rows[i]["val_loss"]), default=-1)
 
-        def score(position: int) -> tuple[float, float]:
-            row, name = rows[position], "accuracy" if self.metric == "auto" else self.metric
-            return 0 if name == "loss" else row.get(f"val_{name}", 0), -row["val_loss"]
+    def loses(self, row: Row, probe: Row | None) -> bool:
+        # The tolerance is for equal counts that were summed in another order.
+        return probe is not None and is_validated(row) and self._score(row) < self._score(probe) - 1e-6
 
-        return max((i for i, row in enumerate(rows) if is_validated(row)), key=score, default=-1)
+    def offer(self, rows: Sequence[Row], probe: Row | None) -> None:
+        """The weights are now those of the last row."""
+        if self.keeps_best and self.index(rows) == len(rows) - 1 and not self.loses(rows[-1], probe):
+            self.remember()
+
+    def _score(self, row: Row) -> float:
+        name = "accuracy" if self.metric == "auto" else self.metric
+        return -row["val_loss"] if name == "loss" else row.get(f"val_{name}", 0)
 
     def is_out_of_patience(self, rows: Sequence[Row]) -> bool:
         since = rows[self.index(rows) + 1 :]

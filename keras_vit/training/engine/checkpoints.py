@@ -65,6 +65,8 @@ class Progress:
         seed: For random numbers that live outside the model's variables.
         rows: The log so far.
         origin: The hashes of the weights that the run was started with; see `origin.py`.
+        flips: Whether the images are mirrored, where the recipe leaves that open.
+        probe: The probe's validation metrics while it may still win. In a finished run it has won.
     """
 
     seed: int
@@ -72,6 +74,8 @@ class Progress:
     finished: bool = False
     rows: list[dict[str, float]] = dataclasses.field(default_factory=list)
     origin: list[str] = dataclasses.field(default_factory=list)
+    flips: bool = False
+    probe: dict[str, float] | None = None
 
 
 def state_of(model: keras.Model) -> list[keras.Variable]:
@@ -82,8 +86,8 @@ def state_of(model: keras.Model) -> list[keras.Variable]:
 class Checkpoints:
     """Saves and restores one model in one folder, keeping the last two. Every process calls each method."""
 
-    def __init__(self, folder: Run, model: keras.Model, plan: Plan, best: BestEpoch | None = None) -> None:
-        self._folder, self._model, self._plan, self._best = folder, model, plan, best or BestEpoch([])
+    def __init__(self, folder: Run, model: keras.Model, plan: Plan, best: BestEpoch) -> None:
+        self._folder, self._model, self._plan, self._best = folder, model, plan, best
         self._last: str | None = None
         self._before_last: str | None = None
         self._written = False

@@ -57,7 +57,7 @@ def _continued(run_dir: str | os.PathLike[str] | None, fine_tuning: bool = False
 def kept_settings(
     run_dir: str | os.PathLike[str] | None, recipe: str | Recipe, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Overrides that give `recipe` the crop, precision and batches with which `run_dir` began.
+    """Overrides that give `recipe` the crop, flips, precision and batches with which `run_dir` began.
 
     What the caller chose, in `given` or in a `Recipe`, is left alone; the folder refuses it if it differs.
 
@@ -74,10 +74,10 @@ def kept_settings(
         kept = {name: value for name, value in kept.items() if value != getattr(base, name)}
     # A preset under a name of the user's own has the preset's crop, which the user did not choose.
     preset = RECIPES.get(base.name, Recipe(epochs=1) if base.name == Recipe.name else base)
-    sampler = stored["augmentation"]["crop_sampler"]
-    if (
-        "augmentation" not in given
-        and preset.augmentation.crop_sampler == base.augmentation.crop_sampler != sampler
-    ):
-        kept["crop_sampler"] = sampler
+    own, usual, began = base.augmentation, preset.augmentation, stored["augmentation"]
+    if "augmentation" not in given:
+        if usual.crop_sampler == own.crop_sampler != began["crop_sampler"]:
+            kept["crop_sampler"] = began["crop_sampler"]
+        if own.flip is None and began["flip"]:
+            kept["flip"] = True
     return {name: value for name, value in kept.items() if name not in given}

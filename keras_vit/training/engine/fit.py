@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-
-import keras
 
 from keras_vit.data.streams import opened
 from keras_vit.devices import cluster, collectives
 from keras_vit.devices.prefetch import Batches
 from keras_vit.training.engine import checks, logs
 from keras_vit.training.engine.checkpoints import Checkpoints, Plan, Progress
-from keras_vit.training.engine.inputs import Feed
+from keras_vit.training.engine.feed import Feed
 from keras_vit.training.engine.loop import Monitoring, Supervisor
 from keras_vit.training.engine.manifest import Manifest
+from keras_vit.training.engine.result import Result, report_files
 from keras_vit.training.engine.trainee import Trainee
 from keras_vit.training.engine.validation import take_averages
 
 
 def fit(
     trainee: Trainee, feed: Feed, plan: Plan, monitoring: Monitoring, manifest: Manifest | None = None
-) -> keras.callbacks.History:
-    """Train, and return a History with one entry per epoch, earlier starts included.
-
-    Its `kept_epoch` is the index of the entry that describes the final weights. Without a `manifest`, no
-    files are kept.
+) -> Result:
+    """Train, and return the result of all the run's starts. Without a `manifest`, no files are kept.
 
     Raises:
         Diverged: The loss or the weights stopped being finite.
@@ -46,28 +43,37 @@ def fit(
     if manifest and not stored:
         progress.origin = [manifest.origin.exact, manifest.origin.given]
 
+    was_done = bool(run and progress.finished and collectives.gather(run.is_complete).all())
+    if run and monitoring.report and not was_done:
+        run.expect_report()
     with _leaving_the_model_usable(trainee, manifest, checkpoints):
-        if run and progress.finished and collectives.gather(run.is_complete).all():
+        if was_done:
             console.say(f"{run} holds this run, finished; nothing is left to train.")
         else:
             if stored:
                 console.say(f"Continuing {run} from step {progress.step}.")
             else:
-                feed.prepare(trainee)
+                feed.prepare(trainee, progress)
             files = logs.LogFiles(run, monitoring.tensorboard) if run and collectives.is_chief() else None
             supervisor = Supervisor(
                 trainee, plan, progress, feed.validation, monitoring, checkpoints, files, console
             )
             with supervisor.holding_signals():
                 if not progress.finished:
-                    _train(supervisor, feed.batches)
+                    _train(supervisor, functools.partial(feed.batches, flips=progress.flips))
                 supervisor.save()
-                if run:
-                    run.publish(trainee.result(), {}, run.settings)
-    model.history = history = logs.history_of(progress.rows, model)
     epochs = logs.epoch_summaries(progress.rows)
-    history.kept_epoch = trainee.best.index(epochs) if trainee.best else len(epochs) - 1
-    return history
+    result = Result(trainee.result(), epochs, trainee.best.index(epochs), progress.probe)
+    result.report = feed.report(result.model) if monitoring.report else None
+    changed = feed.learning.record(result.model)
+    if run and not was_done:
+        chose = result.kept_probe or trainee.best.keeps_best
+        note = "These images chose which weights were kept, so new ones may score a little lower." * chose
+        with collectives.together():
+            beside = report_files(result.report, result.model, note)
+            beside |= feed.learning.file(changed, run) if collectives.is_chief() else {}
+        run.publish(result.model, beside, run.settings)
+    return result
 
 
 def _stored_progress(manifest: Manifest, checkpoints: Checkpoints, plan: Plan) -> Progress | None:
@@ -127,8 +133,7 @@ def _train(supervisor: Supervisor, batches: Callable[..., Iterable[Any]]) -> Non
         supervisor.fit(remaining)
     elif plan.steps:
         take_averages(supervisor.compiled)  # As fit does when it returns.
-    if best := supervisor.trainee.best:
-        if progress.step < plan.steps and supervisor.is_out_of_patience():
-            supervisor.console.say(f"Stopping early: no better score in {best.patience} more epochs.")
-        best.put_back()
+    if progress.step < plan.steps and supervisor.is_out_of_patience():
+        supervisor.console.say(f"Stopping early: no better score in {supervisor.best.patience} more epochs.")
+    supervisor.keep_the_best()
     progress.finished = True

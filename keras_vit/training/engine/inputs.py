@@ -1,133 +1,24 @@
-"""The data of one call of `train`: checked against the model and the recipe, and opened as batches."""
+"""The data of one call of `train`, checked against the model and the recipe."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from keras_vit import data
-from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import advice, option
 from keras_vit.data import class_checks
 from keras_vit.data.source import DatasetSource, Source
 from keras_vit.data.streams import Stream, is_stream
-from keras_vit.devices import cluster, collectives
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import same_classes
-from keras_vit.probes import head
-from keras_vit.training.engine import batch_statistics
-from keras_vit.training.engine.checkpoints import Plan
-from keras_vit.training.engine.trainee import Trainee
 from keras_vit.training.recipes.recipe import Recipe
 
-_STEPS_WITHOUT_EPOCHS = 1000
 _DISTILLING = ("distillation", "distillation_weight", "temperature")
 _AUGMENTING = ("augmentation", *(field.name for field in dataclasses.fields(data.Augmentation)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """How a data set's images are decoded."""
-
-    workers: int | None
-    processes: int
-    on_error: str
-    uint8: bool
-
-    def __post_init__(self) -> None:
-        check_choice("on_error", self.on_error, ("raise", "skip"))
-        whole_number("processes", self.processes, minimum=0)
-
-
-@dataclasses.dataclass
-class Feed:
-    """The batches of a run. Each depends on its number alone, so a checkpoint needs no position."""
-
-    sources: Mapping[str, Source]
-    described: ModelDescription
-    recipe: Recipe
-    reading: Reading
-    seed: int
-    class_weights: Any
-    talks: bool
-
-    def __post_init__(self) -> None:
-        self.seed = whole_number("seed", self.seed, minimum=0)
-        self.train, self.val = self.sources["train"], self.sources.get("val")
-        self.batch_size = self.recipe.batch_size // self.recipe.accumulate
-        if self.class_weights is None:
-            return
-        if self.recipe.objective != "labels":
-            raise ValueError(f"This recipe uses no labels; leave out {option('class_weights')}.")
-        if not self.train.dataset:
-            raise ValueError(
-                f"{option('class_weights')} needs a keras_vit data set; let train give (images, labels, "
-                "weights)."
-            )
-        self.train.dataset.sample_weights(self.class_weights)  # Fails now, and not after the probe.
-
-    def plan(self, validate_every: int | None) -> Plan:
-        recipe, images = self.recipe, self.train.count
-        if validate_every is None:
-            validate_every = math.ceil(images / recipe.batch_size) if images else _STEPS_WITHOUT_EPOCHS
-        steps_per_epoch = whole_number("validate_every", validate_every)
-        return Plan(recipe.total_steps(images or 0), steps_per_epoch, self.batch_size, recipe.accumulate)
-
-    def batches(self, start_step: int, shard: tuple[int, int]) -> Iterable[Any]:
-        own = {
-            "augmentation": self.recipe.augmentation,
-            "seed": self.seed,
-            "class_weights": self.class_weights,
-        }
-        return self.train.training_batches(
-            batch_size=self.batch_size, start_step=start_step, shard=shard, **own, **vars(self.reading)
-        )
-
-    @property
-    def validation(self) -> Callable[..., Iterable[Any]] | None:
-        """`validation(shard=)` gives the batches to evaluate after each epoch."""
-        if (val := self.val) is None:
-            return None
-        size, replicas = self.batch_size, cluster.current().replicas
-        if val.dataset:
-            size = min(size, math.ceil(len(val.dataset) / replicas) * replicas)
-        return functools.partial(val.evaluation_batches, batch_size=size, pad=True, **vars(self.reading))
-
-    def prepare(self, trainee: Trainee) -> None:
-        """What comes before a new run's first step: checks of the images, and the probe."""
-        train, val, recipe, view = self.train, self.val and self.val.dataset, self.recipe, trainee.view
-        if val and self.reading.on_error == "raise":
-            data.check_readable(val, train.spec)
-        if recipe.objective != "labels":
-            return
-        steps, new_head = recipe.total_steps(train.count or 0), head.has_new_head(view)
-        if recipe.probe and train.labelled and new_head:
-            if steps:
-                batch_statistics.measure(view, self.batches, self.batch_size)
-            names = self.described.class_names or map(str, range(self.described.classes))
-            head.start_from_probe(
-                view,
-                train.for_probe(
-                    recipe.probe_images, names, bool(train.multi_label or self.described.multi_label)
-                ),
-                class_weights=self.class_weights,
-                images=recipe.probe_images,
-                batch_size=self.batch_size,
-                verbose=self.talks and collectives.is_chief(),
-            )
-        elif not steps and (new_head or not head.head_layers(view)):
-            warnings.warn(
-                "The run has no steps and no probe, so the head stays as it is, untrained if it is new. Give "
-                f"it epochs; the probe needs {option('probe', True)}, labels, and a keras_vit head or a "
-                "final Dense.",
-                stacklevel=4,
-            )
 
 
 def open_sources(

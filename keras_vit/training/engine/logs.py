@@ -15,7 +15,6 @@ import time
 import warnings
 from collections.abc import Mapping
 
-import keras
 from tqdm import tqdm
 
 from keras_vit._utils.extras import require
@@ -52,16 +51,6 @@ def epoch_summaries(rows: list[Row]) -> list[Row]:
         summaries.append(summary)
         start = members[-1]["step"]
     return summaries
-
-
-def history_of(rows: list[Row], model: keras.Model) -> keras.callbacks.History:
-    """What `fit` would have returned for the whole run."""
-    history = keras.callbacks.History()
-    history.set_model(model)
-    history.on_train_begin()
-    for epoch, summary in enumerate(epoch_summaries(rows)):
-        history.on_epoch_end(epoch, summary)
-    return history
 
 
 class LogFiles:

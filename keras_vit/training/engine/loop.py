@@ -60,6 +60,7 @@ class Monitoring:
     checkpoint_every: int | None = None
     tensorboard: bool = False
     verbose: int | str = "auto"
+    report: bool = False
 
     def __post_init__(self) -> None:
         check_choice("verbose", self.verbose, ("auto", 0, 1, 2))
@@ -236,7 +237,21 @@ class Supervisor(keras.callbacks.Callback):
             self._save_if_due()  # Otherwise the final checkpoint is about to be written.
 
     def is_out_of_patience(self) -> bool:
-        return self.best is not None and self.best.is_out_of_patience(self.progress.rows)
+        return self.best.is_out_of_patience(self.progress.rows)
+
+    def keep_the_best(self) -> None:
+        """At the end: take the weights of the best epoch, or the probe's if those validate better."""
+        progress, best = self.progress, self.best
+        kept = progress.rows[best.index(progress.rows)] if progress.rows else {}
+        if self.callbacks and self.validation and not best.keeps_best and best.loses(kept, progress.probe):
+            kept = self._evaluate(self.validation)  # EarlyStopping may have put better weights back.
+        if best.loses(kept, progress.probe):
+            self.console.say("Training validated worse than the probe, so the probe is kept.")
+        else:
+            progress.probe = None
+        if best.keeps_best or progress.probe:
+            best.put_back()
+        best.values = []
 
     def _is_logged(self, step: int) -> bool:
         return step % LOG_EVERY == 0 or step == self._next_agreement or self.plan.ends_epoch(step)
@@ -357,9 +372,8 @@ class Supervisor(keras.callbacks.Callback):
 
         with as_it_would_be_saved(self.compiled, has_trained=self.progress.step > 0):
             figures = metrics_of(self.compiled, batches(shard=self._cluster.shard), must_stop)
-            earlier = self.progress.rows[:-1]
-            if self.best and not self._stop and self.best.index([*earlier, figures]) == len(earlier):
-                self.best.remember()
+            if not self._stop:
+                self.best.offer([*self.progress.rows[:-1], figures], self.progress.probe)
         return figures
 
     def _save_if_due(self) -> None:

@@ -11,14 +11,17 @@ import keras
 from keras_vit import data
 from keras_vit._utils.options import option
 from keras_vit.config import variant_of
+from keras_vit.data.learned import Learning
 from keras_vit.models import describe
 from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.storage.run import Run
 from keras_vit.training.engine.continuing import kept_settings, kept_split
+from keras_vit.training.engine.feed import Feed, Reading
 from keras_vit.training.engine.fit import fit
-from keras_vit.training.engine.inputs import Feed, Reading, open_sources
+from keras_vit.training.engine.inputs import open_sources
 from keras_vit.training.engine.loop import Monitoring
 from keras_vit.training.engine.manifest import Manifest
+from keras_vit.training.engine.result import Result
 from keras_vit.training.engine.trainee import Trainee
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
@@ -42,9 +45,11 @@ def train(
     workers: int | None = None,
     processes: int = 0,
     on_error: Literal["raise", "skip"] = "raise",
+    report: bool = True,
+    score_seen: bool = False,
     verbose: int | str = "auto",
     **overrides: Any,
-) -> keras.callbacks.History:
+) -> Result:
     """Train a model, in place, by a recipe. With a `run_dir`, the same call continues a run that was stopped.
 
     Only the model's weights change, and one without class names gets the data's. What is compiled and fitted
@@ -59,9 +64,10 @@ def train(
             and architecture stay as they are; `Recipe.adapt` applies the recipe's.
         train: A data set from `kv.data`. Or a pipeline of your own: a `tf.data` or grain data set, or a torch
             loader, of 0..255 images and class indices.
-        val: The validation images, in any of those forms, or `None`.
+        val: The validation images, in any of those forms, or `None`. Those that the model learns from, or
+            has before, are left out of the score, with their near-duplicates and groups.
         recipe: A `Recipe`, or a name from `RECIPES`.
-        run_dir: A folder for `model.keras`, the settings, the split, the log and the checkpoints.
+        run_dir: A folder for `model.keras`, its report, the settings, the split, the log and the checkpoints.
         overwrite: If `run_dir` holds another run, or files of yours under a run's names, move that to
             `earlier/` there. By default the call is refused. The same run is continued either way.
         seed: The seed of the order of the images, their augmentation, and layers that the recipe adds.
@@ -76,11 +82,13 @@ def train(
         processes: Decode in this many worker processes; see `kv.data.training_batches`.
         on_error: `"skip"` gives an unreadable image a weight of 0. A run that such an image stopped can be
             continued with `"skip"`.
+        report: Make the `Report` of the trained model, which takes one more pass over `val`.
+        score_seen: Score all of `val`, as a published protocol may ask.
         verbose: 0 is silent, 1 shows a progress bar, and 2 prints lines. `"auto"` shows a bar in a terminal.
         **overrides: Any field of `Recipe` or `kv.data.Augmentation`, such as `epochs`, `patience` or `flip`.
 
     Returns:
-        A Keras `History`. Its `kept_epoch` is the index of the entry that describes the final weights.
+        A `Result`, which is a Keras `History` with the `model` and its `report`.
 
     Raises:
         Diverged: The loss or the weights became NaN or infinite.
@@ -98,13 +106,14 @@ def train(
             f"{option('checkpoint_every')} and tensorboard write to the run folder; pass {option('run_dir')}."
         )
     recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
-    monitoring = Monitoring(callbacks, checkpoint_every, tensorboard, verbose)
+    monitoring = Monitoring(callbacks, checkpoint_every, tensorboard, verbose, report and val is not None)
     described = describe(model)
     train, val = kept_split(None if overwrite else run_dir, train, val)
     sources = open_sources(train, val, described, recipe, teacher, overrides)
     # A Functional model casts its input on the device; another may not.
     reading = Reading(workers, processes, on_error, uint8=isinstance(model, keras.Function))
-    feed = Feed(sources, described, recipe, reading, seed, class_weights, talks=verbose != 0)
+    learning = Learning(model, sources["train"].dataset if recipe.objective == "labels" else None, teacher)
+    feed = Feed(sources, described, recipe, reading, seed, class_weights, verbose != 0, learning, score_seen)
     plan = feed.plan(validate_every)
     with (
         Trainee.by_recipe(described, model, teacher, recipe, sources, feed.seed) as trainee,

@@ -41,15 +41,15 @@ class Trainee:
         model: The user's. Only its weights change, and it learns `class_names` if it has none.
         view: `model` with the recipe's dropout, precision or LoRA; `model` itself if those change nothing.
         compiled: What `fit` is called on: the view's logits, or the view inside its objective.
-        best: Keeps the best epoch's weights, if the recipe asks for that.
+        best: Keeps the weights of the probe, or of the best epoch.
         peak_images_per_second: The speed at the devices' peak FLOP/s, if it is known.
     """
 
     model: keras.Model
     view: keras.Model
     compiled: keras.Model
+    best: BestEpoch
     teacher: keras.Model | None = None
-    best: BestEpoch | None = None
     peak_images_per_second: float | None = None
     class_names: Sequence[str] = ()
     _flags: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
@@ -72,11 +72,11 @@ class Trainee:
                 with seeded(seed):
                     view = view_for(model, recipe)
                     compiled = _compiled(view, described, recipe, sources, teacher)
-                keeps_best = recipe.keep_best or recipe.patience
-                best = BestEpoch(view.weights, recipe.metric, recipe.patience) if keeps_best else None
+                keeps_best = bool(recipe.keep_best or recipe.patience)
+                best = BestEpoch(view.weights, recipe.metric, recipe.patience, keeps_best)
                 known = sources["train"].dataset if recipe.objective == "labels" else None
                 peak, names = _peak_speed(view, recipe, teacher), known.class_names if known else ()
-                yield cls(model, view, compiled, teacher, best, peak, names, flags)
+                yield cls(model, view, compiled, best, teacher, peak, names, flags)
         finally:
             _restore(flags)
 

@@ -18,6 +18,8 @@ from keras_vit._utils.options import advice, option
 from keras_vit.data import class_checks
 from keras_vit.data.identity import hash_of
 from keras_vit.data.labels import preview
+from keras_vit.data.leaks import Seen
+from keras_vit.data.learned import seen_by
 from keras_vit.data.reading import warn_of_skipped
 from keras_vit.inference.api import probabilities
 from keras_vit.inference.cached import outputs_of
@@ -40,9 +42,11 @@ class _WithPseudoLabels(data.Dataset):
         guesses: np.ndarray,
         identity: str,
         note: str,
+        taught_by: Seen,
     ) -> None:
         self.class_names, self.multi_label, self.labelled = known.class_names, known.multi_label, True
         self._known, self._pool, self._guesses, self._identity = known, pool, guesses, identity
+        self._taught_by = taught_by
         self._chosen, self._first, self.note = chosen, repeats * len(known), note
 
     def __len__(self) -> int:
@@ -193,7 +197,9 @@ def with_pseudo_labels(
     # Not the scores themselves, whose last digit may differ on the machine that resumes a run.
     identity = hash_of(pool.fingerprint(), weights_hash(teacher.weights), selection)
     note = migrations.pseudo_label_note(pool, teacher, selection)
-    return _WithPseudoLabels(train, repeats, pool, rows, guesses, identity, note)
+    return _WithPseudoLabels(
+        train, repeats, pool, rows, guesses, identity, note, seen_by(teacher, together=True)
+    )
 
 
 def scores_of(

@@ -70,7 +70,8 @@ class Recipe:
         loss: The `"softmax"` or `"sigmoid"` cross-entropy. `"auto"` follows the model's head.
         label_smoothing: The share of each target that is spread evenly over the classes.
         augmentation: The random changes to the training images, a `kv.data.Augmentation`.
-        probe: Start an untrained head from the linear probe; see `start_from_probe`.
+        probe: Start an untrained head from the linear probe; see `start_from_probe`. If training then ends
+            with a lower `metric` on the validation images, the probe's weights are kept.
         probe_images: Fit the probe on a stratified sample of about this many images.
         objective: Learn the `"labels"`, or hide patches and learn their colours (`"masked_patches"`) or their
             pixels (`"mae"`).
@@ -130,7 +131,7 @@ class Recipe:
 
     loss: Literal["auto", "softmax", "sigmoid"] = "auto"
     label_smoothing: float = 0.0
-    augmentation: Augmentation = field(default_factory=Augmentation)
+    augmentation: Augmentation = field(default_factory=lambda: Augmentation(flip=None))
     probe: bool = False
     probe_images: int | None = None
     objective: Literal["labels", "masked_patches", "mae"] = "labels"

@@ -28,12 +28,20 @@ from keras_vit.training.objectives.pseudo_labels import with_pseudo_labels
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.workflows import defaults, job_data, named_model, plan, table2, transfer, vtab
-from keras_vit.training.workflows.fine_tune import fine_tune
+from keras_vit.training.workflows.fine_tune import fine_tune, leaves_it_to_auto, suits_auto
 from keras_vit.training.workflows.named_model import NamedModel, head_for
 from keras_vit.training.workflows.noisy_student import NOISE, noisy_student
 
 # The options that go to every workflow as they are, and those that each has of its own.
-_SHARED = ("class_weights", "checkpoint_every", "tensorboard", "processes", "on_error", "callbacks")
+_SHARED = (
+    "class_weights",
+    "checkpoint_every",
+    "tensorboard",
+    "processes",
+    "on_error",
+    "callbacks",
+    "score_seen",
+)
 _OF_SUITES = ("data_dir", "runs", "test_images", "keep_models")
 _OWN = {
     "train": ("cache_dir",),
@@ -164,7 +172,7 @@ class _Runner:
     def __init__(self, job: Job) -> None:
         self.job, self.settings = job, _settings(job)
         self.name = job.recipe or _default_recipe(job, self.settings)
-        self.is_auto = (job.workflow, self.name) == ("train", "auto")
+        self.is_auto = job.workflow == "train" and (job.recipe == "auto" or self._leaves_it_to_auto())
         self.recipe = get_recipe("quick" if self.is_auto else self.name, **self.settings)
         self.models = NamedModel.among({**job.options, "model": job.model, "weights": job.weights}).each()
         if not self.is_auto and (len(self.models) > 1 or job.options.get("cache_dir")):
@@ -185,6 +193,12 @@ class _Runner:
         self.options |= {"run_dir": job.run_dir, "seed": job.seed, "overwrite": job.overwrite}
         self.options |= {"verbose": 0 if job.quiet else "auto"}
 
+    def _leaves_it_to_auto(self) -> bool:
+        job, named = self.job, {*job_data.OPTIONS, *named_model.FIELDS}
+        options = {name: value for name, value in job.options.items() if name not in named}
+        options |= {"run_dir": job.run_dir, "overwrite": job.overwrite}
+        return not (job.recipe or job.teacher or job.unlabelled) and leaves_it_to_auto(options)
+
     def run(self) -> Outcome:
         job = self.job
         # Both must come before a model is built.
@@ -195,7 +209,8 @@ class _Runner:
         if job.teacher:
             self.options["teacher"] = load_pretrained(job.teacher)
         workflow = self._auto if self.is_auto else self._suite if job.workflow in _SUITES else self._train
-        return Outcome(*workflow(), os.path.join(job.run_dir, MODEL), collectives.is_chief())
+        result, recipe, train, val = workflow()
+        return Outcome(result, recipe, train, val, os.path.join(job.run_dir, MODEL), collectives.is_chief())
 
     def _train(self) -> tuple[Any, Recipe, Dataset, Dataset | None]:
         job, teacher = self.job, self.options.get("teacher")
@@ -248,11 +263,14 @@ class _Runner:
             return self.data.for_teacher(self.options["teacher"])
         return self.data.labelled(self.recipe.held_out, stored.get("data", {}))
 
-    def _auto(self) -> tuple[Any, None, Dataset, Dataset | None]:
+    def _auto(self) -> tuple[Any, Recipe | None, Dataset, Dataset | None]:
         train, val = self.data.for_auto()
+        models = [each.open(**head_for(train)) for each in self.models]
+        if not self.job.recipe and len(models) == 1 and not suits_auto(models[0], train, val):
+            self.folder = Run(self.job.run_dir, "train", self.job.overwrite)
+            return self._train()
         self._say(f"Training on {train.summary()}.")
         self._say("Scoring by cross-validation." if val is None else f"Scoring on {val.summary()}.")
-        models = [each.open(**head_for(train)) for each in self.models]
         # The models were built at their size.
         settings = {name: value for name, value in self.settings.items() if name != "image_size"}
         if settings.get("epochs") or settings.get("steps"):

@@ -67,12 +67,7 @@ class JobData:
 
     def for_auto(self) -> Parts:
         """A fraction is held out only if it was given."""
-        if isinstance(self.validation, str):
-            return self._read(self.validation)
-        train, val = self._read(None)
-        if val is not None or not self.validation:
-            return train, val
-        return train.split(self.validation, self.seed)
+        return self._read(self.validation or None)
 
     def for_teacher(self, teacher: keras.Model) -> Parts:
         """Images without labels, under the teacher's classes. A fraction of them could not be scored."""

@@ -60,7 +60,7 @@ def footprint(
 
     # Gradients, their sum over an update's batches, the moments, and any average with its stand-in.
     copies = 2 + (2 if recipe.optimizer == "adamw" else 1) + (2 if recipe.polyak else 0)
-    copies += bool(recipe.keep_best or recipe.patience)  # The best weights so far.
+    copies += bool(recipe.keep_best or recipe.patience or recipe.probe)  # The best weights so far.
     parameters = cost(config).parameters
     # The weights are there twice, in the caller's model and in the copy that has the recipe's precision.
     fixed = 4 * parameters * (2 + copies * share) / weight_shards

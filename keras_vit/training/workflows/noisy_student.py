@@ -12,19 +12,22 @@ import keras
 
 from keras_vit import data
 from keras_vit._utils.checks import whole_number
-from keras_vit.data import class_checks
+from keras_vit.data import class_checks, learned
+from keras_vit.data.leaks import Seen
 from keras_vit.devices import collectives
+from keras_vit.evaluation import Report
 from keras_vit.models import describe, metadata_of
 from keras_vit.models.graph.fingerprint import weights_hash
 from keras_vit.models.graph.lookup import has_own_head
 from keras_vit.models.surgery import with_config
-from keras_vit.storage.run import ROUNDS, Run
+from keras_vit.storage.run import LEARNED, ROUNDS, Run
+from keras_vit.training.engine import train as engine
 from keras_vit.training.engine.continuing import kept_split
+from keras_vit.training.engine.result import report_files, report_on
 from keras_vit.training.engine.trainee import seeded
 from keras_vit.training.objectives import pseudo_labels
-from keras_vit.training.objectives.losses import accuracy_metric
 from keras_vit.training.recipes.recipe import Recipe
-from keras_vit.training.workflows.fine_tune import fine_tune
+from keras_vit.training.workflows.fine_tune import quick_recipe
 from keras_vit.training.workflows.sweeps import recipe_and_options
 from keras_vit.training.workflows.transfer import announce
 
@@ -43,15 +46,17 @@ class Rounds:
         best_round: Its place in the lists. Of equally good rounds it is the latest.
         accuracies: On the validation images, or `None` without any.
         pseudo_labelled: How many different unlabelled images each model was trained on.
+        report: The `Report` of `model` on the validation images, or `None` without any.
     """
 
     model: keras.Model
     accuracies: list[float | None]
     pseudo_labelled: list[int]
     best_round: int
+    report: Report | None
 
     def to_dict(self) -> dict[str, Any]:
-        """All but the model, as JSON values."""
+        """All but the model and its report, as JSON values."""
         return {
             "accuracies": self.accuracies,
             "pseudo_labelled": self.pseudo_labelled,
@@ -88,7 +93,7 @@ def noisy_student(
         train: A labelled data set from `kv.data`.
         unlabelled: A folder, an array, a list of images or a data set, whose labels are ignored.
         val: A labelled data set on which each round is scored.
-        recipe: The recipe of every round; by default that of `fine_tune`. A student's epoch also covers its
+        recipe: The recipe of every round; by default `"quick"`. A student's epoch also covers its
             pseudo-labelled images.
         teacher: A trained classifier for the same classes. By default one is trained on `train`.
         rounds: The number of students. A finished `run_dir` can be continued with more.
@@ -97,16 +102,16 @@ def noisy_student(
         balance: Give each class equally many pseudo-labelled images; see `with_pseudo_labels`.
         per_class: That number of images; by default the classes' mean. Without `balance` it is only a limit.
         labelled_share: Repeat `train` until it is at least this share of a student's images.
-        run_dir: A folder for the best round as `model.keras`, `rounds.json`, and each round's run folder.
+        run_dir: A folder for the best round's `model.keras` and report, `rounds.json`, and each round's run.
         seed: The seed of round 0. Each later round takes the next number.
         **options: Keyword arguments of `train`, and recipe settings. `randaugment`, `dropout_rate` and
             `drop_path_rate` apply to the students alone. By default those get the recipe's RandAugment, or
             else DeiT's, and rates of at least 0.1.
 
     Returns:
-        A record of the `best_round` on `val`, or else the last, and its `model`. It also has lists of each
-        round's validation accuracy (`accuracies`) and number of pseudo-labelled images (`pseudo_labelled`),
-        which begin with the first teacher.
+        A record of the `best_round` on `val`, or else the last, with its `model` and `report`. It also has
+        lists of each round's validation accuracy (`accuracies`) and number of pseudo-labelled images
+        (`pseudo_labelled`), which begin with the first teacher.
 
     Example:
 
@@ -128,21 +133,32 @@ def noisy_student(
     selection = pseudo_labels.Selection(threshold, soft, balance, per_class, labelled_share)
     pool = data.unlabelled(unlabelled, train.class_names)
     noise = {name: options.pop(name) for name in NOISE if name in options}
-    accuracies: list[float | None] = []
+    reports: list[Report | None] = []
     counts: list[int] = []
 
     # Each round's folder checks its own settings, so those of a round that has not begun may still change.
     with Run.at(run_dir, "noisy_student", options.get("overwrite", False)) as run:
         if run:
             run.begin(run.settings)
-        reading = {
+            if val:
+                run.expect_report()
+        reading: dict[str, Any] = {
             "on_error": options.get("on_error", "raise"),
             "verbose": options.get("verbose") != 0 and collectives.is_chief(),
             "cache_dir": run and run.place("labels"),
         }
+        # Every round is scored on the same images, so on none that any round may learn from.
+        seen = Seen.of(train) | Seen.of(pool)
+        seen |= learned.seen_by(teacher, model if isinstance(model, keras.Model) else None, together=True)
+        new = learned.new_images(Seen() if options.get("score_seen") else seen, val) if val else None
+
+        def scored(model: keras.Model) -> Report | None:
+            return None if val is None else report_on(model, val, new, reading["on_error"])
+
         if teacher is not None:
-            accuracies, counts = [_accuracy(teacher, val, **reading) if val else None], [0]
-        best, best_round = teacher, 0
+            reports, counts = [scored(teacher)], [0]
+        best: Any = teacher
+        best_round = 0
         for number in range(len(counts), rounds + 1):
             with seeded(seed + number):
                 student = _copy(model) if isinstance(model, keras.Model) else model(number)
@@ -160,20 +176,33 @@ def noisy_student(
                     kept = f"{count:,} of the {len(pool):,} unlabelled images"
                     announce(f"Round {number} of {rounds}: the student also learns {kept}.", options)
                 place = {"run_dir": run and run.place(f"round_{number}"), "seed": seed + number}
-                history = fine_tune(student, images, val, recipe, **place, **noised if count else options)
-            accuracies.append(history.history["val_accuracy"][history.kept_epoch] if val else None)
+                settings: dict[str, Any] = (noised if count else options) | place | {"report": False}
+                engine.train(
+                    student, images, val, recipe or quick_recipe(student, images, options), **settings
+                )
+            reports.append(report := scored(student))
             counts.append(count)
             teacher = student
-            # The tolerance is for a teacher's score, which is summed in another order.
-            if (accuracies[-1] or 0) >= (accuracies[best_round] or 0) - 1e-6:
+            if report is None or report.accuracy >= getattr(reports[best_round], "accuracy", 0):
                 best, best_round = student, number
-        result = Rounds(best, accuracies, counts, best_round)
+        accuracies = [None if each is None else each.accuracy for each in reports]
+        result = Rounds(best, accuracies, counts, best_round, reports[best_round])
         if run:
-            settings = {"weights": weights_hash(result.model.weights), **result.to_dict()}
-            if settings != run.settings or not run.is_complete:
-                text = json.dumps(result.to_dict(), indent=2)
-                run.publish(result.model, {ROUNDS: f"{text}\n".encode()}, settings)
+            _publish(run, result)
     return result
+
+
+def _publish(run: Run, result: Rounds) -> None:
+    settings = {"weights": weights_hash(result.model.weights), **result.to_dict()}
+    if settings == run.settings and run.is_complete:
+        return
+    files = {ROUNDS: f"{json.dumps(result.to_dict(), indent=2)}\n".encode()}
+    with collectives.together():
+        if run.exists(of_the_round := f"round_{result.best_round}/{LEARNED}"):
+            with run.open(of_the_round) as file:
+                files[LEARNED] = file.read()
+        files |= report_files(result.report, result.model, "These images also chose the round.")
+    run.publish(result.model, files, settings)
 
 
 def _copy(model: keras.Model) -> keras.Model:
@@ -202,14 +231,3 @@ def _with_noise(
         noise[name] = max(getattr(base, name) or getattr(metadata_of(student).config, name), _LEAST_RATE)
     base.replace(**given)
     return options | noise | given
-
-
-def _accuracy(teacher: keras.Model, val: data.Dataset, **reading: Any) -> float:
-    """As a run would log it."""
-    class_checks.check_classes(teacher, val, "teacher")
-    multi_label = bool(val.multi_label or describe(teacher).multi_label)
-    scores = pseudo_labels.scores_of(teacher, val, multi_label, **reading).astype("float32")
-    metric = accuracy_metric(multi_label, not val.multi_label)
-    # An unreadable image has scores of -1, and a probability of one half is a logit of 0.
-    metric.update_state(val.targets(slice(None)), scores - 0.5, (scores[:, 0] >= 0).astype("float32"))
-    return float(metric.result())

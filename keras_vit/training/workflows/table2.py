@@ -134,7 +134,10 @@ def table2(
     recipes = {name: f"finetune_{name.rstrip('01')}" for name in _SOURCES}
     if not row.startswith("B/"):  # Table 5 stays at 384 px, without averaging.
         recipes["imagenet"] = "finetune_imagenet_polyak"
-    given, options = options, kept_settings(run_dir, "finetune_cifar", options) | options
+    given, options = (
+        options,
+        transfer.AS_PUBLISHED | kept_settings(run_dir, "finetune_cifar", options) | options,
+    )
     trained = [name for name in _SOURCES if name in names or (name == "imagenet" and "real" in names)]
 
     def make_model(name: str) -> Any:

@@ -22,6 +22,8 @@ from keras_vit.training.workflows.results import Ledger
 from keras_vit.training.workflows.sweeps import recipe_and_options
 
 Start: TypeAlias = keras.Model | Callable[[Sequence[str]], keras.Model]
+# A published protocol scores its whole test set, also any twins of its training images.
+AS_PUBLISHED = {"score_seen": True}
 
 
 def classifier(start: Start, class_names: Sequence[str]) -> keras.Model:

@@ -128,7 +128,7 @@ def vtab(
     """
     names = transfer.chosen("tasks", tasks, list(VTAB_TASKS))
     seeds = range(seed, seed + whole_number("runs", runs))
-    options = kept_settings(run_dir, recipe, options) | options
+    options = transfer.AS_PUBLISHED | kept_settings(run_dir, recipe, options) | options
     settings = {"tuning": tuning, "test_images": test_images}
 
     def run(name: str, train: Dataset, test: Dataset, seed: int, folder: str | None) -> float:

@@ -21,7 +21,7 @@ def overfit(model=None, patience=None, **options):
         **dict(steps=20, steps_per_epoch=2, checkpoint_every=None) | options,
         batch=lambda step: (x, y, weights),
         validation=lambda shard: [(x, y / 4, weights)],
-        best=BestEpoch(model.weights, patience=patience),
+        best=BestEpoch(model.weights, patience=patience, keeps_best=True),
     )
 
 
@@ -65,7 +65,7 @@ def test_without_patience_every_epoch_runs(whole):
 def test_the_metric_decides_and_then_the_loss(metric, index):
     scores = [(0.8, 0.9, 3), None, (0.8, 0.5, 2), (0.8, 0.5, 2), (0.7, 0.5, 1)]
     rows = [dict(zip(("val_accuracy", "val_f1", "val_loss"), row or (), strict=False)) for row in scores]
-    assert BestEpoch([], metric).index(rows) == index
+    assert BestEpoch([], metric, keeps_best=True).index(rows) == index
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")

@@ -24,6 +24,7 @@ from keras_vit.models.graph.fingerprint import fingerprint
 from keras_vit.models.graph.stock import can_rebuild
 from keras_vit.models.views import taps_model
 from keras_vit.probes import head
+from keras_vit.storage.cache import Folder
 from keras_vit.training.engine.batch_statistics import norms_of
 
 _MAX_BYTES_IN_MEMORY = 2**29
@@ -34,6 +35,7 @@ class Backbone:
 
     Attributes:
         model: The given model if its head fits the data, or else a copy with a new head.
+        body: A view of it that gives every tap.
         columns: Where each tap lies in a row of `features`.
         sets: The sets of taps to choose from, the model's own features first.
     """
@@ -52,34 +54,35 @@ class Backbone:
                 f'The recipe "auto" needs a model that ends in a keras_vit head or a Dense with a bias, '
                 f"and {model.name!r} does not."
             )
-        self.name, self._view = model.name, head.before_head(model)
-        own, by_depth = self._view.outputs[0], []
+        self.name, self.body = model.name, head.before_head(model)
+        own, by_depth = self.body.outputs[0], []
         if ours:
             metadata = metadata_of(model)
-            self.name = metadata.provenance.source or variant_of(metadata.config) or model.name
+            source = metadata.provenance.public_source or Path(metadata.provenance.source or "").name
+            self.name = source or variant_of(metadata.config) or model.name
             by_depth = [] if metadata.config.taps else _taps_by_depth(model)
         self.sets = _sets(by_depth)
         widths = {OWN_FEATURES: own.shape[-1]}
         if every := list(dict.fromkeys(itertools.chain(*by_depth))):
-            self._view, widths = taps_model(model, [*every, OWN_FEATURES])
+            self.body, widths = taps_model(model, [*every, OWN_FEATURES])
         ends = itertools.accumulate(widths.values())
         self.columns = {tap: np.arange(end - widths[tap], end) for tap, end in zip(widths, ends, strict=True)}
         self.spec, self._class_names = InputSpec.of(model), data.class_names
-        identity = fingerprint(self._view), repr(self.spec), list(widths)
+        identity = fingerprint(self.body), repr(self.spec), list(widths)
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def features(
         self,
         data: Dataset,
         hashes: Sequence[bytes],
-        cache: Path | None,
+        cache: Folder | None,
         batch_size: int,
         on_error: str,
         talk: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Every tap of every image, float32 (images, width), and a mask of the readable images."""
         rows = cached_outputs(
-            self._view,
+            self.body,
             self.spec,
             data,
             batch_size,
@@ -90,7 +93,7 @@ class Backbone:
             progress=talk and self.name,
         )
         with contextlib.closing(rows):
-            return _table(rows, (len(data), self._view.output_shape[1]))
+            return _table(rows, (len(data), self.body.output_shape[1]))
 
     def classifier(
         self,

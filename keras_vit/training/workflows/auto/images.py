@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from keras_vit.config.classifier import OWN_FEATURES
-from keras_vit.data import Dataset, ImageError, duplicates, leaks
+from keras_vit.data import Dataset, ImageError, duplicates
 from keras_vit.data.identity import shortened
 from keras_vit.data.reading import content_digests, warn_of_skipped
 from keras_vit.evaluation import Report
 from keras_vit.probes import head
+from keras_vit.storage.cache import Folder
 from keras_vit.training.workflows.auto.backbone import Backbone
 
 
@@ -39,7 +39,7 @@ class Images:
         cls,
         data: Dataset,
         backbones: Sequence[Backbone],
-        cache: Path | None,
+        cache: Folder | None,
         batch_size: int,
         on_error: str,
         talk: bool,
@@ -77,10 +77,6 @@ class Images:
 
     def folds(self, count: int, seed: int) -> np.ndarray:
         return self.grouped.folds(count, seed, group_duplicates=False)
-
-    def unseen(self, train: Images) -> np.ndarray:
-        """A mask of the images that have neither a near-duplicate nor a group in `train`."""
-        return ~leaks.Seen.of(train.data).covers(self.data)
 
     def report(self, answers: np.ndarray, scored: np.ndarray | slice = slice(None)) -> Report:
         return Report.from_probabilities(answers, self.data.subset(scored), duplicates=self.copies[scored])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+import operator
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -19,23 +19,26 @@ from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.data import Dataset
-from keras_vit.data.identity import hash_of, shortened
+from keras_vit.data.identity import hash_of
 from keras_vit.data.labels import preview
+from keras_vit.data.leaks import Seen
+from keras_vit.data.learned import Learning, stored_in
 from keras_vit.devices import collectives
 from keras_vit.evaluation import Report
 from keras_vit.models import describe
+from keras_vit.models.class_names import name_classes
 from keras_vit.models.graph.fingerprint import weights_hash
 from keras_vit.probes import head
-from keras_vit.storage.run import IMAGES, REPORT, REPORT_FILES, Run, as_npz
-from keras_vit.training.engine import logs, manifest
+from keras_vit.storage.run import REPORT, Run
+from keras_vit.training.engine import manifest
+from keras_vit.training.engine.result import Result, report_files
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.workflows.auto import scoring, tuning
 from keras_vit.training.workflows.auto.backbone import Backbone
 from keras_vit.training.workflows.auto.images import Images
 from keras_vit.training.workflows.auto.search import Choice, Search
 
-_RUN = {"recipe": "auto"}
-_MIN_IMAGES, _MAX_BATCH_SIZE = 4, 32
+MIN_IMAGES, _MAX_BATCH_SIZE = 4, 32
 _NOT_WITH_AUTO = ("probe", "probe_images", "objective", "patience", "keep_best", "metric")
 # The arguments of `train` that change no weight.
 _INCIDENTAL = ("validate_every", "checkpoint_every", "tensorboard", "callbacks", "workers", "processes")
@@ -52,132 +55,173 @@ def run(
     seed: int = 0,
     class_weights: Any = None,
     on_error: str = "raise",
+    score_seen: bool = False,
     verbose: int | str = "auto",
     **options: Any,
-) -> keras.callbacks.History:
+) -> Result:
     """`fine_tune` with `recipe="auto"`. `options` are for `train`, if they ask for any steps."""
     _check(train, val, class_weights, on_error, options)
-    seed, val = whole_number("seed", seed, minimum=0), val and val.with_classes(train.class_names)
     if not (given := list(models) if isinstance(models, list | tuple) else [models]):
         raise ValueError("model is an empty list; give at least one backbone.")
+    options |= {"seed": whole_number("seed", seed, minimum=0), "class_weights": class_weights}
     backbones = [Backbone(model, train) for model in given]
-    reading = (
-        cache_dir,
-        min(options.get("batch_size", _MAX_BATCH_SIZE), _MAX_BATCH_SIZE),
-        on_error,
-        verbose != 0,
+    size = min(options.get("batch_size", _MAX_BATCH_SIZE), _MAX_BATCH_SIZE)
+    read = functools.partial(
+        Images.read, cache=cache_dir, batch_size=size, on_error=on_error, talk=verbose != 0
     )
-
-    def say(text: str) -> None:
-        if verbose != 0:
-            print(escaped(text), file=sys.stderr, flush=True)
-
     with Run.at(run_dir, "auto", overwrite) as folder:
         if folder:
             _take(folder, train)
-        images = Images.read(train, backbones, *reading)
-        train, everything = images.data, np.ones(len(images.data), bool)
-        if len(train) < _MIN_IMAGES:
-            raise ValueError(f'The recipe "auto" needs {_MIN_IMAGES} readable images, and has {len(train)}.')
+        tuner = tuning.Tuner(options | {"verbose": verbose}, folder)
+        steps = _Steps(backbones, read(train, backbones), tuner, score_seen)
+        steps.choose(given)
+        if models is backbones[0].model is not steps.model:
+            steps.say(
+                "That classifier is the result's .model; the one that was passed reads its final features."
+            )
+        steps.score(val and read(val.with_classes(train.class_names), [steps.backbone]))
+        if folder:
+            steps.publish(folder)
+            tuner.discard_others()
+    return steps.result
+
+
+class _Steps:
+    def __init__(
+        self, backbones: list[Backbone], images: Images, tuner: tuning.Tuner, score_seen: bool
+    ) -> None:
+        self.backbones, self.images, self.tuner, self.score_seen = backbones, images, tuner, score_seen
+        self.options, train = tuner.options, images.data
+        if len(train) < MIN_IMAGES:
+            raise ValueError(f'The recipe "auto" needs {MIN_IMAGES} readable images, and has {len(train)}.')
         if (groups := images.groups.max() + 1) < len(train):
-            say(f"With near-duplicates kept together, the {len(train):,} images make {groups:,} groups.")
-        weights = np.ones(len(train)) if class_weights is None else train.sample_weights(class_weights)
-        search = Search(
+            self.say(f"With near-duplicates kept together, the {len(train):,} images make {groups:,} groups.")
+        # Of the bodies, since what a head has learned is lost when it is fitted again.
+        self.learning = [Learning(each.body, train, self.options.get("teacher")) for each in backbones]
+        weights = self.options["class_weights"]
+        self.search = Search(
             images.features,
             [each.columns for each in backbones],
             [each.sets for each in backbones],
             images.rows,
             head.targets_of(train),
-            weights.astype(np.float64),
+            np.ones(len(train)) if weights is None else train.sample_weights(weights).astype(np.float64),
             images.groups,
             all(describe(each.model).multi_label or train.multi_label for each in backbones),
         )
 
-        def classifier(choice: Choice, among: np.ndarray) -> tuple[keras.Model, Sequence[np.ndarray]]:
-            fitted = search.fit(choice, among)
-            return backbones[choice.backbone].classifier(choice.taps, *fitted), fitted
+    def say(self, text: str) -> None:
+        if self.options["verbose"] != 0:
+            print(escaped(text), file=sys.stderr, flush=True)
 
-        options |= {"seed": seed, "class_weights": class_weights}
-        decisive = manifest.plain(
-            {name: value for name, value in options.items() if name not in (*_INCIDENTAL, "teacher")}
+    def choose(self, given: list[keras.Model]) -> None:
+        """Make the classifier, with fine-tuning if that was asked for and wins its trial."""
+        self.trial = (
+            self._try_fine_tuning() if self.options.get("epochs") or self.options.get("steps") else None
         )
-        tuner = tuning.Tuner(options | {"verbose": verbose}, folder)
-        trial = None
-        if options.get("epochs") or options.get("steps"):
-            tested = tuning.third_to_test(images, seed)
-            say(
-                f"Trying fine-tuning on {(~tested).sum():,} images, to compare on the other {tested.sum():,}."
-            )
-            model, fitted = classifier(choice := next(iter(search.compare(~tested))), ~tested)
-            before = search.predict(choice, fitted, images.rows[tested])
-            trial = tuner.try_out(model, images, tested, before, weights[tested])
-            say(
-                f"Fine-tuning went from {trial.accuracy_before:.1%} to {trial.accuracy_after:.1%}, so "
-                + ("it is repeated on every image." if trial.kept else "it is dropped.")
-            )
-
-        compared = search.compare(everything)
-        choice = next(iter(compared))
-        for index, each in enumerate(backbones):
+        everything = np.ones(len(self.images.data), bool)
+        self.compared = self.search.compare(everything)
+        self.choice = choice = next(iter(self.compared))
+        for index, each in enumerate(self.backbones):
             # A head that the caller holds must not stay untrained.
-            own = next(c for c in compared if (c.backbone, c.taps) == (index, (OWN_FEATURES,)))
+            own = next(c for c in self.compared if (c.backbone, c.taps) == (index, (OWN_FEATURES,)))
             if each.model is given[index] and own != choice:
-                classifier(own, everything)
-        model, fitted = classifier(choice, everything)
-        blocks = dict.fromkeys(
-            tap.partition("/")[0].replace(OWN_FEATURES, "its final features") for tap in choice.taps
+                self.learning[index].record(self._classifier(own, everything)[0])
+        self.backbone = self.backbones[choice.backbone]
+        self.model, self.fitted = self._classifier(choice, everything)
+        blocks = (tap.partition("/")[0].replace(OWN_FEATURES, "its final features") for tap in choice.taps)
+        place = f"model {choice.backbone + 1} of {len(self.backbones)}, " * (len(self.backbones) > 1)
+        self.say(f"Chose {place}{self.backbone.name}, reading {', '.join(dict.fromkeys(blocks))}.")
+        if self.trial and self.trial.kept:
+            self.result = self.tuner.tune(self.model, self.images.data, "final")
+        else:
+            answers = self.search.predict(choice, self.fitted, self.images.rows)
+            self.result = Result(self.model, [_metrics(self.images.report(answers))], 0)
+        self.changed = self.learning[choice.backbone].record(self.model)
+
+    def score(self, val: Images | None) -> None:
+        result, images, report, note = self.result, self.images, None, ""
+        inherited = functools.reduce(operator.or_, (each.inherited for each in self.learning))
+        if val:
+            seen = Seen() if self.score_seen else inherited | Seen.of(images.data)
+            report, note = scoring.on_validation(val, seen, lambda: self._answers(val))
+        self.shown = val if val and report else images
+        if not report:
+            known = Seen() if self.score_seen else inherited
+            report, how = scoring.on_training(images, self.search, self.trial, self.options["seed"], known)
+            note += how
+        self.note = f"{note} The saved model has learned from all {len(images.data):,} training images."
+        self.say(self.note)
+        result.report = report
+        # The score is of the final model alone, and so the last entry of each metric describes that.
+        result.history |= {f"val_{name}": [value] for name, value in _metrics(report).items()}
+        result.kept_epoch = -1 if result.kept_epoch else 0
+        result.choice = {
+            "recipe": "auto",
+            **self._described(self.choice),
+            "training_images": len(images.data),
+        }
+        result.choice |= {"fine_tuning": self.trial.facts} if self.trial else {}
+
+    def publish(self, folder: Run) -> None:
+        """Nothing changes in a folder that holds this very result."""
+        model, shown, facts = self.model, self.shown.data, self.result.choice
+        inputs = (
+            weights_hash(model.weights),
+            describe(model).output,
+            self.images.identity,
+            self.shown.identity,
         )
-        place = f"model {choice.backbone + 1} of {len(backbones)}, " * (len(backbones) > 1)
-        say(f"Chose {place}{backbones[choice.backbone].name}, reading {', '.join(blocks)}.")
-        if models is backbones[0].model is not model:
-            say("That classifier is the result's .model; the one that was passed reads its final features.")
-        kept = trial is not None and trial.kept
-        history = tuner.tune(model, train, "final") if kept else logs.history_of([], model)
-
-        held_out, scored, note = val and Images.read(val, [backbones[choice.backbone]], *reading), None, ""
-        if held_out:
-            scored, note = scoring.on_validation(
-                held_out,
-                images,
-                lambda: (
-                    tuning.probabilities_of(model, held_out.data)
-                    if kept
-                    else search.predict(choice, fitted, held_out.rows, held_out.features[0])
-                ),
+        names = [each.key for each in self.backbones], [*map(shown.source, range(len(shown)))]
+        ignored = (*_INCIDENTAL, "teacher", "verbose")
+        settings = facts | {
+            "inputs": hash_of(*inputs, *names, shown.group_names, self.note, self.score_seen),
+            "options": manifest.plain({name: x for name, x in self.options.items() if name not in ignored}),
+            "compared": [self._described(each) | {"error": error} for each, error in self.compared.items()],
+        }
+        if not folder.is_complete or any(
+            folder.settings.get(x) != settings[x] for x in ("inputs", "options")
+        ):
+            files = report_files(self.result.report, model, self.note, **facts)
+            folder.publish(
+                model, files | self.learning[self.choice.backbone].file(self.changed, folder), settings
             )
-        result, how = (scored, "") if scored else scoring.on_training(images, search, trial, seed)
-        say(note := f"{note}{how} The saved model has learned from all {len(train):,} training images.")
 
-        def described(choice: Choice) -> dict[str, Any]:
-            return {
-                "backbone": backbones[choice.backbone].name,
-                **({"backbone_index": choice.backbone} if len(backbones) > 1 else {}),
-                "taps": choice.taps,
-                "penalty": choice.penalty,
-            }
+    def _try_fine_tuning(self) -> tuning.Trial:
+        images, search = self.images, self.search
+        tested = tuning.third_to_test(images, self.options["seed"])
+        self.say(
+            f"Trying fine-tuning on {(~tested).sum():,} images, to compare on the other {tested.sum():,}."
+        )
+        model, fitted = self._classifier(choice := next(iter(search.compare(~tested))), ~tested)
+        before = search.predict(choice, fitted, images.rows[tested])
+        trial = self.tuner.try_out(model, images, tested, before, search.weights[tested])
+        self.say(
+            f"Fine-tuning went from {trial.accuracy_before:.1%} to {trial.accuracy_after:.1%}, so "
+            + ("it is repeated on every image." if trial.kept else "it is dropped.")
+        )
+        return trial
 
-        facts = {**_RUN, **described(choice), "training_images": len(train)}
-        facts |= {"fine_tuning": trial.facts} if trial else {}
-        if folder:
-            shown = held_out if held_out and scored else images
-            names = [shown.data.source(index) for index in range(len(shown.data))]
-            inputs = weights_hash(model.weights), describe(model).output, images.identity, shown.identity
-            settings = facts | {
-                "inputs": hash_of(
-                    *inputs, [each.key for each in backbones], names, shown.data.group_names, note
-                ),
-                "options": decisive,
-                "compared": [described(each) | {"error": error} for each, error in compared.items()],
-            }
-            if not folder.is_complete or any(
-                folder.settings.get(x) != settings[x] for x in ("inputs", "options")
-            ):
-                files = _report_files(result, model, note=note, facts=facts)
-                folder.publish(model, files | {IMAGES: as_npz({"train": shortened(images.hashes)})}, settings)
-            tuner.discard_others()
-    history.set_model(model)
-    history.history["val_accuracy"], history.report, history.choice = [result.accuracy], result, facts
-    return history
+    def _classifier(self, choice: Choice, among: np.ndarray) -> tuple[keras.Model, Sequence[np.ndarray]]:
+        fitted = self.search.fit(choice, among)
+        model = self.backbones[choice.backbone].classifier(choice.taps, *fitted)
+        name_classes(model, self.images.data.class_names)
+        return model, fitted
+
+    def _answers(self, val: Images) -> np.ndarray:
+        if self.trial and self.trial.kept:
+            return tuning.probabilities_of(self.model, val.data)
+        return self.search.predict(self.choice, self.fitted, val.rows, val.features[0])
+
+    def _described(self, choice: Choice) -> dict[str, Any]:
+        index = {"backbone_index": choice.backbone} if len(self.backbones) > 1 else {}
+        name = self.backbones[choice.backbone].name
+        return {"backbone": name, **index, "taps": choice.taps, "penalty": choice.penalty}
+
+
+def _metrics(report: Report) -> dict[str, float]:
+    loss = -np.log(report.answers.label_probability.clip(1e-7)).mean()
+    return {"accuracy": report.accuracy, "loss": float(loss)}
 
 
 def _check(train: Any, val: Any, class_weights: Any, on_error: str, options: dict[str, Any]) -> None:
@@ -215,13 +259,6 @@ def _take(folder: Run, train: Dataset) -> None:
     classes: set[str] = set()
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError), folder.open(REPORT) as file:
         classes = {each["name"] for each in json.load(file)["classes"]}
-    other_classes = classes and classes.isdisjoint(train.class_names)
-    if other_classes and not np.isin(folder.images().get("train", []), train._digests()).any():
+    if classes and classes.isdisjoint(train.class_names) and not stored_in(folder).covers(train).any():
         folder.refuse(f"{folder} holds a classifier of other images and classes: {preview(sorted(classes))}.")
     folder.begin(folder.settings if folder.has_work else {})
-
-
-def _report_files(result: Report, model: keras.Model, **page: Any) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as staging:
-        result.save(staging, model, heat_maps=min(12, max(3, result.images // 40)), **page)
-        return {name: Path(staging, name).read_bytes() for name in REPORT_FILES}

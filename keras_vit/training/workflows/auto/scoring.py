@@ -8,6 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_vit.data.labels import preview
+from keras_vit.data.leaks import Seen
+from keras_vit.data.learned import new_images
 from keras_vit.evaluation import Report
 from keras_vit.evaluation.answers import Allowance
 from keras_vit.training.workflows.auto.images import Images
@@ -18,24 +20,32 @@ from keras_vit.training.workflows.auto.tuning import Trial
 _FEW_IMAGES, _FOLDS_OF_FEW, _FOLDS = 1000, 10, 5
 
 
-def on_validation(val: Images, train: Images, answer: Callable[[], np.ndarray]) -> tuple[Report | None, str]:
+def on_validation(val: Images, learned: Seen, answer: Callable[[], np.ndarray]) -> tuple[Report | None, str]:
     """Of the validation images that are new to the classifier; `None` if most are not."""
     note = "The validation images had no part in choosing, fitting or calibrating the classifier."
-    unseen = val.unseen(train)
+    unseen = ~learned.covers(val.data)
     if seen := [val.data.source(int(index)) for index in np.flatnonzero(~unseen)]:
         problem = (
-            f"{len(seen):,} of {len(unseen):,} validation images have a near-duplicate or a group among the "
-            f"training images: {preview(seen)}."
+            f"{len(seen):,} of {len(unseen):,} validation images have a near-duplicate or a group among "
+            f"those that the model has learned from: {preview(seen)}."
         )
         if 2 * len(seen) > len(unseen):
             return None, f"{problem} The score comes from the training images instead. "
         note += f" {problem} They are left out of the score."
-    return val.report(answer()[unseen], unseen), note
+    return dataclasses.replace(val.report(answer()[unseen], unseen), left_out=len(seen)), note
 
 
-def on_training(images: Images, search: Search, trial: Trial | None, seed: int) -> tuple[Report, str]:
-    """By cross-validation, or on the trial's images if its fine-tuning was kept."""
+def on_training(
+    images: Images, search: Search, trial: Trial | None, seed: int, inherited: Seen
+) -> tuple[Report, str]:
+    """By cross-validation, or on the trial's images if its fine-tuning was kept.
+
+    The images of `inherited`, which the backbone has learned from, are not scored.
+    """
     (scorable, omissions), spread = _scorable(images, search), search.sizes[1]
+    unscored = float(1 - scorable.mean())
+    new = new_images(inherited, images.data.subset(scorable))
+    scorable[np.flatnonzero(scorable)] = new
     count = _FOLDS_OF_FEW if len(scorable) <= _FEW_IMAGES else _FOLDS
     # The small classes of one fold are all weakened and restored, and so compete more than they should.
     folds = images.folds(count * (2 if np.sum((spread > 1) & (spread < 10)) > 20 else 1), seed)
@@ -56,8 +66,8 @@ def on_training(images: Images, search: Search, trial: Trial | None, seed: int) 
             note = "These images were held out of a trial of fine-tuning on the rest."
         note += " Whether the fine-tuned model answered an image was decided without that image."
         result = images.report(answers[scored], scored)
-    allowance = Allowance(variance, float(slope * lacking), float(1 - scorable.mean()))
-    return dataclasses.replace(result, allowance=allowance), note + omissions
+    allowance = Allowance(variance, float(slope * lacking), unscored)
+    return dataclasses.replace(result, allowance=allowance, left_out=int((~new).sum())), note + omissions
 
 
 def _scorable(images: Images, search: Search) -> tuple[np.ndarray, str]:

@@ -16,6 +16,7 @@ from keras_vit.evaluation import Report
 from keras_vit.inference.api import predict, probabilities
 from keras_vit.models import describe
 from keras_vit.storage.run import FINE_TUNING, Inner, OtherRun, Run
+from keras_vit.training.engine.result import Result
 from keras_vit.training.engine.train import train
 from keras_vit.training.workflows.auto.images import Images
 
@@ -49,7 +50,7 @@ class Tuner:
     run: Run | None
     _used: set[str] = field(default_factory=set)
 
-    def tune(self, model: keras.Model, data: Dataset, step: str) -> keras.callbacks.History:
+    def tune(self, model: keras.Model, data: Dataset, step: str) -> Result:
         if not self.run:
             return train(model, data, None, "quick", **self.options)
         stored = [
@@ -62,7 +63,7 @@ class Tuner:
                 return self._tune_in(Inner(place), model, data)
         return self._tune_in(self.run.place(new), model, data)
 
-    def _tune_in(self, place: Inner, model: keras.Model, data: Dataset) -> keras.callbacks.History:
+    def _tune_in(self, place: Inner, model: keras.Model, data: Dataset) -> Result:
         history = train(model, data, None, "quick", run_dir=place, **self.options)
         self._used.add(place)
         return history

@@ -246,7 +246,7 @@ def test_fine_tuning_is_kept_only_if_better_and_then_sees_every_image(vit, forci
     def fit(model, train, *_, **__):
         seen.append({train.source(i) for i in range(len(train))})
         kv.models.blocks_of(model)[0].weights[0].assign(kv.models.blocks_of(model)[0].weights[0] * 1.01)
-        return kv.training.engine.logs.history_of([], model)
+        return kv.training.Result(model, [], 0)
 
     calls = iter([0, 1] if better else [1, 1])
     monkeypatch.setattr(tuning, "_right", lambda answers, _: np.full(len(answers), float(next(calls))))
