@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
 from typing import Any
 
 DATA = "a folder of class folders, a CSV file or a TFDS name"
@@ -41,10 +40,3 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         class_names=(str, "the names of all the classes, in order, separated by commas"),
         data_dir=DATA_DIR,
     )
-
-
-def reader_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `open_source` among the flags' values."""
-    from keras_vit.training.workflows import job_data
-
-    return job_data.reader_options(values)

@@ -124,8 +124,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _open_data(args: argparse.Namespace, model_classes: Sequence[str] | None) -> Any:
     import keras_vit as kv
+    from keras_vit.training.workflows.job_data import reader_options
 
-    options = data_flags.reader_options(vars(args))
+    options = reader_options(vars(args))
     try:
         return kv.data.open_test_set(args.data, **options)
     except ValueError as error:

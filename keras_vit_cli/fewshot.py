@@ -38,9 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
     from keras_vit.data.readers.any_source import is_tfds, open_train_and_test
+    from keras_vit.training.workflows.job_data import reader_options
     from keras_vit.training.workflows.sweeps import Runs
 
-    options = data_flags.reader_options(vars(args))
+    options = reader_options(vars(args))
     if not is_tfds(os.path.expanduser(args.data)):
         options.pop("data_dir", None)
     if args.data == "imagenet2012":  # As in the reference.

@@ -15,7 +15,7 @@ from keras_vit.data.labels import preview, sorted_names
 
 def choose(
     validation: float | str | os.PathLike[str] | None,
-    own: Mapping[str, str],
+    own: Mapping[Any, str],
     source: str,
     unasked: bool = True,
 ) -> str | float | None:

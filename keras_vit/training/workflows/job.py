@@ -139,12 +139,12 @@ class Job:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    result: Any
-    recipe: Recipe | None
-    train: Dataset | None
-    val: Dataset | None
     model_path: str
-    is_chief: bool
+    result: Any
+    train: Dataset | None = None
+    val: Dataset | None = None
+    recipe: Recipe | None = None
+    is_chief: bool = dataclasses.field(default_factory=collectives.is_chief)
 
 
 def _default_recipe(job: Job, settings: Mapping[str, Any]) -> str:
@@ -153,10 +153,8 @@ def _default_recipe(job: Job, settings: Mapping[str, Any]) -> str:
 
 def _settings(job: Job) -> dict[str, Any]:
     """The options that change the recipe. The image size also changes the model."""
-    others = {*_SHARED, *_OWN[job.workflow], *_DEVICES, *job_data.OPTIONS, *named_model.FIELDS} - {
-        "image_size"
-    }
-    settings = {name: value for name, value in job.options.items() if name not in others}
+    others = {*_SHARED, *_OWN[job.workflow], *_DEVICES, *job_data.OPTIONS, *named_model.FIELDS}
+    settings = {name: x for name, x in job.options.items() if name not in others or name == "image_size"}
     if not isinstance(policy := settings.get("randaugment"), RandAugment | None):
         if not isinstance(policy, tuple | list) or len(policy) not in (2, 3):
             raise ValueError(
@@ -188,6 +186,7 @@ class _Runner:
         path = os.path.expanduser(job.data or "")
         self.data = job_data.JobData(path, job.validation, job.seed, job_data.reader_options(job.options))
         self.folder = Run(job.run_dir, "auto" if self.is_auto else job.workflow, job.overwrite)
+        self.outcome = functools.partial(Outcome, os.path.join(job.run_dir, MODEL))
         self.continued = None if job.overwrite else job.run_dir
         self.options = self._given(*_SHARED, *_OWN[job.workflow])
         self.options |= {"run_dir": job.run_dir, "seed": job.seed, "overwrite": job.overwrite}
@@ -208,11 +207,9 @@ class _Runner:
         self.folder.check()
         if job.teacher:
             self.options["teacher"] = load_pretrained(job.teacher)
-        workflow = self._auto if self.is_auto else self._suite if job.workflow in _SUITES else self._train
-        result, recipe, train, val = workflow()
-        return Outcome(result, recipe, train, val, os.path.join(job.run_dir, MODEL), collectives.is_chief())
+        return self._auto() if self.is_auto else self._suite() if job.workflow in _SUITES else self._train()
 
-    def _train(self) -> tuple[Any, Recipe, Dataset, Dataset | None]:
+    def _train(self) -> Outcome:
         job, teacher = self.job, self.options.get("teacher")
         train, val = kept_split(self.continued, *self._open_data())
         self._say(f"Training on {train.summary()}.")
@@ -227,11 +224,7 @@ class _Runner:
         model = recipe.adapt(model)
         recipe = self._for_device(recipe, metadata_of(model).config, len(train))
         if job.workflow == "train" and job.unlabelled and not self.data.is_also(job.unlabelled):
-            how = {
-                "cache_dir": self.folder.place("labels"),
-                "verbose": self._talks,
-                **self._given("on_error"),
-            }
+            how = self._given("on_error") | {"cache_dir": self.folder.place("labels"), "verbose": self._talks}
             labelled, train = len(train), with_pseudo_labels(train, job.unlabelled, teacher, **how)
             self._say(f"The teacher labelled {plan.count(len(train) - labelled, 'more image')}.")
         for line in plan.lines(recipe, len(train), model, stored_recipe(self.continued) is not None):
@@ -241,13 +234,10 @@ class _Runner:
         if collectives.is_chief():
             plan.warn_if_too_long(recipe, len(train))
         if job.workflow == "train":
-            return engine.train(model, train, val, recipe, **self.options), recipe, train, val
-        return (
-            noisy_student(model, train, job.unlabelled, val, recipe, **self.options, **noise),
-            recipe,
-            train,
-            val,
-        )
+            result = engine.train(model, train, val, recipe, **self.options)
+        else:
+            result = noisy_student(model, train, job.unlabelled, val, recipe, **self.options, **noise)
+        return self.outcome(result, train, val, recipe)
 
     def _open_data(self) -> job_data.Parts:
         job, stored = self.job, stored_settings(self.continued)
@@ -263,7 +253,7 @@ class _Runner:
             return self.data.for_teacher(self.options["teacher"])
         return self.data.labelled(self.recipe.held_out, stored.get("data", {}))
 
-    def _auto(self) -> tuple[Any, Recipe | None, Dataset, Dataset | None]:
+    def _auto(self) -> Outcome:
         train, val = self.data.for_auto()
         models = [each.open(**head_for(train)) for each in self.models]
         if not self.job.recipe and len(models) == 1 and not suits_auto(models[0], train, val):
@@ -276,9 +266,9 @@ class _Runner:
         if settings.get("epochs") or settings.get("steps"):
             largest = max((metadata_of(model).config for model in models), key=lambda x: cost(x).macs)
             settings |= defaults.chosen(self._for_device(self.recipe, largest, len(train)))
-        return fine_tune(models, train, val, "auto", **self.options, **settings), None, train, val
+        return self.outcome(fine_tune(models, train, val, "auto", **self.options, **settings), train, val)
 
-    def _suite(self) -> tuple[Any, None, None, None]:
+    def _suite(self) -> Outcome:
         is_vtab = self.job.workflow == "vtab"
         for name, choices in {
             "tasks": VTAB_TASKS,
@@ -290,7 +280,7 @@ class _Runner:
         recipe = get_recipe(self.name, variant_of(config), **self.settings)
         settings = self.settings | defaults.chosen(self._for_device(recipe, recipe.configure(config), 1000))
         suite = functools.partial(vtab.vtab, recipe=self.name) if is_vtab else table2.table2
-        return suite(model, **self.options, **settings), None, None, None
+        return self.outcome(suite(model, **self.options, **settings))
 
     def _for_device(self, recipe: Recipe, config: Config, images: int) -> Recipe:
         if (where := cluster.current()).platform == "cpu":
@@ -298,7 +288,7 @@ class _Runner:
         self.options.setdefault("processes", defaults.processes(recipe, images))
         teacher = find_metadata(self.options["teacher"]) if self.job.teacher else None
         stored = stored_recipe(self.continued)
-        return defaults.for_device(recipe, config, self.settings, stored, teacher and teacher.config)
+        return defaults.for_device(recipe, config, self.settings, stored, teacher.config if teacher else None)
 
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: self.job.options[name] for name in names if name in self.job.options}

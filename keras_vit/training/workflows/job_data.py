@@ -78,7 +78,8 @@ class JobData:
         train.multi_label = bool(described.multi_label)  # It decides the student's head.
         if not isinstance(self.validation, str):
             return train, None
-        return train, data.open_test_set(self.validation, **self.options | {"class_names": names})
+        options: dict[str, Any] = self.options | {"class_names": names}
+        return train, data.open_test_set(self.validation, **options)
 
     def without_labels(self, share: float, stored: Mapping[str, Any]) -> Parts:
         """A folder then needs no class folders. Only a `stored` run may hold out `share` by default."""
