@@ -30,6 +30,7 @@ IMAGE_HEADER = re.compile(
     r"(name|path|index)?s?"
 )
 ID_HEADER = re.compile(r"(?i)[# ]*((image|img|photo|picture|file)[ _.-]?)?id|name")
+_HEADER = re.compile(f"{IMAGE_HEADER.pattern}|{ID_HEADER.pattern[4:]}|labels?|class|tags")
 MAX_PARQUET_BYTES = 8 * 2**30
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # Only the first characters are judged as prose, since rows of codes look like noise in any encoding.
@@ -79,7 +80,7 @@ def _merit(delimiter: str, rows: list[Row]) -> tuple[bool, bool, bool, int]:
     """A delimiter lays file names or a header bare, and divides many rows. Spaces also divide titles."""
     divided = [cells for _, cells in rows if len(cells) > 1]
     files = sum(any(has_image_suffix(x) and not re.search("[,;\t|]", x) for x in row) for row in divided)
-    has_header = any(IMAGE_HEADER.fullmatch(x) or ID_HEADER.fullmatch(x) for row in divided[:9] for x in row)
+    has_header = any(_HEADER.fullmatch(x) for row in divided[:9] for x in row)
     return 2 * files > len(rows), bool(divided) and delimiter != " ", has_header, len(divided)
 
 
