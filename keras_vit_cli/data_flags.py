@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-DATA = "a folder of class folders, a CSV file or a TFDS name"
+DATA = "a folder of class folders, a label file or a TFDS name"
 DATA_DIR = str, "TFDS's folder (default: TFDS_DATA_DIR, or ~/tensorflow_datasets)"
 SCORE_SEEN = bool, "also score images that the model has learned from, and their near-duplicates"
 
@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument_group("reading DATA", purpose),
         multi_label=(bool, "an image may have any number of classes (default: as DATA shows)"),
         image_column=(str, "the header or position of the column that names the images"),
-        label_columns=(str, "the headers or positions of the label columns, separated by commas"),
-        split_column=(str, "the header of the column that says which split a row belongs to"),
-        group_column=(str, "the header of a column whose equal values, such as ids, stay in one split"),
+        label_columns=(str, "the headers or positions of the label columns, with commas; or folders"),
+        split_column=(str, "the column of splits or folds, if DATA does not declare it; or none"),
+        group_column=(str, "a column whose equal values, such as ids, stay in one split; or none"),
         group_pattern=(str, r"a regular expression that finds such a group in each path, as 'part(\d+)_'"),
         separator=(str, "the character between several labels in one cell"),
         uncertain=(str, "what -1 means in a column of ones and zeros: negative, positive or skip"),

@@ -21,6 +21,9 @@ _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _QUOTED_LIST = re.compile(r"""[\[({]\s*(np\.str_\(|u)?['"].*[\])}]""", re.DOTALL)
 _BRACKETED = re.compile(r"\[[^\[\]]*\]")
 _OBJECT = re.compile(r"""[\[\s]*\{\s*(\}|("[^"]*"|'[^']*'|\d+)\s*:)""")
+_PRESENCE = re.compile(r"(?i)confidence|(is[ _-]?)?(present|presence|exists)")
+_ABSENT = re.compile(r"(?i)absent|neg(ative)?")
+_BOX = re.compile(r"(?i)x[ _]?(min|1)?|b?box.*")
 _NAME_KEY = re.compile(
     r"(?i)(display|class|label|category|tag)?_?name|choices?|labels?|class(es)?|tags?|value|result"
 )
@@ -98,6 +101,25 @@ def written(table: Table, columns: list[int]) -> list[Labels]:
     split = {text: labels_in(text) for text in texts}
     joined = {row: tuple(name for text in row for name in split[text]) for row in set(rows)}
     return [joined[row] for row in rows]
+
+
+def without_absent(table: Table, columns: list[int], labels: list[Labels]) -> list[Labels]:
+    """Open Images also has a row for each label that an image was found not to have."""
+    images, declared = table.cells(table.image), [c for c in table.titled(_PRESENCE) if c not in columns]
+    for column in declared:
+        marks = zip(table.cells(column), labels, strict=True)
+        labels = [
+            () if x not in MISSING and (as_flag(x) <= 0 or _ABSENT.fullmatch(x)) else y for x, y in marks
+        ]
+    count = len(set(images))
+    if not declared and not table.titled(_BOX) and len(set(zip(images, labels, strict=True))) > count:
+        for column in (c for c in table.others if c not in columns and table.are_flags([c])):
+            if len(set(zip(images, table.cells(column), strict=True))) > count:
+                raise ValueError(
+                    f"The column {table.titles([column])} of {table.name} may say which of an image's rows "
+                    "hold; give it the header present if it does, and remove it if not."
+                )
+    return labels
 
 
 def _listed(table: Table, text: str, row: int) -> list[str] | None:

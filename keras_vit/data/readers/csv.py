@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -19,10 +18,8 @@ from keras_vit.data.labels import LabelCollector, preview, spellings
 from keras_vit.data.readers import cells
 from keras_vit.data.readers.options import FOLDERS, NONE, Column, Options, Path
 from keras_vit.data.readers.own_splits import left_out, matched, splits_in_paths
-from keras_vit.data.readers.table import LABELS, MISSING, NOTES, Table, as_flag
+from keras_vit.data.readers.table import LABELS, MISSING, NOTES, Table
 from keras_vit.data.stores import FileStore, NamedStore, Store
-
-_PRESENCE = re.compile(r"(?i)confidence|(is[ _-]?)?(present|presence|exists)")
 
 
 @overload
@@ -113,7 +110,7 @@ class LabelFile:
         if self.by_folder:
             self.labels, self.class_names, self.columns = list(folders), options.class_names, []
         if any(x == (split,) != ("train",) for x, split in zip(self.labels, splits, strict=False)):
-            splits = []  # The classes are called valid and invalid, say.
+            splits = []  # The classes are called test and control, say.
         self.group = table.group_column(self.columns)
         self.splits = table.row_splits(splits, self.columns, list(map(bool, self.labels)))
 
@@ -145,10 +142,8 @@ class LabelFile:
             for row, error in enumerate(table.cells(table.header.index("error"))):
                 if (error and not labels[row]) or (first[images[row]] != row and not options.multi_label):
                     labels[row] = None
-        else:  # Open Images also lists the labels that an image was found not to have.
-            for column in set(table.titled(_PRESENCE)) - set(columns):
-                marks = zip(table.cells(column), labels, strict=True)
-                labels = [() if mark not in MISSING and as_flag(mark) <= 0 else x for mark, x in marks]
+        else:
+            labels = cells.without_absent(table, columns, labels)
         known = options.class_names or table.read.classes.get(titles[0])
         spelt = spellings((name for row in labels for name in row or ()), known or ())
         count = min(len(set(spelt.values())), len(set(labels)))
@@ -176,8 +171,9 @@ class LabelFile:
             and not (val or options.scoring)
             and (fraction or held_out)
         ):
-            pairs = set(zip(self.labels, self.table.cells(self.group[0]), strict=True))
-            if len(pairs) == len(dict(pairs)):
+            groups = self.table.cells(self.group[0])
+            pairs = {(x, groups[row] or row) for row in rows for x in self.labels[row] or ()}
+            if len(pairs) == len(dict(pairs)) > 0:
                 raise ValueError(
                     f"Each class of {self.table.name} lies in one {self.table.titles(self.group)}, so none "
                     f"could be scored; add others, or pass {option('group_column', NONE)}."

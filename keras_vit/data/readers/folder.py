@@ -243,6 +243,18 @@ class ClassFolders:
         classes = {x: each[each[0] in beside and len(each) > 1] for x, each in parts.items()}
         below = [os.sep.join(each if each[0] in beside else each[1:]) for each in parts.values()]
         splits = [] if options.split_column == NONE else splits_in_paths(below)
+        inner = {
+            (x[0], x[x.index(split) + 1])
+            for x, split in zip(parts.values(), splits, strict=False)
+            if split in x[1:-1]
+        }
+        shared = [x for x in {name for _, name in inner} if all((top, x) in inner for top in inside)]
+        if len(shared) > 1 and options.class_names is None:  # site1/train/cat/, site2/train/dog/
+            raise ValueError(
+                f"The classes in {escaped(self.root)} could be {preview(sorted(inside))} or "
+                f"{preview(sorted(shared))}; pass {option('class_names')}=... for the first, or one of those "
+                "folders for the second."
+            )
         return classes, dict(zip(parts, splits, strict=False))
 
     def one_class(self, name: str) -> ValueError:

@@ -101,8 +101,9 @@ def splits_in_paths(parents: Sequence[str], file: str = "") -> list[str]:
         1 for _ in itertools.takewhile(lambda x: len(set(x)) == 1, zip(*parts.values(), strict=False))
     )
     roles = {name: role_of(name) for each in parts.values() for name in each[shared:] if role_of(name)[0]}
-    # The other words must agree, as in `own_splits`.
+    # The other words must agree, as in `own_splits`, and valid/ beside invalid/ is no split.
     kinds = collections.Counter(rest for _, rest in {(role, tuple(rest)) for role, rest in roles.values()})
+    roles = {x: each for x, each in roles.items() if not any(f"in{x}".lower() in y.lower() for y in parts)}
     rank = {
         x: ROLES.index(role)
         for x, (role, rest) in roles.items()

@@ -126,6 +126,8 @@ def _json(name: str, text: str) -> Rows:
         is_array = text.lstrip()[0] == "["
         for line, item in enumerate(json.loads(text) if is_array else io.StringIO(text, newline=None), 1):
             record = {**(item if is_array else json.loads(item.strip() or "{}"))}
+            if any(map(has_image_suffix, record)):
+                raise ValueError("The images are its keys.")
             # Label Studio keeps the image one level down, and Vertex AI the split.
             for key in ("data", "dataItemResourceLabels"):
                 if isinstance(record.get(key), dict):

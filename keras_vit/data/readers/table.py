@@ -186,6 +186,8 @@ class Table:
         is_off = self.options.split_column == NONE
         free = [c for c in self.others if [c] != labels and c not in self.titled(LABEL, LABELS)]
         # fastai's is_valid marks the rows of one split. Among columns of classes, "train" is a vehicle.
+        if self.name.endswith("_classes.csv"):
+            free = [c for c in free if not self.are_flags([c])]
         markers = {
             role_of(title)[0]: c
             for c in given or set(free) - set(labels)
@@ -193,6 +195,9 @@ class Table:
             and (given or title.lower().startswith("is") or (labels and not role_of(title)[1]))
             and self.are_flags([c])
         }
+        for column in markers.values():
+            if self.title(column).lower() == "valid" and self.options.split_column is None:
+                raise self._could_be_splits(column)
         columns = [c for c in given if any(role_of(x)[0] for x in set(self.cells(c)))]
         folds = [c for c in given or self.titled(_FOLD, _SPLIT) if c not in (*columns, *markers.values())]
         columns = columns or [c for c in free if self._names_splits(c)]
@@ -216,12 +221,15 @@ class Table:
         roles, exact = {role for role, _ in words}, {role for role, rest in words if role and not rest}
         if _SPLIT.fullmatch(self.title(column)):
             return any(roles)
-        if exact and None not in roles:
+        if exact and None not in roles and {x.lower() for x in values - MISSING} != {"valid"}:
             return len(roles) > 1 or not values & MISSING or "train" not in roles
         if len(exact) > 1 and self.options.split_column is None:
-            readings = [f"{self._as('split_column', column)} if so", f"{option('split_column', NONE)} if not"]
-            raise self.ambiguous(f"whether the column {self.titles([column])} names splits", readings)
+            raise self._could_be_splits(column)
         return False
+
+    def _could_be_splits(self, column: int) -> ValueError:
+        readings = [f"{self._as('split_column', column)} if so", f"{option('split_column', NONE)} if not"]
+        return self.ambiguous(f"whether the column {self.titles([column])} names splits", readings)
 
     def row_splits(self, in_paths: list[str], labels: Sequence[int], labelled: list[bool]) -> RowSplits:
         """A column overrules the folders. One of codes under a header such as `split` must be explained."""

@@ -212,6 +212,8 @@ def test_single_labels_in_other_forms(save):
         (table("image,label", "{'cat': 1}"), "no plain list of labels"),
         ('{"image": "img/a.png", "labels": [{"name": "cat", "score": 0.1}]}', "no plain list of labels"),
         (table("image,label,Teil", "cat,train", "dog,test", "cat,maybe"), "split_column=.Teil. if so"),
+        (table("image,label,valid", "cat,1", "dog,0"), "split_column=.valid. if so"),
+        ('{"img/a.png": "cat"}', "not a JSON object for one image"),
         (table("image,label,split", "cat,0", "dog,1", "cat,2"), "write train, val or test"),
         (bytes(range(256)), "is not text"),
         (CLEAN + "img/a.png,dog", "Lines 2 and 6 .* different labels"),
@@ -283,8 +285,11 @@ def test_what_classify_writes_is_a_label_file(save, tmp_path, monkeypatch):
 def test_rows_for_absent_labels_are_never_labels(save):
     rows = [f"{k},{name},{name in v:d}" for k, v in SEVERAL.items() for name in ("cat", "dog")]
     assert listed(from_csv(save("\n".join(["image,label,Confidence", *rows])), multi_label=True)) == SEVERAL
+    for header in ("image,label,answer", ""):
+        with pytest.raises(ValueError, match="may say which of an image's rows hold"):
+            from_csv(save("\n".join([header, *rows])), multi_label=True, label_columns=1)
     with pytest.raises(ValueError, match="every label for every image"):
-        from_csv(save("\n".join(["image,label,answer", *rows])), multi_label=True)
+        from_csv(save("\n".join(["image,label,answer", *(f"{x}!" for x in rows)])), multi_label=True)
 
 
 def test_a_workbook(save, tmp_path):
@@ -381,6 +386,18 @@ def test_multi_label_false_never_splits(save, label):
 def test_a_one_hot_column_is_a_class_whatever_its_name(save, header):
     data = from_csv(save(table(f"filename,{header}", "1,0,0", "0,1,0", "0,0,1")))
     assert (data.class_names, data.labels.tolist()) == (tuple(header.split(",")), [0, 1, 2])
+
+
+def test_roboflows_classes_may_have_any_name(save):
+    path = save(table("filename,Unlabeled,label,test", "0,1,0", "0,0,1", "0,1,1", "1,0,0"), "_classes.csv")
+    with pytest.warns(UserWarning, match="without a label"):
+        assert list(listed(from_csv(path)).values()) == [["label"], ["test"], ["label", "test"]]
+
+
+def test_valid_need_not_mean_validation(save, tmp_path):
+    numbered(tmp_path / "valid", [1])
+    numbered(tmp_path / "invalid", [2])
+    assert shades(open_source(save("image,label,status\n1,a,valid\n2,b,valid"))[0]) == {1: "a", 2: "b"}
 
 
 def test_uncertain_rows_can_be_left_out_and_one_column_can_be_a_class(save):

@@ -271,6 +271,13 @@ def test_splits_are_obeyed_at_any_depth(tmp_path, kept, held_out):
     assert listed(open_source(tmp_path, 0.5)[0], tmp_path).keys() <= sides[0].keys()
 
 
+def test_folders_on_both_sides_of_the_splits_could_be_the_classes(tmp_path):
+    write(tmp_path, [f"{site}/{split}/{x}" for site in "ab" for split in ("train", "test") for x in CLEAN])
+    with pytest.raises(ValueError, match="could be 'a', 'b' or 'cat', 'dog'"):
+        open_source(tmp_path)
+    assert [len(x) for x in open_source(tmp_path, class_names=["a", "b"])] == [8, 8]
+
+
 def test_class_folders_may_be_spelt_differently_in_two_splits(tmp_path):
     train, val = open_source(
         write(tmp_path, ["train/cat/1.png", "train/dog/1.png", "val/Cat/1.png", "val/DOG/1.png"])
