@@ -8,6 +8,7 @@ import itertools
 import numbers
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +36,7 @@ _FILLER = re.compile(r"(data)?sets?$|(data|images?|imgs?|photos|files|split|fold
 @functools.lru_cache(maxsize=4096)
 def role_of(name: str) -> tuple[str | None, list[str]]:
     """Which of "train", "validation" and "test" a word of `name` says, and its other telling words."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).lower()
     words = re.findall(r"[^\W\d_]+", re.sub(r"train[ _+-]?val(id)?\b", "trainval", name))
     words = [word for word in (_FILLER.sub("", word) for word in words) if word]
     roles = {_ROLES[word] for word in words if word in _ROLES}
@@ -117,6 +118,12 @@ def splits_in_paths(parents: Sequence[str], file: str = "") -> list[str]:
     return [splits[x] for x in parents] if found > {"train"} and not role_of(file)[0] else []
 
 
+def training_part(images: Dataset) -> Dataset:
+    """Those of a folder's images that lie in no validation or test folder."""
+    splits = splits_in_paths([os.path.dirname(images.source(index)) for index in range(len(images))])
+    return images.subset([role_of(x)[0] == "train" for x in splits]) if splits else images
+
+
 class RowSplits:
     """Each row's split, such as "val", and any fold. A split without a `labelled` row is not held out."""
 
@@ -172,6 +179,8 @@ class RowSplits:
                 f"test there, or pass {option('validation')}=... with the one to hold out if they are folds, "
                 f"or {option('split_column', NONE)} to read all rows."
             )
+        unknown = [x for row, x in enumerate(self._splits) if not self._roles[x] and row not in free]
+        left_out(self._where, "rows of no known split", [x for x in unknown if x != chosen])
         return train, val, None if val else chosen
 
     def note(self, rows: Sequence[int]) -> str:

@@ -68,7 +68,7 @@ def read_rows(paths: Sequence[str], encoding: str | None) -> Rows:
     # Files that were joined together have a byte-order mark in the middle too.
     if read is None or "\0" in (text := str(read).replace("\ufeff", "")):
         raise ValueError(f"{name} is not text in {encoding or 'UTF-8 or UTF-16'}; {advice}")
-    if re.match(r'[\s\[]*\{\s*"', text):
+    if re.match(r'[\s\[]*\{\s*"', text) or path.lower().endswith((".json", ".jsonl")):
         return _json(name, text)
     # Line by line, so that a stray quote cannot hide the delimiter.
     lines = list(itertools.islice(filter(str.strip, io.StringIO(text, newline=None)), SAMPLE))
@@ -123,7 +123,7 @@ def _records(records: list[tuple[int, dict[str, Any]]]) -> Rows:
 def _json(name: str, text: str) -> Rows:
     records, line = [], 1
     try:
-        is_array = text.lstrip()[0] == "["
+        is_array = text.lstrip().startswith("[")
         for line, item in enumerate(json.loads(text) if is_array else io.StringIO(text, newline=None), 1):
             record = {**(item if is_array else json.loads(item.strip() or "{}"))}
             if any(map(has_image_suffix, record)):

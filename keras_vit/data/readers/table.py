@@ -56,7 +56,7 @@ class Table:
             root = finders.pop(0).root
         if not finders:
             raise FileNotFoundError(
-                f"{self.name} names no image under {escaped(root or '.')}. {self._start()} Correct the "
+                f"{self.name} names no image under {root or '.'!r}. {self._start()} Correct the "
                 f"paths, or pass {option('root')}=... for the folder that holds the images, or "
                 f"{option('encoding')}=... if the file is not UTF-8."
             )

@@ -15,8 +15,9 @@ import keras
 from keras_vit import data
 from keras_vit._utils.options import option
 from keras_vit.data import splits
+from keras_vit.data.images.find import TABLES
 from keras_vit.data.readers.options import LABEL_FILE_OPTIONS
-from keras_vit.data.readers.own_splits import own_splits
+from keras_vit.data.readers.own_splits import own_splits, training_part
 from keras_vit.data.readers.tfds_prepare import is_prepared_folder
 from keras_vit.models import describe
 from keras_vit.storage.migrations import FORMER_HELD_OUT, has_labels_of
@@ -74,7 +75,7 @@ class JobData:
         described = describe(teacher)
         described.check_classifier("teacher")
         names = described.class_names or [str(index) for index in range(described.classes)]
-        train = data.unlabelled(self.path, names)
+        train = training_part(data.unlabelled(self.path, names))
         train.multi_label = bool(described.multi_label)  # It decides the student's head.
         if not isinstance(self.validation, str):
             return train, None
@@ -103,7 +104,7 @@ class JobData:
             return images.readable() if self.options.get("on_error") == "skip" else images
 
         own = own_splits(self.path)
-        images = read(own.get("train", self.path))
+        images = training_part(read(own.get("train", self.path)))
         chosen = splits.choose(self.validation or None, own, self.path)
         if not isinstance(chosen, str):
             return images.split(chosen, self.seed) if chosen else (images, None)
@@ -116,11 +117,10 @@ class JobData:
 
     def has_only_images(self) -> bool:
         """Whether it is a folder with neither class folders nor a file that may hold labels."""
-        files = (".csv", ".tsv", ".txt", ".json", ".jsonl")
         if not os.path.isdir(self.path):
             return False
         visible = (entry for entry in Path(self.path).iterdir() if not entry.name.startswith("."))
-        return not any(entry.is_dir() or entry.suffix.lower() in files for entry in visible)
+        return not any(entry.is_dir() or entry.suffix.lower() in (*TABLES, ".txt") for entry in visible)
 
     def _read(self, validation: float | str | None, stored_images: int = 0) -> Parts:
         def read(**changes: Any) -> Parts:

@@ -571,6 +571,11 @@ def test_the_folders_in_a_files_paths_declare_splits(save, tmp_path):
     assert len(from_csv(save(content, "train.csv"))) == 4
 
 
+def test_rows_of_no_known_split_are_left_out_and_counted(save):
+    with pytest.warns(UserWarning, match=r"no known split .*\(1\): 'extra'"):
+        assert len(from_csv(save(table("image,label,split", "a,train", "b,train", "a,extra")))) == 2
+
+
 def test_a_file_of_test_rows_is_read_but_not_trained_on(save):
     path = save(table("image,label,split", "a,test", "b,test"))
     assert len(from_csv(path)) == len(open_test_set(path)) == 2

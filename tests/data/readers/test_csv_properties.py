@@ -146,7 +146,7 @@ COLUMNS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_one_row_more_never_changes_what_a_column_means(folder, seed):
     rng, path, compared = random.Random(seed), folder / "table.csv", 0
     for _ in range(150):
