@@ -81,7 +81,7 @@ class EndingFinder(FileFinder):
         # Label Studio puts eight digits before the name of an upload.
         for name in (parts[-1], re.sub(r"^[0-9a-f]{8}-", "", parts[-1])):
             for start in range(len(parts)):
-                if found := index.get("/".join([*parts[start:-1], name])):
+                if found := index.get("/".join([*parts[start:-1], name]), []):
                     # A missing dog/1.png is not cat/1.png, and a missing train/1.png is not test/1.png.
                     above, here = parts[start - 1] if start else "", _folded(found[0]).split(os.sep)
                     is_rival = above in folders or (above in _SPLITS and _SPLITS.intersection(here))

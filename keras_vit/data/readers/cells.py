@@ -103,6 +103,34 @@ def written(table: Table, columns: list[int]) -> list[Labels]:
     return [joined[row] for row in rows]
 
 
+def predicted(table: Table, labels: list[Labels]) -> list[Labels]:
+    """`classify` writes a row for each of an image's labels, or for each of its likeliest classes."""
+    images, multi_label = table.cells(table.image), table.options.multi_label
+    errors, scores = (table.cells(table.header.index(x)) for x in ("error", "confidence"))
+    rows_of = collections.defaultdict(list)
+    for row, image in enumerate(images):
+        rows_of[image].append(row)
+    # The probabilities of classes that exclude each other add up to 1 at most.
+    is_sure = any(sum(as_flag(scores[row]) for row in rows) > 1.01 for rows in rows_of.values())
+    if (
+        multi_label is None
+        and not is_sure
+        and any(len({labels[x] for x in each}) > 1 for each in rows_of.values())
+    ):
+        readings = [
+            f"{option('multi_label', True)} if so",
+            f"{option('multi_label', False)} if only the first is",
+        ]
+        raise table.ambiguous("whether each of an image's rows is a label", readings)
+    result: list[Labels] = [None] * len(labels)
+    for rows in rows_of.values():
+        names = tuple(
+            name for row in rows[: 1 if multi_label is False else None] for name in labels[row] or ()
+        )
+        result[rows[0]] = names if names or not errors[rows[0]] else None
+    return result
+
+
 def without_absent(table: Table, columns: list[int], labels: list[Labels]) -> list[Labels]:
     """Open Images also has a row for each label that an image was found not to have."""
     images, declared = table.cells(table.image), [c for c in table.titled(_PRESENCE) if c not in columns]

@@ -137,11 +137,10 @@ class LabelFile:
             labels = [None if x == ("Unlabeled",) else x for x in cells.flagged(table, columns)]
             return labels, options.class_names or [x for x in titles if x != "Unlabeled"], True
         labels, images = cells.written(table, columns), table.cells(table.image)
-        if titles == ["prediction"] and {"rank", "error"} <= set(table.header):  # What `classify` writes.
-            first = {image: row for row, image in reversed(list(enumerate(images)))}
-            for row, error in enumerate(table.cells(table.header.index("error"))):
-                if (error and not labels[row]) or (first[images[row]] != row and not options.multi_label):
-                    labels[row] = None
+        if titles == ["prediction"] and {"rank", "confidence", "error"} <= set(
+            table.header
+        ):  # What `classify` writes.
+            labels = cells.predicted(table, labels)
         else:
             labels = cells.without_absent(table, columns, labels)
         known = options.class_names or table.read.classes.get(titles[0])

@@ -206,12 +206,13 @@ class ClassFolders:
                 holds = "images but no class folders; move them into a folder per class, or list their labels"
             raise ValueError(f"{escaped(root)} holds {holds}.{_hint_at_lists(root)}")
         classes, splits = self._read_folders(set(parents))
-        spelt, collector = (
-            spellings((classes[x] for x in parents), options.class_names or ()),
+        spelt = spellings((classes[x] for x in parents), options.class_names or ())
+        collector, where = (
             LabelCollector(),
+            {x: f"The folder {escaped(os.path.join(root, x))}" for x in classes},
         )
         for parent in parents:
-            collector.add([spelt[classes[parent]]], f"The folder {escaped(os.path.join(root, parent))}")
+            collector.add([spelt[classes[parent]]], where[parent])
         empty = {x.name for x in entries if os.path.isdir(x)} - {path.split(os.sep)[0] for path in found}
         left_out(escaped(root), "folders that hold no images", sorted(empty))
         notes = left_out(escaped(root), "images that are in no class folder", loose)

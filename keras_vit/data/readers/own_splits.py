@@ -104,7 +104,8 @@ def splits_in_paths(parents: Sequence[str], file: str = "") -> list[str]:
     roles = {name: role_of(name) for each in parts.values() for name in each[shared:] if role_of(name)[0]}
     # The other words must agree, as in `own_splits`, and valid/ beside invalid/ is no split.
     kinds = collections.Counter(rest for _, rest in {(role, tuple(rest)) for role, rest in roles.values()})
-    roles = {x: each for x, each in roles.items() if not any(f"in{x}".lower() in y.lower() for y in parts)}
+    if any("invalid" in parent.lower() for parent in parts):
+        roles = {x: each for x, each in roles.items() if x.lower() != "valid"}
     rank = {
         x: ROLES.index(role)
         for x, (role, rest) in roles.items()
@@ -138,7 +139,7 @@ class RowSplits:
         self._where, self._splits, self._folds, self._needs_fold = where, splits, folds, needs_fold
         self._roles = {x: role_of(x)[0] for x in sorted(set(splits))}
         roles = {self._roles[x] for x, has_label in zip(splits, labelled, strict=True) if has_label}
-        self.own = {role: role for role in ("validation", "test") if role in roles}
+        self.own: dict[str, str] = {role: role for role in ("validation", "test") if role in roles}
 
     def rows(self, split: str, may_be_none: bool = False) -> list[int]:
         """The rows with that value or, if there are none, with one that means the same."""

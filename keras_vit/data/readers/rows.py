@@ -125,13 +125,14 @@ def _json(name: str, text: str) -> Rows:
     try:
         is_array = text.lstrip().startswith("[")
         for line, item in enumerate(json.loads(text) if is_array else io.StringIO(text, newline=None), 1):
-            record = {**(item if is_array else json.loads(item.strip() or "{}"))}
+            value: Any = item if is_array else json.loads(item.strip() or "{}")
+            record = {**value}
             if any(map(has_image_suffix, record)):
                 raise ValueError("The images are its keys.")
             # Label Studio keeps the image one level down, and Vertex AI the split.
             for key in ("data", "dataItemResourceLabels"):
                 if isinstance(record.get(key), dict):
-                    record |= {f"{key}.{inner}": value for inner, value in record.pop(key).items()}
+                    record |= {f"{key}.{inner}": x for inner, x in record.pop(key).items()}
             records.append((line, record))
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(

@@ -47,6 +47,11 @@ def as_flag(text: str) -> float:
 class Table:
     """A label file's rows, the `files` that each may name, and the positions of the columns that matter."""
 
+    header: list[str]
+    rows: list[Row]
+    width: int
+    image: int
+
     def __init__(self, paths: Sequence[str], options: Options) -> None:
         self.name, self.options, self.read = escaped(paths[0]), options, read_rows(paths, options.encoding)
         if not self.read.rows:

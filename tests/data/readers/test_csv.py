@@ -274,10 +274,11 @@ def test_what_classify_writes_is_a_label_file(save, tmp_path, monkeypatch):
     (tmp_path / "out").mkdir()
     header = "image,rank,prediction,confidence,error"
     top_two = table(header, "1,'+ve,0.9,", "1,1,0,") + "\nimg/a.png,2,1,0.1,"
-    assert listed(from_csv(save(top_two, "out/a.csv"))) == {FILES[0]: ["+ve"], FILES[1]: ["1"]}
-    several = (
-        table(header, "1,cat|dog,0.9,", "1,dog,0.8,", "1,,0.6,", "1,cat,0.7,") + "\nimg/z.png,,,,damaged"
-    )
+    with pytest.raises(ValueError, match="multi_label=False if only the first is"):
+        from_csv(path := save(top_two, "out/a.csv"))
+    assert listed(from_csv(path, multi_label=False)) == {FILES[0]: ["+ve"], FILES[1]: ["1"]}
+    several = table(header, "1,cat,0.9,", "1,dog,0.8,", ",,,", "1,cat,0.7,")
+    several += "\nimg/a.png,2,dog,0.6,\nimg/z.png,,,,damaged"
     with pytest.warns(UserWarning, match=r"without a label .*z\.png"):
         assert listed(from_csv(save(several, "out/a.csv"))) == SEVERAL
 
