@@ -270,7 +270,7 @@ def test_splits_are_obeyed_at_any_depth(tmp_path, kept, held_out):
     assert listed(open_test_set(tmp_path), tmp_path) == sides[1]
     assert listed(open_test_set(tmp_path, "test" if "test" in held_out else "val"), tmp_path) == sides[1]
     assert listed(open_source(tmp_path, 0.5)[0], tmp_path).keys() <= sides[0].keys()
-    pool = JobData(str(tmp_path), None, 0, {}).without_labels({})[0]
+    pool = JobData(str(tmp_path), None, 0, {}).without_labels(0, {})[0]
     assert {os.path.relpath(pool.source(i), tmp_path) for i in range(len(pool))} == sides[0].keys()
 
 
