@@ -25,7 +25,7 @@ class _InTraining(keras.layers.Layer):
     """Gives a recomputation, in the backward pass, the `training` and the weight casts of the first one."""
 
     def __init__(self, function: Callable[[Any], Any], dtype: Any) -> None:
-        super().__init__(dtype=dtype)
+        super().__init__(dtype=dtype, name="in_training")
         self.function, self.built = function, True
 
     def call(self, x: Any, training: bool = True) -> Any:

@@ -250,7 +250,9 @@ def with_stem(config: Config, stem: keras.Model, **changes: Any) -> ViTConfig:
     return dataclasses.replace(as_vit(config), **changes, stem=None, stem_output=output[1:])
 
 
-def _untrained(config: Any, kind: type, preprocessing: Preprocessing | None, class_names: Any) -> Checkpoint:
+def _untrained(
+    config: Any, kind: type[Config], preprocessing: Preprocessing | None, class_names: Any
+) -> Checkpoint:
     if not isinstance(config, kind):
         raise TypeError(f"config must be a keras_vit.{kind.__name__}, not {type(config).__name__}.")
     return Checkpoint(config, {}, preprocessing or Preprocessing(), _names(class_names))

@@ -111,7 +111,7 @@ def _class_of(kind: Any) -> Any:
     return getattr(kind, "func", kind)
 
 
-def _in_place_of(stock: Composite, kind: LayerClass) -> keras.layers.Layer:
+def _in_place_of(stock: Any, kind: LayerClass) -> keras.layers.Layer:
     """A subclass gets all of the stock layer's arguments, and another layer those that it names."""
     names = arguments_of(type(stock))
     if not issubclass(_class_of(kind), type(stock)):

@@ -159,7 +159,7 @@ class _EveryToken(keras.layers.Layer):
     """A classifier's last block, which by itself computes only the tokens that the head reads."""
 
     def __init__(self, block: layers.TransformerBlock) -> None:
-        super().__init__(dtype=block.dtype_policy)
+        super().__init__(dtype=block.dtype_policy, name="every_token")
         self.block, self.built = block, True
 
     def call(self, x: Any, rotation: Any = None) -> Any:

@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-import numpy as np
-
 import keras_vit as kv
 from tests.compatibility.stored import NAMES, facts
+from tests.compatibility.test_promises import assert_whole
 from tests.tiny import randomized
 
 MODEL = Path(__file__).parent / "format_1" / "efficientnet.keras"
@@ -14,9 +13,7 @@ EXPECTED = MODEL.with_suffix(".json")
 
 
 def test_it_opens_whole_on_every_backend():
-    found, expected = facts(kv.load_pretrained(MODEL)), json.loads(EXPECTED.read_text("utf-8"))
-    np.testing.assert_allclose(found.pop("outputs"), expected.pop("outputs"), atol=1e-5)
-    assert found == expected
+    assert_whole(facts(kv.load_pretrained(MODEL)), json.loads(EXPECTED.read_text("utf-8")))
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ def describe(model: Any) -> ModelDescription:
         return known
     spec, head = InputSpec.of(model), head_metadata(model)
     output: Any = "values" if head and head.config.regression else declared_output(model)
-    shape = model.output_shape if model.built and hasattr(model, "output_shape") else None
+    shape: Any = model.output_shape if model.built and hasattr(model, "output_shape") else None
     width = head.config.classes if head else _width(shape)
     if output != "features" and (shape is None or (width and not output)):
         with _TRYING:
