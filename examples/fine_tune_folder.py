@@ -19,8 +19,7 @@ def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)  # absl would show every request of a download.
     train, val = kv.data.from_folder(DATA.value, validation=0.2, seed=0)
     model = kv.load_pretrained(WEIGHTS.value, classes=train.class_names)
-    kv.training.fine_tune(model, train, val, epochs=EPOCHS.value, run_dir=RUN_DIR.value)
-    print(kv.evaluation.report(model, val))
+    print(kv.training.fine_tune(model, train, val, epochs=EPOCHS.value, run_dir=RUN_DIR.value).report)
 
     # The file alone knows its class names and how to prepare a photo.
     saved = kv.load_pretrained(os.path.join(RUN_DIR.value, "model.keras"))

@@ -29,8 +29,7 @@ def main(_: list[str]) -> None:
     if LABELLED.value:
         train, val = kv.data.from_folder(LABELLED.value, validation=0.2)
         model = kv.load_pretrained(OUT.value, classes=train.class_names)
-        kv.training.fine_tune(model, train, val)
-        print(kv.evaluation.report(model, val))
+        print(kv.training.fine_tune(model, train, val, epochs=1).report)
 
 
 if __name__ == "__main__":

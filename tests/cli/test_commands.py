@@ -68,7 +68,8 @@ def test_embed_writes_features_beside_their_sources(command, model, tmp_path):
 def test_evaluate_scores_the_whole_folder(command, model):
     status, out, _ = command("evaluate photos --model tiny.keras --json")
     assert status == 0
-    assert json.loads(out) == kv.evaluation.report(model, kv.data.from_folder("photos")).to_dict()
+    scores = kv.evaluation.report(model, kv.data.from_folder("photos")).to_dict()
+    assert json.loads(out) == scores | {"report": "evaluation/report.html"}
 
 
 def test_evaluate_takes_data_of_one_class(command, tmp_path):

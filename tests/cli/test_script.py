@@ -53,7 +53,12 @@ def script(tmp_path, monkeypatch, capsys):
 def asked(monkeypatch):
     """What `train` is given, in place of training."""
     asked = {}
-    monkeypatch.setattr(train, "train", lambda *given, **more: asked.update(more, recipe=given[3]))
+
+    def record(model, *given, **more):
+        asked.update(more, recipe=given[2])
+        return kv.training.Result(model, [], 0)
+
+    monkeypatch.setattr(train, "train", record)
     return asked
 
 

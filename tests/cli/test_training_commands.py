@@ -39,7 +39,7 @@ def test_finetune_saves_a_classifier_and_refuses_to_mix_two_runs(command, tmp_pa
     recipe = json.loads((tmp_path / "run/settings.json").read_text())["settings"]["recipe"]
     assert (recipe["weight_decay"], recipe["augmentation"]["flip"], recipe["probe"]) == (0.01, False, True)
 
-    assert "6 held-out images: 100.0%" in command(line)[1]
+    assert "accuracy 100.0% (95% interval" in command(line)[1]
     status, _, errors = command(f"{line} --learning_rate 0.5")
     assert status == 1 and "learning_rate" in errors
 
@@ -50,11 +50,12 @@ def test_finetune_stops_early_and_prints_the_scores_of_the_epoch_that_it_kept(co
     for old, new in (("red", "spare"), ("blue", "red"), ("spare", "blue")):
         Path("swapped", old).rename(Path("swapped", new))
     line = "finetune photos --run_dir run --model tiny.keras --validation swapped --no_probe --epochs 9"
-    line += " --patience 2 --metric loss --vertical_flip --quarter_turns"
+    line += " --score_seen --patience 2 --metric loss --vertical_flip --quarter_turns"
     out, result = command(line)[1], json.loads(command(f"{line} --json")[1])
     losses = result["history"]["val_loss"]
     assert result["kept_epoch"] == np.argmin(losses) == len(losses) - 3
-    assert f"Loss on 30 held-out images: {min(losses):.4f}\nKept epoch {len(losses) - 2} of" in out
+    assert f"Loss on the held-out images: {min(losses):.4f}" in out
+    assert f"Kept epoch {len(losses) - 2} of" in out
     stored = json.loads(Path("run/settings.json").read_text())["settings"]["recipe"]["augmentation"]
     assert stored["vertical_flip"] and stored["quarter_turns"]
 
@@ -111,7 +112,7 @@ def test_masked_pretraining_needs_no_class_folders_and_feeds_finetune(command):
 def test_mae_pretraining_reports_its_loss_and_stores_the_encoder_alone(command):
     line = "pretrain photos/red --run_dir pre --model ViTTi16 --recipe mae --validation 0.2 --steps 2"
     status, out, _ = command(f"{line} --batch_size 4 --set decoder_width=32 --set decoder_depth=1")
-    assert status == 0 and "Loss on 2 held-out images: " in out
+    assert status == 0 and "Loss on the held-out images: " in out
     model = kv.load_pretrained("pre")
     assert set(named_weights(model)) == set(weight_shapes(kv.metadata_of(model).config))
     assert (model.get_layer("encoder_norm").gamma.numpy() != 1).any()
@@ -152,12 +153,12 @@ def test_overwrite_starts_afresh_with_todays_defaults(command):
     assert command(f"{line} --validation none --accumulate 2")[0] == 0
     assert "--overwrite" in command(f"{line} --seed 1")[2]
     status, out, errors = command(f"{line} --seed 1 --overwrite")
-    assert status == 0 and "6 held-out images" in out and "--accumulate=1" in errors
+    assert status == 0 and "on 6 images" in out and "--accumulate=1" in errors
 
 
 @pytest.mark.parametrize(("before", "held_out"), [("0.2", 6), ("none", 0)])
 def test_a_run_keeps_the_share_that_an_earlier_default_held_out(command, before, held_out):
-    line = "pretrain photos --run_dir run --model ViTTi16 --steps 0 --json"
+    line = "pretrain photos --run_dir run --model ViTTi16 --steps 1 --batch_size 4 --json"
     assert command(f"{line} --validation {before}")[0] == 0
     assert json.loads(command(line)[1])["val_images"] == held_out
 
@@ -192,9 +193,9 @@ def test_the_plain_command_is_auto_and_evaluate_refuses_its_training_images(comm
 
 def test_classify_gives_the_labels_of_a_multi_label_model_that_scoring_counts(command):
     model = classifier(classifier_activation="sigmoid", new_head=False)
-    model.get_layer("head").set_weights([np.zeros((32, 3)), np.array([1.0, -1, 2])])
+    model.get_layer("head").set_weights([np.full((32, 3), 1e-6), np.array([1.0, -1, 2])])
     model.save("two.keras")
-    model.get_layer("head").set_weights([np.zeros((32, 3)), np.full(3, -1.0)])
+    model.get_layer("head").set_weights([np.full((32, 3), 1e-6), np.full(3, -1.0)])
     model.save("none.keras")
     for name, labels in (("two", ["red", "blue"]), ("none", [""])):
         rows = command(f"classify photos/red/2.png --model {name}.keras --csv")[1].splitlines()[1:]
