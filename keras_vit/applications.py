@@ -18,6 +18,7 @@ from keras_vit.checkpoints import keras_file, reading
 from keras_vit.checkpoints.reading import read_for
 from keras_vit.checkpoints.sources.catalog import default_tag, tags_of
 from keras_vit.config import VARIANTS, as_vit, variant_of
+from keras_vit.config.preprocessing import Resize
 from keras_vit.config.vit import TokenKind
 from keras_vit.models import Checkpoint, describe, metadata_of
 from keras_vit.models.build import guard_input
@@ -50,6 +51,8 @@ Args:
     drop_path_rate: The rate of stochastic depth at the last block. It rises from 0 at the first.
     dtype: A Keras dtype policy, such as `"mixed_bfloat16"`.
     name: The model's name.
+    resize: How a photo gets the input's shape: `"squash"`, `"pad"`, or `"crop"` for its centre. By default a
+        new head sees the whole photo, squashed, and any other model keeps its checkpoint's rule.
     pixel_max: The value that is white in files of more than 8 bits, such as 4095 for 12-bit pictures. The
         model keeps it for training, prediction and export.
     block: A ViT's own subclass of `kv.layers.TransformerBlock`, for every block. It gets the pretrained
@@ -223,6 +226,7 @@ def _constructor(variant: str) -> Constructor:
         drop_path_rate: float | None = None,
         dtype: Any = None,
         name: str | None = None,
+        resize: Resize | None = None,
         pixel_max: int | None = None,
         block: LayerClass | None = None,
         attention: LayerClass | None = None,

@@ -45,6 +45,11 @@ def add_model_arguments(
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--resize",
+        choices=("squash", "pad", "crop"),
+        help="how a photo gets the input's shape (default: squash for a new head, or else the model's rule)",
+    )
     add_flags(
         parser.add_argument_group("settings that a checkpoint or an image file may not record"),
         key=(str, "which model to read from a PyTorch file that holds several, such as teacher"),
@@ -67,7 +72,7 @@ def open_model_or_export(args: argparse.Namespace, **options: Any) -> Any:
 
     if not runtimes.format_of(args.model):
         return open_model(args, **options)
-    changes = ("weights", "image_size", "pixel_max", "key", "heads", "pooling", "merge_tokens")
+    changes = ("weights", "image_size", "resize", "pixel_max", "key", "heads", "pooling", "merge_tokens")
     if any(vars(args).get(name) for name in changes) or zero_shot_flags.wanted(args):
         raise ValueError(f"--model={args.model} is an export, and cannot be changed; export the model again.")
     return runtimes.load_exported(args.model)

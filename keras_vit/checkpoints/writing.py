@@ -82,6 +82,8 @@ def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, bytes, list[
     crop = "preprocessing.crop_fraction"
     if all(math.floor(side / ours[crop]) == math.floor(side / theirs[crop]) for side in config.image_size):
         lost.pop(crop, None)
+    if checkpoint.preprocessing.resize != "pad":  # The other fields say the same.
+        lost.pop("preprocessing.resize", None)
     unseen = [text for name, text in lost.items() if not name.endswith(_HARMLESS)]
     return content, json.dumps(stamped("npz", values)).encode(), unseen
 

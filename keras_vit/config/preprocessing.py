@@ -13,6 +13,7 @@ from keras_vit._utils.checks import (
 )
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]
+Resize = Literal["squash", "pad", "crop"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,8 @@ class Preprocessing:
         round_long_side: Round the resized long side to the nearest pixel, as big_vision does, in place of
             down.
         pixel_max: The value that is white in files of more than 8 bits, such as 4095 for 12-bit pictures.
+        resize: Your own choice, which a new head keeps. `"squash"` and `"pad"` show the whole photo, and
+            `"crop"` its centre. It sets `keep_aspect`, and for the first two a `crop_fraction` of 1.
 
     Example:
 
@@ -51,6 +54,7 @@ class Preprocessing:
     round_crop_offset: bool = False
     round_long_side: bool = False
     pixel_max: int | None = None
+    resize: Resize | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(map(float, self.mean)))
@@ -64,6 +68,14 @@ class Preprocessing:
         check_choice("interpolation", self.interpolation, get_args(Interpolation))
         if self.pixel_max is not None:
             object.__setattr__(self, "pixel_max", whole_number("pixel_max", self.pixel_max))
+        check_choice("resize", self.resize, (None, *get_args(Resize)))
+        if self.resize:
+            object.__setattr__(self, "keep_aspect", self.resize != "squash")
+            object.__setattr__(self, "crop_fraction", self.crop_fraction if self.resize == "crop" else 1.0)
+
+    def for_new_head(self) -> Preprocessing:
+        """The whole photo, unless `resize` was chosen: a user's subject may be anywhere in it."""
+        return self if self.resize else dataclasses.replace(self, keep_aspect=False, crop_fraction=1.0)
 
     def for_channels(self, channels: int) -> Preprocessing:
         """The same rule for another channel count; new channels take the average statistics."""

@@ -69,6 +69,12 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
     )
 
 
+def with_new_head(checkpoint: Checkpoint, config: Config, partly: bool = False) -> Checkpoint:
+    """`adapt` with a head for other classes, which sees the whole photo."""
+    rule = checkpoint.preprocessing.for_new_head()
+    return dataclasses.replace(adapt(checkpoint, config, True, partly), preprocessing=rule)
+
+
 def with_class_order(checkpoint: Checkpoint, names: tuple[str, ...]) -> Checkpoint | None:
     """The checkpoint with its head in the order of `names`; `None` unless those are its own classes."""
     own = tuple(checkpoint.class_names or ())

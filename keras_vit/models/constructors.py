@@ -14,7 +14,8 @@ from keras_vit._utils.checks import whole_number
 from keras_vit._utils.options import advice, option
 from keras_vit.config import Config, EfficientNetConfig, Preprocessing, ResNetConfig, ViTConfig, as_vit
 from keras_vit.config.metadata import Metadata, Options
-from keras_vit.models.adapt import adapt, with_class_order
+from keras_vit.config.preprocessing import Resize
+from keras_vit.models.adapt import adapt, with_class_order, with_new_head
 from keras_vit.models.build import assemble, build
 from keras_vit.models.substitutes import LayerClass, with_slots
 from keras_vit.models.weights import Checkpoint
@@ -36,6 +37,7 @@ class ModelArguments(TypedDict, total=False):
     drop_path_rate: float | None
     dtype: Any
     name: str | None
+    resize: Resize | None
     pixel_max: int | None
     block: LayerClass | None
     attention: LayerClass | None
@@ -141,13 +143,15 @@ def construct(
     drop_path_rate: float | None = None,
     dtype: Any = None,
     name: str | None = None,
+    resize: Resize | None = None,
     pixel_max: int | None = None,
     block: LayerClass | None = None,
     attention: LayerClass | None = None,
 ) -> keras.Model:
     """The model that the arguments make of `start`; randomly initialised if that has no arrays."""
     pretrained = len(start.arrays) > 0
-    start = with_pixel_max(start, pixel_max) if pixel_max is not None else start
+    rule = {"resize": resize, "pixel_max": pixel_max}
+    start = with_rule(start, **{key: value for key, value in rule.items() if value is not None})
     changes, dynamic_size = _input_changes(input_shape, input_tensor)
     rates = {"dropout_rate": dropout_rate, "drop_path_rate": drop_path_rate}
     changes |= {key: rate for key, rate in rates.items() if rate is not None}
@@ -177,7 +181,8 @@ def construct(
     if not pretrained:
         metadata = Metadata(config, start.preprocessing, names, options=options)
         return build(metadata, dtype, own_layers=own, **where)
-    start = dataclasses.replace(adapt(start, config, new_head), class_names=names, own_layers=own)
+    start = with_new_head(start, config) if new_head else adapt(start, config)
+    start = dataclasses.replace(start, class_names=names, own_layers=own)
     return assemble(start, options, dtype, **where)
 
 
@@ -195,8 +200,8 @@ def _class_names(classes: Classes) -> tuple[str, ...] | None:
     return None if isinstance(classes, numbers.Number) else _names(classes, "classes")
 
 
-def with_pixel_max(checkpoint: Checkpoint, pixel_max: int | None) -> Checkpoint:
-    rule = dataclasses.replace(checkpoint.preprocessing, pixel_max=pixel_max)
+def with_rule(checkpoint: Checkpoint, **changes: Any) -> Checkpoint:
+    rule = dataclasses.replace(checkpoint.preprocessing, **changes)
     return dataclasses.replace(checkpoint, preprocessing=rule)
 
 

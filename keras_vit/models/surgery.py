@@ -17,14 +17,14 @@ from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.config.fields import names_with_role
 from keras_vit.config.metadata import Options
 from keras_vit.layers.base import Composite
-from keras_vit.models.adapt import adapt
+from keras_vit.models.adapt import adapt, with_new_head
 from keras_vit.models.build import assemble
 from keras_vit.models.constructors import (
     Classes,
     activation_name,
     choose_head,
     with_classifier_pooling,
-    with_pixel_max,
+    with_rule,
     with_stem,
 )
 from keras_vit.models.graph.lookup import (
@@ -64,7 +64,8 @@ def with_resolution(model: keras.Model, size: int | tuple[int, int] | None) -> k
 def with_head(model: keras.Model, classes: Classes, classifier_activation: Any = "auto") -> keras.Model:
     """Copy a model and give it a new head, whose weights are zero.
 
-    Any `pre_logits` layer is removed with the old head. A backbone that pools keeps its pooling.
+    Any `pre_logits` layer is removed with the old head. A backbone that pools keeps its pooling. The head
+    sees the whole photo, squashed, unless `resize` was chosen for the model.
 
     Args:
         model: A keras_vit model. It is left unchanged.
@@ -88,7 +89,7 @@ def with_head(model: keras.Model, classes: Classes, classifier_activation: Any =
     config, names, _ = choose_head(dataclasses.replace(checkpoint.config, classes=0), classes, activation)
     pooling = None if options.pooling == "tokens" else options.pooling
     config = with_classifier_pooling(config, pooling, pretrained=True, new_head=True)
-    checkpoint = dataclasses.replace(adapt(checkpoint, config, new_head=True), class_names=names)
+    checkpoint = dataclasses.replace(with_new_head(checkpoint, config), class_names=names)
     options = dataclasses.replace(
         options, include_top=True, pooling=None, feature_blocks=(), classifier_activation=activation
     )
@@ -253,8 +254,8 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
         model: A keras_vit model. It is left unchanged.
         dtype: A Keras dtype policy, such as `"mixed_bfloat16"`. By default it is the model's.
         **changes: Fields of the config that set the input, the head, the dropout rates or the numerics, and
-            `pixel_max`. Adding or removing `pre_logits` sets the head to zero. A model that is still
-            untrained may also change its `pooling` and `positions`.
+            `resize` and `pixel_max`. Adding or removing `pre_logits` sets the head to zero. A model that is
+            still untrained may also change its `pooling` and `positions`.
 
     Returns:
         A new model.
@@ -266,8 +267,8 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
     ```
     """
     checkpoint, options = _take_apart(model)
-    if "pixel_max" in changes:
-        checkpoint = with_pixel_max(checkpoint, changes.pop("pixel_max"))
+    rule = {name: changes.pop(name) for name in ("resize", "pixel_max") if name in changes}
+    checkpoint = with_rule(checkpoint, **rule)
     old = checkpoint.config
     # Training moves every norm's scale off its initial 1.
     untrained = (checkpoint.arrays.get("encoder_norm/gamma", np.zeros(1)) == 1).all()
@@ -286,8 +287,11 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
     new_head = config.has_pre_logits != old.has_pre_logits
     new_weights = set(weight_shapes(config)) - set(weight_shapes(old))
     partly = any(name.startswith(("class_token/", "position_embedding/", "pooling/")) for name in new_weights)
-    names = checkpoint.class_names if config.classes == old.classes else None
-    new = dataclasses.replace(adapt(checkpoint, config, new_head, partly), class_names=names)
+    if config.classes in (0, old.classes):
+        names = checkpoint.class_names if config.classes else None
+        new = dataclasses.replace(adapt(checkpoint, config, new_head, partly), class_names=names)
+    else:
+        new = with_new_head(checkpoint, config, partly)
     return _rebuild(model, new, options, dtype, partly=partly)
 
 

@@ -27,7 +27,7 @@ FORMER_HELD_OUT = 0.2
 Values = dict[str, Any]
 Kind = Literal["model", "npz", "export", "run", "checkpoint", "results"]
 
-_PREPROCESSING = {"round_long_side": False, "pixel_max": None}
+_PREPROCESSING = {"round_long_side": False, "pixel_max": None, "resize": None}
 _HEAD = {"regression": False, "taps": []}
 _CONFIGS: dict[str, Values] = {
     "efficientnet": _HEAD,

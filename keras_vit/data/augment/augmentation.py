@@ -18,7 +18,7 @@ from keras_vit.config.preprocessing import Interpolation
 from keras_vit.data.augment.randaugment import RandAugment, randaugment
 from keras_vit.data.images.decode import Pixels, size_of, to_array, to_pil
 from keras_vit.data.images.preprocess import fit
-from keras_vit.data.images.resize import Box, crop, gives_floats, resize
+from keras_vit.data.images.resize import Box, crop, gives_floats, pad, resize
 from keras_vit.models.graph.input_spec import InputSpec
 
 _CROP_ASPECT = 4 / 3
@@ -37,7 +37,8 @@ class Augmentation:
             adds half the margin of black on each side, then crops. `False` prepares as for evaluation.
         min_crop_area: The smallest share of the image that an Inception crop keeps.
         crop_sampler: Whose rule chooses the Inception crop: `"torchvision"`, or `"tensorflow"`, which the
-            paper uses and which takes smaller parts.
+            paper uses and which takes smaller parts. With `"proportional"` the aspect is relative to the
+            photo's own, which suits a model that sees whole photos of any shape.
         crop_margin: How far the other two crops can move, in pixels. `None` is 32 for `"resize"` and a
             quarter of the side for `"pad"`.
         interpolation: An antialiased filter in place of the model's own.
@@ -63,7 +64,7 @@ class Augmentation:
     quarter_turns: bool = False
     crop: bool | Literal["inception", "resize", "pad"] = True
     min_crop_area: float = 0.05
-    crop_sampler: Literal["torchvision", "tensorflow"] = "torchvision"
+    crop_sampler: Literal["torchvision", "tensorflow", "proportional"] = "torchvision"
     crop_margin: int | None = None
     interpolation: Interpolation | None = None
     flip: bool | None = True
@@ -77,7 +78,7 @@ class Augmentation:
 
     def __post_init__(self) -> None:
         check_choice("crop", self.crop, (True, False, "inception", "resize", "pad"))
-        check_choice("crop_sampler", self.crop_sampler, ("torchvision", "tensorflow"))
+        check_choice("crop_sampler", self.crop_sampler, ("torchvision", "tensorflow", "proportional"))
         check_choice("flip", self.flip, (True, False, None))
         for name in ("quarter_turns", "vertical_flip"):
             check_choice(name, getattr(self, name), (True, False))
@@ -162,6 +163,11 @@ def inception_box(size: tuple[int, int], min_area: float, rng: Random) -> Box:
     return Box((size[0] - height) // 2, (size[1] - width) // 2, height, width)
 
 
+def proportional_box(size: tuple[int, int], min_area: float, rng: Random) -> Box:
+    """A random box of about the photo's shape. Of a long photo, torchvision's rule only takes the middle."""
+    return _random_box(size, (min_area, 1), _CROP_ASPECT, rng, size[1] / size[0]) or Box(0, 0, *size)
+
+
 def tensorflow_inception_box(size: tuple[int, int], min_area: float, rng: Random) -> Box:
     """A random box with the distribution of `tf.image.sample_distorted_bounding_box`, as vit_jax calls it.
 
@@ -183,10 +189,10 @@ def tensorflow_inception_box(size: tuple[int, int], min_area: float, rng: Random
 
 
 def _random_box(
-    size: tuple[int, int], areas: tuple[float, float], max_aspect: float, rng: Random
+    size: tuple[int, int], areas: tuple[float, float], max_aspect: float, rng: Random, shape: float = 1.0
 ) -> Box | None:
     for _ in range(10):
-        area, aspect = rng.uniform(*areas) * size[0] * size[1], max_aspect ** rng.uniform(-1, 1)
+        area, aspect = rng.uniform(*areas) * size[0] * size[1], shape * max_aspect ** rng.uniform(-1, 1)
         height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < height <= size[0] and 0 < width <= size[1]:
             return _placed((height, width), size, rng)
@@ -205,17 +211,27 @@ def _random_crop(pixels: Pixels, spec: InputSpec, augmentation: Augmentation, rn
         return fit(pixels, spec)
     if augmentation.crop == "resize":
         margin = 32 if margin is None else margin
-        pixels = resize(pixels, (height + margin, width + margin), rule.interpolation, rule.antialias)
+        pixels = _whole(pixels, dataclasses.replace(spec, size=(height + margin, width + margin)))
         return crop(pixels, _placed(spec.size, size_of(pixels), rng))
     if augmentation.crop == "pad":
         margin = min(spec.size) // 4 if margin is None else margin
-        array = to_array(fit(pixels, spec))
-        padded = np.zeros((height + margin, width + margin, spec.channels), array.dtype)
-        padded[margin // 2 : margin // 2 + height, margin // 2 : margin // 2 + width] = array
-        return crop(padded, _placed(spec.size, size_of(padded), rng))
+        pixels = pad(
+            fit(pixels, spec), Box(-(margin // 2), -(margin // 2), height + margin, width + margin), 0
+        )
+        return crop(pixels, _placed(spec.size, size_of(pixels), rng))
     sample = tensorflow_inception_box if augmentation.crop_sampler == "tensorflow" else inception_box
-    box = sample(size_of(pixels), augmentation.min_crop_area, rng)
-    return resize(crop(pixels, box), spec.size, rule.interpolation, rule.antialias)
+    # A model that crops photos never sees them out of proportion.
+    if augmentation.crop_sampler == "proportional" and (rule.resize == "pad" or not rule.keep_aspect):
+        sample = proportional_box
+    return _whole(crop(pixels, sample(size_of(pixels), augmentation.min_crop_area, rng)), spec)
+
+
+def _whole(pixels: Pixels, spec: InputSpec) -> Pixels:
+    """All of the image at the model's size: padded if the model pads, or else squashed."""
+    rule = spec.preprocessing
+    if rule.resize == "pad":
+        return fit(pixels, spec)
+    return resize(pixels, spec.size, rule.interpolation, rule.antialias)
 
 
 def _erase(image: np.ndarray, spec: InputSpec, rng: Random) -> np.ndarray:

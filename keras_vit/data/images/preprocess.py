@@ -1,4 +1,4 @@
-"""The resize and centre crop that make a model's input from one image."""
+"""The resize, and the centre crop or padding, that make a model's input from one image."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_vit.config import Preprocessing
 from keras_vit.data.images.decode import Pixels, decode, size_of, to_array
-from keras_vit.data.images.resize import Box, crop, resize
+from keras_vit.data.images.resize import Box, crop, pad, resize
 from keras_vit.models.graph.input_spec import InputSpec
 
 # A thinner strip loses its ends first: scaled by its short side, it could fill the memory.
@@ -17,7 +17,7 @@ _MAX_ASPECT = 64
 
 
 def prepare_image(image: Any, spec: InputSpec) -> np.ndarray:
-    """Decode, resize and centre-crop one image for a model.
+    """Decode one image, and give it a model's size by that model's rule.
 
     Args:
         image: A path, an open file, encoded bytes, a PIL image or an array.
@@ -40,10 +40,13 @@ def prepare_image(image: Any, spec: InputSpec) -> np.ndarray:
 
 
 def fit(pixels: Pixels, spec: InputSpec) -> Pixels:
-    """The model's own resize and centre crop."""
+    """The model's own resize, and its centre crop or padding."""
     kept, scaled, window = _plan(size_of(pixels), spec)
     rule = spec.preprocessing
-    return crop(resize(crop(pixels, kept), scaled, rule.interpolation, rule.antialias), window)
+    resized = resize(crop(pixels, kept), scaled, rule.interpolation, rule.antialias)
+    if rule.resize == "pad":  # The mean becomes zero when the model rescales it.
+        return pad(resized, window, [round(255 * mean) for mean in rule.mean])
+    return crop(resized, window)
 
 
 def seen_part(size: tuple[int, int], spec: InputSpec) -> tuple[float, float, float, float]:
@@ -56,6 +59,11 @@ def seen_part(size: tuple[int, int], spec: InputSpec) -> tuple[float, float, flo
 def _plan(size: tuple[int, int], spec: InputSpec) -> tuple[Box, tuple[int, int], Box]:
     """The part to resize, the size it gets, and the window that is cut from that."""
     rule, kept = spec.preprocessing, size
+    if rule.resize == "pad":  # As timm's crop mode "border". The window is larger than the photo.
+        ratio = max(size[0] / spec.size[0], size[1] / spec.size[1])
+        height, width = (max(round(side / ratio), 1) for side in size)
+        window = Box(-((spec.size[0] - height) // 2), -((spec.size[1] - width) // 2), *spec.size)
+        return Box(0, 0, *size), (height, width), window
     scaled = (math.floor(spec.size[0] / rule.crop_fraction), math.floor(spec.size[1] / rule.crop_fraction))
     if rule.keep_aspect:
         kept = min(size[0], size[1] * _MAX_ASPECT), min(size[1], size[0] * _MAX_ASPECT)

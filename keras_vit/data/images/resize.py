@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,15 @@ def crop(pixels: Pixels, box: Box) -> Pixels:
     if isinstance(pixels, Image.Image):
         return pixels.crop((box.left, box.top, box.left + box.width, box.top + box.height))
     return pixels[box.top : box.top + box.height, box.left : box.left + box.width]
+
+
+def pad(pixels: Pixels, box: Box, colour: Sequence[int] | int) -> np.ndarray:
+    """The image on a ground that fills `box`, which must hold it."""
+    array = to_array(pixels)
+    height, width, channels = array.shape
+    padded = np.full((box.height, box.width, channels), np.clip(colour, 0, 255), array.dtype)
+    padded[-box.top : height - box.top, -box.left : width - box.left] = array
+    return padded
 
 
 def resize(pixels: Pixels, size: tuple[int, int], interpolation: str, antialias: bool = True) -> Pixels:

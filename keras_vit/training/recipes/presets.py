@@ -19,7 +19,7 @@ _QUICK = Recipe(
     learning_rate=0.001,
     warmup_fraction=0.1,
     clip_norm=1.0,
-    augmentation=Augmentation(min_crop_area=0.6, flip=None),
+    augmentation=Augmentation(min_crop_area=0.6, crop_sampler="proportional", flip=None),
     probe=True,
     sweep_rates=(0.0003, 0.001, 0.003, 0.01),
     held_out=0.2,

@@ -75,7 +75,7 @@ class Job:
         overwrite: Start afresh, even if `run_dir` holds another run or others' files.
         quiet: Say nothing about the plan or the progress.
         options: By name: any field of `Recipe`; the options of `kv.data.open_source`, `distribute` and the
-            workflow; and `pixel_max`, `key`, `heads` and `pooling` for the model.
+            workflow; and `resize`, `pixel_max`, `key`, `heads` and `pooling` for the model.
 
     Example:
 

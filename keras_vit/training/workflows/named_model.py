@@ -41,6 +41,7 @@ class NamedModel:
     weights: str | None = None
     default_weights: str = "i21k"
     image_size: int | tuple[int, int] | None = None
+    resize: str | None = None
     pixel_max: int | None = None
     key: str | None = None
     heads: int | None = None
@@ -80,8 +81,7 @@ class NamedModel:
             raise ValueError(
                 f"{model} is an export, which only classify, embed, predict and evaluate can run."
             )
-        if self.pixel_max is not None:
-            arguments["pixel_max"] = self.pixel_max
+        arguments |= {name: x for name in ("resize", "pixel_max") if (x := getattr(self, name)) is not None}
         size = (recipe.image_size if recipe and variant else None) or self.image_size
         if size and (variant or self.from_text):
             arguments["input_shape"] = (*height_and_width("image_size", size), 3)
