@@ -1,10 +1,15 @@
 import ast
+import functools
+import graphlib
 import importlib.util
+import itertools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import pytest
 
 import keras_vit
@@ -14,48 +19,119 @@ from tests.tiny import TINY_VIT, randomized
 
 pytestmark = pytest.mark.one_backend
 
-TIERS = [
-    {
-        "backend_choice",
-        "checks",
-        "config",
-        "extras",
-        "fields",
-        "files",
-        "labels",
-        "locks",
-        "metadata",
-        "tables",
-        "tensorflow_import",
-        "tensors",
-    },
-    {"layers"},
-    {"models"},
-    {"checkpoints", "data", "surgery"},
-    {"runtimes"},
-    {"applications", "inference", "text"},
-    {"inspection"},
-    {"evaluation", "export"},
-    {"training"},
-]
-TIER = {name: number for number, names in enumerate(TIERS) for name in names}
+ROOT = Path(keras_vit.__file__).parents[1]
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("keras_vit", "keras_vit_cli")
+    for path in (ROOT / package).rglob("*.py")
+}
+# A member of each package imports only from the tiers before its own.
+TIERS = {
+    "keras_vit": [
+        {"_utils"},
+        {"devices", "labels"},
+        {"storage"},
+        {"config"},
+        {"layers"},
+        {"models"},
+        {"checkpoints", "data"},
+        {"applications", "runtimes"},
+        {"inference"},
+        {"export", "inspection", "probes", "text"},
+        {"evaluation"},
+        {"training"},
+    ],
+    "keras_vit.training": [{"feeding", "objectives", "optim"}, {"recipes"}, {"engine"}, {"workflows"}],
+}
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+@functools.cache
+def nodes_of(module):
+    return list(ast.walk(ast.parse(SOURCES[module].read_text("utf-8"))))
+
+
+def imports_of(module):
+    """Those of our modules that it imports, inside functions too."""
+    for node in nodes_of(module):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from ((prefix + alias.name).split(".") for alias in node.names)
+            assert not getattr(node, "level", 0), f"{module} has a relative import"
+            parent = getattr(node, "module", None)
+            for name in (f"{parent}.{alias.name}" if parent else alias.name for alias in node.names):
+                yield from [each for each in (name, parent) if each in SOURCES][:1]
 
 
-def test_modules_import_only_their_own_folder_and_lower_tiers():
-    root = Path(keras_vit.__file__).parent
-    for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
-        own = path.relative_to(root).parts[0].removesuffix(".py")
-        for name in imports_of(path):
-            if name[0] == "keras_vit":
-                assert name[1] == own or TIER[name[1]] < max(TIER[own], 1), f"{path} imports {'.'.join(name)}"
+def imports_between_siblings():
+    """Each import as an edge between the two members of the innermost package that holds both ends."""
+    for module in SOURCES:
+        for imported in set(imports_of(module)) - {module}:
+            paths = [[*name.split("."), "__init__"] for name in (module, imported)]
+            shared = [
+                a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*paths, strict=False))
+            ]
+            yield ".".join(shared), *(path[len(shared)] for path in paths), f"{module} imports {imported}"
+
+
+def test_no_modules_or_packages_import_each_other_in_a_circle():
+    order = graphlib.TopologicalSorter()
+    for package, importer, imported, _ in imports_between_siblings():
+        order.add(f"{package}.{importer}", f"{package}.{imported}")
+    assert len(list(order.static_order())) > len(SOURCES) // 2  # A circle raises an error that names it.
+
+
+@pytest.mark.parametrize("package", TIERS)
+def test_imports_go_down_the_tiers(package):
+    tier = {name: index for index, names in enumerate([*TIERS[package], {"__init__"}]) for name in names}
+    assert {name.rpartition(".")[2] for name in SOURCES if name.rpartition(".")[0] == package} == (
+        tier.keys() - {"__init__"}
+    )
+    edges = (edge[1:] for edge in imports_between_siblings() if edge[0] == package)
+    assert not [text for importer, imported, text in edges if tier[imported] >= tier[importer]]
+
+
+def test_an_init_file_only_gathers_names():
+    for path in (path for path in SOURCES.values() if path.name == "__init__.py"):
+        for node in ast.parse(path.read_text("utf-8")).body[1:]:
+            is_list = ast.unparse(node).startswith(("__all__ =", "__version__ ="))
+            assert is_list or isinstance(node, ast.ImportFrom), f"{path}:{node.lineno} holds code"
+
+
+def private(names):
+    return {name for name in names if re.fullmatch(r"_[a-z]\w*", name)}
+
+
+def test_the_private_members_of_keras_that_we_use_are_these_and_still_there():
+    of_keras = {"_get_variable_index": keras.optimizers.Optimizer}
+    assert all(hasattr(owner, name) for name, owner in of_keras.items())
+    used, defined = set(), set()
+    for node in (node for module in SOURCES for node in nodes_of(module)):
+        if isinstance(node, ast.Attribute):
+            is_own = isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
+            (defined if is_own else used).add(node.attr)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            used.add(str(getattr(node.args[1], "value", "")))
+        elif isinstance(node, ast.FunctionDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+    of_torch = ("_foreach_", "_fused_", "_forward_", "_version")
+    of_others = {"_actions", "_asdict", "_exit", "_replace", "_strip_protocol"}
+    foreign = {name for name in private(used) - defined - of_others if not name.startswith(of_torch)}
+    assert foreign == set(of_keras)
+
+
+def test_no_subclass_replaces_a_private_member_of_keras():
+    bases = keras.Model(), keras.Layer(), keras.optimizers.SGD(), keras.callbacks.Callback()
+    bases += keras.metrics.Metric(), keras.losses.Loss(), keras.random.SeedGenerator()
+    checked = 0
+    for module in (name for name in SOURCES if name in sys.modules):
+        for node in (node for node in nodes_of(module) if isinstance(node, ast.ClassDef)):
+            kind = getattr(sys.modules[module], node.name, object)
+            kin = (each for each in bases if set(type(each).__mro__[:2]) & set(kind.__mro__[:-1]))
+            theirs = private(name for each in kin for name in dir(each))
+            assigned = re.findall(r"self\.(_\w+)(?:, [\w., ]+)? = ", ast.unparse(node))
+            assert not theirs & {*vars(kind), *assigned}, f"{module}.{node.name}"
+            checked += bool(theirs)
+    assert checked > 30
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from keras_vit._utils.options import option
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers import open_container
+from keras_vit.checkpoints.containers.any_file import open_container
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.errors import blaming, some
 from keras_vit.checkpoints.formats import google, note, timm, transformers

@@ -14,7 +14,7 @@ from typing import Any
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import option
 from keras_vit.checkpoints import lora_adapter
-from keras_vit.checkpoints.containers import open_container
+from keras_vit.checkpoints.containers.any_file import open_container
 from keras_vit.checkpoints.errors import CheckpointError, blaming, brief, some
 from keras_vit.checkpoints.formats import google, note, t2t, timm, torchvision, transformers
 from keras_vit.checkpoints.formats.content import CONFIG, WEIGHT_FILES, WEIGHTS, Content, Request

@@ -5,11 +5,11 @@ from __future__ import annotations
 import errno
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 
 from keras_vit.devices import cluster
-from keras_vit.layers.backend_ops import compute_capability
 
 # The makers' dense TFLOP/s in half precision, TF32 and float32, by a pattern of the device's name. The first
 # match counts. A TPU multiplies float32 in bfloat16, and on v2, v3 and v7 a device is half a chip.
@@ -104,6 +104,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, ValueError):
         return str(error).startswith("RESOURCE_EXHAUSTED")
     return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(f"{type(error).__name__} {error}"))
+
+
+def compute_capability(jax_device: Any) -> int | None:
+    """An NVIDIA GPU's major version. AMD's GPUs give a name instead, such as gfx90a."""
+    major = str(getattr(jax_device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else None
 
 
 def _on_jax(platform: str) -> Device:

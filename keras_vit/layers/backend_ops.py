@@ -12,6 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_vit.devices.device import compute_capability
 from keras_vit.layers import cpu_gradients
 
 _BACKEND = keras.backend.backend()
@@ -164,12 +165,6 @@ def _has_cudnn_attention() -> bool:
     if jax.default_backend() != "gpu" or getattr(chosen, "platform", chosen) == "cpu":
         return False
     return (compute_capability(jax.local_devices()[0]) or 0) >= 8
-
-
-def compute_capability(jax_device: Any) -> int | None:
-    """An NVIDIA GPU's major version. AMD's GPUs give a name instead, such as gfx90a."""
-    major = str(getattr(jax_device, "compute_capability", "")).partition(".")[0]
-    return int(major) if major.isdigit() else None
 
 
 def _cudnn_attention(q: Any, k: Any, v: Any) -> Any:

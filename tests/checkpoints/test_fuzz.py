@@ -15,7 +15,7 @@ import pytest
 import safetensors.numpy
 
 from keras_vit.checkpoints import CheckpointError, read
-from keras_vit.checkpoints.containers import open_container
+from keras_vit.checkpoints.containers.any_file import open_container
 from keras_vit.checkpoints.containers.tensor import FLOATS
 from tests.checkpoints.samples import (
     BIT,

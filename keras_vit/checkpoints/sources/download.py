@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers import open_container
+from keras_vit.checkpoints.containers.any_file import open_container
 from keras_vit.checkpoints.errors import CheckpointError, blaming
 from keras_vit.storage.files import atomic_path, cache_folder
 

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 from keras_vit.checkpoints import CheckpointError, limits, read
-from keras_vit.checkpoints.containers import open_container
+from keras_vit.checkpoints.containers.any_file import open_container
 from keras_vit.checkpoints.containers.tensor import under
 from tests.checkpoints.samples import VIT, assert_same_arrays, random_checkpoint, save_quietly
 

@@ -8,7 +8,7 @@ import pytest
 
 import keras_vit as kv
 from keras_vit.checkpoints import CheckpointError
-from keras_vit.checkpoints.containers import open_container
+from keras_vit.checkpoints.containers.any_file import open_container
 from keras_vit.checkpoints.containers.safetensors_file import write_safetensors
 from keras_vit.checkpoints.containers.tensor import zeros
 from keras_vit.config import VARIANTS
