@@ -210,7 +210,7 @@ class Dataset:
             keep: Whether images that share a group now also stay together.
 
         Returns:
-            A `Dataset`. An image without a value or a match is a group of its own, with a warning.
+            A `Dataset`. An image whose value is empty is a group of its own.
 
         Example:
 

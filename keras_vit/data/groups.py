@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -55,15 +54,8 @@ def read_groups(groups: Any, paths: Sequence[str], where: str = "groups") -> Gro
         if not isinstance(values, Sequence | np.ndarray) or np.shape(values) != (count,):
             raise ValueError(f"groups must be a list with a name or number for each of the {count:,} images.")
         names = list(map(_name, values))
-    if missing := names.count(""):
-        example = paths[names.index("")]
-        if missing == count:
-            raise ValueError(f"{where} gives no image a group, such as {example!r}; correct it.")
-        warnings.warn(
-            f"{where} gives no group to {missing:,} of {count:,} images, such as {example!r}; "
-            "each counts as a group of its own.",
-            stacklevel=3,
-        )
+    if paths and not any(names):
+        raise ValueError(f"{where} gives no image a group, such as {paths[0]!r}; correct it.")
     return Groups.named(names)
 
 
@@ -77,7 +69,7 @@ def components(count: int, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return roots
 
 
-def _matches(pattern: str | re.Pattern[str], paths: Iterable[str]) -> list[str]:
+def _matches(pattern: str | re.Pattern[str], paths: Sequence[str]) -> list[str]:
     try:
         search = re.compile(composed(pattern) if isinstance(pattern, str) else pattern).search
     except re.error as error:
@@ -85,8 +77,15 @@ def _matches(pattern: str | re.Pattern[str], paths: Iterable[str]) -> list[str]:
             f"The group pattern '{pattern}' is not a valid regular expression ({error}); "
             r"write one such as 'part(\d+)_', with brackets around what names the group."
         ) from None
-    found = (search(composed(path)) for path in paths)
-    return ["/".join(filter(None, match.groups() or [match[0]])) if match else "" for match in found]
+    found = {path: search(composed(path)) for path in paths}
+    # Such an image may belong to any group, and so could be scored by a model that knows its fellows.
+    if missed := [path for path, match in found.items() if not match]:
+        raise ValueError(
+            f"The group pattern '{getattr(pattern, 'pattern', pattern)}' does not match {len(missed):,} of "
+            f"{len(found):,} paths, such as {missed[0]!r}; correct it, or end it with |$ if each of those "
+            "images stands alone."
+        )
+    return ["/".join(filter(None, x.groups() or [x[0]])) for path in paths if (x := found[path])]
 
 
 def _name(value: Any) -> str:

@@ -32,10 +32,6 @@ def choose(
         return os.fspath(validation)
     if validation is None:
         return own.get("validation", own.get("test")) if unasked else None
-    if "validation" in own and not unasked:
-        warnings.warn(
-            f"Validating on the validation split of {source} rather than on a fraction.", stacklevel=4
-        )
     return own.get("validation", validation)
 
 
@@ -61,6 +57,11 @@ def paired(train: Dataset, val: Dataset) -> tuple[Dataset, Dataset]:
     """Two sets that were read apart, with one list of classes."""
     names = train.class_names
     if not set(val.class_names) <= set(names):
+        if set(val.class_names).isdisjoint(names):
+            raise ValueError(
+                f"The training classes are {preview(names)} and the validation classes "
+                f"{preview(val.class_names)}; give both sets the same names."
+            )
         names = sorted_names(names + val.class_names)
     train, val = train.with_classes(names), val.with_classes(names)
     train.multi_label = val.multi_label = train.multi_label or val.multi_label

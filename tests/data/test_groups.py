@@ -101,9 +101,11 @@ def test_a_group_may_be_typed_in_several_ways():
 
 
 def test_missing_and_wrong_groups():
-    with pytest.warns(UserWarning, match="no group to 2 of 4 images, such as 'image 1'"):
-        assert dataset([0] * 4, [7.0, np.nan, 7, None]).groups.tolist() == [0, 1, 0, 2]
-    for groups, message in ([1, 2], "each of the 4"), ("*x", "not a valid regular"), ("zz", "gives no image"):
+    assert dataset([0] * 4, [7.0, np.nan, 7, None]).groups.tolist() == [0, 1, 0, 2]
+    with pytest.raises(ValueError, match=r"not match 2 of 4 paths, such as 'image 2'.* end it with \|\$"):
+        dataset([0] * 4, "(image) [01]")
+    assert dataset([0] * 4, "(image) [01]|$").groups.tolist() == [0, 0, 1, 2]
+    for groups, message in ([1, 2], "each of the 4"), ("*x", "not a valid regular"), ("$", "gives no image"):
         with pytest.raises(ValueError, match=message):
             dataset([0] * 4, groups)
 

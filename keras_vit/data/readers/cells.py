@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_vit._utils.options import option
 from keras_vit.data.images.find import composed
-from keras_vit.data.readers.table import LABEL, LABELS, MISSING, NUMBERED, Table, as_flag
+from keras_vit.data.readers.table import LABELS, MISSING, NUMBERED, Table, as_flag, is_declared
 
 # A row's labels, or `None` if it says nothing about its image.
 Labels = tuple[str, ...] | None
@@ -30,38 +30,42 @@ _NAME_KEY = re.compile(
 
 
 def are_classes(table: Table, columns: list[int]) -> bool:
-    """Whether each column is a class, with yes or no in its cells. A lone one needs an option."""
+    """Whether each column is a class. One row of yes and no decides, and then any other is an error."""
     options, titles = table.options, [table.title(column) for column in columns]
     if not all(titles) or (len(titles) > 1 and set(titles) <= set(options.class_names or ())):
         return all(titles)
-    if len(titles) > 1:
-        numbered = all(map(NUMBERED.fullmatch, titles))
-        return table.are_flags(columns, 1 if numbered else np.inf) and not (numbered and options.class_names)
-    is_named = LABEL.fullmatch(titles[0]) or LABELS.fullmatch(titles[0]) or titles[0] == "prediction"
-    return bool(options.multi_label or options.uncertain) and not is_named and table.are_flags(columns)
+    if options.class_names and all(map(NUMBERED.fullmatch, titles)):
+        return False
+    if len(titles) == 1 and (is_declared(titles[0]) or not (options.multi_label or options.uncertain)):
+        return False
+    # Shares such as 0.2 are no names of classes either.
+    return bool(table.flag_share(columns)) or (
+        len(titles) > 1 and 0 < as_flag(table.cells(columns[0])[0]) < 1
+    )
 
 
 def flagged(table: Table, columns: list[int]) -> list[Labels]:
-    flags = np.array([np.fromiter(map(as_flag, table.cells(c)), np.float32) for c in columns]).T
+    cells = np.array([table.cells(column) for column in columns], object).T
+    flags = np.frompyfunc(as_flag, 1, 1)(cells).astype(np.float32)
     titles, uncertain = [table.title(column) for column in columns], table.options.uncertain
     if len(set(titles)) < len(titles):
         raise ValueError(f"Two columns of {table.name} have the same header; give each class one column.")
+    # Where no row is partly filled in and some say no, a blank one has not been labelled yet.
+    blank = np.frompyfunc(MISSING.__contains__, 1, 1)(cells).astype(bool)
+    skipped = blank.all(axis=1) & (not blank[~blank.all(axis=1)].any() and (flags[~blank] != 1).any())
     # Where there is no other way to say no, as in CelebA, -1 says it.
-    for row, column in np.argwhere(~np.isin(flags, (-1, 0, 1) if uncertain or flags.all() else (0, 1))):
-        ways = (option("uncertain", meaning) for meaning in ("negative", "positive", "skip"))
-        advice = (
-            "pass {}, {} or {} for what it means".format(*ways)
-            if flags[row, column] == -1
-            else "write 0 or 1"
-        )
+    allowed = (-1, 0, 1) if uncertain or not (flags[~skipped] == 0).any() else (0, 1)
+    for row, column in np.argwhere(~np.isin(flags, allowed)):
+        ways = " or ".join(option("uncertain", x) for x in ("negative", "positive", "skip"))
+        advice = f"pass {ways} for what it means" if flags[row, column] == -1 else "write 0 or 1"
         if all(map(NUMBERED.fullmatch, titles)):
             advice += f", or pass {option('class_names')}=... if the cells are classes"
         raise ValueError(
-            f"{table.where(row)} has {table.cells(columns[column])[row][:200]!r} under {titles[column]!r}; "
-            f"{advice}."
+            f"{table.where(row)} has {cells[row, column][:200]!r} under {titles[column]!r}; {advice}."
         )
-    present = flags != 0 if uncertain == "positive" else flags == 1
-    skipped, names = (flags == -1).any(axis=1) & (uncertain == "skip"), np.array(titles, object)
+    if uncertain:  # CheXpert leaves blank what a report does not mention.
+        skipped = (flags == -1).any(axis=1) & (uncertain == "skip")
+    present, names = flags != 0 if uncertain == "positive" else flags == 1, np.array(titles, object)
     return [None if skip else tuple(names[row]) for row, skip in zip(present, skipped, strict=True)]
 
 
@@ -73,6 +77,7 @@ def written(table: Table, columns: list[int]) -> list[Labels]:
     if not table.header and table.read.delimiter == " " and options.multi_label is False:
         rows = [(" ".join(row).strip(),) for row in rows]
     texts = {text: row for row in reversed(range(len(rows))) for text in rows[row]}
+    texts = dict(sorted(texts.items(), key=lambda x: x[1]))
     lists = {text: _listed(table, text, row) for text, row in texts.items() if text not in known}
     plain = [
         x for x, parts in lists.items() if parts is None and x not in MISSING and not _BRACKETED.fullmatch(x)
@@ -82,7 +87,7 @@ def written(table: Table, columns: list[int]) -> list[Labels]:
         images = table.cells(table.image)
         # Lists, or several rows or columns for an image, are reason enough for multi_label=True.
         explained = len(set(images)) < len(set(zip(images, rows, strict=True))) or max(map(len, rows)) > 1
-        marks = _separators(table, columns, plain[::-1], explained or any(lists.values()))
+        marks = _separators(table, columns, plain, explained or any(lists.values()))
     lists |= {text: re.split(marks, text) for text in plain if marks}
 
     def labels_in(text: str) -> list[str]:
@@ -141,7 +146,7 @@ def without_absent(table: Table, columns: list[int], labels: list[Labels]) -> li
         ]
     count = len(set(images))
     if not declared and not table.titled(_BOX) and len(set(zip(images, labels, strict=True))) > count:
-        for column in (c for c in table.others if c not in columns and table.are_flags([c])):
+        for column in (c for c in table.others if c not in columns and table.flag_share([c]) == 1):
             if len(set(zip(images, table.cells(column), strict=True))) > count:
                 raise ValueError(
                     f"The column {table.titles([column])} of {table.name} may say which of an image's rows "
@@ -192,34 +197,30 @@ def _names_in(value: Any) -> list[str]:
 
 def _separators(table: Table, columns: list[int], cells: list[str], explained: bool) -> str:
     """The pattern between labels. Commas and spaces also occur inside names, and so need a reason."""
-    multi_label, known = table.options.multi_label, table.options.class_names or ()
-    several, whole = multi_label or bool(set(columns) & set(table.titled(LABELS))), {*cells, *known}
-
-    def recurring(mark: str) -> dict[str, list[bool]]:
-        """For each cell with that mark, whether each of its parts occurs in another cell."""
-        parts = {text: {part.strip() for part in text.split(mark)} - {""} for text in whole}
-        count = collections.Counter(part for each in parts.values() for part in each)
-        return {text: [count[part] > 1 for part in parts[text]] for text in cells if mark in text}
-
-    def in_doubt(text: str, mark: str) -> ValueError:
-        readings = [f"{option('separator', mark)} for several", f"{option('separator', ';')} for one"]
-        return table.ambiguous(f"whether {text[:200]!r} is one label or several", readings)
-
-    commas, spaces = recurring(","), recurring(" ")
-    if re.search("[;|]", "".join(cells)):
-        return "[;|]"
-    if commas and several:
-        return ","
-    for text in (text for text, parts in commas.items() if any(parts)):
-        raise in_doubt(text, ",")
-    if all(re.fullmatch(r"[\d ]*", text) for text in cells):
+    multi_label, text = table.options.multi_label, "".join(cells)
+    several = multi_label or bool(set(columns) & set(table.titled(LABELS)))
+    if re.fullmatch(r"[\d ]*", text):
         return " "
-    tags = [text for text, parts in spaces.items() if all(parts) and whole.intersection(text.split())]
-    are_tags = 2 * len(tags) >= len(spaces)
-    if multi_label and not explained and tags:
-        return " "
-    for text, parts in spaces.items():
-        is_open = several and not explained and (multi_label or any(parts))
-        if is_open or (are_tags and text in tags) or text.replace(" ", "").isdecimal():
-            raise in_doubt(text, " ")
-    return ""
+    found = re.search("[;|]", text) or (re.search(",", text) if several else None)
+    marks, explained = "," if found and found[0] == "," else "[;|]", explained or bool(found)
+    names = dict.fromkeys(part.strip() for cell in cells for part in re.split(marks, cell))
+    whole = {*names, *(table.options.class_names or ())}
+    for mark in ", ":
+        parts = {name: {x.strip() for x in name.split(mark)} - {""} for name in whole}
+        count = collections.Counter(x for each in parts.values() for x in each)
+        recur = {name: [count[x] > 1 for x in parts[name]] for name in names if mark in name}
+        tags = {name for name, each in recur.items() if all(each) and whole & parts[name]}
+        if mark == " " and multi_label and tags and not explained:
+            return mark
+        for name, each in recur.items():
+            is_open = several and not explained and (multi_label or any(each))
+            is_tags = name in tags and (multi_label or 2 * len(tags) >= len(recur))
+            if (
+                several or any(each)
+                if mark == ","
+                else is_open or is_tags or name.replace(" ", "").isdecimal()
+            ):
+                readings = [f"{option('separator', mark)} for several"]
+                readings.append(f"{option('separator', found[0] if found else ';')} for one")
+                raise table.ambiguous(f"whether {name[:200]!r} is one label or several", readings)
+    return marks

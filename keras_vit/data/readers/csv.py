@@ -18,7 +18,7 @@ from keras_vit.data.labels import LabelCollector, preview, spellings
 from keras_vit.data.readers import cells
 from keras_vit.data.readers.options import FOLDERS, NONE, Column, Options, Path
 from keras_vit.data.readers.own_splits import left_out, matched, splits_in_paths
-from keras_vit.data.readers.table import LABELS, MISSING, NOTES, Table
+from keras_vit.data.readers.table import LABELS, MISSING, Table, is_declared
 from keras_vit.data.stores import FileStore, NamedStore, Store
 
 
@@ -98,15 +98,15 @@ class LabelFile:
             ]
             for parent, split in itertools.zip_longest(parents, splits)
         ]
-        # Beside class folders, captions and patients are no labels. A "subject" or "group" may be.
-        groups = [c for c in table.group_column([]) if table.title(c).lower() not in ("subject", "group")]
-        self.columns, asides = table.label_columns(), table.titled(NOTES) + groups
-        self.by_folder = table.by_folder or (in_class_folders and set(self.columns) <= set(asides))
-        self.may_be_empty = False
+        self.columns, self.may_be_empty = table.label_columns(in_class_folders), False
+        self.by_folder = table.by_folder or (in_class_folders and not self.columns)
         if not self.by_folder:
             self.labels, self.class_names, self.may_be_empty = self._labels()
             pairs = {pair for pair in zip(folders, self.labels, strict=True) if pair[0]}
             self.by_folder = in_class_folders and len(pairs) == len(dict(pairs)) == len({x for _, x in pairs})
+            is_plain = len(self.columns) > 1 or is_declared(table.title(self.columns[0]))
+            if in_class_folders and not (self.by_folder or is_plain):
+                raise table.which_labels(self.columns, [])
         if self.by_folder:
             self.labels, self.class_names, self.columns = list(folders), options.class_names, []
         if any(x == (split,) != ("train",) for x, split in zip(self.labels, splits, strict=False)):
@@ -137,12 +137,8 @@ class LabelFile:
             labels = [None if x == ("Unlabeled",) else x for x in cells.flagged(table, columns)]
             return labels, options.class_names or [x for x in titles if x != "Unlabeled"], True
         labels, images = cells.written(table, columns), table.cells(table.image)
-        if titles == ["prediction"] and {"rank", "confidence", "error"} <= set(
-            table.header
-        ):  # What `classify` writes.
-            labels = cells.predicted(table, labels)
-        else:
-            labels = cells.without_absent(table, columns, labels)
+        is_ours = titles == ["prediction"] and {"rank", "confidence", "error"} <= set(table.header)
+        labels = cells.predicted(table, labels) if is_ours else cells.without_absent(table, columns, labels)
         known = options.class_names or table.read.classes.get(titles[0])
         spelt = spellings((name for row in labels for name in row or ()), known or ())
         count = min(len(set(spelt.values())), len(set(labels)))
@@ -164,12 +160,8 @@ class LabelFile:
                 self.sets(None, seed), LabelFile([validation], options.for_validation()).sets(None, 0)
             )
         rows, val, fraction = self.splits.choose(validation, held_out, options.scoring)
-        if (
-            self.group
-            and options.group_column is None
-            and not (val or options.scoring)
-            and (fraction or held_out)
-        ):
+        is_dealt = (fraction or held_out) and not (val or options.scoring)
+        if is_dealt and self.group and options.group_column is None:
             groups = self.table.cells(self.group[0])
             pairs = {(x, groups[row] or row) for row in rows for x in self.labels[row] or ()}
             if len(pairs) == len(dict(pairs)) > 0:
@@ -183,7 +175,14 @@ class LabelFile:
         table, options, names = self.table, self.options, self.table.cells(self.table.image)
         if (multi_label := options.multi_label) is None:
             multi_label = any(len(labels or ()) > 1 for labels in self.labels)
-            multi_label |= self.may_be_empty and any(self.labels[row] == () for row in listed)
+            empty = (
+                [] if multi_label or not self.may_be_empty else [x for x in listed if self.labels[x] == ()]
+            )
+            if empty and set(self.columns) & set(table.titled(LABELS)) and not options.scoring:
+                readings = [f"{option('multi_label', True)} if it has none of the classes"]
+                readings.append(f"{option('multi_label', False)} to leave it out as not yet labelled")
+                raise table.ambiguous(f"why {names[empty[0]]!r} has no label", readings)
+            multi_label |= bool(empty)
         rows = [row for row in listed if self.labels[row] or (multi_label and self.labels[row] is not None)]
         if not any(self.labels[row] for row in rows):
             raise ValueError(
@@ -218,6 +217,8 @@ class LabelFile:
         origin += f", groups in {table.titles(self.group)}" * bool(self.group) + self.splits.note(listed)
         unlabelled = {names[row] for row in listed} - {names[row] for row in rows}
         origin += left_out(table.name, "images without a label", sorted(unlabelled))
+        if empty := int((labels.sizes() == 0).sum()):
+            origin += f", with {empty:,} images of none of the classes"
         dataset = Dataset(
             store, labels, classes, multi_label=multi_label, rows=kept if repeats else None, origin=origin
         )

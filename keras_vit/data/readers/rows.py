@@ -70,6 +70,8 @@ def read_rows(paths: Sequence[str], encoding: str | None) -> Rows:
         raise ValueError(f"{name} is not text in {encoding or 'UTF-8 or UTF-16'}; {advice}")
     if re.match(r'[\s\[]*\{\s*"', text) or path.lower().endswith((".json", ".jsonl")):
         return _json(name, text)
+    if re.match(r"\s*<(\?xml|annotations?>)", text):
+        raise ValueError(f"{name} is XML; export the labels as a table, or as a folder for each class.")
     # Line by line, so that a stray quote cannot hide the delimiter.
     lines = list(itertools.islice(filter(str.strip, io.StringIO(text, newline=None)), SAMPLE))
     delimiter = max(",;\t| ", key=lambda d: _merit(d, [x for n in lines for x in _csv(name, n[:99_999], d)]))
@@ -127,8 +129,8 @@ def _json(name: str, text: str) -> Rows:
         for line, item in enumerate(json.loads(text) if is_array else io.StringIO(text, newline=None), 1):
             value: Any = item if is_array else json.loads(item.strip() or "{}")
             record = {**value}
-            if any(map(has_image_suffix, record)):
-                raise ValueError("The images are its keys.")
+            if any(map(has_image_suffix, record)) or {"images", "categories"} <= record.keys():
+                raise ValueError("It holds all the images, as its keys or as COCO does.")
             # Label Studio keeps the image one level down, and Vertex AI the split.
             for key in ("data", "dataItemResourceLabels"):
                 if isinstance(record.get(key), dict):

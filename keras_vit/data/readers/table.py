@@ -1,11 +1,12 @@
 """The second step in reading a label file: headers and options say what each column holds.
 
-Cells confirm a reading or lead to an error, so that one row more or less never gives another reading.
+Cells confirm a reading or lead to an error, so that more rows or fewer never give another reading.
 """
 
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Sequence
 
@@ -20,7 +21,7 @@ from keras_vit.data.readers.rows import ID_HEADER, IMAGE_HEADER, SAMPLE, Row, re
 LABEL = re.compile(r"(?i)(label|class|category|tag|target)[ _-]?(name)?")
 LABELS = re.compile(r"(?i)labels|classes|categories|tags|targets")
 NUMBERED = re.compile(r"(?i)(label|class|category|tag)[ _-]?\d+")
-NOTES = re.compile(r"(?i)text|caption|prompt|description|notes?|comments?")
+_NOTES = re.compile(r"(?i)text|caption|prompt|description|notes?|comments?")
 # Label Studio's, Vertex AI's and that of our own `classify`.
 _EXPORTED = re.compile(r"(?i)choices?|(classification)?annotations?|prediction")
 _NO_IMAGE = re.compile(r"(?i)mask.*|thumb.*")
@@ -28,6 +29,7 @@ _ID = r"[ _.-]?(id|no\.?|nr\.?|num|number|code|name)"
 # The widest first, since a patient may have several studies.
 _GROUPS = [re.compile(f"(?i){x}({_ID})?") for x in ("patient", "subject", "participant", "group")]
 _GROUPS += [re.compile(f"(?i){x}{_ID}") for x in ("person", "case", "study", "lesion", "slide", "video")]
+_TOPIC = re.compile(r"(?i)subject|group")
 _SPLIT = re.compile(r"(?i)(.*[ _-]|data)?(split|partition)([ _-]?(name|\d+))?")
 _FOLD = re.compile(r"(?i)k?fold")
 # What pandas, R and spreadsheets write for an empty cell.
@@ -44,6 +46,11 @@ def as_flag(text: str) -> float:
         return _FLAGS.get(text.lower(), float("nan"))
 
 
+def is_declared(title: str) -> bool:
+    """Whether a header says that its cells are labels."""
+    return any(x.fullmatch(title) for x in (LABEL, LABELS, _EXPORTED))
+
+
 class Table:
     """A label file's rows, the `files` that each may name, and the positions of the columns that matter."""
 
@@ -53,7 +60,8 @@ class Table:
     image: int
 
     def __init__(self, paths: Sequence[str], options: Options) -> None:
-        self.name, self.options, self.read = escaped(paths[0]), options, read_rows(paths, options.encoding)
+        self.name = escaped(os.path.commonpath(paths) if len(paths) > 1 else paths[0])
+        self.options, self.read = options, read_rows(paths, options.encoding)
         if not self.read.rows:
             raise ValueError(f"{self.name} is empty; it needs one row of image path and label per image.")
         finders = file_finders(paths[0], options.root)
@@ -78,6 +86,7 @@ class Table:
         # pandas writes its index as a column without a header.
         filled = [c for c in range(self.width) if (self.title(c) if self.header else any(self.cells(c)))]
         self.others = [c for c in filled if c not in taken]
+        self.has_only_classes = self.name.endswith("_classes.csv")  # Roboflow's, which may have any names.
         self.splits, self.folds = self._splits()
 
     def title(self, column: int) -> str:
@@ -96,14 +105,10 @@ class Table:
     def titled(self, *patterns: re.Pattern[str]) -> list[int]:
         return [c for c in self.others if any(pattern.fullmatch(self.title(c)) for pattern in patterns)]
 
-    def are_flags(self, columns: Sequence[int], up_to: float = 0) -> bool:
-        """Whether half the filled rows hold only yes, no, or numbers `up_to` a size.
-
-        So one stray value is reported later, and does not change the reading.
-        """
+    def flag_share(self, columns: Sequence[int]) -> float:
+        """The share of the filled rows that hold only yes and no in these columns."""
         rows = [row for row in zip(*map(self.cells, columns), strict=True) if not MISSING.issuperset(row)]
-        fitting = sum(all(x == 1 or x <= up_to for x in map(abs, map(as_flag, row))) for row in rows)
-        return 2 * fitting >= len(rows) > 0
+        return sum(all(as_flag(x) in (-1, 0, 1) for x in row) for row in rows) / (len(rows) or 1)
 
     def ambiguous(self, question: str, readings: Sequence[str]) -> ValueError:
         return ValueError(
@@ -188,47 +193,49 @@ class Table:
     def _splits(self) -> tuple[list[str], list[int]]:
         """Each row's split, whose columns leave `others`, and the columns that may hold folds."""
         given, labels = self._given("split_column"), self.named or self.titled(LABEL, LABELS, _EXPORTED)
-        is_off = self.options.split_column == NONE
-        free = [c for c in self.others if [c] != labels and c not in self.titled(LABEL, LABELS)]
+        free = [] if self.has_only_classes else [c for c in self.others if c not in labels]
         # fastai's is_valid marks the rows of one split. Among columns of classes, "train" is a vehicle.
-        if self.name.endswith("_classes.csv"):
-            free = [c for c in free if not self.are_flags([c])]
         markers = {
             role_of(title)[0]: c
-            for c in given or set(free) - set(labels)
+            for c in given or free
             if role_of(title := self.title(c))[0]
             and (given or title.lower().startswith("is") or (labels and not role_of(title)[1]))
-            and self.are_flags([c])
+            and self.flag_share([c])
         }
         for column in markers.values():
             if self.title(column).lower() == "valid" and self.options.split_column is None:
                 raise self._could_be_splits(column)
         columns = [c for c in given if any(role_of(x)[0] for x in set(self.cells(c)))]
+        columns = columns or [c for c in free if self._names_splits(c, bool(labels))]
         folds = [c for c in given or self.titled(_FOLD, _SPLIT) if c not in (*columns, *markers.values())]
-        columns = columns or [c for c in free if self._names_splits(c)]
-        if len({tuple(role_of(x)[0] for x in self.cells(c)) for c in columns}) > 1 and not is_off:
-            raise self.ambiguous(
-                "which column names the splits", [self._as("split_column", c) for c in columns]
-            )
-        splits = self.cells(columns[0]) if columns else []
-        if markers and (given or not columns):
-            splits = ["test" if "train" in markers else "train"] * len(self.rows)
-            for role in (x for x in ROLES if x in markers):
-                marks = zip(self.cells(markers[role]), splits, strict=True)
-                splits = [role if as_flag(mark) == 1 else split for mark, split in marks]
         self.others = [c for c in self.others if c not in (*columns, *markers.values())]
-        return [] if is_off else splits, [c for c in folds if c not in columns]
+        if self.options.split_column == NONE:
+            return [], folds
+        if len({tuple(role_of(x)[0] for x in self.cells(c)) for c in columns}) > 1:
+            readings = [self._as("split_column", c) for c in columns]
+            raise self.ambiguous("which column names the splits", readings)
+        if not markers or (columns and not given):
+            return self.cells(columns[0]) if columns else [], folds
+        splits = ["test" if "train" in markers else "train"] * len(self.rows)
+        for role in (x for x in ROLES if x in markers):
+            marks = zip(self.cells(markers[role]), splits, strict=True)
+            splits = [role if as_flag(mark) == 1 else split for mark, split in marks]
+        return splits, folds
 
-    def _names_splits(self, column: int) -> bool:
+    def _names_splits(self, column: int, has_labels: bool) -> bool:
         """Whether its cells say train, val and test. That may be under any header, or none."""
-        values = set(self.cells(column))
-        words = [role_of(x) for x in values - MISSING if len(values) < 20 and not has_image_suffix(x)]
-        roles, exact = {role for role, _ in words}, {role for role, rest in words if role and not rest}
+        values = {x for x in set(self.cells(column)) - MISSING if not has_image_suffix(x)}
+        words = {x: role_of(x) for x in values} if len(values) < 20 else {}
         if _SPLIT.fullmatch(self.title(column)):
-            return any(roles)
-        if exact and None not in roles and {x.lower() for x in values - MISSING} != {"valid"}:
-            return len(roles) > 1 or not values & MISSING or "train" not in roles
-        if len(exact) > 1 and self.options.split_column is None:
+            return any(role for role, _ in words.values())
+        # Neither valid beside invalid, nor train among vehicles, holds anything out.
+        exact = {x.lower() for x, (role, rest) in words.items() if role and not rest}
+        if self.others == [column] or not exact or exact == {"valid"}:
+            return False
+        is_pure = all(role for role, _ in words.values())
+        if is_pure and (has_labels or len(values) > 1):
+            return exact != {"train"} or len(values) > 1 or MISSING.isdisjoint(self.cells(column))
+        if (is_pure or exact != {"train"}) and self.options.split_column is None:
             raise self._could_be_splits(column)
         return False
 
@@ -252,59 +259,56 @@ class Table:
         headed = (c for pattern in _GROUPS for c in self.titled(pattern) if c not in labels)
         return [c for c in headed if not MISSING.issuperset(self.cells(c))][:1]
 
-    def label_columns(self) -> list[int]:
-        """Nothing, if no column could hold labels."""
+    def label_columns(self, in_class_folders: bool) -> list[int]:
+        """Nothing, if the labels can only be the names of the folders."""
         if self.named or self.by_folder:
             return self.named
-        flags, aside = [c for c in self.others if self.are_flags([c])], self.titled(*_GROUPS, ID_HEADER)
-        rest = [c for c in self.others if c not in aside + self.folds]
-        if not rest and len(aside) < 2:
-            return aside
-        if chosen := self._by_header(rest, flags) if self.header else self._by_position(flags):
-            return chosen
-        readings = [
-            f"{self._as('label_columns', c)} for labels such as {self.cells(c, 1)[0][:40]!r}"
-            for c in (self.titled(LABEL, LABELS) or rest or aside)[:8]
-        ]
-        if len(flags) > 1 and self.header:
-            readings.append(f"{option('label_columns', list(map(self.title, flags)))} if each is a class")
-        if self.image == 0 and not self.header:
-            readings.append(f"{option('multi_label', True)} if each cell after the image is a label")
-            readings += [f"{option('multi_label', False)} if they are one"] * (self.read.delimiter == " ")
-        readings.append(f"{option('label_columns', FOLDERS)} if the images' folders are the classes")
-        raise self.ambiguous("which columns hold the labels", readings)
-
-    def _by_header(self, rest: list[int], flags: list[int]) -> list[int]:
-        headed, numbered = self.titled(LABEL, LABELS), self.titled(NUMBERED)
-        if self.name.endswith("_classes.csv") and flags:  # Roboflow's, where a class may have any name.
+        aside = self.titled(*_GROUPS, ID_HEADER, _NOTES) + self.folds
+        rest = [c for c in self.others if c not in aside]
+        # Beside class folders, captions and patients are no labels. A "subject" or "group" may be.
+        if not rest and (self.others == self.folds or (in_class_folders and not self.titled(_TOPIC))):
+            return []
+        if len(self.others) == 1 or self.has_only_classes:
             return self.others
-        if not headed and (exported := self.titled(_EXPORTED)):
-            return exported if len(exported) == 1 else []
-        only_flags = all(c in flags or MISSING.issuperset(self.cells(c)) for c in rest)
-        if only_flags and len(flags) > (2 if headed and not self.options.multi_label else 1):
-            # One called "label", "fold" or "test" may be no class, unless each row's one yes needs it.
-            held_out = [c for c in rest if role_of(self.title(c)) in (("validation", []), ("test", []))]
-            is_plain = not headed + held_out and set(flags) <= set(numbered or rest)
-            yeses = [[as_flag(x) == 1 for x in self.cells(c)] for c in flags]
-            is_one_hot = all(map(any, yeses)) and set(map(sum, zip(*yeses, strict=True))) == {1}
-            return sorted({*rest, *flags}) if is_plain or is_one_hot else []
-        if headed or numbered:
-            return headed or numbered if len(headed) < 2 else []
-        if len(rest) == 1:  # Beside notes, "subject" may well be the label.
-            return [] if rest == self.titled(NOTES) != self.others else rest
-        # CheXpert's findings follow the sex and the age.
-        return rest if only_flags and flags else [c for c in rest if c in flags and self.options.uncertain]
+        if self.header:
+            return self._by_header(rest, aside)
+        after = [c for c in self.others if c > self.image]
+        if self.flag_share(self.others) == 1:
+            raise ValueError(f"{self.name} has columns of zeros and ones; add a header that names each one.")
+        # `0001 Boeing 707` may have one label or two.
+        multi_label, has_words = self.options.multi_label, self.read.delimiter == " "
+        if after and (multi_label or (has_words and multi_label is False)):
+            return after
+        readings = [f"{option('multi_label', True)} if each cell after the image is a label"] * bool(after)
+        readings += [f"{option('multi_label', False)} if they are one"] * has_words
+        raise self.which_labels(self.others, readings)
 
-    def _by_position(self, flags: list[int]) -> list[int]:
-        if len(flags) == len(self.others) > 1:
-            raise ValueError(
-                f"{self.name} has columns of zeros and ones; add a header that names each class."
-            )
-        multi_label, is_list = self.options.multi_label, len({len(x) for _, x in self.rows} - {1}) > 1
-        if self.read.delimiter == " ":  # `0001 Boeing 707` has one label, and `0002 3 7` two.
-            is_list &= all(x.isdecimal() for _, row in self.rows for x in row[1:])
-            is_list |= multi_label is False
-        return self.others if len(self.others) == 1 or (self.image == 0 and (is_list or multi_label)) else []
+    def _by_header(self, rest: list[int], aside: list[int]) -> list[int]:
+        declared, numbered = self.titled(LABEL, LABELS) or self.titled(_EXPORTED), self.titled(NUMBERED)
+        # With one stray value it is still a class, so that the error can name the line.
+        flags = [c for c in rest if self.flag_share([c]) >= 0.5 or MISSING.issuperset(self.cells(c))]
+        rivals = [c for c in aside if self.flag_share([c]) == 1]
+        rivals += [c for c in rest if role_of(self.title(c)) in (("validation", []), ("test", []))]
+        rivals += [c for c in flags if numbered and c not in numbered]
+        # Among columns of yes and no, one called label, fold or test may be a class like the others.
+        every = sorted({*flags, *rivals})
+        in_doubt = flags == rest and any(self.flag_share([c]) for c in rest) and len(every) > 1
+        if declared:
+            if len(declared) == 1 and not (in_doubt and (len(every) > 2 or self.options.multi_label)):
+                return declared
+        elif not (in_doubt and rivals) and (numbered or in_doubt or len(rest) == 1):
+            return numbered or rest
+        sets = dict.fromkeys([tuple(c for c in flags if c not in rivals + declared), tuple(every)])
+        named = [option("label_columns", list(map(self.title, x))) for x in sets if len(x) > 1]
+        raise self.which_labels(declared or rest or aside, [f"{x} if each is a class" for x in named])
+
+    def which_labels(self, columns: list[int], readings: list[str]) -> ValueError:
+        for column in columns[:8]:
+            if example := next(filter(None, self.cells(column, SAMPLE)), ""):
+                readings.append(f"{self._as('label_columns', column)} for only labels like {example[:40]!r}")
+        if len({os.path.dirname(x) for found in self.files for x in found}) > 1 or not readings:
+            readings.append(f"{option('label_columns', FOLDERS)} if the images' folders are the classes")
+        return self.ambiguous("which columns hold the labels", readings)
 
 
 def _cell(cells: list[str], column: int) -> str:

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 import unicodedata
 
@@ -156,7 +157,7 @@ def table(header, *cells):
         ('4\ndog cat\na.png  1  1\n"b b.png" 1 -1\né.png -1 -1\nd.png -1  1', {}),
         ("\n".join(json.dumps({"file_name": k, "labels": v}) for k, v in SEVERAL.items()), {}),
         (table("image,labels", "cat,dog", "dog", "", "cat"), {}),
-        (table("", "cat,dog", "dog", "", "cat"), {}),
+        (table("", "cat,dog", "dog", "", "cat"), dict(multi_label=True)),
         (table("image,y", "\"['cat', 'dog']\"", "['dog']", "[]", "['cat']"), {}),
         (table("image,label1,label2", "cat,dog", "dog,", ",", ",cat"), {}),
         (table("image,dog,cat", "1,1", "1,0", "0,0", "0,1"), {}),
@@ -212,6 +213,10 @@ def test_single_labels_in_other_forms(save):
         (table("image,label", "{'cat': 1}"), "no plain list of labels"),
         ('{"image": "img/a.png", "labels": [{"name": "cat", "score": 0.1}]}', "no plain list of labels"),
         (table("image,label,Teil", "cat,train", "dog,test", "cat,maybe"), "split_column=.Teil. if so"),
+        (table("image,label,Teil", "cat,UNASSIGNED", "dog,TEST"), "split_column=.Teil. if so"),
+        (table("image,tags", "cat;dog", '"cat,fox"'), "'cat,fox' is one label or several"),
+        ('<?xml version="1.0"?>\n<annotations/>', "is XML"),
+        ('{"images": [{"file_name": "img/a.png"}], "categories": []}', "not a JSON object for one image"),
         (table("image,label,valid", "cat,1", "dog,0"), "split_column=.valid. if so"),
         ('{"img/a.png": "cat"}', "not a JSON object for one image"),
         (table("image,label,split", "cat,0", "dog,1", "cat,2"), "write train, val or test"),
@@ -384,9 +389,43 @@ def test_multi_label_false_never_splits(save, label):
 @pytest.mark.parametrize(
     "header", ["crack,knot,split", "Fold,Hole,Stain", "button,label,zip", "class_0,class_1,other"]
 )
-def test_a_one_hot_column_is_a_class_whatever_its_name(save, header):
-    data = from_csv(save(table(f"filename,{header}", "1,0,0", "0,1,0", "0,0,1")))
-    assert (data.class_names, data.labels.tolist()) == (tuple(header.split(",")), [0, 1, 2])
+def test_a_column_that_may_be_no_class_is_asked_about(save, header):
+    path, names = save(table(f"filename,{header}", "1,0,0", "0,1,0", "0,0,1")), header.split(",")
+    with pytest.raises(ValueError, match=re.escape(f"label_columns={names} if each is a class")):
+        from_csv(path)
+    data = from_csv(path, label_columns=names)
+    assert (data.class_names, data.labels.tolist()) == (tuple(names), [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"), [("label", "01"), ("label,blurry", ["0,1", "1,0", "1,0", "0,1"])]
+)
+def test_a_column_called_label_holds_the_labels_in_a_one_hot_pair(save, header, cells):
+    assert from_csv(save(table(f"image,{header}", *cells))).class_names == ("0", "1")
+
+
+@pytest.mark.parametrize("no", ["0", "-1"])
+def test_a_blank_row_among_filled_ones_is_not_labelled_yet(save, no):
+    with pytest.warns(UserWarning, match=r"without a label .*\(1\): 'img/b b.png'"):
+        data = from_csv(save(table("image,cat,dog", "1,1", ",", f"{no},{no}")))
+    assert listed(data) == {FILES[0]: ["cat", "dog"], FILES[2]: []}
+    assert "1 images of none of the classes" in data.summary()
+
+
+def test_a_blank_under_a_plural_header_of_single_labels_is_asked_about(save):
+    with pytest.raises(ValueError, match=r"multi_label=True if it has none.*multi_label=False to leave"):
+        from_csv(path := save(table("image,labels", "cat", "", "dog")))
+    assert len(from_csv(path, multi_label=True)) == 3
+    with pytest.warns(UserWarning, match="without a label"):
+        assert len(from_csv(path, multi_label=False)) == 2
+
+
+def test_vertex_lists_labels_after_the_split_and_the_image(save):
+    rows = zip(["training"] * 3 + ["test"], SEVERAL.items(), strict=True)
+    path = save("\n".join(",".join([split, f"gs://bucket/{k}", *v]) for split, (k, v) in rows))
+    with pytest.raises(ValueError, match="multi_label=True if each cell after the image"):
+        from_csv(path)
+    assert listed(from_csv(path, multi_label=True)) | {FILES[3]: ["cat"]} == SEVERAL
 
 
 def test_roboflows_classes_may_have_any_name(save):
@@ -595,11 +634,13 @@ def test_a_column_of_groups_is_obeyed(save, header):
         open_source(save(table(f"image,defect,{header}", "a,p", "a,p", "b,q", "b,q")))
 
 
-def test_uncertain_picks_the_findings_from_among_other_columns(save):
+def test_findings_among_other_columns_are_offered(save):
     cells = ["Male,61,1.0,-1.0", "Female,35,,1.0", "Male,48,0.0,", "Male,70,1.0,0.0"]
     rows = map(",".join, zip(FILES, cells, strict=True))
     path = save("\n".join(["Path,Sex,Age,cat,dog", *rows]))
-    assert listed(from_csv(path, uncertain="positive")) == SEVERAL
+    with pytest.raises(ValueError, match=r"label_columns=\['cat', 'dog'\] if each is a class"):
+        from_csv(path, uncertain="positive")
+    assert listed(from_csv(path, label_columns=["cat", "dog"], uncertain="positive")) == SEVERAL
 
 
 def test_words_after_the_image_in_a_bare_list_are_one_name_or_tags_as_asked(save):

@@ -133,40 +133,41 @@ def test_any_table_gives_its_pairs_or_an_error(folder, seed):
     assert read > 60
 
 
+WORDS = ["cat", "dog", "cat dog", "cat;dog", "cat,dog", "sea lion"]
 COLUMNS = {
-    "label": [["0", "1"], ["0", "1", "2"], ["cat", "dog", "sea lion"], ["cat", "dog", "cat dog", "cat;dog"]],
-    "tags": [["clear", "clear road", "road", "a,b"], ["1", "2", "1 2"]],
+    "label": [["0", "1"], ["0", "1", "2"], WORDS],
+    "tags": [WORDS, ["1", "2", "1 2", "1;2"]],
     "Tier": [["cat", "dog", "train"]],
     "label1": [["0", "1", "2"], ["cat", "dog"]],
     "label2": [["0", "1", "2"]],
     **{name: [["0", "1"]] for name in ("blurry", "dark", "test", "is_valid")},
-    **{name: [["0", "1"], ["0", "1", "2"]] for name in ("fold", "age", "id", "group")},
+    **{name: [["0", "1"], ["0", "1", "2", "3"]] for name in ("fold", "age", "id", "group")},
     "split": [["train", "train", "val"], ["0", "1"]],
+    "Teil": [["train", "test", "other"]],
     "notes": [["", "ok"]],
 }
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_one_row_more_never_changes_what_a_column_means(folder, seed):
+@pytest.mark.parametrize("seed", range(3))
+def test_more_rows_never_change_what_a_column_means(folder, seed):
+    """Of the first two rows, the first three and so on, all that are read agree on those that they share."""
     rng, path, compared = random.Random(seed), folder / "table.csv", 0
     for _ in range(150):
         values = {name: rng.choice(COLUMNS[name]) for name in rng.sample(list(COLUMNS), rng.randint(1, 3))}
         rows = [[f"img/{i}.png", *map(rng.choice, values.values())] for i in range(8)]
-        before = None
+        header, options = [["image", *values]] * (rng.random() < 0.9), rng.choice([{}, {"multi_label": True}])
+        known = {}
         for count in range(2, 9):
             with path.open("w", newline="") as file:
-                csv.writer(file).writerows([["image", *values], *rows[:count]])
+                csv.writer(file).writerows(header + rows[:count])
             try:
-                data = from_csv(path)
+                data = from_csv(path, **options)
             except ValueError:
-                before = None
                 continue
-            now = pairs(data), re.search("labels in ('[^']*'(, )?)+", data.origin)[0].rstrip(", ")
-            if before:
-                assert now[1] == before[1], path.read_text()
-                assert all(now[0][x] == before[0][x] for x in now[0].keys() & before[0]), path.read_text()
-                compared += 1
-            before = now
+            compared += bool(known)
+            now = {**pairs(data), "columns": re.search(r"labels in (('[^']*'|\d+)(, |$))+", data.origin)[0]}
+            now["columns"] = now["columns"].rstrip(", ")
+            assert all(known.setdefault(key, x) == x for key, x in now.items()), (path.read_text(), options)
     assert compared > 200
 
 

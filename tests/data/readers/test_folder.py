@@ -124,8 +124,7 @@ def test_a_fraction_yields_to_val_but_never_touches_test(tmp_path):
     write(tmp_path, [f"{split}/{name}" for split in ("train", "test") for name in CLEAN])
     assert all("/train/" in side.source(0) and len(side) == 2 for side in open_source(tmp_path, 0.5))
     write(tmp_path / "val", CLEAN)
-    with pytest.warns(UserWarning, match="Validating on"):
-        assert "/val/" in from_folder(tmp_path, validation=0.5)[1].source(0)
+    assert "/val/" in from_folder(tmp_path, validation=0.5)[1].source(0)
     assert "/val/" in open_source(tmp_path, 0.5)[1].source(0)
 
 
@@ -148,6 +147,12 @@ def test_a_class_missing_from_one_side_shifts_no_label(tmp_path):
         train, val = open_source(tmp_path)
     assert train.class_names == val.class_names == ("a", "b", "c")
     assert (train.labels.tolist(), val.labels.tolist()) == ([1, 2], [0, 2])
+
+
+def test_two_sets_without_a_class_in_common_are_refused(tmp_path):
+    write(tmp_path, ["train/cat/1.png", "train/dog/1.png", "val/0/1.png", "val/1/1.png"])
+    with pytest.raises(ValueError, match="give both sets the same names"):
+        open_source(tmp_path)
 
 
 def test_copies_on_both_sides_are_known(tmp_path):
@@ -330,7 +335,7 @@ def test_a_label_file_decides_unless_it_only_repeats_the_class_folders(tmp_path)
     )
     labels = dict(zip(CLEAN, "abab", strict=True))
     assert listed(from_folder(carry(tmp_path, "metadata.csv", labels)), tmp_path) == labels
-    (tmp_path / "metadata.csv").write_text("file_name,age,site\ncat/1.png,3,x")
+    (tmp_path / "metadata.csv").write_text("file_name,site\ncat/1.png,x\ndog/1.png,x")
     with pytest.raises(ValueError, match=r"Cannot tell which columns.*label_columns=.folders."):
         from_folder(tmp_path)
     assert from_folder(tmp_path, label_columns="folders").fingerprint() == clean
