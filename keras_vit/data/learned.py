@@ -67,19 +67,27 @@ def stored_in(folder: Folder, known: set[str] | None = None) -> Seen:
         ) from error
 
 
-def new_images(seen: Seen, dataset: Dataset, together: bool = True) -> np.ndarray:
+def new_among(seen: Seen, dataset: Dataset, together: bool = True) -> np.ndarray:
     """A mask of those that may be scored. With `together`, every process calls this, and all agree."""
     covered = seen.covers(dataset)
-    if together:  # A host may know of an earlier run that the others have no record of.
-        covered = collectives.gather(covered).max(axis=0)
-    if covered.all():
+    # A host may know of an earlier run that the others have no record of.
+    return ~(collectives.gather(covered).max(axis=0) if together else covered)
+
+
+def refuse_if_none(new: np.ndarray, dataset: Dataset) -> None:
+    if not new.any():
         raise ValueError(
             f"None of the {len(dataset):,} images to score, such as {escaped(dataset.source(0))}, is new to "
             "the model: it, an earlier run or a teacher learned from each, from its near-duplicate or from "
             f"its group. Score other images, train without any ({advice('val=None', '--validation=none')}), "
             f"or pass {option('score_seen', True)} to score these."
         )
-    return ~covered
+
+
+def new_images(seen: Seen, dataset: Dataset, together: bool = True) -> np.ndarray:
+    """`new_among`, which must leave some."""
+    refuse_if_none(new := new_among(seen, dataset, together), dataset)
+    return new
 
 
 class Learning:

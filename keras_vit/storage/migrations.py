@@ -123,7 +123,7 @@ def _run(values: Values) -> Values:
 
 def _checkpoint(values: Values) -> Values:
     origin = [_OLD_ORIGIN + values["progress"].get("origin", "")]
-    progress = values["progress"] | {"origin": origin, "flips": True, "probe": None}
+    progress = values["progress"] | {"origin": origin, "flips": True, "probe": None, "scores_seen": True}
     return {"plan": None, "best": False, "bare": False} | values | {"progress": progress}
 
 

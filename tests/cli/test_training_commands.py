@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -199,5 +200,5 @@ def test_classify_gives_the_labels_of_a_multi_label_model_that_scoring_counts(co
     model.save("none.keras")
     for name, labels in (("two", ["red", "blue"]), ("none", [""])):
         rows = command(f"classify photos/red/2.png --model {name}.keras --csv")[1].splitlines()[1:]
-        assert [row.split(",")[2] for row in rows] == labels
+        assert [row[2] for row in csv.reader(rows)] == labels
     assert kv.classify(kv.load_pretrained("two.keras"), "photos/red/2.png")[0].labels == ["red", "blue"]

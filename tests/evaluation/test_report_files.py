@@ -2,6 +2,7 @@ import csv
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import grain
 import numpy as np
@@ -154,7 +155,8 @@ def test_the_commands_write_a_report_and_csv(tmp_path, monkeypatch, capsys):
     status, out, _ = run("evaluate +photos --out=out")
     values, rows, page = read(tmp_path / "out")
     assert status == 0 and "95% interval" in out and out.endswith("report.html\n") and "Its heat map" in page
-    assert values.items() >= json.loads(run("evaluate +photos --json")[1]).items()
+    printed = json.loads(run("evaluate +photos --json")[1])
+    assert Path(printed.pop("report")).is_file() and values.items() >= printed.items()
     assert "is not a folder that can be written" in run("evaluate +photos --out=tiny.keras/out")[2]
 
     (tmp_path / "+photos/b/9.png").write_text("damaged")

@@ -96,8 +96,8 @@ def test_one_sigmoid_decides_between_two_classes(classes, labels):
 
 
 @pytest.mark.one_backend
-def test_a_smaller_tasks_numbered_classes_are_flagged(model):
-    with pytest.warns(UserWarning, match="0 to 2, and are taken for the first of the model's 7"):
+def test_a_smaller_tasks_numbered_classes_are_refused(model):
+    with pytest.raises(ValueError, match="0 to 2, and the model has 7"):
         kv.evaluation.report(model, kv.data.from_arrays(X[:3], [0, 1, 2]))
 
 

@@ -192,7 +192,7 @@ def test_embed_follows_the_weights_and_reads_other_layers():
         (lambda m: kv.classify(m, X, top=0), "top=0"),
         (lambda m: kv.classify(m, X, threshold=50), "threshold=50"),
         (lambda m: kv.classify(m, X, batch_size=0), "batch_size=0"),
-        (lambda m: kv.classify(m, X, on_error="ignore"), "on_error='ignore'"),
+        (lambda m: kv.classify(m, X, on_error="ignore"), 'on_error="ignore"'),
         (lambda m: kv.embed(m, X, layer="blocks"), 'layer="blocks" .* block_0'),
         (lambda m: kv.classify(randomized(TINY_VIT, include_top=False, pooling="token"), X), "has no head"),
         (lambda m: kv.classify(randomized(dataclasses.replace(TINY_VIT, classes=0)), X), "has no head"),

@@ -67,6 +67,7 @@ class Progress:
         origin: The hashes of the weights that the run was started with; see `origin.py`.
         flips: Whether the images are mirrored, where the recipe leaves that open.
         probe: The probe's validation metrics while it may still win. In a finished run it has won.
+        scores_seen: Whether validation takes images that the model learns from. It may choose the best epoch.
     """
 
     seed: int
@@ -76,6 +77,7 @@ class Progress:
     origin: list[str] = dataclasses.field(default_factory=list)
     flips: bool = False
     probe: dict[str, float] | None = None
+    scores_seen: bool = False
 
 
 def state_of(model: keras.Model) -> list[keras.Variable]:

@@ -16,7 +16,6 @@ from keras_vit import data
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import option
 from keras_vit.data import learned
-from keras_vit.data.leaks import Seen
 from keras_vit.data.learned import Learning
 from keras_vit.data.source import DatasetSource, Source
 from keras_vit.data.streams import Stream
@@ -66,6 +65,7 @@ class Feed:
     def __post_init__(self) -> None:
         self.seed = whole_number("seed", self.seed, minimum=0)
         self.train, self.val = self.sources["train"], self.sources.get("val")
+        self.scored = self.val
         self.batch_size = self.recipe.batch_size // self.recipe.accumulate
         if self.class_weights is None:
             return
@@ -95,24 +95,23 @@ class Feed:
             batch_size=self.batch_size, start_step=start_step, shard=shard, **own, **vars(self.reading)
         )
 
+    def begin(self, progress: Progress) -> None:
+        """Choose the validation images, as the run did when it began. Every process calls this."""
+        if (val := self.val) and val.dataset and self.has_labels and not progress.scores_seen:
+            learned.refuse_if_none(self._new, val.dataset)
+            self.scored = DatasetSource(val.dataset.subset(self._new), val.spec, val.name)
+
     @functools.cached_property
     def _new(self) -> np.ndarray:
-        """A mask of the validation images that are new to the model. Every process asks at one point."""
+        """A mask of the validation images that are new to the model."""
         assert self.val and self.val.dataset
-        everything = self.score_seen or not self.has_labels
-        new = learned.new_images(Seen() if everything else self.learning.seen, self.val.dataset)
-        if not new.all():
+        new = learned.new_among(self.learning.seen, self.val.dataset)
+        if new.any() and not new.all():
             self._say(
                 f"{(~new).sum():,} of the {len(new):,} validation images are left out of the score: the "
                 "model learns from them, or from their twins or groups."
             )
         return new
-
-    @functools.cached_property
-    def scored(self) -> Source | None:
-        if (val := self.val) is None or val.dataset is None:
-            return val
-        return DatasetSource(val.dataset.subset(self._new), val.spec, val.name)
 
     @property
     def has_labels(self) -> bool:
@@ -139,7 +138,8 @@ class Feed:
             return score(model, val.pipeline, 0.5, self.batch_size, False) if alone else None
         assert val.dataset
         size = min(self.batch_size, _MOST_SCORED_AT_ONCE)
-        return report_on(model, val.dataset, self._new, self.reading.on_error, size)
+        new = np.ones(len(val.dataset), bool) if self.score_seen else self._new
+        return report_on(model, val.dataset, new, self.reading.on_error, size) if new.any() else None
 
     def prepare(self, trainee: Trainee, progress: Progress) -> None:
         """What comes before a new run's first step: checks of the images, the probe, and what it decides."""

@@ -40,8 +40,10 @@ def fit(
     checkpoints = Checkpoints(run, model, plan, trainee.best) if run else None
     stored = _stored_progress(manifest, checkpoints, plan) if manifest and checkpoints else None
     progress = stored or Progress(seed=int(collectives.gather(random.randrange(2**31))[0]))
-    if manifest and not stored:
-        progress.origin = [manifest.origin.exact, manifest.origin.given]
+    if not stored:
+        progress.origin = [manifest.origin.exact, manifest.origin.given] if manifest else []
+        progress.scores_seen = feed.score_seen
+    feed.begin(progress)
 
     was_done = bool(run and progress.finished and collectives.gather(run.is_complete).all())
     if run and monitoring.report and not was_done:

@@ -117,11 +117,10 @@ class TestWhatMoves:
         assert all(norm.is_live for norm in norms_of(cut))
 
 
-@pytest.mark.filterwarnings("ignore:.*near-duplicate")
 def test_the_probe_sees_the_features_that_training_will():
     model, seen = kv.with_head(randomized(jobs.BATCH_NORMED), 5), []
     watch = keras.callbacks.LambdaCallback(on_train_begin=lambda _: seen.append(arrays(watch.model)))
-    options = PLAIN | dict(steps=1, learning_rate=0.0)
+    options = PLAIN | dict(steps=1, learning_rate=0.0, score_seen=True)
     loss = kv.training.fine_tune(model, IMAGES, IMAGES, callbacks=[watch], **options).history
     np.testing.assert_allclose(stem_statistics(seen[0]), stem_moments(seen[0]), atol=1e-4)
     assert loss["loss"] == pytest.approx(loss["val_loss"], abs=1e-2)

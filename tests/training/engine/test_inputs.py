@@ -65,7 +65,9 @@ def test_batches_reach_the_step_as_uint8_and_the_peak_is_logged(monkeypatch):
     monkeypatch.setattr("keras_vit.devices.precision.peak_flops", lambda dtype: 1e12)
     model, seen, real = classifier(), [], prefetch._Reader.take
     monkeypatch.setattr(prefetch._Reader, "take", lambda self: seen.append(real(self)) or seen[-1])
-    history = fine_tune(model, colours(6), colours(3), probe=False, steps=1, verbose=0).history
+    history = fine_tune(
+        model, colours(6), colours(3), probe=False, steps=1, score_seen=True, verbose=0
+    ).history
     images = [keras.tree.flatten(batch)[0] for batch in seen]
     assert len(images) == 2 and all("uint8" in str(each.dtype) for each in images)
     assert keras.backend.backend() != "jax" or not any(isinstance(each, np.ndarray) for each in images)
@@ -89,7 +91,7 @@ def test_ctrl_c_in_the_probe_or_a_step_leaves_the_model_and_what_it_learned(monk
     before = weights_of(model)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop, "forward", lambda *a, **k: (real(*a, **k), signal.raise_signal(signal.SIGINT)))
-        fine_tune(model, colours(6), verbose=0)
+        fine_tune(model, colours(6), epochs=1, verbose=0)
     assert not changed(before, model)
     press = jobs.after_batches(2, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):  # The dropout makes it train a copy.

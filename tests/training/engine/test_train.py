@@ -71,7 +71,7 @@ def test_multi_label_with_class_weights():
     images, labels = colour_images(30)
     train = kv.data.from_arrays(images, table[labels], class_names=NAMES)
     with pytest.raises(ValueError, match='classifier_activation="sigmoid"'):
-        fine_tune(classifier(), train)
+        fine_tune(classifier(), train, epochs=1)
     model = classifier(classifier_activation="sigmoid")
     assert fine_tune(model, train, class_weights="balanced", verbose=0).history["accuracy"][0] > 0.9
     np.testing.assert_array_equal(run(model, IMAGES) > 0.5, table[LABELS])
@@ -134,7 +134,7 @@ def test_arithmetic_after_the_last_layer_is_part_of_the_model():
 def test_a_hidden_sigmoid_is_not_silently_taken_for_logits():
     hidden = keras.layers.Lambda(lambda x: keras.ops.sigmoid(x / 255))
     model = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.GlobalAveragePooling2D(), hidden])
-    with pytest.warns(UserWarning, match="taken for logits"):
+    with pytest.raises(ValueError, match="logits cannot be found"):
         logits_of(model)
 
 
@@ -169,23 +169,23 @@ def test_data_that_does_not_fit_the_model_is_refused_before_anything_is_written(
         ((kv.with_lora(model, 2), colours(6)), {"lora_rank": 4}, "adapters of rank 2"),
     ]:
         with pytest.raises(ValueError, match=message):
-            fine_tune(*arguments, run_dir=tmp_path / "run", **options)
+            fine_tune(*arguments, run_dir=tmp_path / "run", **{"epochs": 1} | options)
     assert not (tmp_path / "run").exists()
     with pytest.raises(ValueError, match="pass run_dir"):
         fine_tune(model, colours(6), checkpoint_every=10)
 
 
 @pytest.mark.one_backend
-def test_a_run_that_cannot_fit_the_head_says_so():
-    with pytest.warns(UserWarning, match="no steps and no probe"):
+def test_a_run_that_cannot_fit_the_head_is_refused():
+    with pytest.raises(ValueError, match="no steps and no probe"):
         fine_tune(classifier(), colours(6), epochs=0, probe=False, verbose=0)
 
 
 @pytest.mark.one_backend
 def test_unlabelled_images_get_the_zero_heads_recipe(monkeypatch):
-    monkeypatch.setattr(trainer, "train", lambda model, train, val, recipe: recipe)
+    monkeypatch.setattr(trainer, "train", lambda model, train, val, recipe, **_: recipe)
     model, images = classifier(), colours(6)
-    assert fine_tune(model, images) == "quick"
+    assert fine_tune(model, images, epochs=1) == "quick"
     assert fine_tune(model, kv.data.unlabelled(images)) == "quick_zero_head"
 
 
@@ -220,5 +220,5 @@ def test_a_sigmoid_head_has_the_accuracy_of_its_report(multi_label):
     labels = np.where(np.arange(12) < 8, best, (best + 1) % 3)
     val = kv.data.from_arrays(IMAGES, labels, class_names=NAMES)
     train = kv.data.from_arrays(IMAGES, np.ones((12, 3), int), class_names=NAMES) if multi_label else val
-    (accuracy,) = fine_tune(model, train, val, epochs=0, verbose=0).history["val_accuracy"]
+    (accuracy,) = fine_tune(model, train, val, epochs=0, score_seen=True, verbose=0).history["val_accuracy"]
     assert accuracy == pytest.approx(8 / 12) == kv.evaluation.report(model, val).accuracy

@@ -52,7 +52,7 @@ def test_what_a_callback_saves_is_the_users_classifier(kind, tmp_path):
     for each in (*saved, fresh):
         np.testing.assert_allclose(run(each, IMAGES), run(model, IMAGES), atol=1e-6)
         assert len(each.trainable_weights) == len(model.trainable_weights)
-        assert kv.models.describe(each).class_names == (None if kind == "nested" else NAMES)
+        assert kv.models.describe(each).class_names == (None if kind == "nested" and each is fresh else NAMES)
     assert np.abs(run(first, IMAGES) - run(model, IMAGES)).max() > 1e-5
     assert own.seen == (kv.classify(model, IMAGES), 2)
 
