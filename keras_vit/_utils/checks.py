@@ -1,18 +1,19 @@
-"""Checks of single arguments. Each error names the argument, its value and the way out."""
+"""Checks of single arguments, called or declared as types. An error names the argument and its value."""
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from keras_vit._utils.options import option
 
 
-def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    """Raise a `ValueError` that lists `choices` unless `value` is one of them."""
+def check_choice(name: str, value: Any, choices: tuple[object, ...]) -> Any:
     if value not in choices:
         raise ValueError(f"{option(name, value)} is not known; use one of {', '.join(map(repr, choices))}.")
+    return value
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
@@ -22,10 +23,10 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
-def check_rate(name: str, value: Any) -> None:
-    """Raise a `ValueError` unless `value` is a probability below 1."""
+def check_rate(name: str, value: Any) -> Any:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
         raise ValueError(f"{option(name, value)} must be at least 0 and below 1.")
+    return value
 
 
 def height_and_width(name: str, size: Any) -> tuple[int, int]:
@@ -49,6 +50,46 @@ def check_divisible(size: tuple[int, int], stride: int, what: str = "image size"
         )
 
 
-def check_positive(name: str, value: Any) -> None:
+def check_positive(name: str, value: Any) -> Any:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{option(name, value)} must be a number above 0.")
+    return value
+
+
+def one_of(*choices: object) -> Any:
+    """A check for `Annotated`, where a `Literal` would be too strict for the callers' types."""
+    return functools.partial(check_choice, choices=choices)
+
+
+Count = Annotated[int, whole_number]
+Whole = Annotated[int, functools.partial(whole_number, minimum=0)]
+Rate = Annotated[float, check_rate]
+Positive = Annotated[float, check_positive]
+Size = Annotated[tuple[int, int], height_and_width]
+_types_of = functools.cache(functools.partial(get_type_hints, include_extras=True))
+
+
+def checked(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """`values` as JSON can store them, each checked against the type that a class or function declares.
+
+    The types that mean something are those above, a `Literal`, a tuple of one of them, and one `| None`.
+    """
+    return {name: _checked(name, value, _types_of(owner).get(name)) for name, value in values.items()}
+
+
+def check_fields(record: Any) -> None:
+    """For a dataclass's `__post_init__`."""
+    vars(record).update(checked(type(record), vars(record)))
+
+
+def _checked(name: str, value: Any, kind: Any) -> Any:
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return inner[1](name, value)
+    if origin is Literal:
+        return check_choice(name, value, inner)
+    if origin is tuple:
+        return tuple(_checked(name, each, inner[0]) for each in value)
+    if inner[1:] == (type(None),) and value is not None:
+        return _checked(name, value, inner[0])
+    return value

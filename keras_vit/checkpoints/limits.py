@@ -52,5 +52,5 @@ def check_config(config: Config) -> None:
         at_most("ResNet stages", len(config.resnet.units), STAGES)
         at_most("ResNet units", sum(config.resnet.units), BLOCKS)
     at_most("layers", config.depth, BLOCKS)
-    at_most("patches", config.patches, TOKENS)
+    at_most("patches", config.tokens.patches, TOKENS)
     at_most("features", config.width, WIDTH)

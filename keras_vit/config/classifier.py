@@ -1,17 +1,20 @@
-"""The config fields that every family of models has."""
+"""The config fields that every family of models has, and the order of a model's tokens."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from keras_vit._utils.checks import (
+    Count,
+    Rate,
+    Size,
+    Whole,
     check_choice,
-    check_rate,
-    height_and_width,
-    whole_number,
+    check_fields,
 )
 from keras_vit._utils.options import option
 from keras_vit.config.fields import tagged
@@ -20,29 +23,46 @@ from keras_vit.config.fields import tagged
 OWN_FEATURES = "pre_logits"
 
 
+@dataclass(frozen=True)
+class TokenLayout:
+    """The order of a ViT's tokens: the class token, the distillation token, registers, patches row by row.
+
+    Attributes:
+        prefix: Tokens in front of the patches.
+        positioned: Those of them that have a row in a learned position table: all but the registers.
+        read: Leading tokens that the head reads; 0 if it pools the patches.
+    """
+
+    grid: tuple[int, int]
+    prefix: int
+    positioned: int
+    read: int
+
+    @property
+    def patches(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def count(self) -> int:
+        return self.prefix + self.patches
+
+
 @dataclass(frozen=True, kw_only=True)
 class ClassifierConfig:
     """The input, head and regularisation that every family has. `ViTConfig` describes these fields."""
 
-    has_tokens: ClassVar[bool] = False
-
-    image_size: tuple[int, int] = tagged((224, 224), "task")
-    channels: int = tagged(3, "task")
-    classes: int = tagged(1000, "task")
+    image_size: Size = tagged((224, 224), "task")
+    channels: Count = tagged(3, "task")
+    classes: Whole = tagged(1000, "task")
     multi_label: bool = tagged(False, "task")
     head_bias: float = tagged(0.0, "task")
-    dropout_rate: float = tagged(0.0, "training")
-    drop_path_rate: float = tagged(0.0, "training")
+    dropout_rate: Rate = tagged(0.0, "training")
+    drop_path_rate: Rate = tagged(0.0, "training")
     regression: bool = tagged(False, "task")
     taps: tuple[str, ...] = tagged((), "option")
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "image_size", height_and_width("image_size", self.image_size))
-        self._make_whole("channels")
-        self._make_whole("classes", minimum=0)
-        check_rate("dropout_rate", self.dropout_rate)
-        check_rate("drop_path_rate", self.drop_path_rate)
-        object.__setattr__(self, "taps", tuple(self.taps))
+        check_fields(self)
         for tap in self.taps[: -1 if OWN_FEATURES in self.taps[-1:] else None]:
             check_choice(f"The pooling of the tap {tap!r}", tap.partition("/")[2], ("token", "avg", "max"))
         if not self.classes:
@@ -52,33 +72,12 @@ class ClassifierConfig:
                 f"regression=True and {option('multi_label', True)} are different kinds of head; choose one."
             )
 
-    @property
-    def has_pre_logits(self) -> bool:
-        """Whether a hidden layer comes before the head."""
-        return False
-
-    @property
-    def is_distilled(self) -> bool:
-        """Whether the model has DeiT's second token."""
-        return False
-
-    @property
-    def patches_are_pixels(self) -> bool:
-        """Whether each token is made from one square of the image alone, with no stem in front."""
-        return False
-
-    @property
-    def patches(self) -> int:
-        """How many tokens stand for parts of the image."""
-        return 0
-
-    @property
-    def poolings(self) -> tuple[str, ...]:
-        """The ways in which a block's output can become one vector."""
-        return "avg", "max"
-
     def check_size(self, size: tuple[int, int]) -> None:
         """Refuse a `(height, width)` that the model cannot be built for."""
+
+    def drop_path_rate_at(self: Any, block: int) -> float:
+        """The rate of stochastic depth in the block with that index."""
+        return self.drop_path_rate * block / max(self.depth - 1, 1)
 
     def differing(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the `wanted` values that are fields of this config and have another value in it."""
@@ -95,8 +94,3 @@ class ClassifierConfig:
     def backbone(self) -> Self:
         """A copy without the layers that only a classifier has."""
         return self.without_head().changed(taps=(), projection_width=None, normalize_features=False)
-
-    def _make_whole(self, *names: str, minimum: int = 1) -> None:
-        # NumPy integers would not survive JSON.
-        for name in names:
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum))

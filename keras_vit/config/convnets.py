@@ -7,17 +7,26 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from keras_vit._utils.checks import (
+    Count,
+    Positive,
+    Rate,
     check_choice,
-    check_positive,
-    check_rate,
-    whole_number,
 )
-from keras_vit.config.classifier import ClassifierConfig
+from keras_vit.config.classifier import ClassifierConfig, TokenLayout
 from keras_vit.config.fields import tagged
 
 
 class ConvNetConfig(ClassifierConfig):
-    """What the convolutional families share."""
+    """What the convolutional families share, and their answers to what `ViTConfig` is asked."""
+
+    has_tokens = has_pre_logits = is_distilled = patches_are_pixels = False
+    tokens = TokenLayout((0, 0), 0, 0, 0)
+    poolings = "avg", "max"
+
+    @property
+    def feature_width(self: Any) -> int:
+        """The width of the features that the head reads and `embed` gives."""
+        return self.width
 
     @property
     def head_pooling(self) -> str:
@@ -69,27 +78,21 @@ class ResNetConfig(ConvNetConfig):
     family: ClassVar[str] = "resnet"
     noun: ClassVar[str] = "a BiT ResNet"
 
-    units: tuple[int, ...] = tagged((3, 4, 6, 3), "structure")
-    width_factor: float = tagged(1, "structure")
-    root_width: int | None = tagged(None, "structure")
+    units: tuple[Count, ...] = tagged((3, 4, 6, 3), "structure")
+    width_factor: Positive = tagged(1, "structure")
+    root_width: Count | None = tagged(None, "structure")
     preactivation: bool = tagged(True, "structure")
-    groups: int = tagged(32, "option")
-    norm_epsilon: float = tagged(1e-5, "numerics")
-    kernel_epsilon: float = tagged(1e-10, "numerics")
+    groups: Count = tagged(32, "option")
+    norm_epsilon: Positive = tagged(1e-5, "numerics")
+    kernel_epsilon: Positive = tagged(1e-10, "numerics")
     kernel_epsilon_on_variance: bool = tagged(True, "numerics")
     pool_pads_with_zeros: bool = tagged(True, "numerics")
     max_pooling: bool = tagged(False, "option")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "units", tuple(whole_number("units", count) for count in self.units))
-        self._make_whole("groups")
-        for name in ("width_factor", "norm_epsilon", "kernel_epsilon"):
-            check_positive(name, getattr(self, name))
         if self.root_width == self.inner_width(0):
             object.__setattr__(self, "root_width", None)
-        if self.root_width is not None:
-            self._make_whole("root_width")
         for width in (self.root_channels, self.inner_width(0)):
             if not width or width % self.groups:
                 raise ValueError(
@@ -125,11 +128,6 @@ class ResNetConfig(ConvNetConfig):
     def width(self) -> int:
         """Channels of the last feature map."""
         return 4 * self.inner_width(len(self.units) - 1) if self.units else self.root_channels
-
-    @property
-    def feature_width(self) -> int:
-        """The width of the features that the head reads and `embed` gives."""
-        return self.width
 
     @property
     def stride(self) -> int:
@@ -184,22 +182,18 @@ class EfficientNetConfig(ConvNetConfig):
     noun: ClassVar[str] = "an EfficientNet"
     resnet: ClassVar[None] = None
 
-    width_factor: float = tagged(1.0, "structure")
-    depth_factor: float = tagged(1.0, "structure")
-    stages: int = tagged(len(_B0), "structure")
+    width_factor: Positive = tagged(1.0, "structure")
+    depth_factor: Positive = tagged(1.0, "structure")
+    stages: Count = tagged(len(_B0), "structure")
     max_pooling: bool = tagged(False, "option")
     even_padding: bool = tagged(False, "numerics")
-    norm_epsilon: float = tagged(1e-3, "numerics")
-    norm_momentum: float = tagged(0.9, "training")
+    norm_epsilon: Positive = tagged(1e-3, "numerics")
+    norm_momentum: Rate = tagged(0.9, "training")
     frozen_statistics: bool = tagged(False, "training")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._make_whole("stages")
         check_choice("stages", self.stages, tuple(range(1, len(_B0) + 1)))
-        check_rate("norm_momentum", self.norm_momentum)
-        for name in ("width_factor", "depth_factor", "norm_epsilon"):
-            check_positive(name, getattr(self, name))
 
     def ending_at(self, block: str) -> Self:
         """A copy without the stages behind that block's."""
@@ -227,11 +221,6 @@ class EfficientNetConfig(ConvNetConfig):
     def width(self) -> int:
         """Channels of the last feature map."""
         return rounded_width(1280 * self.width_factor)
-
-    @property
-    def feature_width(self) -> int:
-        """The width of the features that the head reads and `embed` gives."""
-        return self.width
 
     @property
     def stride(self) -> int:

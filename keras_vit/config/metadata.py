@@ -5,9 +5,13 @@ from __future__ import annotations
 import json
 import urllib.parse
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.checks import (
+    Whole,
+    check_fields,
+    one_of,
+)
 from keras_vit.config.convnets import ResNetConfig
 from keras_vit.config.preprocessing import Preprocessing
 from keras_vit.config.variants import CONFIGS, Config
@@ -53,25 +57,19 @@ class Options:
     """
 
     include_top: bool = True
-    pooling: str | None = None
-    classifier_activation: str | None = "auto"
+    pooling: Annotated[str | None, one_of(None, "token", "avg", "max", "tokens")] = None
+    classifier_activation: Annotated[str | None, one_of("auto", "softmax", "sigmoid", None)] = "auto"
     include_preprocessing: bool = True
     dynamic_size: bool = False
     feature_blocks: tuple[str, ...] = ()
-    lora_rank: int = 0
+    lora_rank: Whole = 0
     lora_alpha: float | None = None
     stem_name: str | None = None
-    token_merging: tuple[int, ...] = ()
+    token_merging: tuple[Whole, ...] = ()
     proportional_attention: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "feature_blocks", tuple(self.feature_blocks))
-        object.__setattr__(self, "token_merging", tuple(whole_number("r", r, 0) for r in self.token_merging))
-        object.__setattr__(self, "lora_rank", whole_number("rank", self.lora_rank, minimum=0))
-        check_choice("pooling", self.pooling, (None, "token", "avg", "max", "tokens"))
-        check_choice(
-            "classifier_activation", self.classifier_activation, ("auto", "softmax", "sigmoid", None)
-        )
+        check_fields(self)
 
     @property
     def gives_every_patch(self) -> bool:

@@ -135,8 +135,8 @@ def variant_of(config: Config) -> str | None:
     return next((name for name, variant in VARIANTS.items() if structure_of(variant) == wanted), None)
 
 
-def as_vit(config: Config) -> ViTConfig:
-    """`config`, for code that only a ViT may reach."""
+def as_vit(config: Config, what: str = "This") -> ViTConfig:
+    """`config`, for something that only a ViT can do."""
     if not isinstance(config, ViTConfig):
-        raise ValueError(f"This needs a ViT or a hybrid, and the model is {config.noun}.")
+        raise ValueError(f"{what} needs a ViT or a hybrid, and the model is {config.noun}.")
     return config

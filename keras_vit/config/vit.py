@@ -1,20 +1,22 @@
-"""The config of a Vision Transformer, and the order of its tokens."""
+"""The config of a Vision Transformer."""
 
 from __future__ import annotations
 
-import math
+import functools
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self, get_args
+from typing import Annotated, ClassVar, Literal, Self
 
 from keras_vit._utils.checks import (
-    check_choice,
+    Count,
+    Positive,
+    Rate,
+    Size,
+    Whole,
     check_divisible,
-    check_positive,
-    check_rate,
-    height_and_width,
+    whole_number,
 )
 from keras_vit._utils.options import option
-from keras_vit.config.classifier import ClassifierConfig
+from keras_vit.config.classifier import ClassifierConfig, TokenLayout
 from keras_vit.config.convnets import ResNetConfig
 from keras_vit.config.fields import tagged
 
@@ -23,31 +25,8 @@ Positions = Literal["learned", "learned_2d", "sincos2d", "none", "rope", "sincos
 PositionResize = Literal["aligned_bilinear", "bilinear", "bicubic", "bicubic_antialias", "aligned_bicubic"]
 Gelu = Literal["tanh", "exact", "quick"]
 TokenKind = Literal["performer", "transformer"]
+TokenWidth = Annotated[int, functools.partial(whole_number, minimum=2)]
 T2T_PATCH_SIZES = (4, 8, 16)
-
-
-@dataclass(frozen=True)
-class TokenLayout:
-    """The order of a ViT's tokens: the class token, the distillation token, registers, patches row by row.
-
-    Attributes:
-        prefix: Tokens in front of the patches.
-        positioned: Those of them that have a row in a learned position table: all but the registers.
-        read: Leading tokens that the head reads; 0 if it pools the patches.
-    """
-
-    grid: tuple[int, int]
-    prefix: int
-    positioned: int
-    read: int
-
-    @property
-    def patches(self) -> int:
-        return math.prod(self.grid)
-
-    @property
-    def count(self) -> int:
-        return self.prefix + self.patches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,11 +97,11 @@ class ViTConfig(ClassifierConfig):
     family: ClassVar[str] = "vit"
     has_tokens: ClassVar[bool] = True
 
-    patch_size: int = tagged(16, "structure")
-    width: int = tagged(768, "structure")
-    depth: int = tagged(12, "structure")
-    heads: int = tagged(12, "structure")
-    mlp_width: int = tagged(3072, "structure")
+    patch_size: Count = tagged(16, "structure")
+    width: Count = tagged(768, "structure")
+    depth: Count = tagged(12, "structure")
+    heads: Count = tagged(12, "structure")
+    mlp_width: Count = tagged(3072, "structure")
     stem: ResNetConfig | None = tagged(None, "structure")
     stem_output: tuple[int, int, int] | None = tagged(None, "option")
     pooling: Pooling = tagged("token", "option")
@@ -134,100 +113,77 @@ class ViTConfig(ClassifierConfig):
     positions: Positions = tagged("learned", "option")
     position_resize: PositionResize = tagged("aligned_bilinear", "numerics")
     gelu: Gelu = tagged("tanh", "numerics")
-    norm_epsilon: float = tagged(1e-6, "numerics")
-    attention_dropout_rate: float = tagged(0.0, "training")
-    patch_dropout_rate: float = tagged(0.0, "training")
+    norm_epsilon: Positive = tagged(1e-6, "numerics")
+    attention_dropout_rate: Rate = tagged(0.0, "training")
+    patch_dropout_rate: Rate = tagged(0.0, "training")
     layer_scale: float | None = tagged(None, "structure")
     drop_edge: bool = tagged(False, "numerics")
-    registers: int = tagged(0, "option")
+    registers: Whole = tagged(0, "option")
     embedding_norm: bool = tagged(False, "structure")
     swiglu: bool = tagged(False, "structure")
-    projection_width: int | None = tagged(None, "option")
+    projection_width: Count | None = tagged(None, "option")
     normalize_features: bool = tagged(False, "task")
-    position_grid: tuple[int, int] | None = tagged(None, "option")
-    rope_base: float = tagged(100.0, "numerics")
+    position_grid: Size | None = tagged(None, "option")
+    rope_base: Positive = tagged(100.0, "numerics")
     final_norm: bool = tagged(True, "option")
     tokens_to_token: TokenKind | None = tagged(None, "structure")
-    token_width: int = tagged(64, "option")
-    performer_dropout_rate: float = tagged(0.1, "training")
-    qk_scale: float | None = tagged(None, "numerics")
+    token_width: TokenWidth = tagged(64, "option")
+    performer_dropout_rate: Rate = tagged(0.1, "training")
+    qk_scale: Positive | None = tagged(None, "numerics")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._make_whole("patch_size", "width", "depth", "heads", "mlp_width")
-        check_choice("pooling", self.pooling, get_args(Pooling))
-        check_choice("positions", self.positions, get_args(Positions))
-        check_choice("position_resize", self.position_resize, get_args(PositionResize))
-        check_choice("gelu", self.gelu, get_args(Gelu))
-        check_rate("attention_dropout_rate", self.attention_dropout_rate)
-        check_rate("patch_dropout_rate", self.patch_dropout_rate)
-        check_positive("norm_epsilon", self.norm_epsilon)
         # One spelling per architecture, so that equal models have equal configs.
-        if self.class_token == self._pools_class_token:
-            object.__setattr__(self, "class_token", None)
+        vars(self).update(
+            class_token=None if self.class_token == self._pools_class_token else self.class_token,
+            position_grid=self.position_grid if self.positions == "learned" else None,
+            qk_scale=self.qk_scale and float(self.qk_scale),
+        )
         if self.width % self.heads:
             raise ValueError(f"width={self.width} must be a multiple of {option('heads', self.heads)}.")
+        self._check_head()
+        self._check_stem()
+        self._check_positions()
+        self.check_size(self.image_size)
+
+    def _check_head(self) -> None:
+        pooling = option("pooling", self.pooling)
         if self._pools_class_token and not self.has_class_token:
-            raise ValueError(
-                f'{option("pooling", self.pooling)} needs a class token; drop class_token=False or use "avg".'
-            )
-        if self.distillation_token and (self.pooling != "token" or self.pre_logits):
-            raise ValueError(
-                f"distillation_token=True needs {option('pooling', 'token')} and pre_logits=False."
-            )
+            raise ValueError(f'{pooling} needs a class token; drop class_token=False or use "avg".')
+        if self.pooling == "first" and (self.has_class_token or self.registers):
+            raise ValueError(f'{pooling} reads the first patch; with a class token use "token".')
         if self.norm_after_pooling and self.pooling not in ("avg", "max"):
             raise ValueError(f'norm_after_pooling=True needs {option("pooling", "avg")} or "max".')
-        if self.pooling == "first" and (self.has_class_token or self.registers):
+        between = self.pre_logits or self.projection_width or self.normalize_features
+        if self.distillation_token and (self.pooling != "token" or between):
             raise ValueError(
-                f'{option("pooling", "first")} reads the first patch; with a class token use "token".'
+                f"distillation_token=True needs {option('pooling', 'token')} and pre_logits=False, and "
+                "cannot be combined with projection_width or normalize_features."
             )
-        if self.drop_edge and (self.stem or self.stem_output):
+
+    def _check_stem(self) -> None:
+        if self.stem and self.stem.preactivation:
+            raise ValueError("stem must have preactivation=False; build it with hybrid_stem(units).")
+        if self.stem_output:
+            check_divisible(self.stem_output[:2], self.patch_size, "stem's output")
+        if (self.stem or self.stem_output) and self.drop_edge:
             raise ValueError(
                 "drop_edge=True is for plain ViTs; give a hybrid a size that its stride divides."
             )
-        if self.stem is not None and self.stem.preactivation:
-            raise ValueError("stem must have preactivation=False; build it with hybrid_stem(units).")
+        if self.tokens_to_token and self.patch_size not in T2T_PATCH_SIZES:
+            raise ValueError(f"tokens_to_token needs a patch_size of 4, 8 or 16, not {self.patch_size}.")
+        if self.tokens_to_token and (self.stem or self.stem_output):
+            raise ValueError("tokens_to_token is a stem itself; leave out either it or stem.")
+
+    def _check_positions(self) -> None:
         if self.positions == "sincos2d" and (self.width % 4 or self.width < 8):
             raise ValueError(f'positions="sincos2d" needs a width that is 8, 12, 16, ..., not {self.width}.')
         if self.positions == "learned_2d" and self.width % 2:
             raise ValueError(f'positions="learned_2d" needs an even width, not {self.width}.')
-        if self.stem_output is not None:
-            object.__setattr__(self, "stem_output", tuple(self.stem_output))
-            check_divisible(self.stem_output[:2], self.patch_size, "stem's output")
-        self.check_size(self.image_size)
-        self._check_later_options()
-
-    def _check_later_options(self) -> None:
-        self._make_whole("registers", minimum=0)
-        self._make_whole("token_width", minimum=2)
-        check_rate("performer_dropout_rate", self.performer_dropout_rate)
-        if self.qk_scale is not None:
-            check_positive("qk_scale", self.qk_scale)
-            object.__setattr__(self, "qk_scale", float(self.qk_scale))
-        if self.tokens_to_token is not None:
-            check_choice("tokens_to_token", self.tokens_to_token, get_args(TokenKind))
-            if self.patch_size not in T2T_PATCH_SIZES:
-                raise ValueError(f"tokens_to_token needs a patch_size of 4, 8 or 16, not {self.patch_size}.")
-            if self.stem or self.stem_output:
-                raise ValueError("tokens_to_token is a stem itself; leave out either it or stem.")
-        if self.projection_width is not None:
-            self._make_whole("projection_width")
-        if self.distillation_token and (self.projection_width or self.normalize_features):
-            raise ValueError(
-                "distillation_token=True cannot be combined with projection_width or normalize_features; "
-                "leave out one of them."
-            )
-        if self.position_grid is not None:
-            grid = height_and_width("position_grid", self.position_grid)
-            object.__setattr__(self, "position_grid", grid if self.positions == "learned" else None)
-        if self.positions == "rope":
-            check_positive("rope_base", self.rope_base)
-            if self.width // self.heads % 4:
-                raise ValueError('positions="rope" needs heads whose width is a multiple of 4; change heads.')
-            if self.patch_dropout_rate:
-                raise ValueError(
-                    'positions="rope" needs every patch in its place; leave out patch_dropout_rate.'
-                )
+        if self.positions == "rope" and self.width // self.heads % 4:
+            raise ValueError('positions="rope" needs heads whose width is a multiple of 4; change heads.')
+        if self.positions == "rope" and self.patch_dropout_rate:
+            raise ValueError('positions="rope" needs every patch in its place; leave out patch_dropout_rate.')
 
     def check_size(self, size: tuple[int, int]) -> None:
         """Refuse images that the patches do not cover, unless their edge is to be dropped."""
@@ -277,7 +233,7 @@ class ViTConfig(ClassifierConfig):
     @property
     def poolings(self) -> tuple[str, ...]:
         """The ways in which a block's tokens can become one vector."""
-        return ("token",) * self.has_class_token + super().poolings
+        return ("token", "avg", "max") if self.has_class_token else ("avg", "max")
 
     @property
     def has_pre_logits(self) -> bool:
@@ -293,11 +249,6 @@ class ViTConfig(ClassifierConfig):
     def patches_are_pixels(self) -> bool:
         """Whether each token is made from one square of the image, with no stem in front."""
         return not (self.stem or self.stem_output or self.tokens_to_token)
-
-    @property
-    def patches(self) -> int:
-        """How many tokens stand for parts of the image."""
-        return self.tokens.patches
 
     @property
     def _pools_class_token(self) -> bool:

@@ -141,27 +141,10 @@ def mean_distance(
     stride: float | tuple[float, float],
     renormalize: bool = False,
 ) -> np.ndarray:
-    """Compute the mean attention distance of attention maps that you already have.
-
-    Args:
-        attention: Maps of `(..., tokens, tokens)`, whose last tokens are the patches.
-        grid: The rows and columns of patches.
-        stride: The pixels from one patch to the next: one number, or one for rows and one for columns.
-        renormalize: Scale each query's attention to the patches so that it sums to 1.
-
-    Returns:
-        The distance in pixels for each map, of shape `(...)`.
-    """
+    """In pixels, for each `(tokens, tokens)` map, whose last tokens are patches `stride` apart."""
     centres = np.indices(grid).reshape(2, -1).T * np.asarray(stride, "float64")
-    count, attention = len(centres), np.asarray(attention)
-    if attention.ndim < 2 or not count <= attention.shape[-1] == attention.shape[-2]:
-        raise ValueError(
-            f"attention has the shape {attention.shape}; grid={grid} needs square maps of {count} or more."
-        )
-    distances = np.linalg.norm(centres[:, None] - centres, axis=-1).astype(
-        np.result_type(attention, "float32")
-    )
-    among_patches = attention[..., -count:, -count:]
+    distances = np.linalg.norm(centres[:, None] - centres, axis=-1).astype(attention.dtype)
+    among_patches = attention[..., -len(centres) :, -len(centres) :]
     by_query = np.einsum("...qk,qk->...q", among_patches, distances)
     if renormalize:
         by_query = by_query / among_patches.sum(axis=-1).clip(1e-30)

@@ -13,8 +13,8 @@ import numpy as np
 from keras_vit import layers
 from keras_vit._utils.options import advice, option
 from keras_vit.config import as_vit
+from keras_vit.config.classifier import TokenLayout
 from keras_vit.config.metadata import Metadata
-from keras_vit.config.vit import TokenLayout
 from keras_vit.data import InputSpec
 from keras_vit.models.graph.lookup import find_layers, has_layer, is_headless, metadata_of
 from keras_vit.models.graph.stock import holders, refuse_own_layers

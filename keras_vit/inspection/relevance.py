@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -23,8 +23,7 @@ from keras_vit.inspection.watching import (
     watch_attention,
 )
 from keras_vit.models import describe
-from keras_vit.models.graph.calls import steps_of
-from keras_vit.models.graph.lookup import has_layer
+from keras_vit.models.graph.lookup import find_layers, has_layer
 from keras_vit.models.logits import logits_of
 
 Score = Callable[[], Any]
@@ -130,7 +129,7 @@ def _through_attention(model: keras.Model, encoder: Encoder, batch: np.ndarray, 
 
 
 def grad_cam(model: keras.Model, batch: np.ndarray, score: Score) -> np.ndarray:
-    candidates = list(_leaves(model))
+    candidates = list(find_layers(model))
     seen: list[tuple[int, np.ndarray]] = []
 
     def record(index: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -157,11 +156,3 @@ def grad_cam(model: keras.Model, batch: np.ndarray, score: Score) -> np.ndarray:
 
     (gradient,) = gradients_at(shifted, [np.zeros_like(features)])
     return scaled_to_one(np.einsum("bhwc,bc->bhw", features, gradient.mean(axis=(1, 2))).clip(0))
-
-
-def _leaves(model: keras.Model) -> Iterator[keras.layers.Layer]:
-    for layer in steps_of(model) or model.layers:
-        if isinstance(layer, keras.Model):
-            yield from _leaves(layer)
-        elif isinstance(layer, keras.layers.Layer):
-            yield layer

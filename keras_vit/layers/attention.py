@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit._utils.checks import whole_number
+from keras_vit._utils.checks import Count
 from keras_vit._utils.options import option
 from keras_vit.layers import backend_ops, initializers
 from keras_vit.layers.backend_ops import reshape, shape, transpose
@@ -25,11 +25,6 @@ def shapes(width: int, qkv_bias: bool = True) -> Shapes:
     return found
 
 
-def macs(width: int, queries: int, tokens: int) -> int:
-    return 2 * width * ((queries + tokens) * width + queries * tokens)
-
-
-@keras.saving.register_keras_serializable(package="keras_vit")
 class Attention(Composite):
     """Multi-head attention of `queries`, by default the tokens themselves, over the tokens.
 
@@ -69,8 +64,8 @@ class Attention(Composite):
 
     def __init__(
         self,
-        width: int,
-        heads: int,
+        width: Count,
+        heads: Count,
         qkv_bias: bool = True,
         dropout_rate: float = 0.0,
         lora_rank: int = 0,
@@ -80,8 +75,6 @@ class Attention(Composite):
     ) -> None:
         super().__init__(**kwargs)
         self.keep_arguments(locals())
-        self.width = whole_number("width", width)
-        self.heads = whole_number("heads", heads)
         if width % heads:
             raise ValueError(f"width={width} must be a multiple of {option('heads', heads)}.")
         self.query = self._dense("query", qkv_bias)

@@ -1,18 +1,37 @@
-"""The base of every layer here: it saves its arguments and its sublayers' state."""
+"""The base of every layer here, which saves its arguments and its sublayers' state."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import json
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import keras
 
+from keras_vit._utils.checks import checked
 from keras_vit.storage.migrations import upgrade_layer
 
 Shapes = dict[str, tuple[int, ...]]
+
+
+class Part(NamedTuple):
+    """A layer's weights, its multiply-adds on one image and, for a block, the width of its output."""
+
+    shapes: Shapes
+    macs: int = 0
+    width: int = 0
+
+    @classmethod
+    def applied(cls, shapes: Shapes, places: int = 1, more: int = 0, width: int = 0) -> Part:
+        """A layer that applies each of its kernels at that many places, and does `more` beside."""
+        kernels = sum(math.prod(shape) for path, shape in shapes.items() if path.endswith("kernel"))
+        return cls(shapes, places * kernels + more, width)
+
+
+Parts = dict[str, Part]
 
 
 def nested(name: str, shapes: Shapes) -> Shapes:
@@ -20,7 +39,11 @@ def nested(name: str, shapes: Shapes) -> Shapes:
 
 
 def norm_shapes(name: str, width: int) -> Shapes:
-    return nested(name, {"gamma": (width,), "beta": (width,)})
+    return nested(name, norm_part(width).shapes)
+
+
+def norm_part(width: int) -> Part:
+    return Part({"gamma": (width,), "beta": (width,)})
 
 
 def dense_shapes(name: str, inputs: int, units: int, bias: bool = True) -> Shapes:
@@ -109,7 +132,9 @@ class Composite(keras.layers.Layer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if not _is_ours(cls):
+        if _is_ours(cls):
+            keras.saving.register_keras_serializable("keras_vit")(cls)
+        else:
             cls.is_overridden = True
             if cls.__init__ is not vars(_nearest_of_ours(cls))["__init__"]:
                 cls.__init__ = _recording(cls.__init__)  # type: ignore[method-assign]
@@ -130,9 +155,10 @@ class Composite(keras.layers.Layer):
             self.is_overridden = True
 
     def keep_arguments(self, arguments: dict[str, Any]) -> None:
-        """Make an attribute of each argument in a constructor's `locals()`."""
-        for name in (name for name in arguments if name not in ("self", "kwargs", "__class__")):
-            setattr(self, name, arguments[name])
+        """Check each argument in a constructor's `locals()` against its type, and make it an attribute."""
+        given = {name: arguments[name] for name in arguments_of(arguments["__class__"])}
+        for name, value in checked(arguments["__class__"].__init__, given).items():
+            setattr(self, name, value)
 
     def part(self, name: str) -> dict[str, Any]:
         """Constructor arguments for the sublayer that will be the attribute `name`."""

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
 from keras import ops
 
-from keras_vit._utils.checks import whole_number
+from keras_vit._utils.checks import Count, Whole
 from keras_vit.layers import initializers
 from keras_vit.layers.base import Composite
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class ClassToken(Composite):
     """Puts one learned token, which starts at zero, in front of the others.
 
@@ -46,7 +44,6 @@ class ClassToken(Composite):
         return batch, None if tokens is None else tokens + 1, width
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class DistillationToken(ClassToken):
     """DeiT's second token, put in front as a `ClassToken` is.
 
@@ -69,7 +66,6 @@ class DistillationToken(ClassToken):
     """
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class RegisterTokens(Composite):
     """Inserts learned tokens that belong to no patch (Darcet et al., 2023).
 
@@ -91,10 +87,9 @@ class RegisterTokens(Composite):
         ```
     """
 
-    def __init__(self, count: int, index: int = 1, **kwargs: Any) -> None:
+    def __init__(self, count: Count, index: Whole = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.count = whole_number("count", count)
-        self.index = whole_number("index", index, minimum=0)
+        self.keep_arguments(locals())
 
     def build(self, input_shape: Any) -> None:
         # Equal registers would stay equal.

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_vit._utils.checks import Rate
 from keras_vit._utils.tensors import Tensor
 from keras_vit.layers import backend_ops, initializers
 from keras_vit.layers.base import Composite, Shapes, dense_shapes, nested, norm_shapes
@@ -23,7 +24,6 @@ def conv_shapes(size: int, inputs: int, filters: int) -> Shapes:
     return {"kernel": (size, size, inputs, filters)} | norm_shapes("norm", filters) | statistics
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class ConvNorm(Composite):
     """A convolution without bias, batch norm and SiLU: EfficientNet's stem, its top and its blocks' parts.
 
@@ -142,12 +142,6 @@ def block_shapes(given: int, width: int, kernel_size: int, expansion: int) -> Sh
     )
 
 
-def block_macs(given: int, width: int, size: int, expansion: int, pixels_in: int, pixels_out: int) -> int:
-    expanding = pixels_in * given * (expansion > 1)
-    return given * expansion * (expanding + pixels_out * (size**2 + width) + 2 * (given // 4))
-
-
-@keras.saving.register_keras_serializable(package="keras_vit")
 class MBConv(ResidualBlock):
     """An inverted bottleneck: expand, filter each channel, squeeze and excite, project.
 
@@ -190,7 +184,7 @@ class MBConv(ResidualBlock):
         norm_epsilon: float = 1e-3,
         norm_momentum: float = 0.9,
         frozen_statistics: bool = False,
-        drop_path_rate: float = 0.0,
+        drop_path_rate: Rate = 0.0,
         lora_rank: int = 0,
         lora_scale: float = 1.0,
         **kwargs: Any,
@@ -214,7 +208,7 @@ class MBConv(ResidualBlock):
         self.squeeze = dense(input_width // 4, "silu", **self.part("squeeze"))
         self.excite = dense(inner, "sigmoid", **self.part("excite"))
         self.project = conv(width, activate=False, **lora, **self.part("project"))
-        self.use_rates(drop_path_rate=drop_path_rate)
+        self.use_rates(drop_path_rate)
 
     def build(self, input_shape: Any) -> None:
         inner = self.depthwise.filters

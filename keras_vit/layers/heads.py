@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import keras
 
-from keras_vit._utils.checks import whole_number
+from keras_vit._utils.checks import Count
 from keras_vit.layers import initializers
 from keras_vit.layers.base import Composite, overrides
 
@@ -30,7 +30,6 @@ class _WrappedDense(Composite):
         return self.dense.compute_output_shape(input_shape)
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class PreLogits(_WrappedDense):
     """The hidden layer of the pre-training head: dense, then tanh.
 
@@ -51,15 +50,14 @@ class PreLogits(_WrappedDense):
         ```
     """
 
-    def __init__(self, width: int, **kwargs: Any) -> None:
+    def __init__(self, width: Count, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.width = whole_number("width", width)
+        self.keep_arguments(locals())
         self.dense = keras.layers.Dense(
             width, "tanh", kernel_initializer=initializers.lecun(), **self.part("dense")
         )
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class Projection(_WrappedDense):
     """CLIP's linear map, without a bias, into the space that images share with text.
 
@@ -80,15 +78,14 @@ class Projection(_WrappedDense):
         ```
     """
 
-    def __init__(self, width: int, **kwargs: Any) -> None:
+    def __init__(self, width: Count, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.width = whole_number("width", width)
+        self.keep_arguments(locals())
         self.dense = keras.layers.Dense(
             width, use_bias=False, kernel_initializer=initializers.lecun(), **self.part("dense")
         )
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class ClassifierHead(_WrappedDense):
     """The dense layer that gives a score for each class.
 
@@ -115,16 +112,14 @@ class ClassifierHead(_WrappedDense):
 
     def __init__(
         self,
-        classes: int,
+        classes: Count,
         initial_bias: float = 0.0,
         activation: str | None = None,
         class_names: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.classes = whole_number("classes", classes)
-        self.initial_bias = initial_bias
-        self.activation = activation
+        self.keep_arguments(locals())
         self.class_names = tuple(class_names) if class_names else None
         bias = keras.initializers.Constant(initial_bias)
         self.dense = keras.layers.Dense(
@@ -144,7 +139,6 @@ class ClassifierHead(_WrappedDense):
         return twin
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class DistillationHead(ClassifierHead):
     """DeiT's second `ClassifierHead`, which reads the distillation token.
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import keras
 
-from keras_vit._utils.checks import check_positive
+from keras_vit._utils.checks import Positive
 from keras_vit._utils.tensors import Tensor
 from keras_vit.layers.base import Composite
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class LayerScale(Composite):
     """Multiplies each channel by a learned factor.
 
@@ -32,10 +31,9 @@ class LayerScale(Composite):
         ```
     """
 
-    def __init__(self, initial_value: float = 1e-5, **kwargs: Any) -> None:
+    def __init__(self, initial_value: Positive = 1e-5, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_positive("layer_scale", initial_value)
-        self.initial_value = initial_value
+        self.keep_arguments(locals())
 
     def build(self, input_shape: Any) -> None:
         initializer = keras.initializers.Constant(self.initial_value)

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
 from keras import ops
 
+from keras_vit._utils.checks import Count
 from keras_vit.layers.base import Composite
 from keras_vit.layers.initializers import Draw
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class LowRank(Composite):
     """A LoRA adapter, `scale * x @ down @ up`, to add to a frozen layer's output.
 
@@ -38,11 +37,9 @@ class LowRank(Composite):
         ```
     """
 
-    def __init__(self, units: int, rank: int, scale: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, units: Count, rank: Count, scale: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.units = units
-        self.rank = rank
-        self.scale = scale
+        self.keep_arguments(locals())
 
     def build(self, input_shape: Any) -> None:
         # No checkpoint holds a new adapter, and one that is zero on both sides cannot train.

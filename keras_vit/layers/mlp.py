@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, get_args
+from typing import Any
 
 import keras
 from keras import ops
 
-from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.checks import (
+    Count,
+)
 from keras_vit.config.vit import Gelu
 from keras_vit.layers import backend_ops, initializers
 from keras_vit.layers.backend_ops import reshape, shape
@@ -20,11 +22,6 @@ def shapes(width: int, mlp_width: int, swiglu: bool = False) -> Shapes:
     return found | (dense_shapes("gate", width, mlp_width) if swiglu else {})
 
 
-def macs(width: int, mlp_width: int, tokens: int, swiglu: bool = False) -> int:
-    return (2 + swiglu) * tokens * width * mlp_width
-
-
-@keras.saving.register_keras_serializable(package="keras_vit")
 class Mlp(Composite):
     """The perceptron of a block: dense, GELU, dense.
 
@@ -55,20 +52,15 @@ class Mlp(Composite):
 
     def __init__(
         self,
-        width: int,
-        mlp_width: int,
-        gelu: str = "tanh",
+        width: Count,
+        mlp_width: Count,
+        gelu: Gelu = "tanh",
         dropout_rate: float = 0.0,
         swiglu: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_choice("gelu", gelu, get_args(Gelu))
-        self.width = whole_number("width", width)
-        self.mlp_width = whole_number("mlp_width", mlp_width)
-        self.gelu = gelu
-        self.dropout_rate = dropout_rate
-        self.swiglu = swiglu
+        self.keep_arguments(locals())
         self.hidden = self._dense("hidden", mlp_width)
         self.out = self._dense("out", width)
         if swiglu:

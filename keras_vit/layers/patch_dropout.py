@@ -7,7 +7,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit._utils.checks import check_rate, whole_number
+from keras_vit._utils.checks import (
+    Rate,
+    Whole,
+)
 from keras_vit.layers.base import Composite
 from keras_vit.layers.seeds import Seeds
 
@@ -19,7 +22,6 @@ def pick_patches(tokens: Any, prefix: int, indices: Any) -> Any:
     return ops.concatenate([tokens[:, :prefix], picked], axis=1) if prefix else picked
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class PatchDropout(Composite):
     """In training, removes a random share of each image's patches, which makes the step cheaper.
 
@@ -43,11 +45,9 @@ class PatchDropout(Composite):
         ```
     """
 
-    def __init__(self, rate: float, prefix_tokens: int = 1, **kwargs: Any) -> None:
+    def __init__(self, rate: Rate, prefix_tokens: Whole = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_rate("rate", rate)
-        self.rate = rate
-        self.prefix_tokens = whole_number("prefix_tokens", prefix_tokens, minimum=0)
+        self.keep_arguments(locals())
         self.seed_generator = Seeds()
 
     def call(self, tokens: Any, training: bool = False) -> Any:

@@ -7,13 +7,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit._utils.checks import check_divisible, whole_number
+from keras_vit._utils.checks import (
+    Count,
+    check_divisible,
+)
 from keras_vit.layers import initializers
 from keras_vit.layers.backend_ops import reshape, transpose
 from keras_vit.layers.base import Composite
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class PatchEmbedding(Composite):
     """Cuts images into square patches and projects each to a token.
 
@@ -38,11 +40,9 @@ class PatchEmbedding(Composite):
         ```
     """
 
-    def __init__(self, width: int, patch_size: int, drop_edge: bool = False, **kwargs: Any) -> None:
+    def __init__(self, width: Count, patch_size: Count, drop_edge: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.width = whole_number("width", width)
-        self.patch_size = whole_number("patch_size", patch_size)
-        self.drop_edge = drop_edge
+        self.keep_arguments(locals())
         self.input_spec = keras.InputSpec(ndim=4)
 
     def build(self, input_shape: Any) -> None:
@@ -71,7 +71,6 @@ class PatchEmbedding(Composite):
         return batch, (height // self.patch_size) * (width // self.patch_size), self.width
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class PatchGrid(Composite):
     """Drops the prefix tokens and lays the patches out as a feature map.
 
@@ -95,10 +94,9 @@ class PatchGrid(Composite):
         ```
     """
 
-    def __init__(self, patch_size: int, prefix_tokens: int = 1, **kwargs: Any) -> None:
+    def __init__(self, patch_size: Count, prefix_tokens: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.patch_size = patch_size
-        self.prefix_tokens = prefix_tokens
+        self.keep_arguments(locals())
 
     def call(self, tokens: Any, images: Any) -> Any:
         shape = self.compute_output_shape(ops.shape(tokens), ops.shape(images))

@@ -12,7 +12,6 @@ from keras_vit.layers.base import Composite
 from keras_vit.layers.seeds import Seeds
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class PatchMasking(Composite):
     """Corrupts some of each image's patches, and says which.
 

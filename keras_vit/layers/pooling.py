@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import keras
 from keras import ops
 
-from keras_vit._utils.checks import check_choice
 from keras_vit.config import ViTConfig
+from keras_vit.config.vit import Gelu
 from keras_vit.layers import attention, initializers, mlp
 from keras_vit.layers.attention import Attention, attend_with
-from keras_vit.layers.base import Composite, Shapes, nested, norm_shapes
+from keras_vit.layers.base import Composite, Part, nested, norm_shapes
 from keras_vit.layers.mlp import Mlp
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class TokenPooling(Composite):
     """Makes one vector of an image's tokens, without weights.
 
@@ -41,11 +40,11 @@ class TokenPooling(Composite):
         ```
     """
 
-    def __init__(self, mode: str = "token", index: int = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, mode: Literal["token", "avg", "max", "token_avg"] = "token", index: int = 0, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        check_choice("mode", mode, ("token", "avg", "max", "token_avg"))
-        self.mode = mode
-        self.index = index
+        self.keep_arguments(locals())
 
     def call(self, tokens: Any, sizes: Any = None) -> Any:
         if self.mode == "token":
@@ -63,17 +62,14 @@ class TokenPooling(Composite):
         return input_shape[0], input_shape[2] * (2 if self.mode == "token_avg" else 1)
 
 
-def attention_pooling_shapes(config: ViTConfig) -> Shapes:
-    width = config.width
+def attention_pooling_part(config: ViTConfig) -> Part:
+    width, patches = config.width, config.tokens.patches
     found = {"probe": (1, 1, width)} | nested("attention", attention.shapes(width))
-    return found | norm_shapes("mlp_norm", width) | nested("mlp", mlp.shapes(width, config.mlp_width))
+    found |= norm_shapes("mlp_norm", width) | nested("mlp", mlp.shapes(width, config.mlp_width))
+    # Only the keys and values are made for every patch.
+    return Part.applied(found, more=2 * width * ((patches - 1) * width + patches))
 
 
-def attention_pooling_macs(config: ViTConfig, patches: int) -> int:
-    return attention.macs(config.width, 1, patches) + mlp.macs(config.width, config.mlp_width, 1)
-
-
-@keras.saving.register_keras_serializable(package="keras_vit")
 class AttentionPooling(Composite):
     """MAP pooling: a learned probe attends to the patches, and a residual MLP follows.
 
@@ -112,7 +108,7 @@ class AttentionPooling(Composite):
         mlp_width: int,
         *,
         prefix_tokens: int = 0,
-        gelu: str = "tanh",
+        gelu: Gelu = "tanh",
         norm_epsilon: float = 1e-6,
         **kwargs: Any,
     ) -> None:

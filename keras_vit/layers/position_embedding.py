@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-import keras
 import numpy as np
 from keras import ops
 
-from keras_vit._utils.checks import check_choice, height_and_width, whole_number
+from keras_vit._utils.checks import (
+    Whole,
+    check_choice,
+    height_and_width,
+)
 from keras_vit.config.vit import PositionResize, Positions
 from keras_vit.layers import initializers
 from keras_vit.layers.backend_ops import constant
@@ -36,7 +39,6 @@ def _sinusoids(shape: tuple[int, int, int], dtype: Any = None) -> Any:
     )
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class PositionEmbedding(Composite):
     """Adds to each token a vector that stands for its position.
 
@@ -67,21 +69,16 @@ class PositionEmbedding(Composite):
 
     def __init__(
         self,
-        grid: int | tuple[int, int],
-        prefix_tokens: int = 1,
+        grid: Annotated[int | tuple[int, int], height_and_width],
+        prefix_tokens: Whole = 1,
         kind: str = "learned",
-        resize: str = "aligned_bilinear",
+        resize: PositionResize = "aligned_bilinear",
         patch_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_choice("kind", kind, tuple(each for each in get_args(Positions) if each != "rope"))
-        check_choice("resize", resize, get_args(PositionResize))
-        self.grid = height_and_width("grid", grid)
-        self.prefix_tokens = whole_number("prefix_tokens", prefix_tokens, minimum=0)
-        self.kind = kind
-        self.resize = resize
-        self.patch_size = patch_size
+        self.keep_arguments(locals())
 
     def build(self, tokens_shape: Any, images_shape: Any = None) -> None:
         (rows, columns), self.width = self.grid, tokens_shape[-1]

@@ -9,7 +9,6 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit._utils.checks import check_rate
 from keras_vit.layers.base import Composite, overrides
 from keras_vit.layers.seeds import Seeds
 
@@ -44,11 +43,9 @@ class ResidualBlock(Composite):
 
     remat = False
 
-    def use_rates(self, **rates: float) -> None:
-        """Check the block's dropout rates, and give it a generator if any is above zero."""
-        for name, rate in rates.items():
-            check_rate(name, rate)
-        if any(rates.values()):
+    def use_rates(self, *rates: float) -> None:
+        """Give the block a generator if any of its dropout rates is above zero."""
+        if any(rates):
             self.seed_generator = Seeds()
 
     def mask_shapes(self, input_shape: Any) -> dict[str, tuple[float, tuple[Any, ...]]]:

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_vit._utils.checks import Rate
 from keras_vit.layers import initializers
 from keras_vit.layers.base import Composite, Shapes, norm_shapes
 from keras_vit.layers.lora import LowRank
@@ -37,7 +38,6 @@ def strided_shape(shape: Any, stride: int, channels: int) -> Any:
     return shape[0], *(None if side is None else math.ceil(side / stride) for side in shape[1:3]), channels
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class StandardizedConv(Composite):
     """A convolution without bias whose filters are brought to mean 0 and variance 1 in every call.
 
@@ -142,11 +142,6 @@ class _ResNetParts(Composite):
         )
 
 
-def root_shapes(channels: int, width: int, preactivation: bool) -> Shapes:
-    return {"conv/kernel": (7, 7, channels, width)} | ({} if preactivation else norm_shapes("norm", width))
-
-
-@keras.saving.register_keras_serializable(package="keras_vit")
 class ResNetRoot(_ResNetParts):
     """A ResNet's first layers: a 7x7 convolution and a 3x3 max-pool, each of stride 2.
 
@@ -219,11 +214,6 @@ def unit_shapes(given: int, width: int, project: bool, preactivation: bool) -> S
     return found
 
 
-def unit_macs(given: int, width: int, project: bool, pixels_in: int, pixels_out: int) -> int:
-    return width * (pixels_in * given + pixels_out * (13 * width + 4 * given * project))
-
-
-@keras.saving.register_keras_serializable(package="keras_vit")
 class ResNetUnit(_ResNetParts, ResidualBlock):
     """A bottleneck unit: 1x1, 3x3 and 1x1 convolutions, plus a shortcut.
 
@@ -268,7 +258,7 @@ class ResNetUnit(_ResNetParts, ResidualBlock):
         norm_epsilon: float = 1e-5,
         kernel_epsilon: float = 1e-10,
         kernel_epsilon_on_variance: bool = True,
-        drop_path_rate: float = 0.0,
+        drop_path_rate: Rate = 0.0,
         lora_rank: int = 0,
         lora_scale: float = 1.0,
         **kwargs: Any,
@@ -285,7 +275,7 @@ class ResNetUnit(_ResNetParts, ResidualBlock):
             self.projection = self._conv("projection", 4 * width, 1, stride)
             if not preactivation:
                 self.projection_norm = self._norm("projection_norm")
-        self.use_rates(drop_path_rate=drop_path_rate)
+        self.use_rates(drop_path_rate)
 
     def build(self, input_shape: Any) -> None:
         for path, shape in unit_shapes(input_shape[-1], self.width, self.project, self.preactivation).items():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -23,7 +22,6 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return ops.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class RotaryPositions(Composite):
     """The angles by which blocks turn their queries and keys, in place of added positions.
 

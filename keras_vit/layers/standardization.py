@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
-
 from keras_vit.layers.base import Composite
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class Standardization(Composite):
     """`(features - mean) * scale` on `(batch, width)`, with a fixed value of each for every feature.
 

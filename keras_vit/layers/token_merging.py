@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit._utils.checks import whole_number
+from keras_vit._utils.checks import Whole
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.residual import Masks
 from keras_vit.layers.transformer_block import TransformerBlock
@@ -56,7 +56,6 @@ def _flag(condition: Any) -> Any:
     return ops.cast(condition, "float32")
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class MergingBlock(TransformerBlock):
     """A `TransformerBlock` that merges tokens between its attention and its MLP.
 
@@ -82,14 +81,12 @@ class MergingBlock(TransformerBlock):
     """
 
     def __init__(
-        self, *args: Any, merge: int, prefix_tokens: int = 1, proportional: bool = True, **kwargs: Any
+        self, *args: Any, merge: Whole, prefix_tokens: Whole = 1, proportional: bool = True, **kwargs: Any
     ) -> None:
         # Half precision cannot count beyond 256 patches.
         kwargs["autocast"] = False
         super().__init__(*args, **kwargs)
-        self.merge = whole_number("merge", merge, minimum=0)
-        self.prefix_tokens = whole_number("prefix_tokens", prefix_tokens, minimum=0)
-        self.proportional = proportional
+        self.keep_arguments(locals())
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._stored_arguments(TransformerBlock)

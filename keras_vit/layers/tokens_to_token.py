@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import Any, get_args
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.checks import (
+    Rate,
+    check_choice,
+)
 from keras_vit._utils.tensors import Tensor
 from keras_vit.config import ViTConfig
-from keras_vit.config.vit import T2T_PATCH_SIZES, TokenKind
+from keras_vit.config.vit import T2T_PATCH_SIZES, Gelu, TokenKind, TokenWidth
 from keras_vit.layers import backend_ops, initializers, mlp
-from keras_vit.layers.base import Shapes, dense_shapes, nested, norm_shapes
+from keras_vit.layers.base import Part, Shapes, dense_shapes, nested, norm_shapes
 from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.patch_embedding import PatchEmbedding
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
@@ -34,26 +37,21 @@ def token_layers(config: ViTConfig) -> list[tuple[int, int]]:
     return [(16 * patches, side * side * config.channels), (4 * patches, 9 * config.token_width)]
 
 
-def shapes(config: ViTConfig) -> Shapes:
+def part(config: ViTConfig) -> Part:
     width, performer = config.token_width, config.tokens_to_token == "performer"
     found: Shapes = {}
-    for name, (_, inputs) in zip(("first", "second"), token_layers(config), strict=True):
+    macs = config.tokens.patches * 9 * width * config.width
+    for name, (tokens, inputs) in zip(("first", "second"), token_layers(config), strict=True):
         own = norm_shapes("attention_norm", inputs)
-        for part in ("query", "key", "value"):
-            own |= dense_shapes(part, inputs, width, bias=performer)
+        for dense in ("query", "key", "value"):
+            own |= dense_shapes(dense, inputs, width, bias=performer)
         own |= dense_shapes("out", width, width) | norm_shapes("mlp_norm", width)
         own |= nested("mlp", mlp.shapes(width, width))
         found |= nested(name, own | ({"random_features": (width // 2, width)} if performer else {}))
-    return found | dense_shapes("projection", 9 * width, config.width)
-
-
-def macs(config: ViTConfig) -> int:
-    width = config.token_width
-    total = config.tokens.patches * 9 * width * config.width
-    for tokens, inputs in token_layers(config):
-        mixing = 4 * (width // 2) if config.tokens_to_token == "performer" else 2 * tokens
-        total += tokens * width * (3 * inputs + 3 * width + mixing)
-    return total
+        macs += Part.applied(
+            own, tokens, tokens * width * (4 * (width // 2) if performer else 2 * tokens)
+        ).macs
+    return Part(found | dense_shapes("projection", 9 * width, config.width), macs)
 
 
 def _unfold(x: Tensor, side: int, stride: int) -> Tensor:
@@ -100,7 +98,7 @@ class _TokenLayer(ResidualBlock):
         self.out = self._dense("out", True)
         self.mlp_norm = norm(epsilon=epsilon, **self.part("mlp_norm"))
         self.mlp = mlp.Mlp(self.width, self.width, stem.gelu, **self.part("mlp"))
-        self.use_rates(performer_dropout_rate=self.dropout_rate)
+        self.use_rates(self.dropout_rate)
 
     def _dense(self, name: str, use_bias: bool) -> keras.layers.Dense:
         # The authors' small values. With Xavier's, the performer's features vanish, and their gradients too.
@@ -167,7 +165,6 @@ class _TokenLayer(ResidualBlock):
         return (*input_shape[:-1], self.width)
 
 
-@keras.saving.register_keras_serializable(package="keras_vit")
 class TokensToToken(PatchEmbedding):
     """T2T-ViT's patch embedding: `(batch, height, width, channels)` to `(batch, patches, width)`.
 
@@ -196,22 +193,17 @@ class TokensToToken(PatchEmbedding):
         self,
         width: int,
         patch_size: int = 16,
-        kind: str = "performer",
-        token_width: int = 64,
-        performer_dropout_rate: float = 0.1,
-        gelu: str = "exact",
+        kind: TokenKind = "performer",
+        token_width: TokenWidth = 64,
+        performer_dropout_rate: Rate = 0.1,
+        gelu: Gelu = "exact",
         norm_epsilon: float = 1e-5,
         drop_edge: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(width, patch_size, drop_edge, **kwargs)
         check_choice("patch_size", patch_size, T2T_PATCH_SIZES)
-        check_choice("kind", kind, get_args(TokenKind))
-        self.kind = kind
-        self.token_width = whole_number("token_width", token_width, minimum=2)
-        self.performer_dropout_rate = performer_dropout_rate
-        self.gelu = gelu
-        self.norm_epsilon = norm_epsilon
+        self.keep_arguments(locals())
         self.first = _TokenLayer(self, **self.part("first"))
         self.second = _TokenLayer(self, **self.part("second"))
         self.projection = keras.layers.Dense(

@@ -8,36 +8,29 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit._utils.checks import Positive, Rate
 from keras_vit.config import ViTConfig
+from keras_vit.config.vit import Gelu
 from keras_vit.layers import attention, mlp
 from keras_vit.layers.attention import Attention, attend_with
 from keras_vit.layers.backend_ops import call_part, constant, needs_no_checks, on_cpu
-from keras_vit.layers.base import Shapes, nested, norm_shapes
+from keras_vit.layers.base import Part, nested, norm_shapes
 from keras_vit.layers.cpu_gradients import before_updates
 from keras_vit.layers.layer_scale import LayerScale
 from keras_vit.layers.mlp import Mlp
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
 
 
-def shapes(config: ViTConfig) -> Shapes:
-    width = config.width
-    found = norm_shapes("attention_norm", width) | nested(
-        "attention", attention.shapes(width, config.qkv_bias)
-    )
-    found |= norm_shapes("mlp_norm", width) | nested(
-        "mlp", mlp.shapes(width, config.mlp_width, config.swiglu)
-    )
+def part(config: ViTConfig) -> Part:
+    width, tokens = config.width, config.tokens.count
+    found = norm_shapes("attention_norm", width)
+    found |= nested("attention", attention.shapes(width, config.qkv_bias)) | norm_shapes("mlp_norm", width)
+    found |= nested("mlp", mlp.shapes(width, config.mlp_width, config.swiglu))
     if config.layer_scale is not None:
         found |= {"attention_scale/gamma": (width,), "mlp_scale/gamma": (width,)}
-    return found
+    return Part.applied(found, tokens, 2 * tokens**2 * width, width)
 
 
-def macs(config: ViTConfig, tokens: int) -> int:
-    width = config.width
-    return attention.macs(width, tokens, tokens) + mlp.macs(width, config.mlp_width, tokens, config.swiglu)
-
-
-@keras.saving.register_keras_serializable(package="keras_vit")
 class TransformerBlock(ResidualBlock):
     """One encoder block: `x + attention(norm(x))`, then `x + mlp(norm(x))`.
 
@@ -89,16 +82,16 @@ class TransformerBlock(ResidualBlock):
         heads: int,
         mlp_width: int,
         *,
-        dropout_rate: float = 0.0,
-        attention_dropout_rate: float = 0.0,
-        drop_path_rate: float = 0.0,
+        dropout_rate: Rate = 0.0,
+        attention_dropout_rate: Rate = 0.0,
+        drop_path_rate: Rate = 0.0,
         qkv_bias: bool = True,
-        gelu: str = "tanh",
+        gelu: Gelu = "tanh",
         norm_epsilon: float = 1e-6,
         output_tokens: int | None = None,
         lora_rank: int = 0,
         lora_scale: float = 1.0,
-        layer_scale: float | None = None,
+        layer_scale: Positive | None = None,
         swiglu: bool = False,
         causal: bool = False,
         qk_scale: float | None = None,
@@ -125,11 +118,7 @@ class TransformerBlock(ResidualBlock):
         if layer_scale is not None:
             self.attention_scale = LayerScale(layer_scale, **self.part("attention_scale"))
             self.mlp_scale = LayerScale(layer_scale, **self.part("mlp_scale"))
-        self.use_rates(
-            dropout_rate=dropout_rate,
-            attention_dropout_rate=attention_dropout_rate,
-            drop_path_rate=drop_path_rate,
-        )
+        self.use_rates(dropout_rate, attention_dropout_rate, drop_path_rate)
 
     @property
     def _is_stock(self) -> bool:

@@ -10,13 +10,12 @@ from typing import Any
 import keras
 
 from keras_vit import layers
-from keras_vit._utils.options import option
-from keras_vit.config import as_vit, variant_of
+from keras_vit.config import variant_of
 from keras_vit.config.metadata import Metadata, Options
 from keras_vit.layers.base import Composite, overrides
 from keras_vit.layers.initializers import blank_weights
 from keras_vit.models.costs import cost
-from keras_vit.models.families import family_of, graph
+from keras_vit.models.families import family_name, graph
 from keras_vit.models.graph.calls import steps_of
 from keras_vit.models.graph.lookup import named_weights
 from keras_vit.models.graph.rescaling import check_front, check_stem
@@ -37,7 +36,6 @@ def build(
 ) -> keras.Model:
     """The model that `metadata` describes, with the reference's initial values."""
     config, options = metadata.config, metadata.options
-    _check_pooling(metadata)
     size = (None, None) if options.dynamic_size else config.image_size
     images = (
         keras.Input((*size, config.channels), dtype="float32", name="images")
@@ -51,7 +49,7 @@ def build(
     outputs = graph(images, metadata, Maker(dtype, own_layers), stem)
     inputs = keras.utils.get_source_inputs(images) if input_tensor is not None else [images]
     # A counter keeps two models of one variant apart when they are nested in a third.
-    name = name or _unique_name(variant_of(config) or family_of(config).name)
+    name = name or _unique_name(variant_of(config) or family_name(config))
     model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, outputs, name=name)
     if dtype is not None and keras.dtype_policies.get(dtype).name == "mixed_float16":
         # `compile` reads the model's own policy to decide on loss scaling.
@@ -72,20 +70,9 @@ def assemble(
     partly: bool = False,
     **build_options: Any,
 ) -> keras.Model:
-    """Build the model of a checkpoint exactly as it is. `load_pretrained` can also change its size and head.
+    """The model of a checkpoint exactly as it is. Weights are read one at a time, and none is drawn first.
 
-    The weights are read one at a time, and none is first initialised at random.
-
-    Args:
-        checkpoint: The config and the weights.
-        options: How to build the model, such as `metadata_of(model).options` of another. By default it is a
-            classifier.
-        dtype: A Keras dtype policy, such as `"mixed_bfloat16"`.
-        partly: Give initial values to the weights that the checkpoint lacks, in place of raising an error.
-        **build_options: `input_tensor`, `stem` or `name`, as for `VisionTransformer`.
-
-    Returns:
-        A Keras model.
+    With `partly`, those that the checkpoint lacks get initial values instead of raising an error.
     """
     metadata = Metadata(
         checkpoint.config,
@@ -145,45 +132,18 @@ def guard_input(model: keras.Model) -> None:
 
 def prefer_xla(model: keras.Model, metadata: Metadata) -> None:
     """On a CPU, Keras leaves TensorFlow's XLA off, though it repays compiling any but a tiny ViT."""
-    if keras.backend.backend() != "tensorflow" or not metadata.config.has_tokens:
+    config, options = metadata.config, metadata.options
+    if keras.backend.backend() != "tensorflow" or config.resnet or options.stem_name or options.dynamic_size:
         return
     import tensorflow as tf
 
-    config = as_vit(metadata.config)
-    plain = not (config.stem or config.stem_output or metadata.options.dynamic_size)
-    if plain and not tf.distribute.has_strategy() and cost(config).flops > 1e9:
+    if config.tokens.patches and not tf.distribute.has_strategy() and cost(config).flops > 1e9:
         model.jit_compile = True
 
 
 def _unique_name(base: str) -> str:
     count = keras.backend.get_uid(base) - 1
     return f"{base}_{count}" if count else base
-
-
-def _check_pooling(metadata: Metadata) -> None:
-    config, pooling = metadata.config, metadata.options.pooling
-    if metadata.options.token_merging and (
-        metadata.options.gives_every_patch or metadata.options.dynamic_size
-    ):
-        raise ValueError(
-            "Token merging needs one image size and a pooled output, not a grid or every token; "
-            "with_token_merging(model, 0) takes it out."
-        )
-    if config.has_tokens:
-        if metadata.options.token_merging and as_vit(config).positions == "rope":
-            raise ValueError(
-                'Token merging does not go with positions="rope": a merged token has no one position. '
-                "Use a lower resolution instead."
-            )
-        if pooling == "token" and "token" not in config.poolings:
-            raise ValueError(
-                f'{option("pooling", pooling)} needs a class token, and this model has none; use "avg".'
-            )
-    elif pooling in ("token", "tokens"):
-        raise ValueError(
-            f"{option('pooling', pooling)} needs tokens, and a ResNet or EfficientNet has none; "
-            'use None, "avg" or "max".'
-        )
 
 
 def _train_only_adapters_and_head(model: keras.Model) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from keras_vit.config import Config
 from keras_vit.layers.batch_norm import STATISTICS
-from keras_vit.models.families import family_of
+from keras_vit.models.families import parts_of
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,6 @@ def cost(config: Config) -> Cost:
     kv.models.cost(kv.ViTConfig())  # Cost(parameters=86567656, macs=17563828224)
     ```
     """
-    family = family_of(config)
-    learned = (shape for name, shape in family.shapes(config).items() if not name.endswith(STATISTICS))
-    return Cost(sum(map(math.prod, learned)), family.macs(config))
+    parts = parts_of(config).values()
+    learned = (x for part in parts for path, x in part.shapes.items() if not path.endswith(STATISTICS))
+    return Cost(sum(map(math.prod, learned)), sum(part.macs for part in parts))

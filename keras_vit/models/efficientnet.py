@@ -10,8 +10,8 @@ from keras_vit import layers
 from keras_vit._utils.tensors import Tensor
 from keras_vit.config import EfficientNetConfig
 from keras_vit.config.metadata import Metadata
-from keras_vit.layers.base import Shapes, dense_shapes, nested
-from keras_vit.layers.efficientnet import block_macs, block_shapes, conv_shapes
+from keras_vit.layers.base import Part, Parts
+from keras_vit.layers.efficientnet import block_shapes, conv_shapes
 from keras_vit.models import heads
 from keras_vit.models.maker import Maker
 
@@ -44,37 +44,22 @@ def graph(x: Tensor, config: EfficientNetConfig, metadata: Metadata, make: Maker
     options, names = metadata.options, ("even_padding", "norm_epsilon", "norm_momentum", "frozen_statistics")
     shared = {name: vars(config)[name] for name in names}
     x = make(layers.ConvNorm, "stem", config.stem_width, 3, 2, **shared)(x)
-    for index, block in enumerate(blocks_in(config)):
+    lora = {"lora_rank": options.lora_rank, "lora_scale": options.lora_scale}
+    for index, (name, *sizes, _, _) in enumerate(blocks_in(config)):
         x = make(
-            layers.MBConv,
-            block.name,
-            block.given,
-            block.width,
-            block.kernel_size,
-            block.stride,
-            block.expansion,
-            drop_path_rate=config.drop_path_rate * index / max(config.depth - 1, 1),
-            lora_rank=options.lora_rank,
-            lora_scale=options.lora_scale,
-            **shared,
+            layers.MBConv, name, *sizes, drop_path_rate=config.drop_path_rate_at(index), **lora, **shared
         )(x)
     if options.feature_blocks:
         return [make.outputs[name] for name in options.feature_blocks]
     return heads.pool_map(make(layers.ConvNorm, "top", config.width, **shared)(x), config, metadata, make)
 
 
-def shapes(config: EfficientNetConfig) -> Shapes:
-    found = nested("stem", conv_shapes(3, config.channels, config.stem_width))
-    for name, given, width, kernel_size, _, expansion, *_ in blocks_in(config):
-        found |= nested(name, block_shapes(given, width, kernel_size, expansion))
-    found |= nested("top", conv_shapes(1, width, config.width))
-    return found | (dense_shapes("head/dense", config.width, config.classes) if config.classes else {})
-
-
-def macs(config: EfficientNetConfig) -> int:
+def parts(config: EfficientNetConfig) -> Parts:
     blocks = list(blocks_in(config))
-    stem = blocks[0].pixels_in * 9 * config.channels * config.stem_width
-    body = sum(
-        block_macs(b.given, b.width, b.kernel_size, b.expansion, b.pixels_in, b.pixels_out) for b in blocks
-    )
-    return stem + body + (blocks[-1].pixels_out * blocks[-1].width + config.classes) * config.width
+    found = {"stem": Part.applied(conv_shapes(3, config.channels, config.stem_width), blocks[0].pixels_in)}
+    for name, given, width, size, _, expansion, pixels_in, pixels_out in blocks:
+        expanding = pixels_in * given * (expansion > 1)
+        macs = given * expansion * (expanding + pixels_out * (size**2 + width) + 2 * (given // 4))
+        found[name] = Part(block_shapes(given, width, size, expansion), macs, width)
+    found["top"] = Part.applied(conv_shapes(1, width, config.width), pixels_out)
+    return found | heads.parts(config.width, config)

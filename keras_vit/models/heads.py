@@ -7,8 +7,10 @@ from typing import Any
 import keras
 
 from keras_vit import layers
-from keras_vit.config import EfficientNetConfig, ResNetConfig
+from keras_vit._utils.options import option
+from keras_vit.config import Config, EfficientNetConfig, ResNetConfig
 from keras_vit.config.metadata import Metadata
+from keras_vit.layers.base import Part, Parts, dense_shapes
 from keras_vit.layers.seeds import seeded_dropout
 from keras_vit.models.maker import Maker
 
@@ -20,6 +22,10 @@ def pool_map(x: Any, config: ResNetConfig | EfficientNetConfig, metadata: Metada
     pooling = config.head_pooling if metadata.options.include_top else metadata.options.pooling
     if pooling is None:
         return x
+    if pooling not in MAP_POOLINGS:
+        raise ValueError(
+            f'{option("pooling", pooling)} needs tokens, and {config.noun} has none; use "avg" or "max".'
+        )
     x = make(MAP_POOLINGS[pooling], "pooling", data_format="channels_last")(x)
     if config.dropout_rate and config.classes:
         x = make(seeded_dropout, "head_dropout", config.dropout_rate)(x)
@@ -38,3 +44,11 @@ def classify(features: Any, metadata: Metadata, make: Maker, distillation_featur
     second = make(layers.DistillationHead, "distillation_head", activation=activation, **shared)
     # Keras orders layers by these names, which leaves pooled features in `layers[-2]`.
     return second(class_logits=logits, features=distillation_features)
+
+
+def parts(width: int, config: Config) -> Parts:
+    """The heads on features of that width."""
+    names = ("head", "distillation_head") if config.is_distilled and not config.taps else ("head",)
+    return {
+        name: Part.applied(dense_shapes("dense", width, config.classes)) for name in names if config.classes
+    }

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from keras_vit import layers
-from keras_vit.config import Config
+from keras_vit.config import Config, as_vit
 from keras_vit.layers.base import Composite, arguments_of, overrides, settings_of
 from keras_vit.models.maker import Substitute
 
@@ -95,15 +95,13 @@ def with_slots(
     """`substitutes` with those classes, each of which may be `None`, in every transformer block."""
     if block is None and attention is None:
         return substitutes
-    if not config.has_tokens:
-        raise ValueError(f"block= and attention= are for ViTs and hybrids, and this is {config.noun}.")
     for name, given, base in ("block", block, layers.TransformerBlock), ("attention", attention, keras.Layer):
         if given is not None and not (inspect.isclass(kind := _class_of(given)) and issubclass(kind, base)):
             raise TypeError(
                 f"{name}={given!r} must be a subclass of {base.__name__}, or a functools.partial of one; "
                 "pass the class, not a layer."
             )
-    names = (f"block_{index}" for index in range(config.depth))
+    names = (f"block_{index}" for index in range(as_vit(config, "block= or attention=").depth))
     return {**substitutes, **{name: Slots(block, attention, substitutes.get(name)) for name in names}}
 
 

@@ -238,7 +238,7 @@ def with_token_merging(
             "decreasing=True."
         )
     else:
-        counts = [*r, *[0] * (depth - len(r))]
+        counts = [whole_number("r", count, minimum=0) for count in r] + [0] * (depth - len(r))
     options = dataclasses.replace(
         options,
         token_merging=tuple(counts) if any(counts) else (),

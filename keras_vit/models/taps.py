@@ -10,12 +10,11 @@ import keras
 
 from keras_vit import layers
 from keras_vit._utils.tensors import Tensor
-from keras_vit.config import Config, EfficientNetConfig, ResNetConfig, as_vit
+from keras_vit.config import Config
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.config.metadata import Metadata
-from keras_vit.layers.base import Shapes, dense_shapes, nested
-from keras_vit.layers.efficientnet import block_macs
-from keras_vit.models import bit, efficientnet, heads
+from keras_vit.layers.base import Part, Parts
+from keras_vit.models import heads
 from keras_vit.models.maker import Maker
 
 
@@ -31,7 +30,7 @@ def joined(
             continue
         name, (z, *sizes) = f"tap_{block}_{mode}", keras.tree.flatten(outputs[block])  # Merging gives sizes.
         if config.has_tokens:
-            start = 0 if mode == "token" else as_vit(config).tokens.prefix
+            start = 0 if mode == "token" else config.tokens.prefix
             pooled.append(make(layers.TokenPooling, name, mode, start, dtype="float32")(z, *sizes))
         else:
             pool = heads.MAP_POOLINGS["max" if mode == "max" else "avg"]
@@ -56,40 +55,21 @@ def graph(
     return heads.classify(features, metadata, make)
 
 
-def shapes(family_shapes: Callable[[Any], Shapes], config: Config) -> Shapes:
-    found, width = family_shapes(_body(config)), 0
-    # Each block's last weight, whose last axis is the block's output.
-    last = {name.partition("/")[0]: name for name in found}
+def parts(family_parts: Callable[[Any], Parts], config: Config) -> Parts:
+    """The family's, up to the last that is tapped, and the head on the taps."""
+    found, width = family_parts(_body(config)), 0
     for block in (tap.partition("/")[0] for tap in config.taps):
-        if block != OWN_FEATURES and block not in last:
+        if block != OWN_FEATURES and not (block in found and found[block].width):
             raise ValueError(
                 f"taps names the block {block!r}, and the model has none of that name; "
                 "keras_vit.models.blocks_of lists its blocks."
             )
-        width += config.feature_width if block == OWN_FEATURES else _width(config, block, found[last[block]])
+        width += config.feature_width if block == OWN_FEATURES else found[block].width
     if block != OWN_FEATURES:
-        found = dict(list(found.items())[: list(found).index(last[block]) + 1])
-    found |= nested("standardization", {"mean": (width,), "scale": (width,)})
-    return found | (dense_shapes("head/dense", width, config.classes) if config.classes else {})
-
-
-def macs(family_shapes: Callable[[Any], Shapes], family_macs: Callable[[Any], int], config: Config) -> int:
-    total = (
-        family_macs(_body(config)) + shapes(family_shapes, config)["standardization/mean"][0] * config.classes
+        found = dict(list(found.items())[: list(found).index(block) + 1])
+    return (
+        found | {"standardization": Part({"mean": (width,), "scale": (width,)})} | heads.parts(width, config)
     )
-    if isinstance(config, EfficientNetConfig) and OWN_FEATURES not in config.taps:
-        # Its config cannot end inside a stage, or without the last convolution.
-        blocks = list(efficientnet.blocks_in(config))
-        dropped = blocks[[each.name for each in blocks].index(config.taps[-1].partition("/")[0]) + 1 :]
-        total -= blocks[-1].pixels_out * blocks[-1].width * config.width
-        total -= sum(block_macs(b.given, b.width, b.kernel_size, b.expansion, *b[-2:]) for b in dropped)
-    return total
-
-
-def _width(config: Config, block: str, last_weight: tuple[int, ...]) -> int:
-    if isinstance(config, ResNetConfig):
-        return next(4 * unit.width for unit in bit.units_of(config) if unit.name == block)
-    return last_weight[-1]
 
 
 def _body(config: Config) -> Config:

@@ -10,7 +10,6 @@ import keras
 
 from keras_vit import layers
 from keras_vit._utils.options import option
-from keras_vit.config import as_vit
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.models import taps
 from keras_vit.models.graph.calls import Call, Graph, graph_of
@@ -42,15 +41,9 @@ def through_last_model(model: keras.Model, inner: keras.Model, suffix: str) -> k
 
 
 def head_input_model(model: keras.Model) -> keras.Model:
-    """Cut a classifier off before its head.
+    """`model` up to the input of a keras_vit head, or as it is if it ends in none.
 
-    For a distilled DeiT the output is the mean of its two tokens, on which equal heads give the same logits.
-
-    Args:
-        model: A Keras model that ends in a keras_vit head. Any other is returned as it is.
-
-    Returns:
-        A model that shares its weights and gives the head's input, `(batch, width)`.
+    For a distilled DeiT that is the mean of its two tokens, on which equal heads give the same logits.
     """
     if not has_own_head(model):
         return model
@@ -129,7 +122,7 @@ def _pooled(model: keras.Model, graph: Graph, output: Any) -> keras.Model:
     if len(output.shape) == 4:
         output = keras.ops.mean(output, axis=(1, 2))
     elif len(output.shape) == 3:
-        config, prefix = as_vit(metadata_of(model).config), _prefix(graph, output)
+        config, prefix = metadata_of(model).config, _prefix(graph, output)
         if metadata_of(model).options.token_merging and not config.tokens.read:
             raise ValueError(
                 f"Merged tokens cannot be averaged as patches are; pass {option('layer', 'pre_logits')}, or "
@@ -149,7 +142,7 @@ def _prefix(graph: Graph, tokens: Any) -> int:
             step.count if isinstance(step, layers.RegisterTokens) else isinstance(step, layers.ClassToken)
         )
         if isinstance(step, keras.Model) and (inner := find_metadata(step)):
-            return as_vit(inner.config).tokens.prefix if inner.config.has_tokens else 0
+            return inner.config.tokens.prefix
         if output is tokens:
             break
     return count

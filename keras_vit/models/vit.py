@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import keras
 
 from keras_vit import layers
+from keras_vit._utils.options import option
 from keras_vit._utils.tensors import Tensor
 from keras_vit.config import ViTConfig
 from keras_vit.config.metadata import Metadata, Options
 from keras_vit.layers import pooling, position_embedding, tokens_to_token, transformer_block
-from keras_vit.layers.base import Shapes, arguments_of, dense_shapes, nested, norm_shapes
+from keras_vit.layers.base import (
+    Part,
+    Parts,
+    arguments_of,
+    dense_shapes,
+    norm_part,
+)
 from keras_vit.layers.seeds import seeded_dropout
 from keras_vit.models import bit, heads
 from keras_vit.models.maker import Maker
@@ -23,6 +29,7 @@ Tensors = dict[str, Tensor]
 def graph(x: Tensor, config: ViTConfig, metadata: Metadata, make: Maker) -> Any:
     """From rescaled images, or a user's stem's output, to what `metadata.options` asks for."""
     options = metadata.options
+    _check_options(config, options)
     image = bit.trunk(x, config.stem, make) if config.stem else x
 
     def as_grid(z: Tensor, name: str) -> Tensor:
@@ -115,11 +122,28 @@ def head(z: Tensor, merged: Tensors, config: ViTConfig, metadata: Metadata, make
     return heads.classify(y, metadata, make)
 
 
+def _check_options(config: ViTConfig, options: Options) -> None:
+    if options.token_merging and (options.gives_every_patch or options.dynamic_size):
+        raise ValueError(
+            "Token merging needs one image size and a pooled output, not a grid or every token; "
+            "with_token_merging(model, 0) takes it out."
+        )
+    if options.token_merging and config.positions == "rope":
+        raise ValueError(
+            'Token merging does not go with positions="rope": a merged token has no one position. '
+            "Use a lower resolution instead."
+        )
+    if options.pooling == "token" and not config.has_class_token:
+        raise ValueError(
+            f'{option("pooling", "token")} needs a class token, and this model has none; use "avg".'
+        )
+
+
 def _block(index: int, config: ViTConfig, options: Options, make: Maker, **others: Any) -> Any:
     # Nothing reads the last block's patches in a class-token classifier.
     read = config.tokens.read if options.include_top and index == config.depth - 1 else 0
     arguments: dict[str, Any] = _forwarded(layers.TransformerBlock, config, options) | {
-        "drop_path_rate": config.drop_path_rate * index / max(config.depth - 1, 1),
+        "drop_path_rate": config.drop_path_rate_at(index),
         "output_tokens": read or None,
         **others,
     }
@@ -148,57 +172,34 @@ def _forwarded(layer: type, *sources: object) -> dict[str, Any]:
     return {name: getattr(s, name) for name in arguments_of(layer) for s in sources if hasattr(s, name)}
 
 
-def shapes(config: ViTConfig) -> Shapes:
-    width, tokens = config.width, config.tokens
-    found = bit.trunk_shapes(config.stem, config.channels) if config.stem else {}
-    plain = {"kernel": _patch_kernel(config), "bias": (width,)}
-    found |= nested("patch_embedding", tokens_to_token.shapes(config) if config.tokens_to_token else plain)
-    if config.distillation_token:
-        found["distillation_token/token"] = (1, 1, width)
-    if config.has_class_token:
-        found["class_token/token"] = (1, 1, width)
-    table = position_embedding.shapes(
-        config.positions, config.position_grid or tokens.grid, tokens.positioned, width
-    )
-    found |= nested("position_embedding", table)
-    if config.registers:
-        found["register_tokens/tokens"] = (1, config.registers, width)
-    if config.embedding_norm:
-        found |= norm_shapes("embedding_norm", width)
-    for index in range(config.depth):
-        found |= nested(f"block_{index}", transformer_block.shapes(config))
-    if config.final_norm:
-        found |= norm_shapes("encoder_norm", width)
-    if config.pooling == "map":
-        found |= nested("pooling", pooling.attention_pooling_shapes(config))
-    for name, kernel in _dense_layers(config).items():
-        found |= dense_shapes(f"{name}/dense", *kernel, bias=name != "projection")
-    return found
-
-
-def macs(config: ViTConfig) -> int:
-    tokens = config.tokens
-    total = bit.trunk_macs(config.stem, config) if config.stem else 0
-    plain = tokens.patches * math.prod(_patch_kernel(config))
-    total += tokens_to_token.macs(config) if config.tokens_to_token else plain
-    total += config.depth * transformer_block.macs(config, tokens.count)
-    if config.pooling == "map":
-        total += pooling.attention_pooling_macs(config, tokens.patches)
-    return total + sum(map(math.prod, _dense_layers(config).values()))
-
-
-def _patch_kernel(config: ViTConfig) -> tuple[int, ...]:
+def parts(config: ViTConfig) -> Parts:
+    width, tokens, features = config.width, config.tokens, config.feature_width
+    found = bit.trunk_parts(config.stem, config) if config.stem else {}
     channels = config.stem.width if config.stem else (config.stem_output or (config.channels,))[-1]
-    return config.patch_size, config.patch_size, channels, config.width
-
-
-def _dense_layers(config: ViTConfig) -> dict[str, tuple[int, int]]:
-    """The inputs and units of those that follow the pooling."""
-    width = config.feature_width
-    kernels = {
-        "projection": (config.pooled_width, config.projection_width or 0),
-        "pre_logits": (width, width * config.pre_logits),
-        "head": (width, config.classes),
-        "distillation_head": (width, config.classes * config.distillation_token),
-    }
-    return {name: kernel for name, kernel in kernels.items() if kernel[1]}
+    kernel = config.patch_size, config.patch_size, channels, width
+    plain = Part.applied({"kernel": kernel, "bias": (width,)}, tokens.patches)
+    found["patch_embedding"] = tokens_to_token.part(config) if config.tokens_to_token else plain
+    if config.distillation_token:
+        found["distillation_token"] = Part({"token": (1, 1, width)})
+    if config.has_class_token:
+        found["class_token"] = Part({"token": (1, 1, width)})
+    grid = config.position_grid or tokens.grid
+    found["position_embedding"] = Part(
+        position_embedding.shapes(config.positions, grid, tokens.positioned, width)
+    )
+    if config.registers:
+        found["register_tokens"] = Part({"tokens": (1, config.registers, width)})
+    if config.embedding_norm:
+        found["embedding_norm"] = norm_part(width)
+    found |= dict.fromkeys(
+        (f"block_{index}" for index in range(config.depth)), transformer_block.part(config)
+    )
+    if config.final_norm:
+        found["encoder_norm"] = norm_part(width)
+    if config.pooling == "map":
+        found["pooling"] = pooling.attention_pooling_part(config)
+    if config.projection_width:
+        found["projection"] = Part.applied(dense_shapes("dense", config.pooled_width, features, bias=False))
+    if config.pre_logits:
+        found["pre_logits"] = Part.applied(dense_shapes("dense", features, features))
+    return found | heads.parts(features, config)

@@ -144,17 +144,9 @@ def merge_adapters(arrays: Mapping[str, np.ndarray], scale: float) -> Mapping[st
 
 
 def snapshot(model: keras.Model) -> Checkpoint:
-    """Describe a model as a `Checkpoint`, with any LoRA adapters merged into the weights.
+    """A whole keras_vit model as a `Checkpoint`, with any LoRA adapters merged into the weights.
 
     Each array is read from the model when it is looked up, so later training shows in it.
-    `dict(checkpoint.arrays)` makes a lasting copy.
-
-    Args:
-        model: A whole keras_vit model. Your own layers in the place of ours are kept, but no further
-            layers or stem.
-
-    Returns:
-        A `Checkpoint`.
     """
     checkpoint, options = weights_as_they_are(model), metadata_of(model).options
     if options.stem_name:

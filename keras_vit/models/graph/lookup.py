@@ -28,17 +28,17 @@ _NO_HEAD = (
 )
 
 
-def find_layers(model: keras.Model, kind: type | tuple[type, ...]) -> Iterator[Any]:
+def find_layers(model: keras.Model, kind: type | tuple[type, ...] = keras.Layer) -> Iterator[Any]:
     """The layers of a class in `model` and in the models nested in it, in order."""
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"model must be a Keras model, such as keras_vit.ViTB16(), not {type(model).__name__}."
         )
     for layer in model.layers:
-        if isinstance(layer, kind):
-            yield layer
-        elif isinstance(layer, keras.Model):
+        if isinstance(layer, keras.Model):
             yield from find_layers(layer, kind)
+        elif isinstance(layer, kind):
+            yield layer
 
 
 def has_layer(model: keras.Model, kind: type | tuple[type, ...]) -> bool:
@@ -144,14 +144,7 @@ def head_metadata(model: keras.Model) -> Metadata | None:
 
 
 def has_own_head(model: keras.Model) -> bool:
-    """Tell whether a model ends in a keras_vit head, so that `metadata_of` describes its output.
-
-    Args:
-        model: Any Keras model.
-
-    Returns:
-        `False` for a backbone, and for a model that ends in layers of your own.
-    """
+    """Whether the model ends in a keras_vit head, so that `metadata_of` describes its output."""
     return head_metadata(model) is not None
 
 
@@ -171,14 +164,7 @@ def name_holder(model: keras.Model) -> Any:
 
 
 def output_activation(model: keras.Model) -> str | None:
-    """Name the activation that a model ends in.
-
-    Args:
-        model: Any Keras model.
-
-    Returns:
-        `"softmax"` or `"sigmoid"` if that is the last step of its graph, or else `None`.
-    """
+    """`"softmax"` or `"sigmoid"` if that is the last step of the graph, or else `None`."""
     return name if (name := activation_name(last_step(model))) in ("softmax", "sigmoid") else None
 
 
@@ -210,14 +196,7 @@ def declared_output(model: keras.Model) -> str | None:
 
 
 def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
-    """Look up a model's weights by name.
-
-    Args:
-        model: A keras_vit model. Models nested in it, such as a stem of your own, are left out.
-
-    Returns:
-        A dict from each path to its Keras variable.
-    """
+    """A model's variables by path, without those of nested models, such as a user's stem."""
     named = {}
     for layer in (each for each in model.layers if not isinstance(each, keras.Model)):
         numbers: dict[str, list[str]] = collections.defaultdict(list)

@@ -28,6 +28,11 @@ _FEWEST_HEAT_MAPS, _MOST_HEAT_MAPS = 3, 12
 class Result(keras.callbacks.History):
     """What `fine_tune` and `train` return: a Keras `History`, with the trained model and its score.
 
+    Args:
+        epochs: Each epoch's metrics.
+        kept: The index of the epoch whose weights the model has.
+        probe: The probe's metrics, if it was kept instead.
+
     Attributes:
         model: The trained model. The recipe `"auto"` may make another than the one that it was given.
         report: Its `Report` on images that it has not learned from, or `None` if there were none to score.

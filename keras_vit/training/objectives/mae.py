@@ -183,7 +183,7 @@ def _plain_config(config: Config) -> ViTConfig:
             f"MAE needs a plain ViT, and this is {config.noun}, whose stem would see the hidden patches; "
             'use the recipe "masked_patches".'
         )
-    if config.patches < 2:
+    if config.tokens.patches < 2:
         raise ValueError("MAE needs two patches or more, and this model has one; use larger images.")
     return as_vit(config)
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import keras
 
 from keras_vit import layers
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.options import option
 from keras_vit.models import blocks_of
+from keras_vit.models.graph.lookup import find_layers
 
 
 def layer_rate_scales(model: keras.Model, decay: float) -> dict[str, float]:
@@ -80,14 +79,9 @@ def _counted_blocks(model: keras.Model) -> list[keras.layers.Layer]:
 def _distances(model: keras.Model) -> list[tuple[keras.layers.Layer, int]]:
     blocks = _counted_blocks(model)
     distance, found = len(blocks) + 1, []
-    for layer in _flattened(model):
+    for layer in find_layers(model):
         distance -= layer in blocks
         found.append((layer, distance))
         if layer is blocks[-1]:
             distance = 0
     return found
-
-
-def _flattened(model: keras.Model) -> Iterator[keras.layers.Layer]:
-    for layer in model.layers:
-        yield from _flattened(layer) if isinstance(layer, keras.Model) else [layer]
