@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from keras_vit.storage.folder import Folder
-from keras_vit.storage.run import IMAGES, MODEL, REPORT_FILES, OtherRun, Run
+from keras_vit.storage.run import LEARNED, MODEL, REPORT_FILES, OtherRun, Run
 
 pytestmark = pytest.mark.one_backend
 
-RESULTS = (MODEL, IMAGES, *REPORT_FILES)
+RESULTS = (MODEL, LEARNED, *REPORT_FILES)
 
 
 def publish(folder, version, overwrite=False):

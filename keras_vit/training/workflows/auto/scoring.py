@@ -55,6 +55,8 @@ def on_training(
     variance, early_accuracy, early_share = _from_thirds(images, search, scorable, seed)
     # A learning curve flattens, so its slope up to the folds' size bounds its slope from there on.
     slope = max(result.accuracy - early_accuracy, 0) / (1 - lacking - early_share)
+    # Where classes are small, a fold takes far more of an image's own class than of all images.
+    lacking = np.sqrt(lacking * max(_lacking_of_own_class(search, folds, scorable), lacking))
     note = (
         "Each image was scored by a classifier chosen, fitted and calibrated without it and its "
         f"group (nested {folds.max() + 1}-fold cross-validation)."
@@ -84,6 +86,16 @@ def _scorable(images: Images, search: Search) -> tuple[np.ndarray, str]:
     if np.sum(~omitted) < 2:
         raise ValueError(f"{problem} Add other images, check the groups, or give validation images.")
     return ~omitted, f" {problem} The interval allows for any accuracy on them." if omitted.any() else ""
+
+
+def _lacking_of_own_class(search: Search, folds: np.ndarray, scored: np.ndarray) -> float:
+    """The mean share of a scored image's class that lies in its fold."""
+    classes, owners = search.targets.labels.values, search.targets.labels.owners()
+    _, pairs, counts = np.unique(
+        classes * len(folds) + folds[owners], return_inverse=True, return_counts=True
+    )
+    shares = (counts[pairs] / np.bincount(classes)[classes])[scored[owners]]
+    return float(shares.mean()) if shares.size else 0.0
 
 
 def _from_thirds(images: Images, search: Search, scored: np.ndarray, seed: int) -> tuple[float, float, float]:

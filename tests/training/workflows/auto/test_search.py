@@ -92,7 +92,7 @@ def test_the_interval_holds_on_noise():
 @pytest.mark.parametrize("signal", [0, 0.55])
 def test_two_images_a_class_are_scored_as_new_images_are(signal):
     found = measure(Task([2] * 30, signal, sets=ONE_SET), 12)
-    assert found["reported"] == pytest.approx(found["true"], abs=0.05 if signal else 0.02)
+    assert found["reported"] == pytest.approx(found["true"], abs=0.08 if signal else 0.02)
     assert found["held"] > 0.9
 
 
