@@ -61,9 +61,17 @@ def one_of(*choices: object) -> Any:
     return functools.partial(check_choice, choices=choices)
 
 
+def check_share(name: str, value: Any) -> Any:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{option(name, value)} must be above 0 and below 1.")
+    return value
+
+
 Count = Annotated[int, whole_number]
 Whole = Annotated[int, functools.partial(whole_number, minimum=0)]
 Rate = Annotated[float, check_rate]
+Share = Annotated[float, check_share]
+Flag = Annotated[bool, one_of(True, False)]
 Positive = Annotated[float, check_positive]
 Size = Annotated[tuple[int, int], height_and_width]
 _types_of = functools.cache(functools.partial(get_type_hints, include_extras=True))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,11 +33,6 @@ _SAVED_MODEL = (
     *("variables/variables.index", "variables/variables.data-00000-of-00001"),
 )
 _COMPARED_PHOTOS = 256
-_TAKEN_FOR_CLASSES = (
-    "The model ends in a linear layer of your own, so changed answers are counted as for a classifier. If it "
-    "is one, pass class_names. For values, features or several labels, that count misses errors; compare the "
-    "file's outputs with the model's yourself."
-)
 
 
 @dataclass(frozen=True)
@@ -106,7 +100,8 @@ def export_model(
         quantize: `"int8"` stores the weights in 8 bits and scales the activations at run time. It is for
             ONNX and LiteRT. `None` keeps float32.
         format: Needed only as `"saved_model"`, for a folder whose name has a dot.
-        class_names: The names of the outputs, for a head of your own, which carries none.
+        class_names: The names of the outputs, for a head of your own, which carries none. Without them, a
+            last linear layer's outputs are compared as values.
         images: Photos on which to count the changed predictions, in any form that `classify` takes.
             Up to 256 are used.
         tune: Unlabelled photos to tune an ONNX or OpenVINO file on; up to 1,024 are used. Quantisation and
@@ -145,9 +140,9 @@ def export_model(
     if class_names is not None:
         described = dataclasses.replace(described, class_names=_checked_names(class_names, described.classes))
     description = dataclasses.replace(Description.of(described, quantize), marks=lineage.head_marks(model))
-    unknown = described.output == "logits" and described.multi_label is None and not described.class_names
-    if unknown and (images is not None or tune is not None):
-        warnings.warn(_TAKEN_FOR_CLASSES, stacklevel=2)
+    if described.output == "logits" and described.multi_label is None and not described.class_names:
+        # A user's linear layer may give anything, and a best class would hide the errors of the rest.
+        described = dataclasses.replace(described, output="values")
     photos = None if images is None else checking.read_photos("images", images, spec, _COMPARED_PHOTOS)
     trial = checking.random_pictures(spec) if photos is None else photos
     if tune is not None:
@@ -159,13 +154,13 @@ def export_model(
             if tune is None:
                 (onnx_writer if format in _ONNX else tensorflow_writer).write(model, description, staged)
             else:
-                found = tuning.write(model, description, staged, trial, target, progress)
+                found = tuning.write(model, described, description, staged, trial, target, progress)
         except (ImportError, OSError):
             raise
         except Exception as error:  # Each converter has errors of its own, and some print the whole graph.
             raise ValueError(f"The model could not be written as {format}: {str(error)[:600]}") from error
         difference = checking.compare(model, file := Exported(staged, format), trial)
-        changes = None if photos is None else checking.agreement_on(model, file, photos)
+        changes = None if photos is None else checking.agreement_on(model, described, file, photos)
         size = sum(each.stat().st_size for each in stage.rglob("*") if each.is_file())
     return Export(
         str(path), format, size, difference, changes or (found.chosen.agreement if found else None), found

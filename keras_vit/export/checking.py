@@ -19,7 +19,7 @@ from keras_vit.export.agreement import Agreement, as_rows, count_changes
 from keras_vit.inference.api import prepare
 from keras_vit.inference.forward import forward
 from keras_vit.layers.residual import ResidualBlock
-from keras_vit.models import describe
+from keras_vit.models import ModelDescription
 from keras_vit.models.graph.lookup import find_layers, output_activation
 from keras_vit.runtimes import Exported
 
@@ -60,13 +60,15 @@ def read_photos(name: str, images: Any, spec: InputSpec, limit: int) -> np.ndarr
     return np.array([photos[index] for index in rng.permutation(len(photos))], "float32")
 
 
-def agreement_on(model: keras.Model, exported: Exported, photos: np.ndarray) -> Agreement:
+def agreement_on(
+    model: keras.Model, described: ModelDescription, exported: Exported, photos: np.ndarray
+) -> Agreement:
     batches = [photos[start : start + _BATCH_SIZE] for start in range(0, len(photos), _BATCH_SIZE)]
     exact, found = (
         np.vstack([as_rows(forward(each, batch, _BATCH_SIZE)) for batch in batches])
         for each in (model, exported)
     )
-    return count_changes(describe(model), exact, found)
+    return count_changes(described, exact, found)
 
 
 def compare(model: keras.Model, exported: Exported, photos: np.ndarray) -> float:
@@ -106,12 +108,11 @@ def relative_error(model: keras.Model, expected: np.ndarray, found: np.ndarray) 
     return float(difference / max(size, 0.01))
 
 
-def has_close_calls(model: keras.Model, rows: np.ndarray) -> bool:
+def has_close_calls(described: ModelDescription, rows: np.ndarray) -> bool:
     """False if a classifier's two best classes are far apart on nearly every photo, as on its training set.
 
     Such photos keep their answers under errors that change those of new ones.
     """
-    described = describe(model)
     if described.output not in ("softmax", "sigmoid", "logits"):
         return True
     logits = rows if described.output == "logits" else _logits(rows, described.output)

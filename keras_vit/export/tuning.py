@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import statistics
 import sys
@@ -15,38 +16,39 @@ import keras
 import numpy as np
 from tqdm import tqdm
 
+from keras_vit._utils.options import option
 from keras_vit.export import checking, onnx_merging, onnx_writer, quantizing
 from keras_vit.export.agreement import as_rows, count_changes
-from keras_vit.export.tuning_result import (
-    CALIBRATION_PHOTOS,
-    NO_CLOSE_CALLS,
-    Candidate,
-    Tuning,
-    name_of,
-    needed,
-    too_few,
-)
-from keras_vit.models import describe
+from keras_vit.export.tuning_result import NO_CLOSE_CALLS, Candidate, Tuning, name_of
+from keras_vit.models import ModelDescription
 from keras_vit.runtimes import format_of, load_exported, sessions
 from keras_vit.runtimes.description import Description
 
 MAX_PHOTOS = 1024
-_MIN_PHOTOS, _BATCH_SIZE = 4, 8
+_CALIBRATION_PHOTOS, _BATCH_SIZE = 16, 8
 
 
 def usable_photos(photos: np.ndarray, target: float) -> np.ndarray:
     """Without copies, which would count twice, or be both calibrated on and compared."""
     photos = photos[list({hash(photo.tobytes()): index for index, photo in enumerate(photos)}.values())]
-    if len(photos) < _MIN_PHOTOS:
+    # The rule of three: no change among n photos shows, with 95% confidence, a rate of 1 - 3 / n.
+    compared = math.ceil(round(3 / max(1 - target, 0.003), 6))
+    needed = next(count for count in itertools.count(4) if count - _set_aside(count) >= compared)
+    if len(photos) < needed:
         raise ValueError(
-            f"There are too few different photos to tune on, only {len(photos)}; "
-            f"give at least {needed(target) + CALIBRATION_PHOTOS:,}."
+            f"There are too few different photos to tune on, only {len(photos)}. To show that "
+            f"{100 * target:g}% of answers agree, give at least {needed:,}, or lower {option('agreement')}."
         )
     return photos
 
 
+def _set_aside(photos: int) -> int:
+    return min(_CALIBRATION_PHOTOS, photos // 4)
+
+
 def write(
     model: keras.Model,
+    described: ModelDescription,
     description: Description,
     path: Path,
     photos: np.ndarray,
@@ -56,18 +58,15 @@ def write(
     """Write each candidate to `path` in turn, and last the best."""
     if openvino := format_of(path) == "openvino":
         sessions.import_runtime("nncf")  # If it is missing, say so before the work.
-    aside = min(CALIBRATION_PHOTOS, len(photos) // 4)
-    if not (enough := len(photos) - aside >= needed(target)):
-        warnings.warn(too_few(len(photos) - aside, target), stacklevel=3)
-
-    search = _Search(model, description, path, photos[aside:], target, progress)
+    aside = _set_aside(len(photos))
+    search = _Search(model, described, description, path, photos[aside:], target, progress)
     if openvino and not search.full_range:
         search.say("This CPU lacks AVX-512 VNNI, so an .onnx file may be much faster. Tune one as well.")
     search.say("Converting the model.")
     exact = onnx_writer.convert(model, description.input, path.parent, fold=True)
     search.graphs["float32"] = exact
     search.score("float32", ())
-    if not (close_calls := checking.has_close_calls(model, search.exact)):
+    if not (close_calls := checking.has_close_calls(described, search.exact)):
         warnings.warn(NO_CLOSE_CALLS, stacklevel=3)
     search.say(f"Calibrating on {aside} photos.")
     smooth, products = quantizing.prepare(exact, photos[:aside], convolutions=openvino)
@@ -83,28 +82,27 @@ def write(
         if (products or "int8" not in precision) and (halves or "bfloat16" not in precision):
             search.climb(precision)
     best = search.best
-    found = Tuning(target, aside, enough, close_calls, tuple(search.tried.values()), best)
+    found = Tuning(target, aside, close_calls, tuple(search.tried.values()), best)
     graph, description = search.build(best.precision, best.merging)
     onnx_writer.save(graph, dataclasses.replace(description, tuning=dataclasses.asdict(found)), path)
     return found
 
 
+@dataclasses.dataclass
 class _Search:
     """The model is converted once and quantised once. A candidate only adds merges to one of those graphs."""
 
-    def __init__(
-        self,
-        model: keras.Model,
-        description: Description,
-        path: Path,
-        photos: np.ndarray,
-        target: float,
-        progress: bool,
-    ) -> None:
-        self.model, self.photos, self.path, self.progress = model, photos, path, progress
-        self.described, self.allowed = describe(model), math.floor((1 - target) * len(photos) + 1e-9)
-        self.description, self.full_range = description, not sessions.int8_may_overflow()
-        self.schedules = onnx_merging.schedules(model)
+    model: keras.Model
+    described: ModelDescription
+    description: Description
+    path: Path
+    photos: np.ndarray
+    target: float
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self.allowed = math.floor((1 - self.target) * len(self.photos) + 1e-9)
+        self.schedules, self.full_range = onnx_merging.schedules(self.model), not sessions.int8_may_overflow()
         self.graphs: dict[str, Any] = {}
         self.tried: dict[tuple[str, tuple[int, ...]], Candidate] = {}
         self.differing: list[Candidate] = []

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from keras_vit._utils.text import as_table
 from keras_vit.export.agreement import Agreement
 
-CALIBRATION_PHOTOS = 16
 NO_CLOSE_CALLS = (
     "The model is sure of nearly all these photos. If it was trained on them, many more answers can change "
     "on new photos; tune on photos that it was not trained on."
@@ -41,15 +39,13 @@ class Tuning:
     Attributes:
         target: The agreement that was asked for.
         calibration_photos: How many photos were set aside for calibration, and so not compared.
-        enough_photos: Whether the others are enough to show such a rate.
-        close_calls: False if a classifier is sure of nearly all of them, as it is of its training photos.
+        close_calls: False if a classifier is sure of nearly all the photos, as of its training photos.
         candidates: In the order they were tried; the first is the exact model.
         chosen: The fastest that qualifies.
     """
 
     target: float
     calibration_photos: int
-    enough_photos: bool
     close_calls: bool
     candidates: tuple[Candidate, ...]
     chosen: Candidate
@@ -84,21 +80,7 @@ class Tuning:
                 f"Chose {name_of(best.precision, best.merging)}, which is {speed:.1f} times as fast as the "
                 "exact export on this machine."
             )
-        doubt = [] if self.enough_photos else [too_few(exact.agreement.photos, self.target)]
-        doubt += [] if self.close_calls else [NO_CLOSE_CALLS]
-        return "\n".join([as_table(rows), verdict, *doubt])
-
-
-def needed(target: float) -> int:
-    """The rule of three: no change among n photos shows, with 95% confidence, a rate of 1 - 3 / n."""
-    return math.ceil(round(3 / max(1 - target, 0.003), 6))
-
-
-def too_few(compared: int, target: float) -> str:
-    return (
-        f"The {compared} photos that are compared are too few to tell whether {100 * target:g}% of answers "
-        f"agree; tune on at least {needed(target) + CALIBRATION_PHOTOS:,} different photos."
-    )
+        return "\n".join([as_table(rows), verdict, *([] if self.close_calls else [NO_CLOSE_CALLS])])
 
 
 def name_of(precision: str, merging: tuple[int, ...]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_vit._utils.checks import Share
 from keras_vit.layers import initializers
 from keras_vit.layers.base import Composite
 from keras_vit.layers.seeds import Seeds
@@ -37,11 +38,9 @@ class PatchMasking(Composite):
         ```
     """
 
-    def __init__(self, rate: float = 0.5, **kwargs: Any) -> None:
+    def __init__(self, rate: Share = 0.5, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not 0 < rate < 1:
-            raise ValueError(f"The mask rate {rate!r} must be above 0 and below 1.")
-        self.rate = rate
+        self.keep_arguments(locals())
         self.seed_generator = Seeds()
 
     def build(self, input_shape: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +52,10 @@ class Exported:
         self.name, self.description = str(path), Description.from_json(text, path)
         self.image_input = self.description.input
         lineage.notice(path)
-        if self.description.needs_vnni and int8_may_overflow():
-            warnings.warn(
-                f"{path} was tuned on a CPU with VNNI. This one seems to lack it, so its int8 sums may "
-                "overflow and give wrong answers; tune the model again on this machine.",
-                stacklevel=3,
+        if format == "openvino" and self.description.needs_vnni and int8_may_overflow():
+            raise ValueError(
+                f"{path} was tuned on a CPU with AVX-512 VNNI. This one lacks it, so its int8 sums could "
+                "overflow and give wrong answers; tune the model again on this machine."
             )
 
     def predict_on_batch(self, images: np.ndarray) -> Any:
@@ -86,12 +84,6 @@ class Exported:
             output = "sigmoid" if stored.multi_label and found != "logits" else found
         multi_label = False if output == "softmax" else stored.multi_label
         return ModelDescription(self.name, stored.input, output, width, stored.class_names, multi_label)
-
-    @property
-    def output_shape(self) -> tuple[int | None, ...]:
-        """That of the first output, with `None` for the batch."""
-        blank = np.zeros((1, *self.image_input.size, self.image_input.channels), "float32")
-        return None, *self._run(blank)[0].shape[1:]
 
 
 def load_exported(path: str | os.PathLike[str]) -> Exported:

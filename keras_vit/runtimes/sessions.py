@@ -46,11 +46,13 @@ def int8_may_overflow() -> bool:
 
 
 def onnx(path: Path) -> Opened:
-    session = import_runtime("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    name = session.get_inputs()[0].name
-    return lambda batch: session.run(None, {name: batch}), session.get_modelmeta().custom_metadata_map.get(
-        KEY
-    )
+    runtime = import_runtime("onnxruntime")
+    settings = runtime.SessionOptions()
+    # Where sums of 8-bit weights could overflow, this takes a slower kernel in which they cannot.
+    settings.add_session_config_entry("session.x64quantprecision", "1")
+    session = runtime.InferenceSession(str(path), settings, ["CPUExecutionProvider"])
+    name, text = session.get_inputs()[0].name, session.get_modelmeta().custom_metadata_map.get(KEY)
+    return lambda batch: session.run(None, {name: batch}), text
 
 
 def openvino(path: Path) -> Opened:

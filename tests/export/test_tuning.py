@@ -44,7 +44,7 @@ def test_the_file_is_the_fastest_that_agrees_and_says_how_it_was_chosen(tmp_path
     photos = [*PHOTOS, *PHOTOS[:9]]
     done = kv.export_model(model, tmp_path / "a.onnx", tune=photos, agreement=0.7)
     found, file = done.tuning, kv.load_exported(done.path)
-    assert found.chosen.precision == "int8" and any(found.chosen.merging) and found.enough_photos
+    assert found.chosen.precision == "int8" and any(found.chosen.merging)
     for each in found.candidates:
         assert each.images_per_second <= found.chosen.images_per_second or each.agreement.changed > 0.3 * 42
     assert done.agreement.photos == 42 and done.agreement.rate >= 0.7
@@ -108,12 +108,13 @@ def test_without_vnni_openvino_points_to_onnx(name, vnni, tmp_path, monkeypatch,
 @pytest.mark.one_backend
 def test_if_nothing_qualifies_the_export_is_exact_and_scoring_stops_early(tmp_path):
     config = dataclasses.replace(TINY_VIT, classes=2000, multi_label=True)  # Any error flips some label.
-    with pytest.warns(UserWarning, match="too few to tell whether 99% .* at least 316"):
-        done = kv.export_model(randomized(config), tmp_path / "a.onnx", tune=PHOTOS, agreement=0.99)
+    with pytest.raises(ValueError, match=r"only 56. To show that 99% .* at least 316"):
+        kv.export_model(randomized(config), tmp_path / "a.onnx", tune=PHOTOS, agreement=0.99)
+    done = kv.export_model(randomized(config), tmp_path / "a.onnx", tune=PHOTOS, agreement=0.92)
     exact, *others = done.tuning.candidates
     assert done.tuning.chosen == exact and done.relative_error < 1e-4
     assert others and {each.agreement.photos for each in others} == {8}
-    assert "Nothing faster qualifies" in str(done) and "too few to tell" in str(done)
+    assert "Nothing faster qualifies" in str(done)
 
 
 @pytest.mark.one_backend
@@ -127,14 +128,14 @@ def test_the_photos_that_a_head_was_fitted_to_are_told_from_new_ones(activation,
     with pytest.warns(UserWarning, match="tune on photos that it was not trained on"):
         done = kv.export_model(model, tmp_path / "a.onnx", tune=seen, agreement=0.7, progress=False)
     assert not done.tuning.close_calls and "not trained on" in str(done)
-    assert kv.export.checking.has_close_calls(model, run(model, new))
+    assert kv.export.checking.has_close_calls(kv.models.describe(model), run(model, new))
 
 
 @pytest.mark.one_backend
 def test_a_head_of_one_output_is_sure_where_its_logit_is_far_from_zero():
     model = randomized(dataclasses.replace(TINY_VIT, classes=1), classifier_activation="sigmoid")
-    assert not kv.export.checking.has_close_calls(model, np.resize([0.02, 0.97], (40, 1)))
-    assert kv.export.checking.has_close_calls(model, np.linspace(0.01, 0.99, 40)[:, None])
+    assert not kv.export.checking.has_close_calls(kv.models.describe(model), np.resize([0.02, 0.97], (40, 1)))
+    assert kv.export.checking.has_close_calls(kv.models.describe(model), np.linspace(0.01, 0.99, 40)[:, None])
 
 
 @pytest.mark.backends("torch")
@@ -152,21 +153,30 @@ def test_photos_from_0_to_1_are_warned_of():
 
 
 @pytest.mark.backends("torch")
-def test_a_linear_head_of_your_own_is_not_silently_taken_for_a_classifier(tmp_path):
-    model = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Flatten(), keras.layers.Dense(1)])
-    with pytest.warns(UserWarning, match="counted as for a classifier"):
-        kv.export_model(model, tmp_path / "a.onnx", images=PHOTOS)
+def test_a_linear_head_of_your_own_is_a_classifier_only_if_its_classes_are_named(tmp_path):
+    model = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Flatten(), keras.layers.Dense(2)])
+    for names, answer in ((None, "values"), (["a", "b"], "class")):
+        done = kv.export_model(model, tmp_path / "a.onnx", images=PHOTOS, class_names=names)
+        assert done.agreement == kv.export.agreement.Agreement(answer, 56, 0)
 
 
 @pytest.mark.one_backend
-def test_a_file_that_needs_vnni_warns_on_a_cpu_without_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(sessions, "int8_may_overflow", lambda: False)
+def test_weights_of_8_bits_give_right_answers_or_an_error_on_any_cpu(tmp_path, monkeypatch):
+    pytest.importorskip("openvino")
     monkeypatch.setattr(kv.runtimes.exported, "int8_may_overflow", lambda: True)
-    spec = kv.models.describe(model := randomized(TINY_VIT))
-    description = dataclasses.replace(kv.runtimes.description.Description.of(spec), needs_vnni=True)
-    kv.export.onnx_writer.write(model, description, tmp_path / "a.onnx")
-    with pytest.warns(UserWarning, match="tune the model again"):
-        kv.load_exported(tmp_path / "a.onnx")
+    # Every product is as large as 8 bits allow, so that two of them overflow 16.
+    dense = keras.layers.Dense(16, use_bias=False, kernel_initializer="ones")
+    model, white = keras.Sequential([keras.Input((4, 4, 16)), dense]), np.full((2, 4, 4, 16), 255.0)
+    described = kv.models.describe(model)
+    description = dataclasses.replace(kv.runtimes.description.Description.of(described), needs_vnni=True)
+    graph = kv.export.onnx_writer.convert(model, described.input, tmp_path, fold=True)
+    kv.export.onnx_writer.save(graph, description, tmp_path / "a.xml")
+    with pytest.raises(ValueError, match="tune the model again"):
+        kv.load_exported(tmp_path / "a.xml")
+    graph = quantizing.dynamic(graph, tmp_path, full_range=True)
+    assert any(node.op_type == "MatMulInteger" for node in graph.graph.node)
+    kv.export.onnx_writer.save(graph, description, tmp_path / "a.onnx")
+    np.testing.assert_allclose(kv.load_exported(tmp_path / "a.onnx").predict_on_batch(white), 16 * 255, 0.01)
 
 
 @pytest.mark.one_backend

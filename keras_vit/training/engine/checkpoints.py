@@ -194,7 +194,7 @@ class Checkpoints:
         first = len(variables) - sum(
             v.name not in ("iteration", "learning_rate") for v in optimizer.variables
         )
-        moments = optimizer._moments()[0]
+        moments = optimizer._moments[0]
         if plan.accumulate == 1:
             return variables[:first] + variables[first + len(moments) :]
         # A moment has the sum's shape and comes later, so its own array replaces the sum's.

@@ -13,7 +13,7 @@ from keras_vit.models.adapt import adapt
 from keras_vit.models.build import assemble
 from keras_vit.models.graph.lookup import find_metadata, named_weights, policy_of
 from keras_vit.models.weights import merge_adapters, snapshot, weights_as_they_are
-from keras_vit.training.objectives.masked_patches import is_grid_backbone
+from keras_vit.training.objectives.base import is_grid_backbone
 from keras_vit.training.recipes.recipe import FOR_THE_RUN, Recipe
 
 

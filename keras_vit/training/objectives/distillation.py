@@ -8,15 +8,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit._utils.checks import check_choice
 from keras_vit.data import InputSpec
 from keras_vit.layers.backend_ops import constant
 from keras_vit.models.logits import logits_of, logits_of_each_head
+from keras_vit.training.objectives.base import Objective
 from keras_vit.training.objectives.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
-class Distiller(keras.Model):
+class Distiller(Objective):
     """A Keras model that trains a student, in place, to follow a teacher as well as the labels.
 
     The loss is `(1 - weight) * compiled loss + weight * teacher's term`. A student with a distillation token
@@ -57,17 +57,13 @@ class Distiller(keras.Model):
         labelled: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**({"dtype": "float32"} | kwargs))
-        check_choice("kind", kind, ("hard", "soft"))
+        super().__init__(locals())
         if not 0 <= weight <= 1 or not temperature > 0:
             raise ValueError(
                 f"The distillation weight, {weight!r}, must be from 0 to 1, and the temperature, "
                 f"{temperature!r}, above 0."
             )
-        self.kind, self.weight, self.temperature = kind, weight, temperature
-        self.multi_label, self.labelled = multi_label, labelled
         self._given, self._wanted = InputSpec.of(student), InputSpec.of(teacher)
-        self.student, self.teacher = student, teacher
         self._heads, self._teacher_logits = logits_of_each_head(student), logits_of(teacher)
         self._check_pair()
         for variable in teacher.weights:
@@ -144,24 +140,6 @@ class Distiller(keras.Model):
         if isinstance(y_pred, dict):
             y, y_pred = y if self.labelled else self._decisions(y_pred["teacher"]), y_pred["logits"]
         return super().compute_metrics(x, y_pred if _is_absent(y) else y, y_pred, sample_weight)
-
-    def get_config(self) -> dict[str, Any]:
-        names = ("name", "kind", "weight", "temperature", "multi_label", "labelled")
-        models = {
-            name: keras.saving.serialize_keras_object(getattr(self, name)) for name in ("student", "teacher")
-        }
-        return models | {name: getattr(self, name) for name in names}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Distiller:
-        models = {
-            name: keras.saving.deserialize_keras_object(config[name]) for name in ("student", "teacher")
-        }
-        for name, model in models.items():
-            # Keras would build a Sequential only after the constructor, which needs its graph.
-            if not model.built:
-                model.build_from_config(config[name].get("build_config"))
-        return cls(**config | models)
 
 
 def _is_absent(targets: Any) -> bool:

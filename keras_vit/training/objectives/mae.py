@@ -8,7 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.checks import (
+    Flag,
+    Share,
+    whole_number,
+)
 from keras_vit._utils.options import option
 from keras_vit._utils.tensors import Tensor
 from keras_vit.config import Config, ViTConfig, as_vit
@@ -21,12 +25,8 @@ from keras_vit.models import metadata_of, vit
 from keras_vit.models.graph.calls import graph_of
 from keras_vit.models.graph.lookup import policy_of
 from keras_vit.models.maker import Maker
-from keras_vit.training.objectives.masked_patches import (
-    is_grid_backbone,
-    mean_over_patches,
-    patch_weights,
-    to_patches,
-)
+from keras_vit.training.objectives.base import PatchObjective
+from keras_vit.training.objectives.masked_patches import to_patches
 
 _HEAD_WIDTH = 32
 
@@ -56,7 +56,7 @@ def decoder_config(config: ViTConfig, width: int, depth: int) -> ViTConfig:
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
-class MaskedAutoencoder(keras.Model):
+class MaskedAutoencoder(PatchObjective):
     """A Keras model that pre-trains a backbone, in place, to redraw the patches that it is not shown (MAE).
 
     It needs no labels and no loss. The encoder sees its class token, its registers and the kept patches. A
@@ -82,26 +82,20 @@ class MaskedAutoencoder(keras.Model):
     ```
     """
 
+    compared = keras.losses.MeanSquaredError, "targets", "pixels"
+
     def __init__(
         self,
         backbone: keras.Model,
-        mask_rate: float = 0.75,
+        mask_rate: Share = 0.75,
         decoder_width: int = 512,
         decoder_depth: int = 8,
-        normalize_targets: bool = True,
+        normalize_targets: Flag = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**({"dtype": "float32"} | kwargs))
+        super().__init__(locals())
         config = _plain_config(metadata_of(backbone).config)
-        if not is_grid_backbone(backbone) or metadata_of(backbone).options.dynamic_size:
-            raise ValueError(
-                "MAE needs a keras_vit model of a fixed size, built with include_top=False and no pooling."
-            )
-        if not 0 < mask_rate < 1:
-            raise ValueError(f"{option('mask_rate', mask_rate)} must be above 0 and below 1.")
-        check_choice("normalize_targets", normalize_targets, (True, False))
-        self.backbone, self.mask_rate, self.normalize_targets = backbone, mask_rate, normalize_targets
-        self.decoder_width, self.decoder_depth = decoder_width, decoder_depth
+        self.check_backbone("MAE")
         self.encoder_config, self.seed_generator = config, Seeds()
 
         # The rescaled image, and what the first block is given: the tokens and any rotation.
@@ -152,29 +146,6 @@ class MaskedAutoencoder(keras.Model):
         centred = targets - ops.mean(targets, axis=2, keepdims=True)
         variance = ops.sum(ops.square(centred), axis=2, keepdims=True) / max(targets.shape[2] - 1, 1)
         return centred * ops.rsqrt(variance + 1e-6)
-
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Tensor:
-        weights = patch_weights(y_pred, sample_weight)
-        return mean_over_patches(
-            keras.losses.MeanSquaredError(), y_pred["targets"], y_pred["pixels"], weights
-        )
-
-    def get_config(self) -> dict[str, Any]:
-        names = "name", "mask_rate", "decoder_width", "decoder_depth", "normalize_targets"
-        return {name: getattr(self, name) for name in names} | {
-            "backbone": keras.layers.serialize(self.backbone)
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> MaskedAutoencoder:
-        return cls(**config | {"backbone": keras.layers.deserialize(config["backbone"])})
 
 
 def _plain_config(config: Config) -> ViTConfig:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_vit._utils.checks import check_divisible
+from keras_vit._utils.checks import (
+    Share,
+    check_divisible,
+)
 from keras_vit.layers.backend_ops import constant
 from keras_vit.layers.patch_masking import PatchMasking
 from keras_vit.models import metadata_of
-from keras_vit.models.graph.stock import can_rebuild
+from keras_vit.training.objectives.base import PatchObjective
 
 _LEVELS = 8
+_CROSS_ENTROPY = functools.partial(keras.losses.SparseCategoricalCrossentropy, from_logits=True)
 
 
 def patch_colours(images: Any, side: int) -> Any:
@@ -25,14 +30,8 @@ def patch_colours(images: Any, side: int) -> Any:
     return sum(levels[..., c] * _LEVELS ** (channels - 1 - c) for c in range(channels))
 
 
-def is_grid_backbone(model: keras.Model) -> bool:
-    """Whether this is one of our models as `include_top=False` gives it."""
-    options = metadata_of(model).options
-    return not (options.include_top or options.pooling or options.feature_blocks) and can_rebuild(model)
-
-
 @keras.saving.register_keras_serializable(package="keras_vit")
-class MaskedPatchPredictor(keras.Model):
+class MaskedPatchPredictor(PatchObjective):
     """A Keras model that pre-trains a backbone, in place, to predict the mean colours of corrupted patches.
 
     It needs no labels and no loss. A ViT's patch embeddings are corrupted, as in the paper. In any other
@@ -55,22 +54,18 @@ class MaskedPatchPredictor(keras.Model):
     ```
     """
 
-    def __init__(self, backbone: keras.Model, mask_rate: float = 0.5, **kwargs: Any) -> None:
-        super().__init__(**({"dtype": "float32"} | kwargs))
-        metadata = metadata_of(backbone)
-        config = metadata.config
-        if not is_grid_backbone(backbone) or metadata.options.dynamic_size or metadata.options.stem_name:
-            raise ValueError(
-                "Masked patch prediction needs a keras_vit model of a fixed size, built with "
-                "include_top=False and no pooling."
-            )
+    compared = _CROSS_ENTROPY, "colours", "logits"
+
+    def __init__(self, backbone: keras.Model, mask_rate: Share = 0.5, **kwargs: Any) -> None:
+        super().__init__(locals())
+        self.check_backbone("Masked patch prediction")
+        config = metadata_of(backbone).config
         if config.channels > 3:
             raise ValueError(
                 "Masked patch prediction predicts colours of at most 3 channels, and the model takes "
                 f'{config.channels}; use the recipe "mae".'
             )
         check_divisible(config.image_size, config.stride)
-        self.backbone, self.mask_rate = backbone, mask_rate
         self.network = _masking_network(backbone, mask_rate)
         self.colour_accuracy = keras.metrics.SparseCategoricalAccuracy(name="accuracy")
         self.built = True
@@ -89,47 +84,10 @@ class MaskedPatchPredictor(keras.Model):
             "selected": selected,
         }
 
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Any:
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        return mean_over_patches(
-            loss, y_pred["colours"], y_pred["logits"], patch_weights(y_pred, sample_weight)
-        )
-
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        weights = patch_weights(y_pred, sample_weight)
+        weights = self.patch_weights(y_pred, sample_weight)
         self.colour_accuracy.update_state(y_pred["colours"], y_pred["logits"], weights)
         return self.get_metrics_result()
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "backbone": keras.layers.serialize(self.backbone),
-            "mask_rate": self.mask_rate,
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> MaskedPatchPredictor:
-        return cls(**config | {"backbone": keras.layers.deserialize(config["backbone"])})
-
-
-def mean_over_patches(loss: keras.losses.Loss, targets: Any, outputs: Any, weights: Any) -> Any:
-    """`loss(targets, outputs, weights)`, for which torch would wait to copy the count to the GPU."""
-    if keras.backend.backend() != "torch":
-        return loss(targets, outputs, weights)
-    return ops.sum(loss.call(targets, ops.cast(outputs, "float32")) * weights) / weights.numel()
-
-
-def patch_weights(outputs: dict[str, Any], image_weights: Any) -> Any:
-    """Weights under which a mean over all patches is the mean over the selected ones."""
-    weights = outputs["selected"] / ops.mean(outputs["selected"], axis=1, keepdims=True)
-    return weights if image_weights is None else weights * ops.cast(image_weights, "float32")[:, None]
 
 
 def _masking_network(backbone: keras.Model, rate: float) -> keras.Model:

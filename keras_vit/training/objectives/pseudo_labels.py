@@ -13,7 +13,12 @@ import keras
 import numpy as np
 
 from keras_vit import data
-from keras_vit._utils.checks import check_choice, check_rate, whole_number
+from keras_vit._utils.checks import (
+    Count,
+    Flag,
+    Rate,
+    check_fields,
+)
 from keras_vit._utils.options import advice, option
 from keras_vit.data import class_checks
 from keras_vit.data.identity import hash_of
@@ -96,19 +101,14 @@ class _WithPseudoLabels(data.Dataset):
 class Selection:
     """Which images a student gets, and how often: the arguments of `with_pseudo_labels`."""
 
-    threshold: float
-    soft: bool
-    balance: bool
-    per_class: int | None
-    labelled_share: float
+    threshold: Rate
+    soft: Flag
+    balance: Flag
+    per_class: Count | None
+    labelled_share: Rate
 
     def __post_init__(self) -> None:
-        check_rate("threshold", self.threshold)
-        check_rate("labelled_share", self.labelled_share)
-        for name in ("soft", "balance"):
-            check_choice(name, getattr(self, name), (True, False))
-        if self.per_class is not None:
-            whole_number("per_class", self.per_class)
+        check_fields(self)
 
     def rows(self, scores: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
         """The positions of the chosen images, in order and with repeats, from scores (images, classes)."""

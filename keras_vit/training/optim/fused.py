@@ -50,7 +50,7 @@ def update(
     if optimizer.accumulate > 1:
         sums = shards(optimizer._sums)
         # A descent at a rate of -1 is the one addition that a flag can skip.
-        _descend(sums, grads, [], 0.0, -1.0, (~finite).float())
+        _descend(sums, grads, [], 0.0, -1.0, maximize=False, found_inf=(~finite).float())
         grads, due = sums, finite & optimizer._update_is_due()
     factor = 1 / optimizer.accumulate
     if limit := optimizer.clip_norm:
@@ -63,34 +63,23 @@ def update(
 
     skip, rate = (~due).float(), ops.cast(optimizer.learning_rate, "float32")
     count = ops.cast(optimizer.iterations, "float32") + 1
-    moments = [shards(slots) for slots in optimizer._moments()]
+    moments = [shards(slots) for slots in optimizer._moments]
+    flags = dict(maximize=False, grad_scale=divisor, found_inf=skip)
     groups = collections.defaultdict(list)
     for position, index in enumerate(indices):
         groups[optimizer._scales[index], optimizer._decays[index]].append(position)
     for (scale, decay), members in groups.items():
         own, given, *kept = ([tensors[i] for i in members] for tensors in (weights, grads, *moments))
         if hasattr(optimizer, "beta_2"):
+            adam = dict(beta1=optimizer.beta_1, beta2=optimizer.beta_2, eps=optimizer.epsilon, amsgrad=False)
+            steps = [count] * len(own)
             torch._fused_adamw_(
-                own,
-                given,
-                kept[0],
-                kept[1],
-                [],
-                [count] * len(own),
-                lr=rate * scale,
-                beta1=optimizer.beta_1,
-                beta2=optimizer.beta_2,
-                weight_decay=decay,
-                eps=optimizer.epsilon,
-                amsgrad=False,
-                maximize=False,
-                grad_scale=divisor,
-                found_inf=skip,
+                own, given, *kept, [], steps, lr=rate * scale, weight_decay=decay, **adam, **flags
             )
         else:
             if decay:  # The kernel's own decay would pass through the momentum.
                 torch._foreach_sub_(own, torch._foreach_mul(own, (1 - skip) * rate * scale * decay))
-            _descend(own, given, kept[0], optimizer.momentum, rate * scale, skip, divisor)
+            _descend(own, given, kept[0], optimizer.momentum, rate * scale, **flags)
 
     if optimizer.polyak:
         averages = shards(optimizer._averages)
@@ -104,27 +93,11 @@ def update(
 
 
 def _descend(
-    weights: list[Any],
-    grads: list[Any],
-    traces: list[Any],
-    momentum: float,
-    rate: Any,
-    skip: Any,
-    divisor: Any = None,
+    weights: list[Any], grads: list[Any], traces: list[Any], momentum: float, rate: Any, **flags: Any
 ) -> None:
+    plain: dict[str, Any] = dict(weight_decay=0.0, dampening=0.0, nesterov=False, is_first_step=False)
     torch._fused_sgd_(
-        weights,
-        grads,
-        traces if momentum else [],
-        weight_decay=0.0,
-        momentum=momentum,
-        lr=rate,
-        dampening=0.0,
-        nesterov=False,
-        maximize=False,
-        is_first_step=False,
-        grad_scale=divisor,
-        found_inf=skip,
+        weights, grads, traces if momentum else [], momentum=momentum, lr=rate, **plain, **flags
     )
 
 

@@ -32,6 +32,8 @@ _KERAS_SPELLINGS = {
 class _Optimizer(keras.optimizers.Optimizer):
     """Accumulation, clipping, decay and averaging around a subclass's `_direction`."""
 
+    _moment_names: tuple[str, ...]
+
     def __init__(
         self,
         learning_rate: float | LearningRateSchedule,
@@ -98,7 +100,7 @@ class _Optimizer(keras.optimizers.Optimizer):
         self._decays = [self.decay_rate if re.search(self.decayed, v.path) else 0.0 for v in variables]
         self._sums = self.add_optimizer_variables(variables, "sum") if self.accumulate > 1 else []
         self._averages = self.add_optimizer_variables(variables, "average") if self.polyak else []
-        self._build_moments(variables)
+        self._moments = self.add_optimizer_variables(variables, list(self._moment_names))
 
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         if trainable_variables is not None and not self.built:
@@ -198,12 +200,6 @@ class _Optimizer(keras.optimizers.Optimizer):
         updates = ops.cast(self.iterations, "float32") + 1
         return -ops.expm1(updates * math.log(decay)) if decay else 1.0
 
-    def _build_moments(self, variables: Sequence[Any]) -> None:
-        raise NotImplementedError
-
-    def _moments(self) -> list[list[Any]]:
-        raise NotImplementedError
-
     def _direction(self, gradient: Any, index: int) -> Any:
         """Advance the moments of variable `index` and return its step at a rate of 1."""
         raise NotImplementedError
@@ -262,6 +258,8 @@ class AdamW(_Optimizer):
     ```
     """
 
+    _moment_names = "momentum", "velocity"
+
     def __init__(
         self,
         learning_rate: float | LearningRateSchedule = 1e-3,
@@ -275,17 +273,12 @@ class AdamW(_Optimizer):
         super().__init__(learning_rate, **options)
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
 
-    def _build_moments(self, variables: Sequence[Any]) -> None:
-        self._means, self._squares = self.add_optimizer_variables(variables, ["momentum", "velocity"])
-
-    def _moments(self) -> list[list[Any]]:
-        return [self._means, self._squares]
-
     def _direction(self, gradient: Any, index: int) -> Any:
-        mean = ops.multiply(self._means[index], self.beta_1) + (1 - self.beta_1) * gradient
-        square = ops.multiply(self._squares[index], self.beta_2) + (1 - self.beta_2) * ops.square(gradient)
-        self._set(self._means[index], mean)
-        self._set(self._squares[index], square)
+        means, squares = self._moments
+        mean = ops.multiply(means[index], self.beta_1) + (1 - self.beta_1) * gradient
+        square = ops.multiply(squares[index], self.beta_2) + (1 - self.beta_2) * ops.square(gradient)
+        self._set(means[index], mean)
+        self._set(squares[index], square)
         first, second = (ops.cast(self._bias_correction(b), mean.dtype) for b in (self.beta_1, self.beta_2))
         return mean / first / (ops.sqrt(square / second) + self.epsilon)
 
@@ -312,6 +305,8 @@ class Momentum(_Optimizer):
     ```
     """
 
+    _moment_names = ("momentum",)
+
     def __init__(
         self, learning_rate: float | LearningRateSchedule = 0.01, momentum: float = 0.9, **options: Any
     ) -> None:
@@ -319,15 +314,9 @@ class Momentum(_Optimizer):
         super().__init__(learning_rate, **options)
         self.momentum = momentum
 
-    def _build_moments(self, variables: Sequence[Any]) -> None:
-        self._traces = self.add_optimizer_variables(variables, "momentum")
-
-    def _moments(self) -> list[list[Any]]:
-        return [self._traces]
-
     def _direction(self, gradient: Any, index: int) -> Any:
-        trace = ops.multiply(self._traces[index], self.momentum) + gradient
-        self._set(self._traces[index], trace)
+        trace = ops.multiply(self._moments[0][index], self.momentum) + gradient
+        self._set(self._moments[0][index], trace)
         return trace
 
     def get_config(self) -> dict[str, Any]:

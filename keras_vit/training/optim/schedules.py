@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import keras
 from keras import ops
 
-from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.checks import (
+    Count,
+    Whole,
+    check_fields,
+)
 from keras_vit._utils.options import option
 
 Decay = Literal["cosine", "linear", "constant"]
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
+@dataclasses.dataclass(eq=False)
 class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
     """A learning-rate schedule that rises linearly and then decays.
 
@@ -35,28 +41,24 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
     ```
     """
 
-    def __init__(
-        self,
-        peak_rate: float,
-        steps: int,
-        warmup_steps: int = 0,
-        decay: Decay = "cosine",
-        start_rate: float = 0.0,
-        end_rate: float = 0.0,
-    ) -> None:
-        check_choice("decay", decay, get_args(Decay))
-        self.steps = whole_number("steps", steps)
-        self.warmup_steps = whole_number("warmup_steps", warmup_steps, minimum=0)
+    peak_rate: float
+    steps: Count
+    warmup_steps: Whole = 0
+    decay: Decay = "cosine"
+    start_rate: float = 0.0
+    end_rate: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_fields(self)
         if self.warmup_steps > self.steps:
             raise ValueError(
-                f"{option('warmup_steps', warmup_steps)} exceeds {option('steps', steps)}, which includes "
-                "the warm-up."
+                f"{option('warmup_steps', self.warmup_steps)} exceeds {option('steps', self.steps)}, which "
+                "includes the warm-up."
             )
-        for name, rate in dict(peak_rate=peak_rate, start_rate=start_rate, end_rate=end_rate).items():
-            if not 0 <= rate < math.inf:
+        for name in ("peak_rate", "start_rate", "end_rate"):
+            if not 0 <= (rate := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name}={rate!r} must be a number of at least 0.")
-        self.peak_rate, self.start_rate, self.end_rate = float(peak_rate), float(start_rate), float(end_rate)
-        self.decay = decay
+            setattr(self, name, float(rate))
 
     def __call__(self, step: Any) -> Any:
         step = ops.cast(ops.convert_to_tensor(step), "float32")
@@ -70,5 +72,4 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
         return ops.where(step < self.warmup_steps, rising, falling)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("peak_rate", "steps", "warmup_steps", "decay", "start_rate", "end_rate")
-        return {name: getattr(self, name) for name in names}
+        return dataclasses.asdict(self)
