@@ -42,7 +42,8 @@ flags.DEFINE_integer("processes", None, "Input worker processes; 0 for threads. 
 flags.DEFINE_string("validation", None, "What to hold out: a fraction, folder, label file, split, or none.")
 flags.DEFINE_bool("multi_label", None, "An image may have any number of classes. Default: as the data shows.")
 flags.DEFINE_enum("on_error", "raise", ["raise", "skip"], "Stop at an unreadable image, or skip it.")
-flags.DEFINE_integer("pixel_max", None, "The value that is white in 16-bit files, such as 4095.")
+flags.DEFINE_enum("resize", None, ["squash", "pad", "crop"], "How a photo gets the input's shape.")
+flags.DEFINE_float("pixel_max", None, "White in 16-bit or float files. Default: found in the data.")
 flags.DEFINE_string("split", None, "The TFDS split to train on.")
 flags.DEFINE_string("data_dir", None, "TFDS's folder. Default: TFDS_DATA_DIR, or ~/tensorflow_datasets.")
 for name in [*COLUMNS, "group_pattern", "class_names", "separator", "uncertain", "root", "encoding"]:

@@ -53,8 +53,8 @@ Args:
     name: The model's name.
     resize: How a photo gets the input's shape: `"squash"`, `"pad"`, or `"crop"` for its centre. By default a
         new head sees the whole photo, squashed, and any other model keeps its checkpoint's rule.
-    pixel_max: The value that is white in files of more than 8 bits, such as 4095 for 12-bit pictures. The
-        model keeps it for training, prediction and export.
+    pixel_max: The value that is white in files of more than 8 bits, such as 4095 for 12-bit pictures. By
+        default training finds it. The model keeps it for prediction and export.
     block: A ViT's own subclass of `kv.layers.TransformerBlock`, for every block. It gets the pretrained
         weights whose names and shapes match.
     attention: Likewise a class, such as a subclass of `kv.layers.Attention`, for every block's attention.
@@ -227,7 +227,7 @@ def _constructor(variant: str) -> Constructor:
         dtype: Any = None,
         name: str | None = None,
         resize: Resize | None = None,
-        pixel_max: int | None = None,
+        pixel_max: float | None = None,
         block: LayerClass | None = None,
         attention: LayerClass | None = None,
     ) -> keras.Model:

@@ -58,7 +58,7 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
             ("avg", "first", "token", "pooler"),
             "what the checkpoint's head reads: the mean or the first patch, the class token or the pooler",
         ),
-        pixel_max=(int, "white in 16-bit files, such as 4095 for 12 bits (default: the model's)"),
+        pixel_max=(float, "white in 16-bit or float files, such as 4095 (default: found in training)"),
     )
 
 

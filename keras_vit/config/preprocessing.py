@@ -9,7 +9,6 @@ from typing import Literal, get_args
 from keras_vit._utils.checks import (
     check_choice,
     check_positive,
-    whole_number,
 )
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]
@@ -53,7 +52,7 @@ class Preprocessing:
     antialias: bool = True
     round_crop_offset: bool = False
     round_long_side: bool = False
-    pixel_max: int | None = None
+    pixel_max: float | None = None
     resize: Resize | None = None
 
     def __post_init__(self) -> None:
@@ -67,7 +66,8 @@ class Preprocessing:
             raise ValueError(f"crop_fraction={self.crop_fraction!r} must be above 0 and at most 1.")
         check_choice("interpolation", self.interpolation, get_args(Interpolation))
         if self.pixel_max is not None:
-            object.__setattr__(self, "pixel_max", whole_number("pixel_max", self.pixel_max))
+            check_positive("pixel_max", self.pixel_max)
+            object.__setattr__(self, "pixel_max", (float if self.pixel_max % 1 else int)(self.pixel_max))
         check_choice("resize", self.resize, (None, *get_args(Resize)))
         if self.resize:
             object.__setattr__(self, "keep_aspect", self.resize != "squash")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from keras_vit._utils.tensors import to_numpy
 from keras_vit._utils.text import escaped
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.decode import is_encoded, name_of
+from keras_vit.data.images.depth import ScaleCheck
 from keras_vit.data.images.find import refuse_archive, walk_images
 
 
@@ -40,10 +40,13 @@ def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any
         return
     if isinstance(images, str | os.PathLike):
         refuse_archive(os.path.expanduser(images))
-    scale = ScaleCheck()
+    scale, held = ScaleCheck(), []
     for position, image in enumerate(_flatten(images, channels)):
         scale.add(image)
-        yield name_of(image) or position, image
+        held.append((name_of(image) or position, image))
+        if not scale.in_doubt:  # No answer may be given for an image that is refused later.
+            yield from held
+            held.clear()
     scale.finish()
 
 
@@ -67,44 +70,6 @@ def count_images(images: Any, channels: int = 3) -> int | None:
         return None
     counts = [count_images(item, channels) for item in images]
     return None if None in counts else sum(filter(None, counts))
-
-
-class ScaleCheck:
-    """Warns once if float images look scaled already. One normal image clears the whole set."""
-
-    # A stream may never end, so its start has to speak for it.
-    ENOUGH = 256
-
-    def __init__(self) -> None:
-        self.settled = False
-        self._suspects, self._low, self._high = 0, np.inf, -np.inf
-
-    def add(self, image: Any) -> None:
-        if self.settled or not isinstance(image, np.ndarray) or not image.size:
-            return
-        if image.dtype.kind != "f" and image.dtype.name != "bfloat16":
-            return
-        low, high = float(image.min()), float(image.max())
-        # Standardised pixels reach about 2.7; only they and -1..1 go below zero.
-        if high > (3 if low < 0 else 1.001) or low < -3:
-            self.settled = True
-        elif low < 0 or high > 0:  # Black is zero on either scale.
-            self._low, self._high = min(self._low, low), max(self._high, high)
-            self._suspects += 1
-            if self._suspects == self.ENOUGH:
-                self.finish()
-
-    def finish(self) -> None:
-        if self._suspects and not self.settled:
-            fix = (
-                "multiply 0..1 by 255" if self._low >= 0 else "undo the scaling, for -1..1 by (x + 1) * 127.5"
-            )
-            warnings.warn(
-                f"The images are floats from {self._low:.2g} to {self._high:.2g}, but pixels must be 0..255, "
-                f"so the model will see them as black; {fix}.",
-                stacklevel=4,
-            )
-        self.settled = True
 
 
 def _flatten(images: Any, channels: int) -> Iterator[Any]:

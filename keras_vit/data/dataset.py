@@ -22,7 +22,6 @@ from keras_vit.data.labels import SparseLabels, check_class_names, preview
 from keras_vit.data.reading import unreadable
 from keras_vit.data.stores import FileStore, MemoryStore, Store
 from keras_vit.data.stratify import deal_groups, held_out
-from keras_vit.models.graph.input_spec import InputSpec
 
 _SAMPLED_RECORDS = 1024
 
@@ -112,7 +111,7 @@ class Dataset:
         """The image as it is stored (a path, bytes or an array), for `prepare_image`."""
         return self._store[self._row(index)]
 
-    def image(self, index: int, *, pixel_max: int | None = None) -> np.ndarray:
+    def image(self, index: int, *, pixel_max: float | None = None) -> np.ndarray:
         """Decode one image.
 
         Args:
@@ -316,16 +315,16 @@ class Dataset:
             )
         return deal_groups(self._labels, groups, np.full(count, 1 / count), seed)
 
-    def readable(self, channels: int = 3) -> Dataset:
+    def readable(self, channels: int | None = None) -> Dataset:
         """Decode every image once and drop those that fail, with a warning that counts and names them.
 
         Args:
-            channels: Those of the model that will take the images.
+            channels: Those of the model that will take the images. By default any number will do.
 
         Returns:
             A `Dataset` of the others.
         """
-        problems = unreadable(self, InputSpec((1, 1), channels), warn=False)
+        problems = unreadable(self, channels=channels)
         if not problems:
             return self
         first = next(iter(problems.values()))

@@ -22,8 +22,6 @@ _FLAT = 150
 def signature(raw: Any) -> np.ndarray:
     """Of an image as it is stored: int8 of `SHAPE`, which is all 0 if the picture is flat."""
     small = _thumbnail(raw)
-    if small.max() <= 16:  # It may use only 10 or 12 of its 16 bits, or be floats up to 1.
-        small = _thumbnail(raw, 257 * (int(small.max()) + 1) * 2)
     gains = _waves((np.arange(_SIDE, dtype=np.float32) + 0.5) / _SIDE) * _gain(_FREQUENCIES)
     detail = gains.T @ small @ gains * np.hypot(_FREQUENCIES, _FREQUENCIES[:, None]) ** 0.5
     peak = np.abs(detail).max()
@@ -95,13 +93,10 @@ def asymmetry(signatures: np.ndarray) -> np.ndarray:
     return 1 - 8 * np.max([np.fft.irfft((x**2).sum(axis=1), 8 * 32) for x in spectra], axis=(0, 2))
 
 
-def _thumbnail(raw: Any, pixel_max: int | None = None) -> np.ndarray:
-    channels = raw.shape[-1] if getattr(raw, "ndim", 0) == 3 else 3
-    pixels = decode(raw, channels, min_side=4 * _SIDE, pixel_max=pixel_max, warn=False)
+def _thumbnail(raw: Any) -> np.ndarray:
+    pixels = decode(raw, None, min_side=4 * _SIDE, pixel_max="own")
     if isinstance(pixels, np.ndarray):
         pixels = pixels if pixels.shape[-1] == 3 else pixels.mean(axis=-1, keepdims=True, dtype=np.float32)
-        if pixel_max:
-            pixels = (pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))
     grey = to_pil(pixels).convert("L")
     # Pictures of a few pixels match by chance, so they count as flat.
     grey = grey if min(grey.size) >= 8 else grey.resize((1, 1))

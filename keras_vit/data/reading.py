@@ -20,6 +20,7 @@ from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.identity import digest
 from keras_vit.data.images.decode import ImageError, decode, snapshot
+from keras_vit.data.images.depth import White
 from keras_vit.data.labels import preview
 from keras_vit.models.graph.input_spec import InputSpec
 
@@ -110,12 +111,16 @@ def _digest(copy: Any) -> bytes:
     return hashlib.file_digest(copy, "sha256").digest()
 
 
-def unreadable(dataset: Indexed, spec: InputSpec, warn: bool = True) -> dict[int, ImageError]:
-    """The error of each image that cannot be decoded, by position."""
+def unreadable(
+    dataset: Indexed, spec: InputSpec | None = None, channels: int | None = None
+) -> dict[int, ImageError]:
+    """The error of each image that cannot be decoded, by position: for a model's `spec`, or for any model."""
+    white: White = spec.preprocessing.pixel_max if spec else "own"
 
     def check(index: int, raw: Any) -> None:
-        name, white = dataset.source(index), spec.preprocessing.pixel_max
-        decode(raw, spec.channels, min_side=1, name=name, pixel_max=white, warn=warn)
+        decode(
+            raw, spec.channels if spec else channels, min_side=1, name=dataset.source(index), pixel_max=white
+        )
 
     return {index: error for index, (_, error) in enumerate(map_images(check, dataset)) if error}
 

@@ -91,7 +91,7 @@ class DatasetSource(Source):
             return f"the {self.name} images are others."
         changed = np.flatnonzero(before != now)
         if few := len(changed) <= min(max(2, len(now) // 100), len(now) // 2):
-            now[changed[list(unreadable(known.subset(changed), self.spec, warn=False))]] = 0
+            now[changed[list(unreadable(known.subset(changed), self.spec))]] = 0
         if not len(changed := np.flatnonzero(before != now)):
             return ""
         names = preview([known.source(position) for position in changed[:100]])

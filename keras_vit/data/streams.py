@@ -8,7 +8,6 @@ import itertools
 import math
 import operator
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +16,9 @@ import numpy as np
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.identity import digest, shortened
-from keras_vit.data.images.preprocess import prepare_image, rescale_in_place
+from keras_vit.data.images.decode import decode
+from keras_vit.data.images.depth import ScaleCheck
+from keras_vit.data.images.preprocess import prepare_one_of_many, rescale_in_place
 from keras_vit.data.pipeline.pieces import Batch
 from keras_vit.data.readers.arrays import from_arrays
 from keras_vit.data.source import Source
@@ -35,8 +36,6 @@ _KEYS = (("image", "images", "pixel_values"), ("label", "labels"))
 _QUICK_READ = 100_000
 # So many images stand for a pipeline: in its identity, and for the probe, which holds them in memory.
 _SAMPLE = 2048
-# Standardised pixels stay below this, and a photo of 0..255 does not.
-_LARGEST_STANDARDISED = 4
 
 
 def is_stream(source: Any) -> bool:
@@ -68,17 +67,13 @@ class Stream(Source):
         self.pipeline, self.spec, self._classes, self.name = source, spec, classes, name
         with opened(self._elements()) as elements:
             images, labels, _ = next(elements, (np.zeros(0), None, None))
+            if images.dtype.kind == "f":
+                self._check_scale(itertools.chain([images], (element[0] for element in elements)))
         if not len(images):
             raise ValueError(f"{name} holds no images.")
         self._rows, self.labelled = len(images), labels is not None
         self.multi_label = self.labelled and bool((self._targets(labels, len(images)).sum(1) > 1.01).any())
-        if images.dtype.kind == "f" and 0 < np.abs(images).max() < _LARGEST_STANDARDISED:
-            warnings.warn(
-                f"{name} has pixels from {images.min():.2g} to {images.max():.2g}, but they must be 0..255, "
-                "which are rescaled for the model. Take the rescaling, such as ToTensor or Normalize, out "
-                "of the pipeline.",
-                stacklevel=2,
-            )
+        self._is_deep = images.dtype == np.uint16
 
     def __iter__(self) -> Iterator[Batch]:
         """One pass, in the pipeline's own batches: the model's input, targets (n, classes) and weights."""
@@ -150,6 +145,21 @@ class Stream(Source):
         labels = (np.array(targets) > 0.5).astype(np.int8) if multi_label else np.argmax(targets, axis=1)
         return from_arrays(images, labels, class_names=list(class_names), multi_label=multi_label)
 
+    def deep_images(self, count: int) -> Iterator[tuple[str, np.ndarray]]:
+        """The first images, if they have 16 bits, by name."""
+        if self._is_deep:
+            with opened(self._elements()) as elements:
+                images = itertools.islice((image for element in elements for image in element[0]), count)
+                yield from ((f"image {index} of {self.name}", image) for index, image in enumerate(images))
+
+    def _check_scale(self, batches: Iterable[np.ndarray]) -> None:
+        scale = ScaleCheck(f"The batches of {self.name.replace('The ', 'the ')}")
+        for image in itertools.islice(itertools.chain.from_iterable(batches), scale.ENOUGH):
+            scale.add(image)
+            if scale.settled:
+                return
+        scale.finish()
+
     def _length(self) -> float | None:
         """The elements in a pass, if the pipeline knows."""
         if hasattr(self.pipeline, "cardinality"):
@@ -215,10 +225,18 @@ class Stream(Source):
 
     def _finished(self, images: np.ndarray, labels: Any, weights: Any) -> Batch:
         spec, count = self.spec, len(images)
-        if images.shape[1:] != (*spec.size, spec.channels) or images.dtype == np.uint16:
-            images = np.stack([prepare_image(image, spec) for image in images])
-        elif spec.rescale or images.dtype != np.uint8:
-            images = rescale_in_place(images.astype(np.float32), spec)
+        if images.shape[1:] != (*spec.size, spec.channels):
+            images = np.stack([prepare_one_of_many(image, spec) for image in images])
+        else:
+            if (
+                images.dtype.kind != "f" and images.dtype != np.uint8
+            ):  # 16 bits are scaled, and others checked.
+                white = spec.preprocessing.pixel_max
+                images = np.stack(
+                    [decode(x, spec.channels, pixel_max=white) for x in images], dtype="float32"
+                )
+            if spec.rescale or images.dtype != np.uint8:
+                images = rescale_in_place(images.astype(np.float32), spec)
         if weights is not None and np.size(weights) != count:
             raise ValueError(
                 f"{self.name} gave a third part of shape {weights.shape}, which must be one sample weight "

@@ -108,8 +108,8 @@ def _confusions(report: Metrics) -> dict[str, Any]:
 
 
 def _thumbnail(raw: Any, spec: InputSpec | None) -> Image.Image:
-    channels, white = (spec.channels, spec.preprocessing.pixel_max) if spec else (3, None)
-    pixels = decode(raw, 3 if channels == 1 else channels, min_side=_SIDE, pixel_max=white, warn=False)
+    channels, white = (spec.channels, spec.preprocessing.pixel_max) if spec else (None, None)
+    pixels = decode(raw, 3 if channels == 1 else channels, min_side=_SIDE, pixel_max=white or "own")
     if isinstance(pixels, np.ndarray):  # Of other numbers of bands, the first are shown.
         pixels = to_uint8(pixels[..., : 3 if pixels.shape[-1] > 2 else 1])
     picture = to_pil(pixels).convert("RGB")

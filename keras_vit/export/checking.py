@@ -12,8 +12,9 @@ from PIL import Image
 
 from keras_vit import layers
 from keras_vit._utils.options import option
-from keras_vit.data import ImageError, InputSpec, iter_images, prepare_image
+from keras_vit.data import ImageError, InputSpec, iter_images
 from keras_vit.data.any_images import count_images
+from keras_vit.data.images.preprocess import prepare_one_of_many
 from keras_vit.data.reading import map_images
 from keras_vit.export.agreement import Agreement, as_rows, count_changes
 from keras_vit.inference.api import prepare
@@ -48,7 +49,7 @@ def read_photos(name: str, images: Any, spec: InputSpec, limit: int) -> np.ndarr
     chosen = set(rng.permutation(total)[:limit].tolist())
     # One more, since the check of the pixels' scale comes after the last image.
     items = enumerate(itertools.islice(iter_images(images, spec.channels), total + 1))
-    read = list(map_images(lambda _, x: prepare_image(x, spec), (x for i, x in items if i in chosen)))
+    read = list(map_images(lambda _, x: prepare_one_of_many(x, spec), (x for i, x in items if i in chosen)))
     photos = [x for _, x in read if not isinstance(x, ImageError)]
     errors = [x for _, x in read if isinstance(x, ImageError)]
     if not photos:

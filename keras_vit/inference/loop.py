@@ -15,8 +15,9 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_vit._utils.checks import check_choice, whole_number
-from keras_vit.data import Dataset, ImageError, InputSpec, iter_images, prepare_image
+from keras_vit.data import Dataset, ImageError, InputSpec, iter_images
 from keras_vit.data.any_images import count_images
+from keras_vit.data.images.preprocess import prepare_one_of_many
 from keras_vit.data.reading import Source, map_images, unchanged
 from keras_vit.inference.forward import forward
 
@@ -118,7 +119,7 @@ def _chunks(
 
     def prepared(position: int, raw: Any) -> np.ndarray:
         with unchanged(raw, digests[position]) if digests else contextlib.nullcontext(raw) as image:
-            return prepare_image(image, spec)
+            return prepare_one_of_many(image, spec)
 
     items = images if isinstance(images, Dataset) else iter_images(images, spec.channels)
     with contextlib.closing(map_images(prepared, items, ahead=size)) as results:

@@ -47,7 +47,11 @@ def save(figure: Any, path: str | os.PathLike[str], *, overwrite: bool = False) 
 
 
 def overlay(
-    photo: Any, maps: np.ndarray | Mapping[str, np.ndarray], title: str = "", *, pixel_max: int | None = None
+    photo: Any,
+    maps: np.ndarray | Mapping[str, np.ndarray],
+    title: str = "",
+    *,
+    pixel_max: float | None = None,
 ) -> Any:
     """Draw a photo, and beside it the photo lit by each heat map. Parts that were cropped are hatched.
 

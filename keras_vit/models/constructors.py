@@ -38,7 +38,7 @@ class ModelArguments(TypedDict, total=False):
     dtype: Any
     name: str | None
     resize: Resize | None
-    pixel_max: int | None
+    pixel_max: float | None
     block: LayerClass | None
     attention: LayerClass | None
 
@@ -144,7 +144,7 @@ def construct(
     dtype: Any = None,
     name: str | None = None,
     resize: Resize | None = None,
-    pixel_max: int | None = None,
+    pixel_max: float | None = None,
     block: LayerClass | None = None,
     attention: LayerClass | None = None,
 ) -> keras.Model:

@@ -146,8 +146,11 @@ def with_new_hashes(record: Values, wanted: Values, **inputs: Any) -> Values:
             name: wanted["model"].get(name) for name in ("own_layers", "code", "layers")
         }
         if "preprocessing" in model and "preprocessing" in wanted["model"]:
-            rounding = {"round_long_side": wanted["model"]["preprocessing"]["round_long_side"]}
-            stored["model"]["preprocessing"] = model["preprocessing"] | rounding
+            old, new = model["preprocessing"], wanted["model"]["preprocessing"]
+            same = {"round_long_side": new["round_long_side"]}
+            if old["pixel_max"] is None and new["pixel_max"] in (1, 255, 65_535):  # What was assumed then.
+                same["pixel_max"] = new["pixel_max"]
+            stored["model"]["preprocessing"] = old | same
     elif "layers" in inputs and model == _model_hash(inputs["layers"], inputs["model"]):
         stored["model"] = wanted["model"]
     for name, dataset in inputs.get("data", {}).items():

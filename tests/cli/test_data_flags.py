@@ -82,9 +82,12 @@ def test_following_an_errors_advice_trains_and_the_command_says_what_it_read(com
 
 
 def test_scoring_and_predicting_take_the_flags_and_say_what_they_read(command):
-    _, out, said = command("evaluate scans/all.csv --label_columns=dx --split_column=part --split=2 --json")
+    line = "evaluate scans/all.csv --label_columns=dx --split_column=part --split=2 --json"
+    status, _, said = command(f"{line} --on_error=skip")
+    assert status and "Pass --pixel_max=" in said
+    _, out, said = command(f"{line} --pixel_max=4095")
     assert [each["support"] for each in json.loads(out)["classes"]] == [2, 2, 0, 0, 0]
-    assert said.startswith("Scoring 4 images in 2 classes") and "pass --pixel_max=4095" in said
+    assert said.startswith("Scoring 4 images in 2 classes")
 
     _, out, said = command("predict scans --pixel_max=4095 --json")
     expected = kv.predict(kv.load_pretrained("tiny.keras", pixel_max=4095), "scans")

@@ -1,12 +1,11 @@
 import itertools
-import warnings
 
 import keras
 import numpy as np
 import pytest
 from PIL import Image
 
-from keras_vit.data import from_arrays, iter_images, load_image
+from keras_vit.data import InputSpec, from_arrays, iter_images, load_image, prepare_image
 from keras_vit.data.any_images import count_images
 
 BATCH = np.arange(3, dtype=np.uint8).reshape(3, 1, 1, 1) * np.full((3, 8, 6, 3), 50, np.uint8)
@@ -67,34 +66,31 @@ def test_a_folder_without_images_is_refused(tmp_path):
         list(iter_images(tmp_path))
 
 
-def scale_warnings(read):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        read()
-    return [str(warning.message) for warning in caught if "0..255" in str(warning.message)]
-
-
 PHOTOS = np.random.default_rng(0).uniform(0, 255, (300, 4, 4, 3)).astype(np.float32)
 
 
 @pytest.mark.one_backend
 @pytest.mark.parametrize(
-    "scaled", [PHOTOS / 255, PHOTOS / 127.5 - 1, (PHOTOS / 255 - 0.485) / 0.229], ids=range(3)
+    "scaled", [PHOTOS / 255, PHOTOS / 127.5 - 1, (PHOTOS / 255 - 0.485) / 0.229, PHOTOS * 16], ids=range(4)
 )
-def test_scaled_floats_warn_once(scaled):
-    for images in (scaled, scaled[0], list(scaled[:5]), iter(scaled)):
-        assert len(scale_warnings(lambda images=images: list(iter_images(images)))) == 1
-    assert len(scale_warnings(lambda: list(itertools.islice(iter_images(itertools.cycle(scaled)), 900)))) == 1
-    assert len(scale_warnings(lambda: from_arrays(scaled, np.arange(300) % 2))) == 1
+def test_scaled_floats_are_refused_before_any_is_given_out(scaled):
+    for images in (scaled, scaled[0], list(scaled[:5]), iter(scaled), itertools.cycle(scaled)):
+        with pytest.raises(ValueError, match=r"must be 0\.\.255"):
+            next(iter_images(images))
+    with pytest.raises(ValueError, match=r"must be 0\.\.255"):
+        from_arrays(scaled, np.arange(300) % 2)
+    with pytest.raises(ValueError, match=r"must be 0\.\.255"):
+        prepare_image(scaled[0], InputSpec(4))
 
 
 @pytest.mark.one_backend
 @pytest.mark.parametrize("position", [0, 2, 4])
-def test_a_dark_image_among_normal_ones_does_not_warn(position):
+def test_a_dark_image_among_normal_ones_is_read(position):
     photos = PHOTOS[:5].copy()
     photos[position] /= 255
-    assert not scale_warnings(lambda: [list(iter_images(x)) for x in (photos, list(photos), iter(photos))])
-    assert not scale_warnings(lambda: from_arrays(photos, range(5)))
+    for images in (photos, list(photos), iter(photos)):
+        np.testing.assert_array_equal([image for _, image in iter_images(images)], photos)
+    assert len(from_arrays(photos, range(5))) == 5
 
 
 def test_a_stream_may_fill_one_array_again():

@@ -57,7 +57,7 @@ def jpeg(image):
         lambda x: np.dstack([x.convert("L")] * 6),
         lambda x: x.crop((5, 5, 91, 91)),
         lambda x: x.crop((0, 14, 82, 96)).transpose(Image.Transpose.ROTATE_90),
-        lambda x: np.asarray(x, np.float32) / 255,
+        lambda x: np.asarray(x, np.uint16) * 16,
         lambda x: Image.fromarray(np.asarray(x.convert("L"), np.uint16) * 4),
         *(lambda x, way=way: jpeg(x.transpose(way)) for way in Image.Transpose),
     ],

@@ -56,7 +56,7 @@ def test_any_pipeline_gives_its_images_in_order_from_any_step(name, monkeypatch)
     images, _, weights = map(np.concatenate, zip(*stream.evaluation_batches(batch_size=8), strict=True))
     np.testing.assert_array_equal(images[:11], IMAGES)
     assert weights.tolist() == [1] * 11 + [0] * 5
-    sample = stream.sample(6, "abc", multi_label=False)
+    sample = stream.for_probe(6, "abc", multi_label=False)
     assert sample.labels.tolist() == LABELS[::2].tolist() and (sample.image(1) == IMAGES[2]).all()
 
 
@@ -92,6 +92,7 @@ def test_what_cannot_be_read_is_named(source, message):
         list(Stream(source().batch(11), SPEC, 3))
 
 
-def test_rescaled_pixels_draw_a_warning():
-    with pytest.warns(match=r"must be 0\.\.255"):
+def test_rescaled_pixels_are_refused_unless_they_are_one_dark_image():
+    Stream(of_grain(np.concatenate([IMAGES[:1] / 255, IMAGES[1:]]), LABELS), SPEC, 3)
+    with pytest.raises(ValueError, match=r"must be 0\.\.255.*ToTensor"):
         Stream(of_grain(IMAGES / 255, LABELS), SPEC, 3)

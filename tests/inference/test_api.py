@@ -65,8 +65,12 @@ def test_a_short_last_batch_keeps_the_shape(model, monkeypatch):
 
 @pytest.mark.one_backend
 def test_the_next_batch_is_decoded_while_the_model_runs(model, monkeypatch):
-    decoded, prepare, predict = threading.Semaphore(0), inference.loop.prepare_image, model.predict_on_batch
-    monkeypatch.setattr(inference.loop, "prepare_image", lambda *a: (prepare(*a), decoded.release())[0])
+    decoded, prepare, predict = (
+        threading.Semaphore(0),
+        inference.loop.prepare_one_of_many,
+        model.predict_on_batch,
+    )
+    monkeypatch.setattr(inference.loop, "prepare_one_of_many", lambda *a: (prepare(*a), decoded.release())[0])
 
     def predict_after_two_batches(x):
         assert all(decoded.acquire(timeout=30) for _ in range(8))
@@ -106,8 +110,8 @@ def test_an_unreadable_file_is_named_or_skipped_and_counted(model, photos):
 
 
 @pytest.mark.one_backend
-def test_scaled_floats_get_a_warning(model):
-    with pytest.warns(UserWarning, match="must be 0..255"):
+def test_scaled_floats_are_refused(model):
+    with pytest.raises(ValueError, match=r"must be 0\.\.255"):
         kv.classify(model, X / 255)
 
 

@@ -53,8 +53,8 @@ def data(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    seen, real = [], loop.prepare_image
-    monkeypatch.setattr(loop, "prepare_image", lambda *a: seen.append(1) or real(*a))
+    seen, real = [], loop.prepare_one_of_many
+    monkeypatch.setattr(loop, "prepare_one_of_many", lambda *a: seen.append(1) or real(*a))
     return seen
 
 

@@ -84,3 +84,17 @@ def test_the_default_crops_reach_the_ends_of_a_long_photo(resize):
     crops = np.array([augment_image(photo, spec, augmentation, Random(seed)) for seed in range(100)])
     assert (crops.max(axis=(1, 2, 3)) > 200).mean() > 0.7
     assert (crops[:, 0] == 128).all() == (resize == "pad")
+
+
+def test_a_run_that_began_with_a_crop_continues_with_it(tmp_path):
+    data = kv.data.from_arrays(
+        np.random.default_rng(0).integers(0, 256, (4, 9, 18, 3), np.uint8), list("abab")
+    )
+    began = kv.VisionTransformer(TINY_VIT.changed(classes=2), preprocessing=CROP, class_names=["a", "b"])
+    again = kv.VisionTransformer(
+        TINY_VIT.changed(classes=2), preprocessing=CROP.for_new_head(), class_names=["a", "b"]
+    )
+    again.set_weights(began.get_weights())
+    for model in (began, again):
+        kv.training.train(model, data, None, "quick", epochs=0, run_dir=tmp_path, verbose=0)
+        assert rule_of(model) == CROP

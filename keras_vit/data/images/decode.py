@@ -10,22 +10,23 @@ import threading
 from collections.abc import Iterator
 from typing import IO, Any
 
+import imagecodecs
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from keras_vit._utils.checks import whole_number
+from keras_vit._utils.checks import check_positive
 from keras_vit._utils.extras import require
 from keras_vit._utils.tensors import to_numpy
 from keras_vit._utils.text import escaped
-from keras_vit.data.images.depth import WhiteLevel
+from keras_vit.data.images import tiff
+from keras_vit.data.images.depth import DoubtfulLevel, White, scaled
+from keras_vit.data.images.raster import Raster, check_size, upright
+from keras_vit.data.images.transparency import on_ground
 from keras_vit.storage.files import archive_kind
 
 # A PIL image in mode L or RGB, or a (height, width, channels) array of uint8 or float32.
 # Each step keeps the form it was given, because a conversion costs as much as a cheap transform.
 Pixels = Image.Image | np.ndarray
-
-# JPEG's own limit. Resizing a longer strip takes gigabytes, however few pixels it has.
-MAX_SIDE = 65_535
 
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
@@ -50,10 +51,10 @@ class ImageError(ValueError):
     """
 
 
-def load_image(source: Any, *, pixel_max: int | None = None) -> np.ndarray:
+def load_image(source: Any, *, pixel_max: float | None = None) -> np.ndarray:
     """Read one image as upright RGB pixels.
 
-    EXIF orientation is applied, 16-bit values are scaled and transparency is composited on white.
+    EXIF orientation is applied, 16-bit values are scaled, and a transparent picture gets a ground.
 
     Args:
         source: A path, an open binary file, encoded bytes or a PIL image.
@@ -64,6 +65,7 @@ def load_image(source: Any, *, pixel_max: int | None = None) -> np.ndarray:
 
     Raises:
         ImageError: If the image is missing, damaged or too large.
+        ValueError: If it needs a `pixel_max`.
 
     Example:
 
@@ -71,37 +73,49 @@ def load_image(source: Any, *, pixel_max: int | None = None) -> np.ndarray:
     photo = kv.load_image("cat.jpg")
     ```
     """
-    pixel_max = None if pixel_max is None else whole_number("pixel_max", pixel_max)
+    if pixel_max is not None:
+        check_positive("pixel_max", pixel_max)
     return np.array(to_uint8(decode(source, pixel_max=pixel_max)))
 
 
 def decode(
     source: Any,
-    channels: int = 3,
+    channels: int | None = 3,
     *,
     min_side: int | None = None,
     name: str | None = None,
-    pixel_max: int | None = None,
-    warn: bool = True,
+    pixel_max: White = None,
 ) -> Pixels:
     """Read any one image with `channels` channels, or raise an `ImageError` that names it.
 
+    With `channels=None`, an array or a TIFF of other bands than a photo's keeps them.
     With `min_side`, a JPEG may be decoded at a smaller scale that keeps both sides at least that long.
-    `pixel_max` is the model's; a caller that does not know it passes `warn=False`.
     """
-    white = WhiteLevel(pixel_max)
     with _naming(source, name):
-        pixels = _decode(source, channels, min_side, white)
-    if warn and white.doubt:
-        white.warn_once(name or name_of(source) or "an image")
-    return pixels
+        if not (is_encoded(source) or isinstance(source, Image.Image)):
+            return _from_array(to_numpy(source), channels, pixel_max)
+        with _stored(source, channels, min_side) as stored:
+            if isinstance(stored, Raster):
+                return _from_raster(stored, channels, pixel_max)
+            return _from_pil(stored, channels)
+
+
+def deep_values(source: Any, channels: int) -> np.ndarray | None:
+    """The values of an image that a white level applies to, or else `None`."""
+    with _naming(source):
+        if not (is_encoded(source) or isinstance(source, Image.Image)):
+            array = to_numpy(source)
+            return _split_alpha(np.atleast_3d(array), channels).values if _is_uint16(array) else None
+        with _stored(source, channels) as stored:
+            is_deep = isinstance(stored, Raster) and stored.values.dtype != np.uint8
+            return _finite(stored.values) if is_deep else None
 
 
 @contextlib.contextmanager
 def checked_file(source: Any) -> Iterator[IO[bytes]]:
     """An encoded image's file, at its start, once its header shows a known format within the limits."""
     with _naming(source), _binary_file(source) as file:
-        _check_size(_open(file).size)
+        (tiff.check_tiff if _is_tiff(file) else _open)(file)
         file.seek(0)
         yield file
 
@@ -133,30 +147,35 @@ def _naming(source: Any, name: str | None = None) -> Iterator[None]:
         problem = f"Cannot read {name or name_of(source) or 'the image'}"
         if isinstance(error, ImportError):  # No fault of the file's, so it must not be skipped as one.
             raise ImportError(escaped(f"{problem}. {error}")) from error
+        if isinstance(error, DoubtfulLevel):
+            raise ValueError(escaped(f"{problem}: {error}.")) from None
         raise ImageError(escaped(f"{problem}: {_cause(error)}.")) from error
 
 
 def _copy_of(source: Image.Image) -> Image.Image:
     with _SHARED_IMAGE_LOCK:
-        _check_size(source.size)
+        check_size(*source.size)
         image = source.copy()
     image.format = source.format
     return image
 
 
-def _decode(source: Any, channels: int, min_side: int | None, white: WhiteLevel) -> Pixels:
+@contextlib.contextmanager
+def _stored(source: Any, channels: int | None, min_side: int | None = None) -> Iterator[Any]:
+    """A `Raster`, or else an 8-bit PIL image that may not be decoded yet."""
     if isinstance(source, Image.Image):
-        return _from_pil(_copy_of(source), channels, white)
-    if not is_encoded(source):
-        return _from_array(to_numpy(source), channels, white)
+        image = _copy_of(source)
+        yield _deep_grey(image) or image
+        return
     with _binary_file(source) as file:
-        image = _open(file)
-        _check_size(image.size)
+        read = tiff.read_tiff(file, channels) if _is_tiff(file) else None
+        if isinstance(read, Raster):
+            yield read
+            return
+        image = _open(file, read)
         if min_side:
             image.draft(None, (min_side, min_side))
-        if channels not in (1, 3) and image.format == "TIFF" and len(image.getbands()) == 1:
-            return _from_pages(image, channels, white)
-        return _from_pil(white.load(image, lambda: _open(file)), channels, white)
+        yield _deep_grey(image) or _deep_colour(image, file, channels) or image
 
 
 def is_encoded(source: Any) -> bool:
@@ -216,13 +235,27 @@ def _formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _open(file: IO[bytes]) -> Image.Image:
+def _is_tiff(file: IO[bytes]) -> bool:
+    file.seek(0)
+    start = file.read(4)
+    file.seek(0)
+    return start in tiff.SIGNATURES
+
+
+def _open(file: IO[bytes], known_as: str | None = None) -> Image.Image:
     try:
-        return Image.open(file, formats=_formats())
+        image = Image.open(file, formats=_formats())
     except UnidentifiedImageError:
-        file.seek(0)
-        header = file.read(262)
-    if not header:
+        if known_as:
+            raise ValueError(f"it is a {known_as}, which is not read; save it as RGB or greyscale") from None
+        image = _open_heic(file)
+    check_size(*image.size)
+    return image
+
+
+def _open_heic(file: IO[bytes]) -> Any:
+    file.seek(0)
+    if not (header := file.read(262)):
         raise ValueError("the file is empty")
     if archive_kind(header):
         raise ValueError("it is an archive; unpack it and pass the folder")
@@ -230,13 +263,6 @@ def _open(file: IO[bytes]) -> Image.Image:
         raise ValueError(f"it is damaged, or not an image in a known format ({', '.join(_formats())}, HEIC)")
     file.seek(0)
     return require("pillow_heif", "heic", "A HEIC photo").HeifImageFile(file)
-
-
-def _check_size(size: tuple[int, int]) -> None:
-    if not 0 < min(size) <= max(size) <= MAX_SIDE:
-        raise ValueError(f"it is {size[0]}x{size[1]} pixels, and each side must be 1 to {MAX_SIDE:,}")
-    if Image.MAX_IMAGE_PIXELS and size[0] * size[1] > 2 * Image.MAX_IMAGE_PIXELS:
-        raise Image.DecompressionBombError
 
 
 def _cause(error: Exception) -> str:
@@ -248,64 +274,109 @@ def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
     detail = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-    return detail if type(error) is ValueError else f"it is truncated or damaged ({detail})"
+    return (
+        detail
+        if type(error) in (ValueError, NotImplementedError)
+        else f"it is truncated or damaged ({detail})"
+    )
 
 
-def _from_pil(image: Image.Image, channels: int, white: WhiteLevel) -> Pixels:
+def _turned(image: Image.Image) -> Image.Image:
+    image.load()
     # In place, so that the picture is upright even if Pillow then fails to rewrite a damaged EXIF block.
     with contextlib.suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I") or image.mode == "F":
-        image = white.grey_to_8_bits(image)
-    if channels not in (1, 3):
-        return _from_array(np.asarray(image), channels, white)
+    return image
+
+
+def _deep_grey(image: Image.Image) -> Raster | None:
+    """Pillow's `convert` would clip these to white."""
+    if not image.mode.startswith(("I", "F")):
+        return None
+    # Pillow stretches a PGM that states a smaller range.
+    is_stretched = image.format == "PPM" and any(tile[0] != "raw" for tile in getattr(image, "tile", ()))
+    values = np.atleast_3d(np.asarray(_turned(image)))
+    if image.format == "PPM" and image.mode == "I":
+        values = np.rint(values / 257).astype(np.uint8) if is_stretched else values.astype(np.uint16)
+    clear = image.info.get("transparency")
+    return Raster(values, None if clear is None else values[..., 0] != clear)
+
+
+def _deep_colour(image: Any, file: IO[bytes], channels: int | None) -> Raster | None:
+    """Of 16-bit colour Pillow keeps only the high bytes."""
+    if image.format == "PNG" and ";16" in image.tile[0].args:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        file.seek(0)
+        return _split_alpha(upright(imagecodecs.png_decode(file.read()), orientation), channels)
+    if image.format == "PPM" and (image.tile[0].codec_name, image.tile[0].args) == ("ppm", ("RGB", 65_535)):
+        file.seek(image.tile[0].offset)
+        values = np.frombuffer(file.read(6 * image.width * image.height), ">u2")
+        return Raster(values.reshape(image.height, image.width, 3))
+    return None
+
+
+def _from_pil(image: Image.Image, channels: int | None) -> Pixels:
+    image = _turned(image)
+    if channels not in (None, 1, 3):
+        return _from_array(np.asarray(image), channels, None)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        array = np.asarray(image.convert("RGBA"))
+        image = Image.fromarray(on_ground(array[..., :3], array[..., 3]))
     if image.mode not in ("L", "RGB"):
         image = image.convert("RGB")
     mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
 
 
-def _from_pages(image: Image.Image, channels: int, white: WhiteLevel) -> Pixels:
-    """A TIFF with one greyscale page per channel, as microscopes write them."""
-    if (pages := getattr(image, "n_frames", 1)) != channels:
-        raise ValueError(f"it has {pages} greyscale page(s) and the model takes {channels} channels")
-    planes = []
-    for page in ImageSequence.Iterator(image):
-        _check_size(page.size)
-        page.load()
-        planes.append(np.array(_from_pil(page, 1, white)))
-    return np.stack(planes, axis=-1)
+def _from_raster(raster: Raster, channels: int | None, white: White) -> Pixels:
+    values = raster.values
+    if channels not in (None, 1, 3, found := values.shape[-1]):
+        raise ValueError(f"it has {found} band(s) and the model takes {channels} channels")
+    if values.dtype != np.uint8:
+        values = np.rint(scaled(_finite(values), white)).astype(np.uint8)
+    return _with_channels(255 - values if raster.inverted else values, raster.alpha, channels, relative=True)
 
 
-def _from_array(array: np.ndarray, channels: int, white: WhiteLevel) -> Pixels:
+def _from_array(array: np.ndarray, channels: int | None, white: White) -> Pixels:
     if array.ndim not in (2, 3) or not array.size:
         raise ValueError(f"its shape is {array.shape}, and one image is (height, width, channels)")
-    array = _on_byte_scale(np.atleast_3d(array), white)
-    found = array.shape[-1]
-    if found == channels:
-        return array
-    if channels not in (1, 3) or found > 4:
+    array = np.atleast_3d(array)
+    if channels not in (None, found := array.shape[-1]) and (channels not in (1, 3) or found > 4):
         hint = "; move the channels to the last axis" if array.shape[0] in (1, 3, channels) else ""
         raise ValueError(f"its shape is {array.shape} and the model takes {channels} channel(s){hint}")
-    if array.dtype == np.uint8:
-        return _from_pil(Image.fromarray(array[..., 0] if found == 1 else array), channels, white)
-    if found in (2, 4):
-        opacity = array[..., -1:] / 255
-        array = array[..., :-1] * opacity + 255 * (1 - opacity)
-    if array.shape[-1] == 3 and channels == 1:
-        return array @ np.array([[0.299], [0.587], [0.114]], np.float32)  # Pillow's luma
-    return np.broadcast_to(array, (*array.shape[:2], channels))
+    is_deep, channels = _is_uint16(array), channels or found
+    values, alpha, _ = _split_alpha(array if is_deep else _on_byte_scale(array), channels)
+    values = scaled(values, white) if is_deep else values
+    return values if found == channels else _with_channels(values, alpha, channels, relative=is_deep)
 
 
-def _on_byte_scale(array: np.ndarray, white: WhiteLevel) -> np.ndarray:
+def _split_alpha(values: np.ndarray, channels: int | None) -> Raster:
+    has_alpha = values.shape[-1] in (2, 4) and channels in (None, 1, 3)
+    return Raster(values[..., :-1], values[..., -1]) if has_alpha else Raster(values)
+
+
+def _with_channels(values: np.ndarray, alpha: Any, channels: int | None, relative: bool) -> Pixels:
+    """`values` are 0..255. So is `alpha`, unless it is `relative` to its largest value."""
+    if alpha is not None:
+        values = on_ground(values, alpha / (alpha.max() or 1) * 255 if relative else alpha)
+    if (found := values.shape[-1]) not in (1, 3):
+        return values
+    if values.dtype == np.uint8:
+        return _from_pil(to_pil(values), channels)
+    if found == 3 and channels == 1:
+        return values @ np.array([[0.299], [0.587], [0.114]], np.float32)  # Pillow's luma
+    return np.broadcast_to(values, (*values.shape[:2], channels or found))
+
+
+def _is_uint16(array: np.ndarray) -> bool:
+    return array.dtype.kind == "u" and array.itemsize == 2
+
+
+def _on_byte_scale(array: np.ndarray) -> np.ndarray:
     if array.dtype == np.uint8:
         return array
     if array.dtype == bool:
         return array * np.uint8(255)
-    if array.dtype.kind == "u" and array.itemsize == 2:
-        return white.scale(array)
     if array.dtype.kind in "iu":
         if array.min() < 0 or array.max() > 255:
             raise ValueError(
@@ -315,7 +386,12 @@ def _on_byte_scale(array: np.ndarray, white: WhiteLevel) -> np.ndarray:
         return array.astype(np.uint8)
     if array.dtype.kind != "f" and array.dtype.name != "bfloat16":
         raise ValueError(f"it holds {array.dtype} values; pass a path, a PIL image or an array of numbers")
-    array = array.astype(np.float32, copy=False)
-    if not np.isfinite(array).all():
+    return _finite(array.astype(np.float32, copy=False))
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "c":
+        raise ValueError("it holds complex numbers; save their magnitudes")
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise ValueError("it holds NaN or infinite values; replace them first")
-    return array
+    return values

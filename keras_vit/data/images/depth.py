@@ -1,103 +1,110 @@
-"""Scaling images of more than 8 bits to 0..255. Their files seldom say which value is white."""
+"""Bringing pixels to 0..255. Files of more than 8 bits seldom say which value is white."""
 
 from __future__ import annotations
 
-import re
-import sys
-import threading
-import warnings
-from collections.abc import Callable
-from typing import Any
+import math
+from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
 
 from keras_vit._utils.options import option
-from keras_vit._utils.text import escaped
+
+# A model's `pixel_max`. "own" takes each picture's own, and is never for a model's input.
+White = float | Literal["own"] | None
 
 _FULL = 65_535
-_TWELVE_BITS = 4095
-_DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
-_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-
-_WARNING_LOCK = threading.Lock()
-# Python's own "once" goes by the text, which names a file. Each `catch_warnings` has new filters.
-_warned_under: dict[str, object] = {}
+# Filters overshoot a range of floats by up to this share.
+_SLACK = 0.1
 
 
-class WhiteLevel:
-    """Scales one picture to 0..255, and notes whether its values fit the range that was assumed."""
+class DoubtfulLevel(ValueError):
+    """A picture that needs `pixel_max`. It is no `ImageError`, since a valid file must not be skipped."""
 
-    def __init__(self, pixel_max: int | None) -> None:
-        self.pixel_max = pixel_max
-        self._brightest, self._assumed = 0.0, 0
+
+def peak_of(values: np.ndarray) -> float:
+    """The brightest value that two neighbours reach, which passes over hot pixels and bad columns."""
+    values = _without_ceiling(values)
+    pairs = np.minimum(values[:, 1:], values[:, :-1]) if values.shape[1] > 1 else values
+    return float(pairs.max()) or float(values.max())
+
+
+def level_holding(peak: float, floats: bool) -> float:
+    """The white of the fewest bits that hold `peak`. For small floats it is 1, or else a power of two."""
+    if not floats:
+        return 2 ** max(int(peak), 0).bit_length() - 1 or _FULL
+    if (peak := peak / (1 + _SLACK)) > 1:
+        return 2 ** math.ceil(math.log2(peak + 1)) - 1
+    return 2 ** math.ceil(math.log2(peak)) if 0 < peak <= 1 / 4 else 1
+
+
+def scaled(values: np.ndarray, white: White) -> np.ndarray:
+    """Deep values as floats on which `white` is 255. A picture that would turn black or blank is refused."""
+    floats, peak = values.dtype.kind == "f", peak_of(values)
+    own, usual = level_holding(peak, floats), 1 if floats else _FULL
+    level = own if white == "own" else white or usual
+    if white != "own" and (low := values.min()) < -_SLACK * (white or own):
+        raise ValueError(f"its values run from {low:g} to {values.max():g}; shift them so that black is 0")
+    if white is None and peak > 0 and not usual / 4 < own <= usual:
+        dark = f", or {usual} if they are that dark" * (own < usual)
+        raise DoubtfulLevel(
+            f"its values reach {peak:g}, and it does not say which is white. Pass "
+            f"{option('pixel_max', own)} if that holds all your images{dark}; training finds it by itself"
+        )
+    if peak > 2 * level and (_without_ceiling(values) > 2 * level).mean() > 1 / 4:
+        raise ValueError(
+            f"its values reach {peak:g}, so much of it would turn white at {option('pixel_max', level)}; "
+            f"scale it like the model's other images, or raise {option('pixel_max')}"
+        )
+    return (values.astype(np.float32) * 255 / level).clip(0, 255)
+
+
+def _without_ceiling(values: np.ndarray) -> np.ndarray:
+    """An integer type's largest value marks text, borders and missing data, and is white at any level."""
+    if values.dtype.kind == "f" or values.max() < (ceiling := np.iinfo(values.dtype).max):
+        return values
+    return np.where(values == ceiling, 0, values)
+
+
+class ScaleCheck:
+    """Refuses arrays that are not on the scale of 0 to 255. One normal image clears the whole set."""
+
+    # A stream may never end, so its start has to speak for it.
+    ENOUGH = 256
+    # Standardised pixels stay within this, and a photo of 0..255 does not.
+    _STANDARDISED = 4
+
+    def __init__(self, name: str = "The images") -> None:
+        self.name, self.settled = name, False
+        self._since, self._low, self._high = 0, np.inf, -np.inf
 
     @property
-    def doubt(self) -> bool:
-        if self.pixel_max:
-            return self._brightest > self.pixel_max
-        return self._assumed == _FULL and 0 < self._brightest <= _TWELVE_BITS
+    def in_doubt(self) -> bool:
+        return bool(self._since) and not self.settled
 
-    def warn_once(self, name: str) -> None:
-        if self.pixel_max:
-            problem = (
-                f"and so exceed {option('pixel_max', self.pixel_max)}, which turns white; "
-                f"raise {option('pixel_max')}"
-            )
-        else:
-            problem = (
-                f"of {_FULL:,}, so it is read as nearly black; pass {option('pixel_max', _TWELVE_BITS)} for "
-                f"12-bit pictures, 1023 for 10-bit ones, or {_FULL} if they are that dark"
-            )
-        with _WARNING_LOCK:
-            if _warned_under.get(problem) is not warnings.filters:
-                text = f"The values of {escaped(name)} reach {self._brightest:,.0f} {problem}."
-                warnings.warn(f"{text} Other such images are not reported.", stacklevel=4)
-                _warned_under[problem] = warnings.filters
+    def add(self, image: Any) -> None:
+        self._since += self.in_doubt
+        kind = image.dtype.name if isinstance(image, np.ndarray) and image.size else ""
+        if not self.settled and "float" in kind:
+            low, high = float(image.min()), float(image.max())
+            if 2 * 255 < high < np.inf:
+                self._refuse(low, high, "scale them, or pass uint16 for pixels of 10 to 16 bits")
+            if max(high, -low) > self._STANDARDISED:
+                self.settled = True
+            elif low < 0 or high > 0:  # Black is zero on either scale.
+                self._since, self._low, self._high = (
+                    self._since or 1,
+                    min(self._low, low),
+                    max(self._high, high),
+                )
+        if self._since >= self.ENOUGH:
+            self.finish()
 
-    def scale(self, values: np.ndarray, default: int = _FULL) -> np.ndarray:
-        """Floats on which `pixel_max`, or else `default`, is 255."""
-        self._assumed = self.pixel_max or default
-        self._brightest = max(self._brightest, float(values.max()))
-        return (values.astype(np.float32) * 255 / self._assumed).clip(0, 255)
+    def finish(self) -> None:
+        if self.in_doubt:
+            undo = "multiply 0..1 by 255" if self._low >= 0 else "undo the scaling"
+            self._refuse(self._low, self._high, f"{undo}, or leave out steps such as ToTensor and Normalize")
 
-    def grey_to_8_bits(self, image: Image.Image) -> Image.Image:
-        """Scale deep greyscale, which Pillow's `convert` would clip to white."""
-        values = np.asarray(image)
-        # Floats and 32-bit integers do not say what white is: take the usual level that holds them.
-        usual = {"F": (1, 255, _FULL), "I": (_FULL,) if image.format == "PPM" else (255, _FULL)}
-        low, high = values.min(), values.max()
-        slack = 0.1 if image.mode == "F" else 0.0
-        fitting = [x for x in usual.get(image.mode, (_FULL,)) if -slack * x <= low <= high <= (1 + slack) * x]
-        if not fitting and not (self.pixel_max and -slack * self.pixel_max <= low <= high < np.inf):
-            raise ValueError(f"its values run from {low} to {high}; scale them to 0..255 and pass an array")
-        scaled = np.rint(self.scale(values, *fitting[:1])).astype(np.uint8)
-        if "transparency" in image.info:
-            scaled[values == image.info["transparency"]] = 255
-        return Image.fromarray(scaled)
-
-    def load(self, image: Any, reopen: Callable[[], Any]) -> Image.Image:
-        """Load an opened file. Of 16-bit colour Pillow keeps the high bytes, so the low ones are read too."""
-        tiles = list(getattr(image, "tile", ()))
-        image.load()
-        if image.format == "PPM" and tiles[0][0] != "raw":  # It states its range, which Pillow has applied.
-            self.pixel_max = self.pixel_max and _FULL
-        if not tiles or not _DEEP_COLOUR.search(str(tiles[0][3])):
-            return image
-        high = np.array(image)
-        if not self.pixel_max and high[..., :3].max() > _TWELVE_BITS >> 8:
-            return image
-        low = reopen()
-        low.tile = [tile._replace(args=_with_other_byte(tile.args)) for tile in low.tile]
-        scaled = self.scale(high[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., :3])
-        if self.pixel_max:
-            high[..., :3] = np.rint(scaled)
-            image.paste(Image.fromarray(high))
-        return image
-
-
-def _with_other_byte(args: Any) -> Any:
-    """A decoder's arguments, which start with the layout of the stored pixels."""
-    if isinstance(args, tuple):
-        return (_with_other_byte(args[0]), *args[1:])
-    return _DEEP_COLOUR.sub(lambda match: match[1] + _OTHER_BYTE[match[2]], args)
+    def _refuse(self, low: float, high: float, advice: str) -> None:
+        raise ValueError(
+            f"{self.name} hold floats from {low:.3g} to {high:.5g}, but pixels must be 0..255; {advice}."
+        )

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.config import Preprocessing
 from keras_vit.data.images.decode import Pixels, decode, size_of, to_array
+from keras_vit.data.images.depth import ScaleCheck
 from keras_vit.data.images.resize import Box, crop, pad, resize
 from keras_vit.models.graph.input_spec import InputSpec
 
@@ -35,6 +37,14 @@ def prepare_image(image: Any, spec: InputSpec) -> np.ndarray:
     pixels = kv.data.prepare_image("cat.jpg", kv.data.InputSpec.of(kv.ViTB16()))  # (224, 224, 3)
     ```
     """
+    scale = ScaleCheck("The pixels")
+    scale.add(to_numpy(image) if hasattr(image, "shape") else image)
+    scale.finish()
+    return prepare_one_of_many(image, spec)
+
+
+def prepare_one_of_many(image: Any, spec: InputSpec) -> np.ndarray:
+    """`prepare_image` in a set whose scale has been checked, and which may hold a nearly black image."""
     fitted = fit(decode(image, spec.channels, pixel_max=spec.preprocessing.pixel_max), spec)
     return rescale_in_place(to_array(fitted).astype(np.float32, order="C"), spec)
 

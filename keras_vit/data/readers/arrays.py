@@ -12,8 +12,9 @@ import numpy as np
 from keras_vit._utils.options import option
 from keras_vit._utils.tensors import to_numpy
 from keras_vit._utils.text import escaped
-from keras_vit.data.any_images import ScaleCheck, iter_images
+from keras_vit.data.any_images import iter_images
 from keras_vit.data.dataset import Dataset
+from keras_vit.data.images.depth import ScaleCheck
 from keras_vit.data.labels import LabelCollector, SparseLabels, check_class_names
 from keras_vit.data.splits import split_if_asked
 from keras_vit.data.stores import FileStore, MemoryStore, Store

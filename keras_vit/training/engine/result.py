@@ -70,7 +70,7 @@ def report_on(model: keras.Model, val: Dataset, new: Any, on_error: str, batch_s
     """On those images of `val` that the mask `new` allows. Every process calls this."""
     left_out, images = int((~new).sum()), val.subset(new)
     if on_error == "skip":
-        skipped = unreadable(images, describe(model).input, warn=False)
+        skipped = unreadable(images, describe(model).input)
         images = images.subset(~np.isin(np.arange(len(images)), list(skipped)))
     found = score(model, images, 0.5, even_batch_size(len(images), batch_size), False, together=True)
     return dataclasses.replace(found, left_out=left_out)

@@ -15,9 +15,10 @@ from keras_vit.data.learned import Learning
 from keras_vit.models import describe
 from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.storage.run import Run
-from keras_vit.training.engine.continuing import kept_settings, kept_split
+from keras_vit.training.engine.continuing import kept_settings, kept_split, stored_settings
 from keras_vit.training.engine.feed import Feed, Reading
 from keras_vit.training.engine.fit import fit
+from keras_vit.training.engine.input_rule import settle_rule
 from keras_vit.training.engine.inputs import open_sources
 from keras_vit.training.engine.loop import Monitoring
 from keras_vit.training.engine.manifest import Manifest
@@ -52,8 +53,8 @@ def train(
 ) -> Result:
     """Train a model, in place, by a recipe. With a `run_dir`, the same call continues a run that was stopped.
 
-    Only the model's weights change, and one without class names gets the data's. What is compiled and fitted
-    is another model on the same weights, which gives logits.
+    The model's weights change, and it gets the data's class names and white level if it has none. What is
+    compiled and fitted is another model on the same weights, which gives logits.
 
     A pipeline of your own is cut into the recipe's batches and is not augmented. A continued run reads on
     from the same place in it, so the run equals an unbroken one bit for bit if every pass gives the same
@@ -110,6 +111,10 @@ def train(
     described = describe(model)
     train, val = kept_split(None if overwrite else run_dir, train, val)
     sources = open_sources(train, val, described, recipe, teacher, overrides)
+    images, stored = sources["train"], stored_settings(None if overwrite else run_dir)
+    if settle_rule(model, images.dataset or images, verbose != 0, teacher, stored):
+        described = describe(model)
+        sources = open_sources(train, val, described, recipe, teacher, overrides)
     # A Functional model casts its input on the device; another may not.
     reading = Reading(workers, processes, on_error, uint8=isinstance(model, keras.Function))
     learning = Learning(model, sources["train"].dataset if recipe.objective == "labels" else None, teacher)

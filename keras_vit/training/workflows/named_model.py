@@ -42,7 +42,7 @@ class NamedModel:
     default_weights: str = "i21k"
     image_size: int | tuple[int, int] | None = None
     resize: str | None = None
-    pixel_max: int | None = None
+    pixel_max: float | None = None
     key: str | None = None
     heads: int | None = None
     pooling: str | None = None

@@ -129,12 +129,11 @@ RAMP = np.array([[0, 1, 100, 128, 255]], np.uint8)
         encoded(RAMP.astype("<u2") * 257, "PPM"),
         encoded(RAMP.astype(np.int32) * 257, "TIFF"),
         encoded(RAMP / np.float32(255), "TIFF"),
-        encoded(RAMP.astype(np.float32), "TIFF"),
         RAMP.astype(np.uint16) * 257,
         RAMP.astype(np.int64),
         RAMP.astype(np.float64),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_greyscale_of_any_depth_is_scaled_not_clipped(source):
     np.testing.assert_array_equal(load_image(source), RAMP[..., None].repeat(3, axis=-1))
@@ -142,8 +141,7 @@ def test_greyscale_of_any_depth_is_scaled_not_clipped(source):
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
 def test_a_dark_16_bit_image_stays_dark(format):
-    with pytest.warns(UserWarning, match="pixel_max"):
-        assert load_image(encoded(np.full((2, 2), 250, np.uint16), format)).max() == 1
+    assert load_image(encoded(np.full((2, 2), 250, np.uint16), format), pixel_max=65_535).max() == 1
 
 
 def test_transparency_is_composited_on_white():
@@ -159,7 +157,26 @@ def test_transparency_is_composited_on_white():
         encoded(np.array([[[9, 9, 9], [1, 2, 3]]], np.uint8), "PNG", transparency=(1, 2, 3)),
         encoded(np.array([[9 * 257, 5]], np.uint16), "PNG", transparency=5),
     ):
-        assert load_image(source).tolist() == [[[9] * 3, [255] * 3]]
+        assert load_image(source, pixel_max=65_535).tolist() == [[[9] * 3, [255] * 3]]
+
+
+def test_blending_is_pillows():
+    rgba = np.random.default_rng(0).integers(0, 256, (64, 64, 4), np.uint8)
+    expected = Image.alpha_composite(Image.new("RGBA", (64, 64), "white"), Image.fromarray(rgba))
+    np.testing.assert_array_equal(load_image(rgba), np.asarray(expected)[..., :3])
+
+
+@pytest.mark.parametrize("hidden", [0, 255])
+def test_white_on_a_transparent_ground_stays_visible(hidden):
+    rgba = np.full((8, 8, 4), (hidden, hidden, hidden, 0), np.uint8)
+    rgba[2], rgba[5] = (250, 250, 250, 255), (0, 0, 0, 255)
+    files = (encoded(x, format) for x in (rgba, rgba[..., 2:]) for format in ("PNG", "TIFF"))
+    for source in (*files, rgba, rgba.astype(float), rgba.astype(np.uint16) * 257):
+        assert load_image(source)[:, 0, 0].tolist() == [128, 128, 250, 128, 128, 0, 128, 128]
+
+
+def test_an_alpha_that_was_never_filled_in_hides_nothing():
+    assert_is_picture(load_image(encoded(np.pad(PICTURE, ((0, 0), (0, 0), (0, 1))), "PNG")))
 
 
 @pytest.mark.parametrize("orientation", [1, 6])

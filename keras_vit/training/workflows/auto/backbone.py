@@ -26,6 +26,7 @@ from keras_vit.models.views import taps_model
 from keras_vit.probes import head
 from keras_vit.storage.cache import Folder
 from keras_vit.training.engine.batch_statistics import norms_of
+from keras_vit.training.engine.input_rule import settle_rule
 
 _MAX_BYTES_IN_MEMORY = 2**29
 
@@ -40,7 +41,7 @@ class Backbone:
         sets: The sets of taps to choose from, the model's own features first.
     """
 
-    def __init__(self, model: keras.Model, data: Dataset) -> None:
+    def __init__(self, model: keras.Model, data: Dataset, talk: bool = False) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(
                 f"model must be a Keras model, such as keras_vit.ViTB16(), or a list of them, "
@@ -54,6 +55,7 @@ class Backbone:
                 f'The recipe "auto" needs a model that ends in a keras_vit head or a Dense with a bias, '
                 f"and {model.name!r} does not."
             )
+        settle_rule(model, data, talk)
         self.name, self.body = model.name, head.before_head(model)
         own, by_depth = self.body.outputs[0], []
         if ours:

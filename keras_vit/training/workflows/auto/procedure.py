@@ -64,7 +64,7 @@ def run(
     if not (given := list(models) if isinstance(models, list | tuple) else [models]):
         raise ValueError("model is an empty list; give at least one backbone.")
     options |= {"seed": whole_number("seed", seed, minimum=0), "class_weights": class_weights}
-    backbones = [Backbone(model, train) for model in given]
+    backbones = [Backbone(model, train, verbose != 0) for model in given]
     size = min(options.get("batch_size", _MAX_BATCH_SIZE), _MAX_BATCH_SIZE)
     read = functools.partial(
         Images.read, cache=cache_dir, batch_size=size, on_error=on_error, talk=verbose != 0

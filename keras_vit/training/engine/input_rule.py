@@ -1,0 +1,61 @@
+"""What training decides about how a model reads its images. The model stores it."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from keras_vit import layers
+from keras_vit._utils.options import option
+from keras_vit.config import Preprocessing
+from keras_vit.data import Dataset
+from keras_vit.data.streams import Stream
+from keras_vit.data.white_level import SAMPLE, find_white_level
+from keras_vit.devices import collectives
+from keras_vit.models.graph.lookup import find_layers, find_metadata, has_own_head
+from keras_vit.probes.head import has_new_head
+
+
+def settle_rule(
+    model: keras.Model,
+    train: Any,
+    talk: bool,
+    teacher: keras.Model | None = None,
+    stored: Mapping[str, Any] | None = None,
+) -> bool:
+    """Complete the model's `Preprocessing`, in place, and tell whether it changed.
+
+    Args:
+        train: A `Dataset` or a `Stream`.
+        stored: The settings of the run that is being continued.
+    """
+    if (first := next(find_layers(model, layers.Preprocessor), None)) is None:
+        return False
+    rule = before = first.metadata.preprocessing
+    if not has_own_head(model) and has_new_head(model):  # A head of the user's, on a backbone of ours.
+        rule = rule.for_new_head()
+    if began := (stored or {}).get("model", {}).get("preprocessing"):
+        then = dataclasses.replace(Preprocessing(**began), pixel_max=rule.pixel_max)
+        rule = then if then.for_new_head() == rule else rule
+    if rule.pixel_max is None and (level := _white_level(train, first.metadata.config.channels)):
+        # A teacher gets the student's pixels.
+        taught = None if teacher is None else find_metadata(teacher)
+        rule = dataclasses.replace(rule, pixel_max=(taught and taught.preprocessing.pixel_max) or level)
+        if talk and collectives.is_chief():
+            kept = option("pixel_max", rule.pixel_max)
+            print(f"The images have more than 8 bits. The model keeps {kept} as white.", file=sys.stderr)
+    if rule != before:
+        first.metadata = dataclasses.replace(first.metadata, preprocessing=rule)
+    return rule != before
+
+
+def _white_level(train: Dataset | Stream, channels: int) -> float | None:
+    if isinstance(train, Stream):
+        level = find_white_level(train.deep_images(SAMPLE), channels)
+        return level and int(collectives.gather(level).max())  # Each process may read other images.
+    most = SAMPLE // 16 if train._is_remote else SAMPLE
+    return find_white_level(train.subset(slice(None, None, -(-len(train) // most))), channels)
