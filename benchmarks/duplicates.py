@@ -1,6 +1,7 @@
 """What `find_duplicates` joins in real sets, which altered copies and clips it finds, and how its time grows.
 
-python -m benchmarks.duplicates DATA, with the folder that docs/development.md describes.
+python -m benchmarks.duplicates DATA [real features copies clips seconds], with the folder that
+docs/development.md describes. `features` downloads DINOv2-S, whose features help as they do in `auto`.
 """
 
 import io
@@ -8,12 +9,15 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 import keras_vit as kv
+from keras_vit.data.duplicates import duplicate_groups, signatures_of
 
 
 def jpeg(image: Image.Image) -> Image.Image:
@@ -47,43 +51,86 @@ def groups_of(images: object) -> np.ndarray:
     return kv.data.find_duplicates(kv.data.unlabelled(images))
 
 
-def main(data: Path) -> None:
+def cifar(data: Path) -> tuple[np.ndarray, np.ndarray]:
+    with np.load(data / "cifar10.npz") as arrays:
+        return arrays["x_train"], arrays["y_train"]
+
+
+def task(data: Path, name: str) -> tuple[list[str], list[str]]:
+    paths = sorted(data.glob(f"tasks/{name}/*/*/*"))
+    return list(map(str, paths)), [path.parent.name for path in paths]
+
+
+def photos(paths: Iterable[Any]) -> list[Image.Image]:
+    return [ImageOps.contain(Image.fromarray(kv.load_image(path)), (256, 256)) for path in paths]
+
+
+def print_joined(name: str, groups: np.ndarray, labels: Any) -> None:
+    sizes = np.bincount(groups)
+    mixed = np.bincount([group for group, _ in set(zip(groups, labels, strict=True))]) > 1
+    print(
+        f"{name}: {sizes[sizes > 1].sum()} of {len(groups)} joined, {sizes[mixed].sum()} to another class, "
+        f"at most {sizes.max()} together"
+    )
+
+
+def print_tiles(data: Path, find: Callable[[Any], np.ndarray]) -> None:
     tiles = kv.data.from_csv(data / "tasks/tiles/train.csv", group_column="tile")
-    assert tiles.groups is not None
-    found, true = (np.triu(x[:, None] == x, 1) for x in (kv.data.find_duplicates(tiles), tiles.groups))
+    groups = find([tiles.source(i) for i in range(len(tiles))]), np.asarray(tiles.groups)
+    found, true = (np.triu(x[:, None] == x, 1) for x in groups)
     print(f"tiles: {found.sum()} pairs joined, {true.sum()} pairs of one tile, {(found & true).sum()} both")
 
-    cifar = dict(np.load(data / "cifar10.npz"))
-    sets = {"cifar10": (cifar["x_train"], cifar["y_train"])}
-    for task in ("clothing", "solar", "blood"):
-        paths = sorted(data.glob(f"tasks/{task}/*/*/*"))
-        sets[task] = list(map(str, paths)), np.array([path.parent.name for path in paths])
-    for name, (images, labels) in sets.items():
-        sizes = np.bincount(groups := groups_of(images))
-        mixed = np.bincount([group for group, _ in set(zip(groups, labels, strict=True))]) > 1
-        print(
-            f"{name}: {sizes[sizes > 1].sum()} of {len(groups)} joined, {sizes[mixed].sum()} to another "
-            f"class, at most {sizes.max()} together"
-        )
 
-    photos = [Image.fromarray(kv.load_image(path)) for path in sorted(data.glob("imagenet/*.JPEG"))]
-    photos, count = [ImageOps.contain(photo, (256, 256)) for photo in photos], len(photos)
-    copies = {name: list(map(alter, photos)) for name, alter in ALTERATIONS.items()}
-    for name, altered in copies.items():
+def real(data: Path) -> None:
+    print_tiles(data, groups_of)
+    for name in ("cifar10", "clothing", "solar", "blood"):
+        images, labels = cifar(data) if name == "cifar10" else task(data, name)
+        print_joined(name, groups_of(images), labels)
+
+
+def features(data: Path) -> None:
+    model = kv.DINOv2S14(include_top=False, pooling="token", resize="squash")
+
+    def find(images: Any) -> np.ndarray:
+        dataset, digests = kv.data.unlabelled(images), np.arange(len(images)) + 2**32 * len(images)
+        found = model.predict(kv.prepare(model, images), batch_size=16, verbose=0)
+        return duplicate_groups(digests, signatures_of(dataset, digests), found)
+
+    print_tiles(data, find)
+    paths, labels = task(data, "clothing")
+    originals, kinds = photos(paths), len(ALTERATIONS)
+    planted = [alter(x) for x in originals[::50] for alter in ALTERATIONS.values()]
+    for name, groups in (
+        ("alone", groups_of(originals + planted)),
+        ("with features", find(originals + planted)),
+    ):
+        print_joined(f"clothing, {name}", groups[: len(paths)], labels)
+        counts = (groups[len(paths) :].reshape(-1, kinds) == groups[: len(paths) : 50, None]).sum(axis=0)
+        print("copies of six photos:", dict(zip(ALTERATIONS, counts.tolist(), strict=True)))
+
+
+def copies(data: Path) -> None:
+    originals, others = photos(sorted(data.glob("imagenet/*.JPEG"))), cifar(data)[0]
+    count = len(originals)
+    for name, alter in ALTERATIONS.items():
         # The others lie between them, since images that follow each other are always compared.
-        both = (groups_of([*photos, *cifar["x_train"][:others], *altered]) for others in (0, 5000))
+        both = (groups_of([*originals, *others[:n], *map(alter, originals)]) for n in (0, 5000))
         print(
             f"{name}, alone and among 5,000:", *(np.sum(x[:count] == x[-count:]) for x in both), "of", count
         )
 
-    random = np.random.default_rng(0)
+
+def clips(data: Path) -> None:
+    scenes, random = photos(sorted(data.glob("imagenet/*.JPEG"))[:20]), np.random.default_rng(0)
     for name, places in CLIPS.items():
-        frames = [cut(x, *at, *at + 0.5).resize((64, 64)) for x in photos[:20] for at in places]
+        frames = [cut(x, *at, *at + 0.5).resize((64, 64)) for x in scenes for at in places]
         grainy = (np.array(frames) + random.normal(0, 5, (len(frames), 64, 64, 1))).clip(0, 255)
         groups = groups_of(grainy.astype(np.uint8)).reshape(20, -1)
         print(f"{name}: {np.sum(np.ptp(groups, axis=1) == 0)} of 20 whole, {groups.max() + 1} groups")
 
-    rolled = np.concatenate([np.roll(cifar["x_train"], k, axis=(1, 2)) for k in (5, 11, 16, 21, 27)])
+
+def seconds(data: Path) -> None:
+    rolled = np.concatenate([np.roll(cifar(data)[0], k, axis=(1, 2)) for k in (5, 11, 16, 21, 27)])
     for images in (rolled[:10_000], rolled[:, :, ::-1]):
         for _ in range(2):
             start = time.process_time()
@@ -92,5 +139,7 @@ def main(data: Path) -> None:
 
 
 if __name__ == "__main__":
+    parts = {x.__name__: x for x in (real, features, copies, clips, seconds)}
     with tempfile.TemporaryDirectory() as os.environ["KERAS_VIT_CACHE"]:
-        main(Path(sys.argv[1]))
+        for part in sys.argv[2:] or parts:
+            parts[part](Path(sys.argv[1]))

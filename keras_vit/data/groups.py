@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class Groups(NamedTuple):
 
 def folded(name: str) -> str:
     """Case and spacing are ignored: joining two groups costs little, and dividing one bends the score."""
-    return " ".join(name.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def read_groups(groups: Any, paths: Sequence[str], where: str = "groups") -> Groups:

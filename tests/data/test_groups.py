@@ -101,6 +101,7 @@ def test_a_group_may_be_typed_in_several_ways():
 
 
 def test_missing_and_wrong_groups():
+    assert dataset([0] * 3, ["17", "\uff11\uff17", "18"]).groups.tolist() == [0, 0, 1]
     assert dataset([0] * 4, [7.0, np.nan, 7, None]).groups.tolist() == [0, 1, 0, 2]
     with pytest.raises(ValueError, match=r"not match 2 of 4 paths, such as 'image 2'.* end it with \|\$"):
         dataset([0] * 4, "(image) [01]")

@@ -21,6 +21,8 @@ _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _QUOTED_LIST = re.compile(r"""[\[({]\s*(np\.str_\(|u)?['"].*[\])}]""", re.DOTALL)
 _BRACKETED = re.compile(r"\[[^\[\]]*\]")
 _OBJECT = re.compile(r"""[\[\s]*\{\s*(\}|("[^"]*"|'[^']*'|\d+)\s*:)""")
+# A line break or another control character, or a spreadsheet's error.
+_DAMAGED = re.compile(r"[\0-\x08\n-\x1f]|^#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)$")
 _PRESENCE = re.compile(r"(?i)confidence|(is[ _-]?)?(present|presence|exists)")
 _ABSENT = re.compile(r"(?i)absent|neg(ative)?")
 _BOX = re.compile(r"(?i)x[ _]?(min|1)?|b?box.*")
@@ -167,8 +169,8 @@ def _listed(table: Table, text: str, row: int) -> list[str] | None:
             f"{table.where(row)} has {text[:200]!r}, which gives no plain list of labels; write the labels "
             f"there, or pass {option('label_columns')}=... for another column."
         ) from None
-    if "\n" in text:
-        raise ValueError(f"{table.where(row)} has a label that runs over several lines; close its quote.")
+    if _DAMAGED.search(text):
+        raise ValueError(f"{table.where(row)} has {text[:200]!r} as a label; correct it, or close its quote.")
     by_space = table.options.separator == " " or re.fullmatch(r"[\d. ]*", text[1:-1])
     if _BRACKETED.fullmatch(text) and (by_space or " " not in text or re.search("[,;]", text)):
         return re.split("[,;| ]" if by_space else "[,;]", text[1:-1])

@@ -137,9 +137,10 @@ def _json(name: str, text: str) -> Rows:
                     record |= {f"{key}.{inner}": x for inner, x in record.pop(key).items()}
             records.append((line, record))
     except (ValueError, TypeError, RecursionError) as error:
+        cause = f" ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
         raise ValueError(
-            f"Line {max(line, getattr(error, 'lineno', 1))} of {name} is not a JSON object for one image; "
-            "write one on each line, or one array of them."
+            f"Line {max(line, getattr(error, 'lineno', 1))} of {name} is not a JSON object for one image"
+            f"{cause}; write one on each line, or one array of them."
         ) from None
     return _records(records)
 

@@ -21,7 +21,7 @@ from keras_vit.data.readers.rows import ID_HEADER, IMAGE_HEADER, SAMPLE, Row, re
 LABEL = re.compile(r"(?i)(label|class|category|tag|target)[ _-]?(name)?")
 LABELS = re.compile(r"(?i)labels|classes|categories|tags|targets")
 NUMBERED = re.compile(r"(?i)(label|class|category|tag)[ _-]?\d+")
-_NOTES = re.compile(r"(?i)text|caption|prompt|description|notes?|comments?")
+_NOTES = re.compile(r"(?i)text|caption|prompt|description|notes?|comments?|remarks?")
 # Label Studio's, Vertex AI's and that of our own `classify`.
 _EXPORTED = re.compile(r"(?i)choices?|(classification)?annotations?|prediction")
 _NO_IMAGE = re.compile(r"(?i)mask.*|thumb.*")
@@ -62,7 +62,7 @@ class Table:
     def __init__(self, paths: Sequence[str], options: Options) -> None:
         self.name = escaped(os.path.commonpath(paths) if len(paths) > 1 else paths[0])
         self.options, self.read = options, read_rows(paths, options.encoding)
-        if not self.read.rows:
+        if not any(cells for _, cells in self.read.rows if not any(map(IMAGE_HEADER.fullmatch, cells[:1]))):
             raise ValueError(f"{self.name} is empty; it needs one row of image path and label per image.")
         finders = file_finders(paths[0], options.root)
         while finders and not self._find_images(finders[0], len(finders) == 1):

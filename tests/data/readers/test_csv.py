@@ -187,6 +187,8 @@ def test_single_labels_in_other_forms(save):
     ("content", "message"),
     [
         ("", "is empty"),
+        ("image,label\n", "is empty"),
+        (table("image,label", "cat", "#REF!"), "Line 3 .*'#REF!' as a label"),
         (b"PK\x03\x04", "save its table as CSV"),
         ("image\nimg/a.png", "no column beside"),
         (table("image,label", "", ""), "No row .* has a label"),
