@@ -59,7 +59,7 @@ def signatures_of(images: Indexed, digests: np.ndarray) -> np.ndarray:
 def remembered(compute: Callable[[], np.ndarray], *inputs: Any) -> np.ndarray:
     """Whole numbers that depend only on the `inputs`, from the cache if they are there."""
     key = bytes.fromhex(hash_of(*inputs))
-    with Cache(None, "near-duplicates 1") as cache:
+    with Cache(None, "near-duplicates 2") as cache:
         if (found := dict(cache.get([key])).get(key)) is None:
             cache.put(key, found := compute().astype("<i8").tobytes())
     return np.frombuffer(found, "<i8").copy()

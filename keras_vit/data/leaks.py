@@ -19,7 +19,7 @@ _ARRAYS = ("seen_digests", "seen_detailed", "seen_signatures", "seen_groups")
 def find_duplicates(dataset: Dataset) -> np.ndarray:
     """Find the images that are copies or other exposures of each other, or frames of one burst or clip.
 
-    It finds copies that were re-saved, resized, brightened, turned, mirrored or cropped by up to a fifth.
+    It finds copies that were re-saved, resized, brightened, turned, mirrored or slightly cropped.
     Colour is ignored, and a flat picture matches only its exact copies. Time and memory grow about linearly.
 
     Args:

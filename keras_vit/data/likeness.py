@@ -113,7 +113,8 @@ def _gain(frequencies: np.ndarray) -> np.ndarray:
 
 
 def _inside(places: np.ndarray) -> np.ndarray:
-    return (4 - 8 * np.abs(places)).clip(0, 1)
+    """The borders count less, since a crop changes the filtered detail there."""
+    return (1.5 - 3 * np.abs(places)).clip(0, 1)
 
 
 def _softened(pictures: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from keras_vit.data.images.decode import name_of
@@ -53,8 +53,8 @@ class FileStore:
 class MemoryStore:
     """A batch array, which may be memory-mapped, or a list of arrays, PIL images, paths or bytes."""
 
-    def __init__(self, images: Any) -> None:
-        self._images = images
+    def __init__(self, images: Any, names: Sequence[str] = ()) -> None:
+        self._images, self._names = images, names
 
     def __len__(self) -> int:
         return len(self._images)
@@ -63,15 +63,4 @@ class MemoryStore:
         return self._images[index]
 
     def name(self, index: int) -> str:
-        return name_of(self[index]) or f"image {index}"
-
-
-class NamedStore(MemoryStore):
-    """Encoded images from inside a file, which do not know their own names."""
-
-    def __init__(self, images: list[bytes], names: list[str]) -> None:
-        super().__init__(images)
-        self._names = names
-
-    def name(self, index: int) -> str:
-        return self._names[index]
+        return self._names[index] if self._names else name_of(self[index]) or f"image {index}"

@@ -19,7 +19,7 @@ from keras_vit.data.readers import cells
 from keras_vit.data.readers.options import FOLDERS, NONE, Column, Options, Path
 from keras_vit.data.readers.own_splits import left_out, matched, splits_in_paths
 from keras_vit.data.readers.table import LABELS, MISSING, Table, is_declared
-from keras_vit.data.stores import FileStore, NamedStore, Store
+from keras_vit.data.stores import FileStore, MemoryStore, Store
 
 
 @overload
@@ -193,7 +193,7 @@ class LabelFile:
         owners = np.array([first.setdefault(store[index], index) for index in range(len(rows))])
         if table.inside:
             images = [table.inside[table.rows[row][0] - 1] for row in rows]
-            store = NamedStore(images, [f"{table.name}, {names[row]}" for row in rows])
+            store = MemoryStore(images, [f"{table.name}, {names[row]}" for row in rows])
         collector = LabelCollector()
         for row in rows:
             collector.add(self.labels[row] or (), table.where(row))

@@ -37,6 +37,8 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _DETECTION: dict[str, Any] = dict(
     cp_isolation=_ENCODINGS, steps=1, chunk_size=16, threshold=99, preemptive_behaviour=False
 )
+# A word without one plain letter, as Cyrillic or Chinese looks in a Western encoding.
+_GARBLED = re.compile(r"(?<![^\0-@])[^\0-\x7f]{2,}(?![^\0-@])")
 
 
 @dataclass
@@ -68,6 +70,10 @@ def read_rows(paths: Sequence[str], encoding: str | None) -> Rows:
     # Files that were joined together have a byte-order mark in the middle too.
     if read is None or "\0" in (text := str(read).replace("\ufeff", "")):
         raise ValueError(f"{name} is not text in {encoding or 'UTF-8 or UTF-16'}; {advice}")
+    if getattr(read, "encoding", "") == "cp1252" and (word := _GARBLED.search(text)):
+        raise ValueError(
+            f"{name} is not UTF-8, and as Windows-1252 it has the word {word[0][:20]!r}; {advice}"
+        )
     if re.match(r'[\s\[]*\{\s*"', text) or path.lower().endswith((".json", ".jsonl")):
         return _json(name, text)
     if re.match(r"\s*<(\?xml|annotations?>)", text):

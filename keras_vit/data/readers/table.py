@@ -5,6 +5,7 @@ Cells confirm a reading or lead to an error, so that more rows or fewer never gi
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 import re
@@ -107,8 +108,10 @@ class Table:
 
     def flag_share(self, columns: Sequence[int]) -> float:
         """The share of the filled rows that hold only yes and no in these columns."""
-        rows = [row for row in zip(*map(self.cells, columns), strict=True) if not MISSING.issuperset(row)]
-        return sum(all(as_flag(x) in (-1, 0, 1) for x in row) for row in rows) / (len(rows) or 1)
+        counts = collections.Counter(zip(*map(self.cells, columns), strict=True))
+        filled = {row: count for row, count in counts.items() if not MISSING.issuperset(row)}
+        fitting = sum(count for row, count in filled.items() if {-1, 0, 1}.issuperset(map(as_flag, row)))
+        return fitting / (sum(filled.values()) or 1)
 
     def ambiguous(self, question: str, readings: Sequence[str]) -> ValueError:
         return ValueError(

@@ -126,6 +126,13 @@ def test_windows_encodings(save):
         assert listed(from_csv(save(CLEAN.encode(encoding)), encoding=encoding)) == SINGLE
 
 
+@pytest.mark.parametrize(("encoding", "label"), [("cp1251", "кошка"), ("shift_jis", "ねこ"), ("gbk", "小狗")])
+def test_other_alphabets_are_not_garbled(save, encoding, label):
+    with pytest.raises(ValueError, match="pass encoding="):
+        from_csv(path := save(f"image,label\nimg/a.png,{label}\n".encode(encoding)))
+    assert from_csv(path, encoding=encoding).class_names == (label,)
+
+
 def test_absolute_paths_and_another_root(save, tmp_path):
     assert listed(from_csv(save(CLEAN.replace("img/", f"{tmp_path}/img/")))) == SINGLE
     (tmp_path / "lists").mkdir()
