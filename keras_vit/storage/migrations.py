@@ -147,7 +147,7 @@ def with_new_hashes(record: Values, wanted: Values, **inputs: Any) -> Values:
         }
         if "preprocessing" in model and "preprocessing" in wanted["model"]:
             old, new = model["preprocessing"], wanted["model"]["preprocessing"]
-            same = {"round_long_side": new["round_long_side"]}
+            same = {"round_long_side": new["round_long_side"], "resize": new["resize"]}
             if old["pixel_max"] is None and new["pixel_max"] in (1, 255, 65_535):  # What was assumed then.
                 same["pixel_max"] = new["pixel_max"]
             stored["model"]["preprocessing"] = old | same
@@ -157,6 +157,12 @@ def with_new_hashes(record: Values, wanted: Values, **inputs: Any) -> Values:
         if (old := stored.get("data", {}).get(name)) and _is_same_data(old, dataset):
             stored["data"] = stored["data"] | {name: wanted["data"][name]}
     return stored
+
+
+def kept_the_crop(record: Values, rule: Values) -> bool:
+    """Whether a suite's new heads have the `rule` of its starting model, as all had in format 1."""
+    model = record.get("settings", {}).get("model")
+    return bool(record.get("old_hashes")) or (isinstance(model, dict) and model.get("preprocessing") == rule)
 
 
 def began_with(origin: list[str], compiled: Any, is_partly_random: bool) -> bool:
@@ -272,7 +278,9 @@ def _model_hash(layers: Iterable[Any], model: Any) -> str:
             config = _without(metadata["config"], _CONFIGS[metadata["family"]])
             if config.get("stem"):
                 config["stem"] = _without(config["stem"], _CONFIGS["resnet"])
-            rule = _without(metadata["preprocessing"] | {"round_long_side": False}, _PREPROCESSING)
+            rule = _without(
+                metadata["preprocessing"] | {"round_long_side": False, "resize": None}, _PREPROCESSING
+            )
             each = each | {"metadata": metadata | dict(format_version=1, config=config, preprocessing=rule)}
         elif isinstance(each, dict):
             each = _without(each, defaults)

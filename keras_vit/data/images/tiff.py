@@ -31,7 +31,7 @@ def read_tiff(file: IO[bytes], channels: int | None) -> Raster | str:
         if _is_for_pillow(page):
             kind = (getattr(each, "name", each) for each in (page.photometric, page.compression))
             return "{}-bit {} TIFF with the compression {}".format(page.bitspersample, *kind)
-        values = _bands(tiff.series[0], channels)
+        values = _bands(tiff, channels)
         orientation = page.tags.valueof("Orientation")
         if values.itemsize > 1 and "GDAL_NODATA" in page.tags:
             values[np.isnan(values) if np.isnan(page.nodata) else values == page.nodata] = 0
@@ -68,21 +68,27 @@ def _is_for_pillow(page: Any) -> bool:
     )
 
 
-def _bands(series: Any, channels: int | None) -> np.ndarray:
+def _bands(tiff: Any, channels: int | None) -> np.ndarray:
     """(height, width, bands) of the first frame and slice."""
-    page, shape = series.keyframe, series.shape
+    series = tiff.series[0]
+    page, shape, axes = series.keyframe, series.shape, series.axes
     # Told nothing, tifffile writes an array with its bands last as one page for each row.
-    is_bare = series.axes == "QYX" and channels != shape[0]
-    if is_bare and (shape[2] == channels or shape[2] < min(*shape[:2], _MOST_BANDS_IN_A_ROW)):
+    is_bare = axes == "QYX" and channels != shape[0]
+    is_short = shape[-1] == channels or shape[-1] < min(*shape[:2], _MOST_BANDS_IN_A_ROW)
+    if axes == "YXC" or (is_bare and is_short):
         check_size(shape[1], shape[0], shape[2])
         return series.asarray()
-    count, step = 1, 1
-    if "C" in series.axes and page.samplesperpixel == 1:
-        count, step = shape[axis := series.axes.index("C")], math.prod(shape[axis + 1 :]) // page.size
-    elif series.size == (channels or 0) * page.size and page.samplesperpixel == 1:
-        count = series.size // page.size if channels != 3 or series.axes[0] in _UNDECLARED else 1
-    check_size(page.imagewidth, page.imagelength, count * page.samplesperpixel * page.imagedepth)
-    return np.concatenate([_samples(series[index * step]) for index in range(count)], axis=-1)
+    pages, places = series, range(1)
+    if page.samplesperpixel == 1 and "C" in axes:
+        step = math.prod(shape[axes.index("C") + 1 :]) // page.size
+        places = range(0, shape[axes.index("C")] * step, step)
+    elif page.samplesperpixel == 1 and (channels != 3 or axes[0] in _UNDECLARED or len(axes) == 2):
+        pages = series if len(axes) > 2 else [each for each in tiff.pages if each.shape == page.shape]
+        places = range(len(pages) if len(pages) == channels else 1)
+    check_size(page.imagewidth, page.imagelength, len(places) * page.samplesperpixel * page.imagedepth)
+    if len(places) > 1 and series.is_truncated:
+        raise ValueError("it is a stack with one header for all its pages; save it as OME-TIFF")
+    return np.concatenate([_samples(pages[place]) for place in places], axis=-1)
 
 
 def _samples(page: Any) -> np.ndarray:

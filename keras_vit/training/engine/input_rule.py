@@ -57,5 +57,6 @@ def _white_level(train: Dataset | Stream, channels: int) -> float | None:
     if isinstance(train, Stream):
         level = find_white_level(train.deep_images(SAMPLE), channels)
         return level and int(collectives.gather(level).max())  # Each process may read other images.
-    most = SAMPLE // 16 if train._is_remote else SAMPLE
-    return find_white_level(train.subset(slice(None, None, -(-len(train) // most))), channels)
+    images = train._parts()[0]  # Without any pseudo-labelled ones.
+    most = SAMPLE // 16 if images._is_remote else SAMPLE
+    return find_white_level(images.subset(slice(None, None, len(images) // (most + 1) + 1)), channels)

@@ -165,6 +165,7 @@ def table2(
 
     rates: dict[str, float] = {}
     results: dict[str, Runs] = {}
+    model = transfer.kept_start(model, run_dir, options)
     with transfer.open_ledger(
         "table2", model, recipes, run_dir, keep_models, options, test_images=test_images
     ) as ledger:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,9 +14,12 @@ import keras
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit.data import Dataset
 from keras_vit.devices import collectives
+from keras_vit.layers import Preprocessor
 from keras_vit.models.graph.fingerprint import settings_of, weights_hash
-from keras_vit.models.graph.lookup import find_metadata
+from keras_vit.models.graph.lookup import find_layers, find_metadata
 from keras_vit.models.surgery import with_head
+from keras_vit.storage import migrations
+from keras_vit.storage.run import Run
 from keras_vit.training.engine import manifest
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.workflows.results import Ledger
@@ -40,6 +44,23 @@ def classifier(start: Start, class_names: Sequence[str]) -> keras.Model:
             f"model must be a keras_vit model or a function from class names to a classifier, not {start!r}."
         )
     return start(class_names)
+
+
+def kept_start(start: Start, run_dir: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> Start:
+    """`start`, whose new heads keep its centre crop if the suite in `run_dir` began so."""
+    metadata = find_metadata(start) if isinstance(start, keras.Model) else None
+    if not metadata or run_dir is None or options.get("overwrite"):
+        return start
+    if not migrations.kept_the_crop(Run(run_dir).read().record, manifest.plain(metadata.preprocessing)):
+        return start
+
+    def as_begun(class_names: Sequence[str]) -> keras.Model:
+        model = with_head(start, class_names)
+        first = next(find_layers(model, Preprocessor))
+        first.metadata = dataclasses.replace(first.metadata, preprocessing=metadata.preprocessing)
+        return model
+
+    return as_begun
 
 
 def open_ledger(

@@ -137,6 +137,7 @@ def vtab(
         test = transfer.first_images(test, test_images)
         return train_new_model(make_model, train, test, recipe, seed, folder, **options)[1]["val_accuracy"]
 
+    model = transfer.kept_start(model, run_dir, options)
     with transfer.open_ledger(
         "vtab", model, {"recipe": recipe}, run_dir, keep_models, options, **settings
     ) as ledger:

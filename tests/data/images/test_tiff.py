@@ -28,6 +28,9 @@ def by_pillow(image, **options):
 def layouts(values):
     first = np.moveaxis(values, -1, 0)
     grey = {"photometric": "minisblack"}
+    with tifffile.TiffWriter(one_by_one := io.BytesIO()) as writer:
+        for band in first:
+            writer.write(band)
     return [
         tiff(values, planarconfig="contig", **grey),
         tiff(values, planarconfig="contig", tile=(16, 16), compression="zstd", bigtiff=True, **grey),
@@ -35,6 +38,8 @@ def layouts(values):
         tiff(first, metadata=None, **grey),
         tiff(first, **grey),
         tiff(values, **grey),
+        tiff(values, metadata={"axes": "YXC"}, **grey),
+        one_by_one.getvalue(),
         tiff(np.stack([first, first // 2]), imagej=True, metadata={"axes": "ZCYX"}),
         tiff(np.stack([first, first // 2], axis=1), ome=True, metadata={"axes": "CZYX"}, **grey),
     ]
