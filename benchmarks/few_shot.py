@@ -19,7 +19,7 @@ def accuracies(
     """For each count of shots `k`, the score with the first `k * classes` rows as the support set."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has no usable head")
-        model = kv.applications.CONSTRUCTORS[variant](weights="i21k")
+        model = kv.loading.CONSTRUCTORS[variant](weights="i21k")
     with np.load(data) as arrays:
         classes, labels = len(arrays["class_names"]), arrays["y_train"]
         features = kv.embed(model, arrays["x_train"][: max(shots) * classes], batch_size=10)
@@ -41,7 +41,7 @@ def main(_: list[str]) -> None:
 
 if __name__ == "__main__":
     flags.DEFINE_string("data", None, "An .npz of {x,y}_{train,test} and class_names.", required=True)
-    flags.DEFINE_enum("model", "ViTB16", list(kv.applications.CONSTRUCTORS), "Its i21k weights are used.")
+    flags.DEFINE_enum("model", "ViTB16", list(kv.loading.CONSTRUCTORS), "Its i21k weights are used.")
     flags.DEFINE_list("shots", "1,5,10", "Images a class.")
     flags.DEFINE_integer("test_rows", 300, "", lower_bound=1)
     app.run(main)

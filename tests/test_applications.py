@@ -1,5 +1,6 @@
 import dataclasses
 import inspect
+import pickle
 import socket
 import zipfile
 
@@ -20,6 +21,10 @@ def test_every_variant_has_a_constructor_with_the_one_signature():
     ours, inner = (inspect.signature(f).parameters for f in (kv.ViTB16, construct))
     assert set(ours) == {"weights", *ModelArguments.__annotations__}
     assert all(ours[name].default == inner[name].default for name in ModelArguments.__annotations__)
+    assert {name for name in vars(kv.applications) if name[0] != "_"} <= set(kv.__all__)
+    assert pickle.loads(pickle.dumps(kv.T2TViT7)) is kv.T2TViT7
+    with pytest.raises(TypeError, match=r"ViTB16.* 'tokens_to_token'"):
+        kv.ViTB16(weights=None, tokens_to_token="performer")
 
 
 def test_random_weights_need_no_network(monkeypatch):
@@ -55,8 +60,8 @@ def test_a_damaged_or_newer_file_is_refused_briefly(tmp_path):
         kv.load_pretrained(tmp_path / "cut.keras")
     with zipfile.ZipFile(whole) as old, zipfile.ZipFile(tmp_path / "newer.keras", "w") as new:
         for name in old.namelist():
-            new.writestr(name, old.read(name).replace(b'"format_version": 1', b'"format_version": 2'))
-    with pytest.raises(ValueError, match=r"^.{0,250}format 2, .* upgrade keras_vit\.$"):
+            new.writestr(name, old.read(name).replace(b'"format_version": 2', b'"format_version": 3'))
+    with pytest.raises(ValueError, match=r"^.{0,250}format 3, .* upgrade keras_vit\.$"):
         kv.load_pretrained(tmp_path / "newer.keras")
 
 

@@ -67,10 +67,10 @@ def small_world(tmp_path, monkeypatch):
         tiny = ViTConfig(patch_size=32, width=8, depth=2, heads=2, mlp_width=8 * number)
         monkeypatch.setitem(VARIANTS, name, tiny)
     release = functools.cache(lambda variant, tag: random_checkpoint(VARIANTS[variant]))
-    read, recipe_for, fit = kv.applications.read_for, train._recipe_for, keras.Model.fit
+    read, recipe_for, fit = kv.loading.read_for, train._recipe_for, keras.Model.fit
     monkeypatch.setattr(kv.checkpoints.reading, "read_release", release)
     monkeypatch.setattr(
-        kv.applications,
+        kv.loading,
         "read_for",
         lambda x, arguments: release("ViTB16", "") if str(x).startswith("google/") else read(x, arguments),
     )

@@ -14,6 +14,8 @@ import keras
 from keras_vit._utils.checks import checked
 from keras_vit.storage.migrations import upgrade_layer
 
+_signature = functools.cache(inspect.signature)
+
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -58,10 +60,9 @@ def _nearest_of_ours(cls: type) -> type:
     return next(c for c in cls.__mro__ if "__init__" in vars(c) and _is_ours(c))
 
 
-@functools.cache
 def arguments_of(cls: type) -> list[str]:
     """The arguments of the nearest constructor of ours; a user's subclass may add its own."""
-    parameters = inspect.signature(vars(_nearest_of_ours(cls))["__init__"]).parameters
+    parameters = _signature(vars(_nearest_of_ours(cls))["__init__"]).parameters
     return [name for name in parameters if name not in ("self", "args", "kwargs")]
 
 
@@ -103,7 +104,7 @@ def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
         names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
         names += [name for name in arguments_of(type(self)) if name not in names]
         # Past Keras's tracking. The sublayers that the constructor replaced, it will replace again.
-        vars(self).update(_given=dict(zip(names, args, strict=False)) | kwargs, _replaced=())
+        self.__dict__.update(_given=dict(zip(names, args, strict=False)) | kwargs, _replaced=())
 
     vars(recording)["__signature__"] = inspect.signature(constructor)  # Keras reads it past `wraps`.
     return recording
@@ -148,7 +149,7 @@ class Composite(keras.layers.Layer):
                 )
             super().__setattr__(name, value)
             value.name = name  # Weights are matched by their paths.
-            vars(self).update(is_overridden=True, _replaced=(*self._replaced, name))
+            self.__dict__.update(is_overridden=True, _replaced=(*self._replaced, name))
             return
         super().__setattr__(name, value)
         if callable(value) and name in patched_methods(self):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import math
 import random
 from collections.abc import Iterator
@@ -51,13 +52,13 @@ def _beginning(array: np.ndarray) -> bytes:
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
+@dataclasses.dataclass(eq=False)
 class Draw(keras.initializers.Initializer):
     """`"lecun"` (truncated normal), `"xavier"` (uniform) or `"normal"` values; outputs are last."""
 
-    def __init__(self, kind: str, stddev: float = 1.0, even_if_blank: bool = False) -> None:
-        self.kind = kind
-        self.stddev = stddev
-        self.even_if_blank = even_if_blank
+    kind: str
+    stddev: float = 1.0
+    even_if_blank: bool = False
 
     def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Any:
         if _BLANK.get() and not self.even_if_blank:
@@ -78,7 +79,7 @@ class Draw(keras.initializers.Initializer):
         return values / (_TRUNCATED_DEVIATION * math.sqrt(fan_in))
 
     def get_config(self) -> dict[str, Any]:
-        return {"kind": self.kind, "stddev": self.stddev, "even_if_blank": self.even_if_blank}
+        return dataclasses.asdict(self)
 
 
 def lecun() -> Draw:

@@ -118,12 +118,6 @@ class StandardizedConv(Composite):
 class _ResNetParts(Composite):
     """The settings and sublayers that the root and the units have in common."""
 
-    preactivation: bool
-    groups: int
-    norm_epsilon: float
-    kernel_epsilon: float
-    kernel_epsilon_on_variance: bool
-
     def _conv(self, name: str, filters: int, size: int, stride: int = 1, **lora: Any) -> StandardizedConv:
         return StandardizedConv(
             filters,

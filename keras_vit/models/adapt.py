@@ -26,7 +26,7 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
     weights that only `config` has are left out instead of refused.
     """
     old, arrays = checkpoint.config, checkpoint.arrays
-    if old.has_tokens and as_vit(old).tokens_to_token and config.channels != old.channels:
+    if old.differing({"tokens_to_token": None}) and config.channels != old.channels:
         raise ValueError(
             f"A T2T-ViT normalises each window over its {old.channels} channels, so its weights cannot be "
             f"fitted to {config.channels}; give it {old.channels}, or pass {option('weights', None)}."

@@ -310,7 +310,8 @@ def with_classifier_pooling(config: Config, pooling: Any, pretrained: bool, new_
     own = config.head_pooling
     if pooling in (None, own):
         return config
-    if pooling not in ("avg", "max", *["token"] * config.has_tokens) or (pretrained and not new_head):
+    pooled = config.with_pooling(pooling, pretrained) if pooling in ("avg", "max", "token") else config
+    if pooled.head_pooling != pooling or (pretrained and not new_head):
         raise ValueError(
             f"{option('pooling', pooling)} does not go with this head, which pools by {own!r}; "
             + advice(
@@ -318,4 +319,4 @@ def with_classifier_pooling(config: Config, pooling: Any, pretrained: bool, new_
             )
             + ' and pooling "avg", "max" or a ViT\'s "token".'
         )
-    return config.with_pooling(pooling, pretrained)
+    return pooled

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_vit import layers
 from keras_vit._utils.checks import height_and_width, whole_number
-from keras_vit.config import Config
+from keras_vit.config import Config, as_vit
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.config.fields import names_with_role
 from keras_vit.config.metadata import Options
@@ -225,10 +225,8 @@ def with_token_merging(
     ```
     """
     checkpoint, options = _take_apart(model)
-    if not checkpoint.config.has_tokens:
-        raise ValueError("A ResNet or EfficientNet has no tokens to merge; pass a ViT or a hybrid.")
+    depth = as_vit(checkpoint.config, "Token merging").depth
     refuse_own_layers(model, "Token merging", "use a lower resolution instead", among=("block_", "pooling"))
-    depth = checkpoint.config.depth
     if not isinstance(r, Sequence | np.ndarray):
         r = whole_number("r", r, minimum=0)
         counts = [2 * r * (depth - 1 - i) // max(depth - 1, 1) if decreasing else r for i in range(depth)]
@@ -272,9 +270,8 @@ def with_config(model: keras.Model, *, dtype: Any = None, **changes: Any) -> ker
     old = checkpoint.config
     # Training moves every norm's scale off its initial 1.
     untrained = (checkpoint.arrays.get("encoder_norm/gamma", np.zeros(1)) == 1).all()
-    allowed = names_with_role(old, "task", "training", "numerics") + ["pooling", "positions"] * bool(
-        untrained
-    )
+    allowed = names_with_role(old, "task", "training", "numerics")
+    allowed += ["pooling", "positions"] if untrained else []
     for name, value in changes.items():
         if name not in allowed and (not hasattr(old, name) or getattr(old, name) != value):
             raise ValueError(

@@ -146,7 +146,7 @@ def test_by_default_it_fine_tunes_on_cifar10_as_the_paper_does(script, asked, mo
 
     monkeypatch.setitem(kv.config.VARIANTS, variant, jobs.ONE_BLOCK)
     monkeypatch.setattr(kv.data, "open_source", open_source)
-    monkeypatch.setitem(kv.applications.CONSTRUCTORS, variant, construct)
+    monkeypatch.setitem(kv.loading.CONSTRUCTORS, variant, construct)
     monkeypatch.setattr(kv.training.Recipe, "adapt", lambda _, model: model)
     script(flags, Device("cpu", "CPU"))
     assert (asked["data"], asked["model"]) == ("cifar10", (tag, (size, size, 3)))

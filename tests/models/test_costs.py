@@ -5,8 +5,8 @@ import keras
 import pytest
 
 import keras_vit as kv
-from keras_vit.applications import CONSTRUCTORS
 from keras_vit.config import VARIANTS, variant_of
+from keras_vit.loading import CONSTRUCTORS
 from keras_vit.models import cost
 from keras_vit.models.graph.lookup import named_weights
 from keras_vit.models.shapes import weight_shapes

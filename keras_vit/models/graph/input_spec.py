@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from keras_vit._utils.checks import height_and_width, whole_number
+from keras_vit._utils.checks import Count, Size, check_fields
 from keras_vit.config import Preprocessing
 from keras_vit.models.graph.lookup import expects_standardized_input, find_metadata
 from keras_vit.models.graph.rescaling import check_model
@@ -30,14 +30,13 @@ class InputSpec:
     ```
     """
 
-    size: tuple[int, int]
-    channels: int = 3
+    size: Size
+    channels: Count = 3
     preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
     rescale: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", height_and_width("size", self.size))
-        object.__setattr__(self, "channels", whole_number("channels", self.channels))
+        check_fields(self)
         object.__setattr__(self, "preprocessing", self.preprocessing.for_channels(self.channels))
 
     @classmethod

@@ -100,6 +100,11 @@ def blocks_of(model: keras.Model) -> list[ResidualBlock]:
     return list(find_layers(model, ResidualBlock))
 
 
+def main_blocks(model: keras.Model) -> list[ResidualBlock]:
+    """The blocks by which depth is counted: a hybrid's ResNet is part of its embedding."""
+    return list(find_layers(model, layers.TransformerBlock)) or blocks_of(model)
+
+
 def last_step(model: keras.Model, nested: bool = True) -> Any:
     """The step that gives a model's one output, inside nested models too; `None` if there is no such step."""
     steps = steps_of(model)

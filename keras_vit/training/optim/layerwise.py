@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import keras
 
-from keras_vit import layers
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.options import option
-from keras_vit.models import blocks_of
-from keras_vit.models.graph.lookup import find_layers
+from keras_vit.models.graph.lookup import find_layers, main_blocks
 
 
 def layer_rate_scales(model: keras.Model, decay: float) -> dict[str, float]:
@@ -39,7 +37,7 @@ def layer_rate_scales(model: keras.Model, decay: float) -> dict[str, float]:
 def early_layers(model: keras.Model, last_blocks: int) -> list[keras.layers.Layer]:
     """The layers before the last blocks."""
     distances = _distances(model)
-    blocks = len(_counted_blocks(model))
+    blocks = len(main_blocks(model))
     if whole_number("last_blocks", last_blocks, minimum=0) > blocks:
         raise ValueError(
             f"{option('last_blocks', last_blocks)}, but the model has {blocks}; ask for at most that."
@@ -66,18 +64,12 @@ def freeze_all_but_last(model: keras.Model, blocks: int) -> None:
         layer.trainable = False
 
 
-def _counted_blocks(model: keras.Model) -> list[keras.layers.Layer]:
-    blocks = blocks_of(model)
-    if not blocks:
+def _distances(model: keras.Model) -> list[tuple[keras.layers.Layer, int]]:
+    if not (blocks := main_blocks(model)):
         raise ValueError(
             f"The model {model.name!r} has no keras_vit blocks to count layers by; leave out "
             f"{option('layer_decay')} and {option('last_blocks')}."
         )
-    return [block for block in blocks if isinstance(block, layers.TransformerBlock)] or list(blocks)
-
-
-def _distances(model: keras.Model) -> list[tuple[keras.layers.Layer, int]]:
-    blocks = _counted_blocks(model)
     distance, found = len(blocks) + 1, []
     for layer in find_layers(model):
         distance -= layer in blocks

@@ -15,10 +15,10 @@ from keras_vit._utils.accelerators import why_on_cpu
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
-from keras_vit.applications import load_pretrained
 from keras_vit.config import Config, variant_of
 from keras_vit.data import VTAB_TASKS, Dataset, RandAugment, splits
 from keras_vit.devices import cluster, collectives
+from keras_vit.loading import load_pretrained
 from keras_vit.models import cost, metadata_of
 from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.storage.run import MODEL, Run

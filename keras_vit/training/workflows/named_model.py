@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from keras_vit import applications, checkpoints, runtimes
+from keras_vit import checkpoints, loading, runtimes
 from keras_vit._utils.checks import height_and_width
 from keras_vit._utils.options import option
 from keras_vit.checkpoints import keras_file
@@ -106,7 +106,7 @@ class NamedModel:
             )
         weights = self.weights or default_tag(variant, self.default_weights)
         if weights.lower() != "none":
-            return applications.CONSTRUCTORS[variant](weights=weights, **arguments)
+            return loading.CONSTRUCTORS[variant](weights=weights, **arguments)
         # Built in its final form, because weights cannot follow every change of architecture.
         config = recipe.configure(VARIANTS[variant]) if recipe else VARIANTS[variant]
         return construct(Checkpoint(config, {}), **arguments)
@@ -114,13 +114,13 @@ class NamedModel:
     def _of_checkpoint(self, arguments: dict[str, Any]) -> keras.Model:
         try:
             source = checkpoints.read(self.model, **self.reading) if self.reading else self.model
-            return applications.load_pretrained(source, **arguments)
+            return loading.load_pretrained(source, **arguments)
         except checkpoints.CheckpointError:
             if self.needs_head or keras_file.find(self.model):
                 raise
         # A head that cannot be rebuilt is no obstacle to a command that does not use it.
         backbone = checkpoints.read(self.model, include_top=False, **self.reading)
-        return applications.load_pretrained(backbone, **arguments)
+        return loading.load_pretrained(backbone, **arguments)
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(NamedModel))

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from keras_vit.applications import CONSTRUCTORS
 from keras_vit.checkpoints import list_pretrained
 from keras_vit.checkpoints.reading import read_release
 from keras_vit.checkpoints.sources.catalog import default_tag, tags_of
 from keras_vit.config import VARIANTS
+from keras_vit.loading import CONSTRUCTORS
 from keras_vit_cli import models
 from keras_vit_cli.main import build_parser
 

@@ -18,9 +18,10 @@ from keras_vit.config import variant_of
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.data import Dataset, InputSpec, class_checks
 from keras_vit.inference.cached import cached_outputs
-from keras_vit.models import blocks_of, describe, metadata_of, surgery
+from keras_vit.models import describe, metadata_of, surgery
 from keras_vit.models.class_names import name_classes
 from keras_vit.models.graph.fingerprint import fingerprint
+from keras_vit.models.graph.lookup import main_blocks
 from keras_vit.models.graph.stock import can_rebuild
 from keras_vit.models.views import taps_model
 from keras_vit.probes import head
@@ -164,9 +165,7 @@ def _taps_by_depth(model: keras.Model) -> list[list[str]]:
 
     The last block counts through the model's own features, so a class-token ViT still skips its patches.
     """
-    config, blocks = metadata_of(model).config, blocks_of(model)
-    if config.has_tokens:
-        blocks = [block for block in blocks if isinstance(block, layers.TransformerBlock)]
+    config, blocks = metadata_of(model).config, main_blocks(model)
     if (depth := len(blocks)) < 2:
         return []
     places = [min(max(quarter * depth // 4, 1), depth - 1) - 1 for quarter in (1, 2, 3, 4)]
