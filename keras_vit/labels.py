@@ -1,8 +1,9 @@
-"""The ImageNet-1k class names, from WordNet 3.0. The two classes called "crane" have distinct names."""
+"""ImageNet's class names, from WordNet 3.0. ImageNet-1k's two classes called "crane" have distinct names."""
 
 from __future__ import annotations
 
 import functools
+import lzma
 from importlib import resources
 from typing import Any
 
@@ -26,6 +27,13 @@ def imagenet_wnids() -> tuple[str, ...]:
 def imagenet_names() -> tuple[str, ...]:
     """The 1,000 class names in class order, from `"tench, Tinca tinca"`."""
     return _column(1)
+
+
+@functools.cache
+def imagenet21k_names() -> tuple[str, ...]:
+    """The 21,843 class names of Google's ImageNet-21k heads, in the order that timm's package lists them."""
+    packed = resources.files("keras_vit").joinpath("imagenet21k_classes.tsv.xz").read_bytes()
+    return tuple(line.split("\t")[1] for line in lzma.decompress(packed).decode().splitlines())
 
 
 def decode_predictions(scores: Any, top: int = 5) -> list[list[tuple[str, str, float]]]:

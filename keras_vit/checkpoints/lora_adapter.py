@@ -104,8 +104,8 @@ def _merged_layer(tensors: Tensors, layer: str, parts: Tensors, alpha: float, st
     scale = alpha / (math.sqrt(rank) if stabilised else rank)
     merged = {name: computed(base.shape, functools.partial(_merged_weight, base, parts, scale))}
     if bias and "B.bias" in parts:
-        merged[f"{layer}.bias"] = computed(
-            bias.shape, lambda: bias.read() + np.float32(scale) * parts["B.bias"].read().ravel()
+        merged[f"{layer}.bias"] = bias.changed(
+            lambda old: old + np.float32(scale) * parts["B.bias"].read().ravel()
         )
     return merged
 

@@ -12,7 +12,7 @@ from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.any_file import open_container
 from keras_vit.checkpoints.containers.tensor import Tensors
 from keras_vit.checkpoints.errors import blaming, some
-from keras_vit.checkpoints.formats import google, note, timm, transformers
+from keras_vit.checkpoints.formats import google, note, open_clip, timm, transformers
 from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, WEIGHT_FILES, WEIGHTS, Content
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.sources.hub import Folder
@@ -20,7 +20,11 @@ from keras_vit.checkpoints.sources.hub import Folder
 WEIGHT_SUFFIXES = (".npz", ".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".tar", ".pkl", ".keras", ".h5")
 
 # The key by which each library's config.json is known.
-_CONFIG_KEYS: dict[str, ModuleType] = {"architecture": timm, "model_type": transformers}
+_CONFIG_KEYS: dict[str, ModuleType] = {
+    "architecture": timm,
+    "model_type": transformers,
+    "model_cfg": open_clip,
+}
 
 
 def format_of(config: Settings | None) -> ModuleType | None:
@@ -81,7 +85,7 @@ def _why_no_weights(folder: Folder) -> str:
     return f"it has no {WEIGHTS} or pytorch_model.bin. " + (
         f"Give the path of one checkpoint in it: {some(nearby, 6)}."
         if nearby
-        else "Give a folder that timm or transformers wrote, or the path of one file of weights."
+        else "Give a folder that timm, transformers or open_clip wrote, or the path of one file of weights."
     )
 
 
@@ -90,8 +94,9 @@ def open_folder(folder: Folder, weights: Path | None = None) -> Content:
     if weights is None:
         # Before the weights, so that another architecture is refused without downloading them.
         if module := format_of(config := config_in(folder)):
-            module.describe(config)
-        if (weights := folder.find(WEIGHT_FILES)) is None:
+            module.check(config)
+        weights = folder.find(WEIGHT_FILES) or folder.find(open_clip.WEIGHT_FILES, optional=True)
+        if weights is None:
             raise ValueError(_why_no_weights(folder))
     if weights.name.endswith(".index.json"):
         content = Content(_shards(folder, Settings.load(weights)))
@@ -100,6 +105,9 @@ def open_folder(folder: Folder, weights: Path | None = None) -> Content:
     # Google's files have no config, so one in the same folder is somebody else's.
     if google.recognises(content.tensors):
         return content
+    if open_clip.recognises(content.tensors):
+        path = folder.find([open_clip.CONFIG], optional=True)
+        return dataclasses.replace(content, config=Settings.load(path) if path else None)
     config = config_in(folder)
     preprocessor = processor_in(folder) if format_of(config) is transformers else None
     return dataclasses.replace(content, config=config, preprocessor=preprocessor)

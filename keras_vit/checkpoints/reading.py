@@ -16,8 +16,9 @@ from keras_vit._utils.options import option
 from keras_vit.checkpoints import lora_adapter
 from keras_vit.checkpoints.containers.any_file import open_container
 from keras_vit.checkpoints.errors import CheckpointError, blaming, brief, some
-from keras_vit.checkpoints.formats import google, note, t2t, timm, torchvision, transformers
-from keras_vit.checkpoints.formats.content import CONFIG, WEIGHT_FILES, WEIGHTS, Content, Request
+from keras_vit.checkpoints.formats import google, note, open_clip, t2t, timm, torchvision, transformers
+from keras_vit.checkpoints.formats.content import CONFIG, WEIGHT_FILES, Content, Request
+from keras_vit.checkpoints.formats.infer_config import I21K_CLASSES
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.lora_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from keras_vit.checkpoints.opening import (
@@ -34,19 +35,27 @@ from keras_vit.checkpoints.sources.hub import Folder, HubRepository
 from keras_vit.checkpoints.unwrapping import unwrap
 from keras_vit.config import variant_of
 from keras_vit.config.metadata import Provenance
-from keras_vit.labels import imagenet_names
+from keras_vit.labels import imagenet21k_names, imagenet_names
 from keras_vit.models import Checkpoint
 from keras_vit.models.adapt import adapt
 from keras_vit.models.constructors import ModelArguments
 
-_NAMINGS = {naming: module for module in (timm, transformers, torchvision, t2t) for naming in module.NAMINGS}
+_NAMINGS = {
+    naming: module
+    for module in (timm, transformers, torchvision, t2t, open_clip)
+    for naming in module.NAMINGS
+}
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
 
 def _interpret(content: Content, request: Request) -> Checkpoint:
     checkpoint = _in_its_format(dataclasses.replace(content, request=request))
-    return note.applied(content.note, checkpoint) if content.note else checkpoint
+    checkpoint = note.applied(content.note, checkpoint) if content.note else checkpoint
+    config = checkpoint.config
+    if config.classes == I21K_CLASSES and checkpoint.class_names is None and not config.regression:
+        return dataclasses.replace(checkpoint, class_names=imagenet21k_names())
+    return checkpoint
 
 
 def _in_its_format(content: Content) -> Checkpoint:
@@ -58,8 +67,8 @@ def _in_its_format(content: Content) -> Checkpoint:
     if module is None:
         raise ValueError(
             f"its tensors ({some(list(content.tensors)) or 'none'}) are not those of a ViT, DeiT, hybrid, "
-            "BiT or EfficientNet as Google, timm, transformers or torchvision name them. It is another "
-            "architecture."
+            "BiT or EfficientNet as Google, timm, transformers, torchvision or open_clip name them. "
+            "It is another architecture."
         )
     if module is not format_of(content.config):  # A training script's own config.json, or another model's.
         content = dataclasses.replace(content, config=None, preprocessor=None)
@@ -81,8 +90,8 @@ def _open_base(folder: Folder, adapter: Settings) -> Content:
             f"Set base_model_name_or_path in {ADAPTER_CONFIG}, or put the base's files in the same folder."
         )
     release, revision = release_at(hub["name"]), adapter.get("revision", str)
-    if release and release.sha256 and revision is None:
-        return open_folder(HubRepository(release.source, release.revision, {WEIGHTS: release.sha256}))
+    if release and revision is None:
+        return open_folder(HubRepository(release.source, release.revision, release.sha256))
     return open_folder(HubRepository(hub["name"], revision))
 
 
@@ -108,20 +117,21 @@ def _open_path(path: Path) -> Content:
     return open_folder(Folder(path.parent), path)
 
 
+def _open_remote(source: str, revision: str | None, sha256: str | None) -> tuple[Content, Folder]:
+    if "://" in source:
+        return open_file(path := download(source, sha256)), Folder(path.parent)
+    repository = HubRepository(source, revision, sha256)
+    return _open_with_adapter(repository), repository
+
+
 def reopen(provenance: Provenance) -> tuple[Content, Folder]:
     """All that a checkpoint's source holds, such as a text tower or a decoder, and the folder of its files.
 
     No values are read, and a repository is opened at the commit that the checkpoint came from.
     """
-    source = provenance.source
-    if provenance.revision:
-        folder = HubRepository(
-            source, provenance.revision, {WEIGHTS: provenance.sha256} if provenance.sha256 else None
-        )
-        return _open_with_adapter(folder), folder
-    if "://" in source:
-        return open_file(path := download(source, provenance.sha256)), Folder(path.parent)
-    path = Path(source).expanduser()
+    if provenance.revision or "://" in provenance.source:
+        return _open_remote(provenance.source, provenance.revision, provenance.sha256)
+    path = Path(provenance.source).expanduser()
     return _open_path(path), Folder(path if path.is_dir() else path.parent)
 
 
@@ -131,13 +141,8 @@ def _from(checkpoint: Checkpoint, **fields: Any) -> Checkpoint:
 
 def _read_remote(source: str, revision: str | None, sha256: str | None, request: Request) -> Checkpoint:
     with blaming(source):
-        if "://" in source:
-            content = open_file(download(source, sha256))
-        else:
-            repository = HubRepository(source, revision, {WEIGHTS: sha256} if sha256 else None)
-            content, revision = _open_with_adapter(repository), repository.revision
-        checkpoint = _interpret(content, request)
-    return _from(checkpoint, source=source, revision=revision, sha256=sha256)
+        content, folder = _open_remote(source, revision, sha256)
+        return _from(_interpret(content, request), source=source, revision=folder.revision, sha256=sha256)
 
 
 def _read_listed(release: Release) -> Checkpoint:
@@ -251,6 +256,7 @@ def read_for(source: str | os.PathLike[str], arguments: ModelArguments) -> Check
         head=arguments.get("include_top", True) and (classes is None or isinstance(classes, numbers.Number)),
         pooling=arguments.get("pooling"),
         stored_size=arguments.get("input_shape") is not None or arguments.get("input_tensor") is not None,
+        own_pixels=not arguments.get("include_preprocessing", True),
     )
     try:
         return _read(source, request)

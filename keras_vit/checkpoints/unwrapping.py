@@ -18,7 +18,8 @@ from keras_vit.checkpoints.formats.content import Content, Naming
 _INNER_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
 _TRAINING_STATE = re.compile(
-    r"(^|[._])(optimi[sz]ers?|optim|opt|criterion|loss|teacher|mask_token|total_ops|total_params)($|[._])"
+    r"(^|[._])(optimi[sz]ers?|optim|opt|criterion|loss|teacher|(dino|ibot)_head|mask_token|total_(ops|params))"
+    r"($|[._])"
 )
 # Inside a model only these may be left out: any other unknown tensor could change the features.
 _HEAD = re.compile(r"(\w+_)?(heads?|classifier|fc|linear|decoder|regressor)(?!_norm\.)[\d_.]")
@@ -49,35 +50,36 @@ def _models(tensors: Tensors, namings: Iterable[Naming]) -> dict[str, Naming]:
     return {prefix: naming for prefix, naming in found.items() if not prefix.startswith(parts)}
 
 
-def _averaging(prefix: str, tensors: Tensors) -> int:
+def _averaging(prefix: str, tensors: Tensors) -> float:
     """How strongly a prefix says that it is an average: `ema.ema_model` beats `ema.online_model`."""
     if "ema_state_dict.steps" in tensors:  # mmengine swaps the two before it saves.
         return prefix.startswith("state_dict.")
-    return len(_AVERAGED.findall(prefix)) + (f"{prefix.removesuffix('module.')}n_averaged" in tensors)
+    count = len(_AVERAGED.findall(prefix)) + (f"{prefix.removesuffix('module.')}n_averaged" in tensors)
+    # DINO's teacher is its student's average, unless it is distilled, and then the file has a `model_ema`.
+    dino_head = f"{prefix.removesuffix('backbone.')}dino_head."
+    return count or 0.5 * (
+        ".teacher." in f".{prefix}" and any(name.startswith(dino_head) for name in tensors)
+    )
 
 
 def _choose(prefixes: list[str], tensors: Tensors) -> str:
-    if len(prefixes) == 1:
-        return prefixes[0]
-    keys = some([brief(prefix.rstrip(".")) for prefix in prefixes], 6)
-    averaging = max(_averaging(prefix, tensors) for prefix in prefixes)
-    best = [prefix for prefix in prefixes if _averaging(prefix, tensors) == averaging]
+    """The averaged weights, as timm takes them, or else the model that was being trained."""
+    averaging = {prefix: _averaging(prefix, tensors) for prefix in prefixes}
+    best = [prefix for prefix in prefixes if averaging[prefix] == max(averaging.values())]
     while len(best) > 1:
         usual = (f"{_common(best)}{key}." for key in _USUAL_KEYS)
         start = next((key for key in usual if any(prefix.startswith(key) for prefix in best)), None)
         if start is None:
             raise ValueError(
-                f"it holds {len(prefixes)} models, under {keys}. Choose one, as in "
+                f"it holds {len(prefixes)} models, under {_keys(prefixes)}. Choose one, as in "
                 f"{read_with('key', best[0].rstrip('.')[:200])}."
             )
         best = [prefix for prefix in best if prefix.startswith(start)]
-    which = "the averaged (EMA) weights, as timm does," if averaging else "those"
-    warnings.warn(
-        f"The checkpoint holds weights under {keys}. Reading {which} under {brief(best[0].rstrip('.'))}; "
-        f"{read_with('key')} chooses others.",
-        stacklevel=2,
-    )
     return best[0]
+
+
+def _keys(prefixes: Iterable[str]) -> str:
+    return some([brief(prefix.rstrip(".")) for prefix in prefixes], 6) or "none"
 
 
 def _split(tensors: Tensors, prefix: str, others: list[str]) -> tuple[Tensors, Tensors]:
@@ -149,15 +151,10 @@ def _head(own: Tensors, around: Tensors, naming: Naming, width: int) -> tuple[Te
         for name, layer in _layers(around).items()
         if len(layer) > 1 or any(len(each.shape) > 1 or each.size == width for each in layer.values())
     }
-    if layers:
-        # Layers that could read the features or the logits may be the head that was trained.
-        sizes = {(width,), *(_matrix(layer)[:1] for layer in layers.values() if _matrix(layer))}
-        if rivals := [name for name, layer in outer.items() if _matrix(layer)[1:] in sizes]:
-            raise _refusal([*layers, *rivals])
-        if outer:
-            warnings.warn(f"Layers outside the model are left out: {some(list(outer))}.", stacklevel=2)
-        if layers.keys() <= set(naming.head):
-            return own, None
+    if (layers and outer) or ((layers or outer) and not naming.head):
+        raise _refusal([*layers, *outer])
+    if layers and layers.keys() <= set(naming.head):
+        return own, None
     layers = layers or outer
     if not layers:
         return {}, 0
@@ -185,8 +182,9 @@ def unwrap(content: Content, namings: Iterable[Naming]) -> tuple[Content, Naming
     models, key = _models(tensors, namings), content.request.key
     if key is not None:
         if not any(f".{key}." in f".{prefix}" for prefix in models):
-            keys = some([brief(prefix.rstrip(".")) for prefix in models], 6) or "none"
-            raise ValueError(f"it has no model under {option('key', key)}. Its models' keys are: {keys}.")
+            raise ValueError(
+                f"it has no model under {option('key', key)}. Its models' keys are: {_keys(models)}."
+            )
         tensors = {name: tensor for name, tensor in tensors.items() if f".{key}." in f".{name}"}
         models = {prefix: naming for prefix, naming in models.items() if f".{key}." in f".{prefix}"}
     if not models:
@@ -205,7 +203,7 @@ def unwrap(content: Content, namings: Iterable[Naming]) -> tuple[Content, Naming
     body = {name: tensor for name, tensor in inner.items() if name not in own}
     if not content.request.head:
         body = {name: tensor for name, tensor in body.items() if not _PRE_LOGITS.match(name)}
-        return dataclasses.replace(content, tensors=body, classes=0), naming
+        return dataclasses.replace(content, tensors=body, classes=0, left_out=own), naming
     if naming.features not in body or not body[naming.features].shape:
         return dataclasses.replace(content, tensors=inner), naming  # The format names what is amiss.
     head, classes = _head(own, around, naming, body[naming.features].shape[0])

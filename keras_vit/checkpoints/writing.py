@@ -17,7 +17,14 @@ from keras_vit.checkpoints.containers.npz_file import write_npz
 from keras_vit.checkpoints.containers.safetensors_file import write_safetensors
 from keras_vit.checkpoints.errors import CheckpointError, brief
 from keras_vit.checkpoints.formats import google, note, timm, transformers
-from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, WEIGHT_FILES, WEIGHTS, Content
+from keras_vit.checkpoints.formats.content import (
+    CONFIG,
+    PREPROCESSOR,
+    WEIGHT_FILES,
+    WEIGHTS,
+    Content,
+    Request,
+)
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.opening import WEIGHT_SUFFIXES
 from keras_vit.config import Config
@@ -68,8 +75,9 @@ def _convert(checkpoint: Checkpoint, format: str) -> tuple[Content, bytes, list[
     if config.resnet and (groups := config.resnet.groups) != 32 and format != "transformers":
         raise ValueError(f"its readers always normalise in 32 groups, and the model has groups={groups}.")
     content = FORMATS[format].write(checkpoint)
-    with warnings.catch_warnings(action="ignore"):
-        reread = FORMATS[format].read(content)
+    reread = FORMATS[format].read(
+        dataclasses.replace(content, request=Request(own_pixels=True, as_stated=True))
+    )
     ours, theirs = note.fields_of(checkpoint), note.fields_of(reread)
     lost = _changes(ours, theirs)
     if content.note:  # An .npz records nothing else.

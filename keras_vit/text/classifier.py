@@ -20,7 +20,7 @@ from keras_vit.models import Checkpoint
 from keras_vit.models.constructors import ModelArguments, activation_name, construct
 from keras_vit.models.weights import with_arrays
 from keras_vit.text.prompts import ClassNames, Templates, make_prompts
-from keras_vit.text.tokenizer import FILE, Tokenizer, tokenizers_library
+from keras_vit.text.tokenizer import FILES, Tokenizer, tokenizers_library
 from keras_vit.text.tower import TOKENS, TextTower
 
 DEFAULT_SOURCE = "google/siglip-base-patch16-224"
@@ -36,7 +36,7 @@ def zero_shot(
 
     Args:
         source: A SigLIP, SigLIP 2 or CLIP in transformers' format, with its image encoder, its text encoder
-            and `tokenizer.json`: a hub id, a folder, a `Checkpoint` read from one, or a variant such as
+            and its tokenizer: a hub id, a folder, a `Checkpoint` read from one, or a variant such as
             `"ViTB16"` or `"CLIPB32"`.
         class_names: The names in class order, or a dict from each name to the words that describe it.
             Underscores are read as spaces, and ImageNet's WordNet ids as their words.
@@ -112,10 +112,13 @@ def _text_side(image: Checkpoint) -> tuple[TextTower, Tokenizer]:
         if kind not in TWO_TOWERS or TOKENS not in content.tensors:
             raise _no_text_tower(source)
         tower = TextTower.read(content, kind, image.config.feature_width)
-        if (path := folder.find([FILE])) is None:
+        if (path := folder.find(list(FILES))) is None:
             raise ValueError(
-                f"it has no {FILE}. Put that of the model it was made from beside its weights, in a folder."
+                "it has no tokenizer.json or spiece.model. Put that of the model it was made from beside its "
+                "weights, in a folder."
             )
+        if path.name == "vocab.json" and not folder.find(["merges.txt"]):
+            raise ValueError("it has a vocab.json and no merges.txt. Copy that file too.")
     return tower, Tokenizer(path, kind)
 
 

@@ -109,7 +109,7 @@ class TextTower:
         if ids[-1] >= (vocabulary := self.table.shape[0]):
             raise ValueError(
                 f"its tokenizer gives the id {ids[-1]}, and its text tower has {vocabulary:,} tokens. Copy "
-                "the tokenizer.json that belongs to these weights."
+                "the tokenizer that belongs to these weights."
             )
         rows = []
         for part in np.split(ids, np.flatnonzero(np.diff(ids // _TABLE_ROWS)) + 1):

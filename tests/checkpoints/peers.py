@@ -41,5 +41,6 @@ def assert_agree(model, images, expected):
     expected, actual = expected.numpy(), run(model, images)
     # Outputs that ignored the image would prove little.
     assert np.abs(expected[0] - expected[1]).max() > 100 * TOLERANCE
+    print(f"largest difference: {np.abs(actual - expected).max():.1e}")
     np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE)
     return actual

@@ -18,7 +18,7 @@ from tests.checkpoints.samples import assert_same_arrays
 from tests.tiny import pixels
 
 torchvision = pytest.importorskip("torchvision")
-pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("ignore:.*Assuming the library's")]
+pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("ignore:.*It is read with")]
 
 nn, IMAGES = torch.nn, pixels((16, 16))
 SIZES = dict(image_size=16, patch_size=8, hidden_size=192, num_hidden_layers=1, num_attention_heads=3)
@@ -124,8 +124,7 @@ def test_timms_checkpoint_gives_the_averaged_weights_and_follows_its_arguments(t
         0, 1.0
     )
     path, images = tmp_path / "model_best.pth.tar", pixels((16, 28))
-    with pytest.warns(UserWarning, match=r"averaged \(EMA\) weights, as timm does, under 'state_dict_ema'"):
-        assert_loads_as(path, average.module, images)
+    assert_loads_as(path, average.module, images)
     checkpoint = read(path, key="state_dict")
     assert_loads_as(checkpoint, peer, images)
     rule = checkpoint.preprocessing
@@ -148,8 +147,7 @@ def test_which_of_several_models_is_read(tmp_path):
         # mmengine swaps the averaged weights into state_dict.
         {"ema_state_dict": prefixed("module.", other) | {"steps": steps}, "state_dict": ours},
     ]:
-        with pytest.warns(UserWarning, match="holds weights under"):
-            assert_same_arrays(read(saved(tmp_path, content)).arrays, expected)
+        assert_same_arrays(read(saved(tmp_path, content)).arrays, expected)
 
     path = saved(tmp_path, {"student": prefixed("module.", other), "teacher": ours})
     with pytest.raises(CheckpointError, match=r"2 models, under 'student.module', 'teacher'.*key="):
@@ -215,6 +213,7 @@ def test_a_backbone_loads_whatever_the_head(tmp_path):
         peer.state_dict() | prefixed("head.", mlp),
         peer.state_dict() | prefixed("decoder_blocks.", mlp) | {"mask_token": torch.ones(1, 1, 192)},
         prefixed("model.", from_timm()) | prefixed("fc.", nn.Linear(3, 2)),
+        prefixed("model.", from_timm()) | prefixed("bands_to_colours.", nn.Conv2d(5, 3, 3)),
         {"model": prefixed("0.model.", peer) | prefixed("1.", normed), "opt": {}},
     ]:
         path = saved(tmp_path, content)

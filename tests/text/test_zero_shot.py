@@ -70,6 +70,20 @@ def test_token_ids_equal_transformers_and_special_tokens_stay_text(kind, written
 
 
 @one_backend
+@pytest.mark.parametrize("kind", ["siglip", "clip"])
+def test_a_folder_with_only_a_slow_tokenizers_files(kind, written, tmp_path):
+    folder, theirs, tokenize = written(kind)
+    folder = shutil.copytree(folder, tmp_path / kind)
+    if kind == "clip":
+        two_towers.tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    names = [*NAMES, "dog's 42"]
+    model = kv.zero_shot(folder, names, classifier_activation=None)
+    ids = tokenize([f"a photo of a {name}." for name in names]).input_ids
+    assert_agree(model, IMAGES, their_output(theirs, ids, model).logits_per_image)
+
+
+@one_backend
 def test_templates_are_averaged_at_length_one_and_sigmoid_is_siglips_own_score(written):
     folder, theirs, tokenize = written("siglip")
     templates, names = ["a photo of a {}.", "{}", "a drawing of the {}"], ["cat", "dog"]
@@ -157,6 +171,9 @@ def test_a_folder_whose_files_do_not_fit_is_refused(siglip, written, monkeypatch
     file.write_text("{")
     refused("tokenizer.json: it is not a tokenizer")
     file.unlink()
+    (siglip / "spiece.model").write_text("{")
+    refused("spiece.model: it is not a tokenizer")
+    (siglip / "spiece.model").unlink()
     refused("it has no tokenizer.json")
     config = json.loads((siglip / "config.json").read_text())
     config["text_config"]["num_hidden_layers"] = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -42,6 +43,10 @@ class Tensor:
         with np.errstate(all="ignore"):
             return self.read_rows(part * rows, (part + 1) * rows).astype(np.float32, copy=False)
 
+    def changed(self, change: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+        """With other values of the same shape. It keeps its dtype, which is yet to be checked."""
+        return Tensor(self.shape, self.dtype, computed(self.shape, lambda: change(self.read())).read_rows)
+
 
 Tensors = dict[str, Tensor]
 
@@ -58,3 +63,12 @@ def zeros(shape: Shape) -> Tensor:
 def under(prefix: str, tensors: Tensors) -> Tensors:
     """The tensors whose names start with `prefix`, without it."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def renamed(tensors: Tensors, replacements: dict[str, str]) -> Tensors:
+    """With each regular expression replaced in the names."""
+    for pattern, replacement in replacements.items():
+        count, tensors = len(tensors), {re.sub(pattern, replacement, name): x for name, x in tensors.items()}
+        if len(tensors) != count:
+            raise ValueError(f"two of its tensors both stand for {replacement}. It was edited or merged.")
+    return tensors

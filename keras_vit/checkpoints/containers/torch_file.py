@@ -126,9 +126,9 @@ def _views(root: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
 
 
 def _arguments(root: Any) -> dict[str, Any]:
-    """`args`, as timm's and Meta's training scripts save their command line."""
+    """`args`, as timm's and Meta's training scripts save their command line, and open_clip's `name`."""
     saved = dict(_children(root))
-    arguments = {"model": saved.get("arch"), **dict(_children(saved.get("args")))}
+    arguments = {"model": saved.get("arch"), "name": saved.get("name"), **dict(_children(saved.get("args")))}
     return {key: value for key, value in arguments.items() if isinstance(key, str) and value is not None}
 
 

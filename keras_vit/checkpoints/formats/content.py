@@ -19,6 +19,8 @@ class Request:
 
     Attributes:
         stored_size: Keep the positions as they are stored, since the caller will resize them.
+        own_pixels: The caller prepares the images, so an image processor need not be followed exactly.
+        as_stated: Take no option from the tensors, as timm takes none when it opens a folder.
     """
 
     head: bool = True
@@ -26,6 +28,8 @@ class Request:
     heads: int | None = None
     pooling: str | None = None
     stored_size: bool = False
+    own_pixels: bool = False
+    as_stated: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Content:
     Attributes:
         arguments: Those of the training script that saved the tensors.
         classes: The size of a head that was replaced or left out, and so is not the config's.
+        left_out: The tensors of a head that the caller did not want.
     """
 
     tensors: Tensors
@@ -43,6 +48,7 @@ class Content:
     note: Settings | None = None
     arguments: Settings = field(default_factory=lambda: Settings("its training arguments"))
     classes: int | None = None
+    left_out: Tensors = field(default_factory=dict)
     request: Request = field(default_factory=Request)
 
 
@@ -53,7 +59,7 @@ class Naming:
     Attributes:
         signature: A tensor that every such model has.
         features: A tensor whose first axis has the width of the head's input.
-        head: The layers of the library's own head, the classifier first.
+        head: The layers of the library's own head, the classifier first. Without any, no head is read.
         body: What the backbone's names start with, if they share a prefix.
         convolutional: The classifier is a 1x1 convolution.
         kept: Prefixes of layers that look like a head but belong to the model's embedding.

@@ -13,6 +13,8 @@ TORCH_RESNET: dict[str, Any] = dict(norm_epsilon=1e-5, kernel_epsilon=1e-8, kern
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
+TIMM_FILTERS = {name: name for name in ("nearest", "bilinear", "bicubic", "lanczos")} | {"box": "area"}
+
 GOOGLE = Preprocessing(antialias=False)
 # As transformers' processors have them. SQUASHED is MAE's and DINOv3's.
 SQUASHED = Preprocessing(mean=IMAGENET_MEAN, std=IMAGENET_STD)

@@ -6,11 +6,10 @@ import dataclasses
 import functools
 import math
 import re
-import warnings
 
 from keras_vit._utils.options import option
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed, under
+from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed, renamed, under
 from keras_vit.checkpoints.errors import brief, read_with, some
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.content import Content, Request
@@ -24,7 +23,6 @@ from keras_vit.checkpoints.formats.infer_config import (
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import Table
 from keras_vit.config import ViTConfig
-from keras_vit.config.vit import Pooling
 from keras_vit.models import Checkpoint
 
 _FLAX_SUFFIXES = {"kernel": "/kernel", "bias": "/bias", "gamma": "/scale", "beta": "/bias"}
@@ -132,13 +130,6 @@ def recognises(tensors: Tensors) -> bool:
     return bool(_prefixes(tensors))
 
 
-def _renamed(tensors: Tensors, pattern: str, replacement: str) -> Tensors:
-    renamed = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
-    if len(renamed) != len(tensors):
-        raise ValueError(f"two of its tensors both stand for {replacement}. It was edited or merged.")
-    return renamed
-
-
 def _unstacked(tensors: Tensors) -> Tensors:
     """A scanned encoder, whose arrays have a leading axis of blocks, as one set of names per block."""
     stacks = under(_SCANNED, tensors)
@@ -156,24 +147,12 @@ def _lacks_class_row(positions: Tensor) -> bool:
     return math.isqrt(rows) ** 2 == rows
 
 
-def _big_visions_pooling(request: Request) -> Pooling:
-    """Its `pool_type`s "gap" and "0" leave the same tensors."""
-    if request.head and request.pooling not in ("avg", "first"):
-        warnings.warn(
-            'The file does not show whether its head reads the average patch (pool_type="gap" in big_vision) '
-            'or the first (pool_type="0"). Assuming the average; '
-            f"pass {option('pooling', 'avg')} or {option('pooling', 'first')}.",
-            stacklevel=2,
-        )
-    return "first" if request.pooling == "first" else "avg"
-
-
 def _read_vit(tensors: Tensors, size: tuple[int, int] | None, request: Request) -> Checkpoint:
     tensors = _unstacked(tensors)
     # vit_jax on later Flax numbers its layers as big_vision does; only the positions tell them apart.
     renumbered = any(re.search(r"encoderblock_\d+/MlpBlock_0/", name) for name in tensors)
     from_big_vision = renumbered and _POSITIONS not in tensors
-    tensors = _renamed(tensors, r"^(Transformer/)?pos_embedding$", _POSITIONS)
+    tensors = renamed(tensors, {r"^(Transformer/)?pos_embedding$": _POSITIONS})
     positions = tensors.get(_POSITIONS)
     if from_big_vision and "cls" in tensors and positions and _lacks_class_row(positions):
         tensors[_POSITIONS] = with_zero_rows(positions, 1)
@@ -185,12 +164,19 @@ def _read_vit(tensors: Tensors, size: tuple[int, int] | None, request: Request) 
     preprocessing = conventions.big_vision(config.image_size[0]) if from_big_vision else conventions.GOOGLE
     arrays = table.read(config, tensors)
     if from_big_vision and config.pooling == "avg":
-        config = dataclasses.replace(config, pooling=_big_visions_pooling(request))
+        if request.pooling == "first":
+            config = dataclasses.replace(config, pooling="first")
+        elif config.classes and request.pooling != "avg":
+            raise ValueError(
+                'it does not show whether its head reads the average patch (pool_type="gap" in big_vision) '
+                'or the first (pool_type="0"). '
+                f"Pass {option('pooling', 'avg')} or {option('pooling', 'first')}."
+            )
     return Checkpoint(config, arrays, preprocessing)
 
 
 def _read_bit(tensors: Tensors, size: tuple[int, int] | None, request: Request) -> Checkpoint:
-    tensors = _renamed(tensors, r"standardized_conv2d_\d+", "standardized_conv2d")
+    tensors = renamed(tensors, {r"standardized_conv2d_\d+": "standardized_conv2d"})
     original = any(name.startswith("resnet/") for name in tensors)
     table = BIT if original else BIG_VISION_BIT
     config = infer_bit(Shapes(table, tensors), size, pool_pads_with_zeros=original)

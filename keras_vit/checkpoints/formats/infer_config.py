@@ -14,6 +14,7 @@ import numpy as np
 
 from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed
 from keras_vit.checkpoints.errors import brief, read_with
+from keras_vit.checkpoints.formats import timm_names
 from keras_vit.checkpoints.formats.name_table import Table
 from keras_vit.config import VARIANTS, ResNetConfig, ViTConfig, as_vit, hybrid_stem
 from keras_vit.models import Checkpoint
@@ -63,6 +64,29 @@ class Shapes:
         axes = self.table.axes(weight, rank)
         return tuple(shape[axes.index(axis)] for axis in range(rank))
 
+    def rows(self, weight: str) -> int:
+        """How many vectors a table of positions or of tokens holds; 0 if it is absent."""
+        return math.prod(self.tensor(weight).shape[:-1]) if self.has(weight) else 0
+
+    def square_side(self, spare: Sequence[int]) -> int:
+        """The side of a square grid that leaves one of these numbers of positions for other tokens."""
+        rows = self.rows("position_embedding/table")
+        for patches in (rows - each for each in spare):
+            if patches > 0 and math.isqrt(patches) ** 2 == patches:
+                return math.isqrt(patches)
+        raise ValueError(
+            f"{self.table.stored_name('position_embedding/table')} has {rows} rows, which is not a square "
+            f"grid of patches plus {spare[0]} for the other tokens. A token such as "
+            f"{self.table.stored_name('class_token/token')} is missing, or the model is not square and needs "
+            "its config.json."
+        )
+
+    def is_gated(self, mlp_width: int) -> bool:
+        """A format may keep SwiGLU's two halves under the name of a plain MLP's first layer."""
+        gate, hidden = "block_0/mlp/gate/kernel", "block_0/mlp/hidden/kernel"
+        apart = self.table.stored_name(gate) != self.table.stored_name(hidden)
+        return self.has(gate) and (apart or self.shape(hidden, 2)[1] == 2 * mlp_width)
+
     def head(self) -> dict[str, Any]:
         classes = (
             self.tensor("head/dense/bias").size if self.has("head/dense/kernel", "head/dense/bias") else 0
@@ -103,12 +127,28 @@ def infer_bit(shapes: Shapes, image_size: tuple[int, int] | None = None, **numer
     return ResNetConfig(image_size=size, channels=channels, **shapes.head(), **shapes.resnet(), **numerics)
 
 
+def usual_heads(config: ViTConfig) -> int:
+    """Those of all of timm's ViTs that have this width and depth, or else of our variant of this width."""
+    found = {
+        own["num_heads"]
+        for own in timm_names.ARGUMENTS.values()
+        if (own["embed_dim"], own["depth"], own.get("class_token", True))
+        == (config.width, config.depth, config.has_class_token)
+    }
+    if len(found) != 1 and config.width not in _HEADS_OF_WIDTH:
+        raise ValueError(
+            f"its tensors do not show the number of attention heads, and {config.width} is not a standard "
+            f"width. Put the model's config beside the file, or use {read_with('heads')}."
+        )
+    return found.pop() if len(found) == 1 else _HEADS_OF_WIDTH[config.width]
+
+
 def infer_vit(
     shapes: Shapes,
     image_size: tuple[int, int] | None = None,
     stem_numerics: dict[str, Any] | None = None,
     heads: int | None = None,
-    **numerics: Any,
+    **known: Any,
 ) -> ViTConfig:
     """Without `image_size`, the grid is taken to be square, and a model without a table to be 224 px."""
     patch_size, _, channels, width = shapes.shape("patch_embedding/kernel", 4)
@@ -118,47 +158,41 @@ def infer_vit(
         channels = shapes.shape("root/conv/kernel", 4)[2]
 
     query = shapes.tensor("block_0/attention/query/kernel").shape
-    heads = query[1] if len(query) == 3 else heads or _HEADS_OF_WIDTH.get(width)
-    if heads is None:
-        raise ValueError(
-            f"its tensors do not show the number of attention heads, and {width} is not a standard width. "
-            f"Put the model's config.json beside the file, or use {read_with('heads')}."
-        )
-
+    heads = query[1] if len(query) == 3 else heads
     class_token, distilled = shapes.has("class_token/token"), shapes.has("distillation_token/token")
-    learned = shapes.has("position_embedding/table")
+    learned, mlp_width = shapes.has("position_embedding/table"), shapes.shape("block_0/mlp/out/kernel", 2)[0]
     if learned and image_size is None:
-        rows = shapes.shape("position_embedding/table", 3)[1]
-        side = math.isqrt(max(rows - class_token - distilled, 0))
-        if not side or side**2 + class_token + distilled != rows:
-            raise ValueError(
-                f"{shapes.table.stored_name('position_embedding/table')} has {rows} rows, which is not a "
-                f"square grid of patches plus {class_token + distilled} for the other tokens. A token such "
-                f"as {shapes.table.stored_name('class_token/token')} is missing, or the model is not square "
-                "and needs its config.json."
-            )
-        image_size = (side * patch_size * (stem.stride if stem else 1),) * 2
+        side = shapes.square_side([class_token + distilled]) * patch_size * (stem.stride if stem else 1)
+        image_size = side, side
 
-    pooling = "token" if class_token and not numerics.get("norm_after_pooling") else "avg"
-    return ViTConfig(
+    pooling = (
+        "map" if shapes.has("pooling/probe", "pooling/mlp/out/bias") else "token" if class_token else "avg"
+    )
+    shown = shapes.head() | dict(
         image_size=image_size or (224, 224),
         drop_edge=not stem and has_edge(image_size or (), patch_size),
         channels=channels,
         patch_size=patch_size,
         width=width,
         depth=shapes.depth(),
-        heads=heads,
-        mlp_width=shapes.tensor("block_0/mlp/hidden/bias").size,
+        heads=heads or 1,
+        mlp_width=mlp_width,
+        swiglu=shapes.is_gated(mlp_width),
         stem=stem,
-        pooling="map" if shapes.has("pooling/probe", "pooling/mlp/out/bias") else pooling,  # type: ignore[arg-type]
+        pooling=pooling,
         class_token=class_token,
         distillation_token=distilled,
+        registers=shapes.rows("register_tokens/tokens"),
+        embedding_norm=shapes.has("embedding_norm/gamma", "embedding_norm/beta"),
+        layer_scale=1e-6 if shapes.has("block_0/attention_scale/gamma", "block_0/mlp_scale/gamma") else None,
         pre_logits=shapes.has("pre_logits/dense/kernel", "pre_logits/dense/bias"),
-        qkv_bias=shapes.has("block_0/attention/query/bias", "block_1/attention/query/bias"),
+        qkv_bias=shapes.has(
+            *(f"block_{i}/attention/{part}/bias" for i in (0, 1) for part in ("query", "value"))
+        ),
         positions="learned" if learned else "sincos2d",
-        **shapes.head(),
-        **numerics,
     )
+    config = ViTConfig(**shown | known)
+    return config if heads else dataclasses.replace(config, heads=usual_heads(config))
 
 
 def has_edge(image_size: Sequence[int], patch_size: int) -> bool:
@@ -172,9 +206,10 @@ def warn_of_assumptions(cause: str, checkpoint: Checkpoint) -> None:
     heads = "".join(f"{name}={vars(config)[name]!r}, " for name in _UNSEEN if name in vars(config))
     heads += f"{as_vit(config).heads} attention heads, " if config.has_tokens else ""
     warnings.warn(
-        f"{cause}. Assuming the library's usual numerics, {heads}{height}x{width} px, mean {rule.mean} and "
-        f"standard deviation {rule.std}. If it was trained otherwise, change the config or the "
-        "preprocessing of what checkpoints.read returns, and give that to load_pretrained.",
+        f"{cause}. It is read with {heads}images {'cropped' if rule.keep_aspect else 'squashed'} to "
+        f"{height}x{width} px, mean {rule.mean} and standard deviation {rule.std}. If it was trained "
+        "otherwise, change the config or the preprocessing of what checkpoints.read returns, and give that "
+        "to load_pretrained.",
         stacklevel=2,
     )
 

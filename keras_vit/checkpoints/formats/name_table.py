@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import functools
 import re
@@ -24,6 +25,15 @@ TORCH_SUFFIXES = {"kernel": ".weight", "bias": ".bias", "gamma": ".weight", "bet
 
 _NUMBERED = re.compile(r"^(?:block_(?P<i>\d+)|stage_(?P<s>\d+)_unit_(?P<u>\d+))")
 _STRIP_ROWS = 128
+
+
+def torch_attention(ours: str, theirs: str) -> dict[str, str]:
+    """A table's rows for PyTorch's `MultiheadAttention`."""
+    return {
+        f"{ours}/{part}/{weight}": f"{theirs}.in_proj_{leaf}"
+        for part in ("query", "key", "value")
+        for weight, leaf in (("kernel", "weight"), ("bias", "bias"))
+    } | {f"{ours}/out": f"{theirs}.out_proj"}
 
 
 def _transposed(matrix: np.ndarray) -> np.ndarray:
@@ -88,6 +98,7 @@ class Table:
             first axis, in the table's order. A weight without a row is one the format cannot hold.
         suffixes: What each weight of a layer adds to the layer's name.
         outputs_first: Kernels are (out, in) and (out, in, h, w), as in PyTorch.
+        inputs_first: The kernels that are exceptions to that.
         reshapes: A pattern of our names to `f(shape, config)`, the stored shape after any transposition.
 
     Example:
@@ -97,7 +108,19 @@ class Table:
     names: Mapping[str, str]
     suffixes: Mapping[str, str]
     outputs_first: bool = False
+    inputs_first: tuple[str, ...] = ()
     reshapes: Mapping[str, Callable[[Shape, Any], Shape]] = field(default_factory=dict)
+
+    def with_rows(self, rows: Mapping[str, str]) -> Table:
+        return dataclasses.replace(self, names={**self.names, **rows})
+
+    def as_in(self, tensors: Tensors, *spellings: Mapping[str, str]) -> Table:
+        """With each group of other rows whose first is among the tensors."""
+        table = self
+        for rows in spellings:
+            first = next(iter(rows.values())).format(i=0)
+            table = table.with_rows(rows) if first in tensors or f"{first}.weight" in tensors else table
+        return table
 
     def _locate(self, weight: str) -> tuple[int, str] | None:
         """The weight's row in the table and its stored name."""
@@ -118,7 +141,12 @@ class Table:
 
     def axes(self, weight: str, rank: int) -> tuple[int, ...]:
         """Our axes in their stored order."""
-        if self.outputs_first and weight.endswith("/kernel") and rank in (2, 4):
+        if (
+            self.outputs_first
+            and weight.endswith("/kernel")
+            and rank in (2, 4)
+            and weight not in self.inputs_first
+        ):
             return (1, 0) if rank == 2 else (3, 2, 0, 1)
         return tuple(range(rank))
 

@@ -6,14 +6,13 @@ import dataclasses
 import functools
 import math
 import re
-import warnings
 
 import numpy as np
 
 from keras_vit.checkpoints.errors import read_with
 from keras_vit.checkpoints.formats import conventions, timm_vit
 from keras_vit.checkpoints.formats.content import Content, Naming
-from keras_vit.checkpoints.formats.infer_config import Shapes
+from keras_vit.checkpoints.formats.infer_config import Shapes, warn_of_assumptions
 from keras_vit.checkpoints.formats.name_table import Table
 from keras_vit.config import VARIANTS, ViTConfig, as_vit
 from keras_vit.config.vit import TokenKind
@@ -44,8 +43,7 @@ def _table(kind: TokenKind) -> Table:
         for ours, theirs in own.items()
     }
     stem |= {"patch_embedding/projection": _PROJECTION, "position_embedding/fixed_table": "pos_embed"}
-    timm = timm_vit.name_table(root_alone=False, fc_norm=False)
-    return dataclasses.replace(timm, names={**timm.names, **stem})
+    return timm_vit.TABLE.with_rows(stem)
 
 
 def _config(content: Content, shapes: Shapes, kind: TokenKind) -> ViTConfig:
@@ -88,12 +86,10 @@ def read(content: Content) -> Checkpoint:
         channels = config.channels if "/first/" in name else config.token_width
         return array.reshape(channels, len(array) // channels, -1).swapaxes(0, 1).reshape(array.shape)
 
-    warnings.warn(
-        f"T2T-ViT's files have no config. Assuming {config.heads} attention heads, ImageNet's mean and "
-        "standard deviation, and attention scaled by a head's width, as in the authors' training and "
-        "validation commands. For the scale that their pretrained=True sets, use "
-        f"keras_vit.with_config(model, qk_scale={config.width}**-0.5).",
-        stacklevel=2,
-    )
     ours = LazyArrays({name: functools.partial(in_our_order, name) for name in arrays})
-    return Checkpoint(config, ours, conventions.T2T)
+    checkpoint = Checkpoint(config, ours, conventions.T2T)
+    cause = (
+        f"T2T-ViT's files have no config, and the authors' pretrained=True has qk_scale={config.width}**-0.5"
+    )
+    warn_of_assumptions(f"{cause}, where their training commands scale by a head's width", checkpoint)
+    return checkpoint

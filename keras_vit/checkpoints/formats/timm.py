@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
+import math
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +16,7 @@ from keras_vit.checkpoints.formats import (
     timm_dinov3,
     timm_efficientnet,
     timm_names,
+    timm_shown,
     timm_vit,
 )
 from keras_vit.checkpoints.formats.content import CONFIG, Content
@@ -38,7 +39,7 @@ ARCHITECTURES: dict[str, ModuleType] = {
 NAMINGS = (timm_vit.NAMING, timm_bit.NAMING, timm_efficientnet.NAMING)
 
 _ANY_VALUE = {"img_size", "num_classes", "dynamic_img_size", "weight_init", "fix_init"}
-_INTERPOLATIONS = {name: name for name in ("nearest", "bilinear", "bicubic", "lanczos")} | {"box": "area"}
+_CLASSIFIERS = ("head.weight", "head.fc.weight", "classifier.weight")
 
 
 def _pretrained_cfg(settings: Settings) -> Settings:
@@ -55,8 +56,8 @@ def _unsupported(name: str) -> ValueError:
     )
 
 
-def _arguments(settings: Settings, with_head: bool = False) -> Settings:
-    """The arguments timm builds the model with."""
+def check(settings: Settings, with_head: bool = False) -> tuple[Settings, Settings]:
+    """Refuse what is not reproduced. Gives the arguments that timm builds with, and those that are stated."""
     name = settings.get("architecture", str)
     if name not in ARCHITECTURES:
         raise _unsupported(name)
@@ -68,11 +69,12 @@ def _arguments(settings: Settings, with_head: bool = False) -> Settings:
             raise given.refuse(key, "absent to be supported")
 
     # `model_args` is recent. Before it, the input and the pooling were recorded only here.
-    recorded = {key: settings.values[key] for key in ("global_pool",) if key in settings}
     if size := _pretrained_cfg(settings).several("input_size", int):
-        recorded |= {"in_chans": size[0], "img_size": size[1:]}
-    stated = {key: value for key, value in given.values.items() if value is not None}
-    return _poolable(Settings(settings.name, defaults | recorded | stated), "global_pool", with_head)
+        defaults = defaults | {"in_chans": size[0], "img_size": size[1:]}
+    values = {key: settings.values[key] for key in ("global_pool",) if key in settings}
+    values |= {key: value for key, value in given.values.items() if value is not None}
+    stated = _poolable(Settings(settings.name, values), "global_pool", with_head)
+    return Settings(settings.name, defaults | stated.values), stated
 
 
 def _poolable(given: Settings, key: str, with_head: bool) -> Settings:
@@ -84,9 +86,9 @@ def _poolable(given: Settings, key: str, with_head: bool) -> Settings:
     return Settings(given.name, given.values | {key: "avg"})
 
 
-def describe(settings: Settings) -> Config:
-    """The model of a `config.json`, apart from what only the tensors show."""
-    given, name = _arguments(settings), settings.get("architecture", str)
+def describe(settings: Settings, given: Settings | None = None, **fields: Any) -> Config:
+    """The model of a `config.json`. Other arguments and `fields` come from the tensors."""
+    given, name = given or check(settings)[0], settings.get("architecture", str)
     classes = given.count("num_classes", _pretrained_cfg(settings).count("num_classes", 1000, 0), 0)
     config = ARCHITECTURES[name].describe(
         name,
@@ -94,6 +96,7 @@ def describe(settings: Settings) -> Config:
         image_size=given.pair("img_size", (224, 224)),
         channels=given.count("in_chans", 0),
         classes=settings.count("num_classes", classes, 0),
+        **fields,
     )
     limits.check_config(config)
     return config
@@ -106,7 +109,7 @@ def _preprocessing(cfg: Settings, channels: int) -> Preprocessing:
         std=cfg.several("std", float, conventions.IMAGENET_STD),
         keep_aspect=cfg.choice("crop_mode", {"center": True, "squash": False}, "center"),
         crop_fraction=cfg.get("crop_pct", float, 0.875),
-        interpolation=cfg.choice("interpolation", _INTERPOLATIONS, "bicubic"),
+        interpolation=cfg.choice("interpolation", conventions.TIMM_FILTERS, "bicubic"),
         round_crop_offset=True,
     ).for_channels(channels)
 
@@ -126,79 +129,55 @@ def _class_names(settings: Settings, classes: int) -> tuple[str, ...] | None:
     return None
 
 
+def _trained_with_quick_gelu(cfg: Settings, content: Content) -> bool:
+    """timm's `_clip_` names run exact GELU even on such weights, so a classifier trained there has met it."""
+    if "quickgelu" not in str(cfg.values.get("notes")).lower() and cfg.values.get("tag") != "openai":
+        return False
+    tensors = content.tensors | content.left_out
+    biases = (tensors[name] for name in tensors if name.startswith("head.") and name.endswith(".bias"))
+    return not content.classes and not any(bias.read().any() for bias in biases)
+
+
 def _read_described(settings: Settings, content: Content) -> Checkpoint:
-    given = _arguments(settings, content.request.head)
-    config = describe(settings)
+    name, cfg = settings.get("architecture", str), _pretrained_cfg(settings)
+    given, stated = check(settings, content.request.head)
+    fields: dict[str, Any] = {}
+    if name in timm_names.ARGUMENTS and not content.request.as_stated:
+        if given.values.get("act_layer") == "gelu" and _trained_with_quick_gelu(cfg, content):
+            given = Settings(given.name, given.values | {"act_layer": "quick_gelu"})
+        given, fields = timm_shown.read(name, given, stated, content)
+    config = describe(settings, given, **fields)
+
+    stored = (math.prod(content.tensors[key].shape[:1]) for key in _CLASSIFIERS if key in content.tensors)
+    classes = next(stored, config.classes) if content.classes is None else content.classes
     as_described = content.classes in (None, config.classes)
-    classes = config.classes if content.classes is None else content.classes
     regression = as_described and settings.values.get("problem_type") == "regression"
     multi_label = classes == I21K_CLASSES and not regression
     config = dataclasses.replace(config, classes=classes, multi_label=multi_label, regression=regression)
-    family = ARCHITECTURES[settings.get("architecture", str)]
-    config, arrays = family.weights(config, given, content.tensors)
-    cfg = _pretrained_cfg(settings)
-    provenance = Provenance(license=cfg.get("license", str))
+    arrays = ARCHITECTURES[name].weights(config, given, content.tensors)
     names = _class_names(settings, classes) if as_described else None
+    provenance = Provenance(license=cfg.get("license", str))
     return Checkpoint(config, arrays, _preprocessing(cfg, config.channels), names, provenance)
-
-
-def _as_trained(usual: Preprocessing, script: dict[str, Any]) -> Preprocessing:
-    """With what timm's training script was told. Other scripts may mean anything by these names."""
-    changes: dict[str, Any] = {}
-    for name in ("mean", "std"):
-        values = script.get(name)
-        if isinstance(values, list | tuple) and all(type(value) in (int, float) for value in values):
-            changes[name] = tuple(values) * 3 if len(values) == 1 else values
-    if type(script.get("crop_pct")) is float:
-        changes["crop_fraction"] = script["crop_pct"]
-    if isinstance(method := script.get("interpolation"), str) and method in _INTERPOLATIONS:
-        changes["interpolation"] = _INTERPOLATIONS[method]
-    try:
-        return dataclasses.replace(usual, **changes)
-    except (ValueError, OverflowError):
-        return usual
 
 
 def _read_bare(content: Content) -> Checkpoint:
     content = dataclasses.replace(content, arguments=_poolable(content.arguments, "gp", content.request.head))
-    name, keywords = timm_bare.script_of(content)
-    if timm_names.lacking(name):
-        raise _unsupported(name)
-    if name in timm_dinov3.ARCHITECTURES:
-        script = content.arguments
-        size = {"img_size": script.values["img_size"]} if "img_size" in script else {}
-        head = content.tensors.get("head.bias")
-        values = dict(architecture=name, model_args=size | keywords, num_classes=head.size if head else 0)
-        values["pretrained_cfg"] = {"crop_pct": 1.0, "input_size": script.values.get("input_size")}
-        checkpoint = _read_described(Settings(script.name, values), content)
+    if timm_bit.NAMING.signature in content.tensors:
+        checkpoint = timm_bit.infer(content)
     else:
-        readers = (timm_bare, timm_efficientnet)
-        reader = next((each for each in readers if each.NAMING.signature in content.tensors), timm_bit)
-        checkpoint = reader.infer(content)
-    rule = _as_trained(checkpoint.preprocessing, content.arguments.values)
+        checkpoint = _read_described(timm_bare.config_for(content), content)
+    rule = timm_bare.preprocessing_for(checkpoint.config, content)
     checkpoint = dataclasses.replace(checkpoint, preprocessing=rule)
     warn_of_assumptions(f"The checkpoint has no {CONFIG} of timm's beside it", checkpoint)
     return checkpoint
 
 
-def _warn_of_quick_gelu(settings: Settings, config: Config) -> None:
-    """timm's `_clip_quickgelu_` names share the repositories, and so the configs, of the `_clip_` ones."""
-    native = "quickgelu" in str(_pretrained_cfg(settings).values.get("notes")).lower()
-    if native and not config.classes and getattr(config, "gelu", None) == "exact":
-        warnings.warn(
-            f"These weights were trained with quick GELU, and their {CONFIG} makes timm run exact GELU, as "
-            'the model now does. For the original results, use keras_vit.with_config(model, gelu="quick").',
-            stacklevel=2,
-        )
-
-
 def read(content: Content) -> Checkpoint:
+    content = dataclasses.replace(content, tensors=timm_vit.under_timms_names(content.tensors))
     checkpoint = _read_described(content.config, content) if content.config else _read_bare(content)
     # A head that a script replaced is a classifier.
     if content.classes is None and checkpoint.config.has_tokens:
         checkpoint = timm_vit.with_projection(checkpoint)
-    if content.config:
-        _warn_of_quick_gelu(content.config, checkpoint.config)
     # timm's first copies of Google's ImageNet-21k files kept both pre_logits and the erased head.
     return without_erased_head(checkpoint) if "pre_logits/dense/kernel" in checkpoint.arrays else checkpoint
 
@@ -222,7 +201,7 @@ def write(checkpoint: Checkpoint) -> Content:
     cfg = {
         "custom_load": False,
         "input_size": [config.channels, *config.image_size],
-        "interpolation": {ours: theirs for theirs, ours in _INTERPOLATIONS.items()}[
+        "interpolation": {ours: theirs for theirs, ours in conventions.TIMM_FILTERS.items()}[
             preprocessing.interpolation
         ],
         "crop_pct": preprocessing.crop_fraction,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from keras_vit.checkpoints.containers.tensor import Tensors
@@ -63,16 +62,15 @@ def describe(name: str, given: Settings, **common: Any) -> ResNetConfig:
     )
 
 
-def weights(config: ResNetConfig, given: Settings, tensors: Tensors) -> tuple[ResNetConfig, Arrays]:
-    return config, _TABLE.read(config, tensors)
+def weights(config: ResNetConfig, given: Settings, tensors: Tensors) -> Arrays:
+    return _TABLE.read(config, tensors)
 
 
 def infer(content: Content) -> Checkpoint:
-    config = infer_bit(Shapes(_TABLE, content.tensors), **conventions.TORCH_RESNET)
-    config = dataclasses.replace(config, max_pooling=content.arguments.values.get("gp") == "max")
-    return Checkpoint(
-        config, _TABLE.read(config, content.tensors), conventions.timm_bit(config.image_size[0])
-    )
+    """Without a config, the stages need not be those of a named architecture."""
+    max_pooling = content.arguments.values.get("gp") == "max"
+    config = infer_bit(Shapes(_TABLE, content.tensors), max_pooling=max_pooling, **conventions.TORCH_RESNET)
+    return Checkpoint(config, _TABLE.read(config, content.tensors))
 
 
 def candidates(config: ResNetConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:

@@ -1,14 +1,17 @@
-"""timm's DINOv3. Its class is `Eva`, which has other names for some of a ViT's arguments and tensors."""
+"""DINOv3, from timm's class `Eva` or Meta's code, which rename some of a ViT's arguments and tensors."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
-from keras_vit.checkpoints.containers.tensor import Tensors, zeros
+import numpy as np
+
+from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, zeros
 from keras_vit.checkpoints.formats import timm_names, timm_vit
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import Arrays, Table
+from keras_vit.checkpoints.formats.name_table import Arrays
 from keras_vit.config import ViTConfig
 
 _RENAMED = dict(reg_tokens="num_reg_tokens", fc_norm="use_fc_norm", pre_norm="use_pre_transformer_norm")
@@ -34,37 +37,50 @@ FIXED: dict[str, Any] = dict(
 
 ARCHITECTURES = {name: _DEFAULTS | own for name, own in timm_names.ARGUMENTS.items() if "dinov3" in name}
 
+_SCALES = {
+    "block_{i}/attention_scale/gamma": "blocks.{i}.gamma_1",
+    "block_{i}/mlp_scale/gamma": "blocks.{i}.gamma_2",
+}
+_BIASES = {
+    f"block_{{i}}/attention/{part}/bias": f"blocks.{{i}}.attn.{part[0]}_bias"
+    for part in ("query", "key", "value")
+}
+OWN_NAMES = (_SCALES, _BIASES)
+# Only Meta's files have these: the periods of the rotary positions, and layers that serve training alone.
+PERIODS, _UNUSED = "rope_embed.periods", ("local_cls_norm.", "projectors.")
+
 
 def _as_vit(given: Settings) -> Settings:
     renamed = {theirs: given.values[ours] for theirs, ours in _RENAMED.items()}
     return Settings(given.name, timm_vit.DEFAULTS | given.values | renamed | {"pos_embed": "none"})
 
 
-def _splits_biases(given: Settings) -> bool:
-    """Eva's own attention has a query bias, a value bias and no key bias."""
-    return given.choice("attn_type", {"eva": True, "rope": False}, None)
+def _rope_base(periods: Tensor, usual: float) -> float:
+    """The periods are powers of the base, which Meta's files round to bfloat16."""
+    values, count = periods.read().ravel().astype(float), periods.size
+    with np.errstate(all="ignore"):
+        for base in (usual, values[-1] ** (count / max(count - 1, 1))):
+            if np.allclose(values, base ** (np.arange(count) / count), rtol=0.01):
+                return float(base)
+    raise ValueError(
+        f"its {PERIODS} are not the powers of one base, and no other rotary positions are supported."
+    )
 
 
-def table_of(config: ViTConfig, given: Settings) -> Table:
-    names = {
-        "block_{i}/attention_scale/gamma": "blocks.{i}.gamma_1",
-        "block_{i}/mlp_scale/gamma": "blocks.{i}.gamma_2",
-    }
-    if _splits_biases(given):
-        for part in ("query", "key", "value"):
-            names[f"block_{{i}}/attention/{part}/bias"] = f"blocks.{{i}}.attn.{part[0]}_bias"
-    if config.swiglu and given.get("swiglu_align_to", int):
-        names |= {
-            "block_{i}/mlp/gate": "blocks.{i}.mlp.fc1_g",
-            "block_{i}/mlp/hidden": "blocks.{i}.mlp.fc1_x",
-        }
-    table = timm_vit.table_of(config, _as_vit(given))
-    return dataclasses.replace(table, names={**table.names, **names})
+def shown(arguments: dict[str, Any], found: ViTConfig, given: Settings, tensors: Tensors) -> dict[str, Any]:
+    """What the tensors show of a ViT's arguments under Eva's names, and what they show of its own."""
+    own = {_RENAMED.get(key, key): value for key, value in arguments.items()}
+    own |= dict(swiglu_mlp=found.swiglu, swiglu_align_to=0)
+    if periods := tensors.get(PERIODS):
+        own["rope_temperature"] = _rope_base(periods, given.get("rope_temperature", float))
+        own["num_heads"] = found.width // (4 * periods.size)
+    return own
 
 
 def describe(name: str, given: Settings, **common: Any) -> ViTConfig:
     # Eva's attention pooling also reads the registers.
     given.choice("global_pool", dict.fromkeys(["token", "avg", "max", ""]), None)
+    given.choice("attn_type", dict.fromkeys(["eva", "rope"]), None)
     config = timm_vit.describe(name, _as_vit(given), **common)
     swiglu = given.get("swiglu_mlp", bool)
     multiple = given.count("swiglu_align_to", 0, minimum=0) if swiglu else 0
@@ -77,14 +93,16 @@ def describe(name: str, given: Settings, **common: Any) -> ViTConfig:
     )
 
 
-def _key_biases(config: ViTConfig, given: Settings) -> list[str]:
-    absent = config.qkv_bias and _splits_biases(given)
-    return [f"blocks.{index}.attn.k_bias" for index in range(config.depth * absent)]
-
-
-def weights(config: ViTConfig, given: Settings, tensors: Tensors) -> tuple[ViTConfig, Arrays]:
-    absent = dict.fromkeys(_key_biases(config, given), zeros((config.width,)))
-    return timm_vit.weights(config, _as_vit(given), absent | tensors, table_of(config, given))
+def weights(config: ViTConfig, given: Settings, tensors: Tensors) -> Arrays:
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith((PERIODS, *_UNUSED))}
+    for layer in (f"blocks.{index}.attn." for index in range(config.depth)):
+        if f"{layer}q_bias" in tensors:
+            tensors.setdefault(f"{layer}k_bias", zeros((config.width,)))
+        bias, mask = tensors.get(f"{layer}qkv.bias"), tensors.get(f"{layer}qkv.bias_mask")
+        if bias and mask and bias.shape == mask.shape:
+            tensors[f"{layer}qkv.bias"] = bias.changed(functools.partial(np.multiply, mask.read()))
+            del tensors[f"{layer}qkv.bias_mask"]
+    return timm_vit.weights(config, _as_vit(given), tensors, *OWN_NAMES)
 
 
 def candidates(config: ViTConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:
@@ -108,6 +126,8 @@ def candidates(config: ViTConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:
 
 
 def stored(config: ViTConfig, arrays: Arrays, given: Settings) -> tuple[Tensors, dict[str, Any]]:
-    absent = _key_biases(config, given)
-    tensors, roles = timm_vit.stored(config, arrays, _as_vit(given), table_of(config, given))
-    return {name: tensor for name, tensor in tensors.items() if name not in absent}, roles
+    # Eva's own attention has a query bias, a value bias and no key bias.
+    rows = _SCALES | (_BIASES if given.values["attn_type"] == "eva" else {})
+    rows |= timm_vit.SPLIT_GATE if config.swiglu and given.get("swiglu_align_to", int) else {}
+    tensors, roles = timm_vit.stored(config, arrays, _as_vit(given), rows)
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith(".k_bias")}, roles

@@ -6,14 +6,12 @@ import dataclasses
 from typing import Any
 
 from keras_vit.checkpoints.containers.tensor import Tensors
-from keras_vit.checkpoints.formats import conventions, timm_bare
-from keras_vit.checkpoints.formats.content import Content, Naming
+from keras_vit.checkpoints.formats.content import Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Arrays, Table
 from keras_vit.config import VARIANTS, EfficientNetConfig
 from keras_vit.config.variants import structure_of
-from keras_vit.models import Checkpoint
 
 NAMING = Naming("blocks.0.0.se.conv_reduce.weight", "bn2.weight", ("classifier",), kept=("conv_head.",))
 
@@ -81,34 +79,25 @@ def describe(name: str, given: Settings, **common: Any) -> EfficientNetConfig:
     )
 
 
-def weights(
-    config: EfficientNetConfig, given: Settings, tensors: Tensors
-) -> tuple[EfficientNetConfig, Arrays]:
+def weights(config: EfficientNetConfig, given: Settings, tensors: Tensors) -> Arrays:
     tensors = {name: each for name, each in tensors.items() if not name.endswith(".num_batches_tracked")}
-    return config, _TABLE.read(config, tensors)
+    return _TABLE.read(config, tensors)
 
 
-def infer(content: Content) -> Checkpoint:
-    """Tensors do not tell timm's own EfficientNets from Google's, which they are taken for unless named."""
-    shapes = Shapes(_TABLE, content.tensors)
-    found = shapes.tensor("top/norm/gamma").size, sum(n.endswith(".conv_dw.weight") for n in content.tensors)
-    size = next((name for name, config in _SIZES.items() if (config.width, config.depth) == found), None)
-    if size is None:
-        raise ValueError(
-            f"it has {found[1]} blocks and {found[0]} features, unlike EfficientNet-B0 to B7 and L2. "
-            "It is another architecture, or was edited."
-        )
-    named, keywords = timm_bare.script_of(content)
-    name, script = size if named == size else f"tf_{size}", content.arguments
-    stated = {key: script.values[key] for key in ("img_size", "bn_eps", "bn_momentum") if key in script}
-    if "input_size" in script:
-        stated["img_size"] = script.several("input_size", int)[-2:]
-    given = Settings(script.name, ARCHITECTURES[name] | stated | keywords)
-    given.require(act_layer=None, norm_layer=None, aa_layer=None, **FIXED)
-    config = describe(name, given, channels=shapes.shape("stem/kernel", 4)[2], **shapes.head())
-    return Checkpoint(
-        *weights(config, given, content.tensors), conventions.timm_efficientnet(config.image_size[0])
+def size_of(tensors: Tensors) -> str:
+    width = Shapes(_TABLE, tensors).tensor("top/norm/gamma").size
+    depth = sum(name.endswith(".conv_dw.weight") for name in tensors)
+    for name, config in _SIZES.items():
+        if (config.width, config.depth) == (width, depth):
+            return name
+    raise ValueError(
+        f"it has {depth} blocks and {width} features, unlike EfficientNet-B0 to B7 and L2. "
+        "It is another architecture, or was edited."
     )
+
+
+def channels_of(tensors: Tensors) -> int:
+    return Shapes(_TABLE, tensors).shape("stem/kernel", 4)[2]
 
 
 def candidates(config: EfficientNetConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:

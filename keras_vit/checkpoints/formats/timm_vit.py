@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import Tensors, computed, zeros
+from keras_vit.checkpoints.containers.tensor import Tensors, computed, renamed, zeros
 from keras_vit.checkpoints.formats import conventions, timm_names
 from keras_vit.checkpoints.formats.content import Naming
 from keras_vit.checkpoints.formats.infer_config import has_edge, with_zero_rows
@@ -60,11 +60,10 @@ FIXED: dict[str, Any] = dict(
 ARCHITECTURES = {name: DEFAULTS | own for name, own in timm_names.ARGUMENTS.items() if "dinov3" not in name}
 
 
-def name_table(root_alone: bool, fc_norm: bool) -> Table:
-    root = BACKBONE if root_alone else f"{BACKBONE}stem."
-    names = {
-        "root/conv": f"{root}conv",
-        "root/norm": f"{root}norm",
+TABLE = Table(
+    {
+        "root/conv": f"{BACKBONE}stem.conv",
+        "root/norm": f"{BACKBONE}stem.norm",
         **unit_names(BACKBONE),
         "patch_embedding": "patch_embed.proj",
         "class_token/token": "cls_token",
@@ -83,7 +82,7 @@ def name_table(root_alone: bool, fc_norm: bool) -> Table:
         "block_{i}/mlp/hidden": "blocks.{i}.mlp.fc1",
         "block_{i}/mlp/out": "blocks.{i}.mlp.fc2",
         "block_{i}/mlp_scale/gamma": "blocks.{i}.ls2.gamma",
-        "encoder_norm": "fc_norm" if fc_norm else "norm",
+        "encoder_norm": "norm",
         "pooling/probe": "attn_pool.latent",
         "pooling/attention/query": "attn_pool.q",
         "pooling/attention/key": "attn_pool.kv",
@@ -96,8 +95,27 @@ def name_table(root_alone: bool, fc_norm: bool) -> Table:
         "pre_logits/dense": "pre_logits.fc",
         "head/dense": "head",
         "distillation_head/dense": "head_dist",
-    }
-    return Table(names, TORCH_SUFFIXES, outputs_first=True)
+    },
+    TORCH_SUFFIXES,
+    outputs_first=True,
+)
+# Other spellings of some rows: a hybrid without stages, the norm behind the pooling, and timm's `SwiGLU`.
+ROOT_ALONE = {"root/conv": f"{BACKBONE}conv", "root/norm": f"{BACKBONE}norm"}
+_FC_NORM = {"encoder_norm": "fc_norm"}
+SPLIT_GATE = {"block_{i}/mlp/gate": "blocks.{i}.mlp.fc1_g", "block_{i}/mlp/hidden": "blocks.{i}.mlp.fc1_x"}
+# Where Meta's code for DINOv2 and DINOv3 differs from timm's. In training it groups the blocks into chunks.
+_META = {
+    r"^(register|storage)_tokens$": "reg_token",
+    r"^blocks\.\d+\.(?=\d+\.)": "blocks.",
+    r"\.mlp\.w12\.": ".mlp.fc1.",
+    r"\.mlp\.w1\.": ".mlp.fc1_g.",
+    r"\.mlp\.w2\.": ".mlp.fc1_x.",
+    r"\.mlp\.w3\.": ".mlp.fc2.",
+}
+
+
+def under_timms_names(tensors: Tensors) -> Tensors:
+    return renamed(tensors, _META) if NAMING.signature in tensors else tensors
 
 
 def _has_fc_norm(given: Settings) -> bool:
@@ -105,75 +123,74 @@ def _has_fc_norm(given: Settings) -> bool:
 
 
 def table_of(config: ViTConfig, given: Settings) -> Table:
-    return name_table(config.stem is not None and not config.stem.units, _has_fc_norm(given))
+    table = TABLE.with_rows(ROOT_ALONE) if config.stem and not config.stem.units else TABLE
+    return table.with_rows(_FC_NORM) if _has_fc_norm(given) else table
 
 
 def describe(name: str, given: Settings, **common: Any) -> ViTConfig:
-    """The model that timm builds from these arguments."""
-    fields = dict(timm_names.FIELDS[name])
-    class_token, units, swiglu = given.get("class_token", bool), fields.pop("units"), fields["swiglu"]
+    """The model that timm builds from these arguments. Fields in `common` win over those of the name."""
+    fields = dict(timm_names.FIELDS[name], distillation_token="distilled" in name)
+    units, width = fields.pop("units"), given.count("embed_dim", 0)
+    fields["stem"] = None if units is None else hybrid_stem(units, **conventions.TORCH_RESNET)
+    hidden = int(width * min(abs(given.get("mlp_ratio", float)), limits.WIDTH))
+    fields |= {"mlp_width": hidden // (1 + fields["swiglu"])} | common
+    class_token, swiglu, distilled = (
+        given.get("class_token", bool),
+        fields["swiglu"],
+        fields["distillation_token"],
+    )
     # Without pooling, timm's model is a backbone; its class token is then the natural summary.
     pooling = given.choice("global_pool", POOLINGS | {"": "token" if class_token else "avg"}, None)
-    if _has_fc_norm(given) and (pooling == "map" or "distilled" in name):
+    if _has_fc_norm(given) and (pooling == "map" or distilled):
         raise given.refuse("fc_norm", "false with this head to be supported")
     if swiglu and pooling == "map":
         raise given.refuse("global_pool", "another pooling with SwiGLU to be supported")
-    if "distilled" in name:
+    if distilled:
         given.require(reg_tokens=0)
-    width, patch_size = given.count("embed_dim", 0), given.square("patch_size", 0)
-    final_norm = given.get("final_norm", bool)
+    patch_size, final_norm = given.square("patch_size", 0), given.get("final_norm", bool)
     return ViTConfig(
         patch_size=patch_size,
-        drop_edge=units is None and has_edge(common["image_size"], patch_size),
+        drop_edge=not fields["stem"] and has_edge(common["image_size"], patch_size),
         width=width,
         depth=given.count("depth", 0),
         heads=given.count("num_heads", 0),
-        mlp_width=int(width * min(abs(given.get("mlp_ratio", float)), limits.WIDTH)) // (1 + swiglu),
-        stem=None if units is None else hybrid_stem(units, **conventions.TORCH_RESNET),
         pooling=pooling,
         class_token=class_token,
         registers=given.count("reg_tokens", 0, minimum=0),
         embedding_norm=given.get("pre_norm", bool),
         final_norm=final_norm,
         norm_after_pooling=final_norm and pooling in OVER_PATCHES and _has_fc_norm(given),
-        distillation_token="distilled" in name,
         qkv_bias=given.get("qkv_bias", bool),
         positions=given.choice("pos_embed", {"learn": "learned", "none": "none", "": "none"}, None),
         layer_scale=given.get("init_values", float) or None,
         gelu=given.choice("act_layer", {"silu": "exact"} if swiglu else GELUS, None),
         **fields,
-        **common,
     )
 
 
-def in_our_layout(tensors: Tensors, positioned: int, no_embed_class: bool) -> Tensors:
-    """The position table with rows for the `positioned` tokens and the patches; registers take in theirs."""
-    table, registers = tensors.get("pos_embed"), tensors.get("reg_token")
-    if table and no_embed_class:
-        return tensors | {"pos_embed": with_zero_rows(table, positioned)}
-    if not table or not registers or len(table.shape) != 3 or registers.shape[::2] != table.shape[::2]:
+def _in_our_layout(tensors: Tensors, config: ViTConfig) -> Tensors:
+    """The position table with rows for the class tokens and the patches; registers take in theirs."""
+    table, registers, tokens = tensors.get("pos_embed"), tensors.get("reg_token"), config.tokens
+    if table and table.shape == (1, tokens.patches, config.width):
+        return tensors | {"pos_embed": with_zero_rows(table, tokens.positioned)}
+    fitting = (1, tokens.count, config.width), (1, config.registers, config.width)
+    if not table or not registers or (table.shape, registers.shape) != fitting:
         return tensors
-    one, rows, width = table.shape
-    theirs = slice(positioned, positioned + registers.shape[1])
+    theirs, shape = (
+        slice(tokens.positioned, tokens.prefix),
+        (1, tokens.count - config.registers, config.width),
+    )
     return tensors | {
         "reg_token": computed(registers.shape, lambda: registers.read() + table.read()[:, theirs]),
-        "pos_embed": computed(
-            (one, rows - registers.shape[1], width), lambda: np.delete(table.read(), theirs, 1)
-        ),
+        "pos_embed": computed(shape, lambda: np.delete(table.read(), theirs, 1)),
     }
 
 
-def weights(
-    config: ViTConfig, given: Settings, tensors: Tensors, table: Table | None = None
-) -> tuple[ViTConfig, Arrays]:
-    """Adds `pre_logits`, which only old files' tensors show, and the rows and biases that a model lacks."""
-    tensors = in_our_layout(tensors, config.tokens.positioned, given.get("no_embed_class", bool))
-    config = dataclasses.replace(config, pre_logits="pre_logits.fc.weight" in tensors)
-    return config, (table or table_of(config, given)).read(config, with_patch_bias(config, tensors))
-
-
-def with_patch_bias(config: ViTConfig, tensors: Tensors) -> Tensors:
-    return {_PATCH_BIAS: zeros((config.width,))} | tensors if config.embedding_norm else tensors
+def weights(config: ViTConfig, given: Settings, tensors: Tensors, *spellings: dict[str, str]) -> Arrays:
+    """Adds the rows and the bias that a model lacks."""
+    absent = {_PATCH_BIAS: zeros((config.width,))} if config.embedding_norm else {}
+    table = table_of(config, given).as_in(tensors, SPLIT_GATE, *spellings)
+    return table.read(config, absent | _in_our_layout(tensors, config))
 
 
 def with_projection(checkpoint: Checkpoint) -> Checkpoint:
@@ -272,10 +289,10 @@ def candidates(config: ViTConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:
 
 
 def stored(
-    config: ViTConfig, arrays: Arrays, given: Settings, table: Table | None = None
+    config: ViTConfig, arrays: Arrays, given: Settings, rows: dict[str, str] | None = None
 ) -> tuple[Tensors, dict[str, Any]]:
     """The reverse of `weights`, and what `pretrained_cfg` says of the first and the last layer."""
-    table = table or table_of(config, given)
+    table = table_of(config, given).with_rows(rows or {})
     tensors = table.write(config, arrays)
     roles = {
         "fixed_input_size": True,

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-import re
-
+from keras_vit.checkpoints.containers.tensor import renamed
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes, infer_vit, warn_of_assumptions
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
+from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table, torch_attention
 from keras_vit.models import Checkpoint
 
 NAMINGS = (Naming("encoder.pos_embedding", "conv_proj.weight", ("heads.head", "heads.pre_logits")),)
@@ -20,12 +18,7 @@ _TABLE = Table(
         "class_token/token": "class_token",
         "position_embedding/table": "encoder.pos_embedding",
         "block_{i}/attention_norm": f"{_BLOCK}.ln_1",
-        **{
-            f"block_{{i}}/attention/{part}/{ours}": f"{_BLOCK}.self_attention.in_proj_{theirs}"
-            for part in ("query", "key", "value")
-            for ours, theirs in (("kernel", "weight"), ("bias", "bias"))
-        },
-        "block_{i}/attention/out": f"{_BLOCK}.self_attention.out_proj",
+        **torch_attention("block_{i}/attention", f"{_BLOCK}.self_attention"),
         "block_{i}/mlp_norm": f"{_BLOCK}.ln_2",
         "block_{i}/mlp/hidden": f"{_BLOCK}.mlp.0",
         "block_{i}/mlp/out": f"{_BLOCK}.mlp.3",
@@ -37,18 +30,13 @@ _TABLE = Table(
     outputs_first=True,
 )
 # The released weights still have the names of torchvision 0.12.
-_OLD_MLP = {"linear_1": "0", "linear_2": "3"}
+_OLD_MLP = {r"\.mlp\.linear_1": ".mlp.0", r"\.mlp\.linear_2": ".mlp.3"}
 
 
 def read(content: Content) -> Checkpoint:
-    tensors = {
-        re.sub(r"(?<=\.mlp\.)linear_[12]", lambda old: _OLD_MLP[old[0]], name): tensor
-        for name, tensor in content.tensors.items()
-    }
-    config = infer_vit(
-        Shapes(_TABLE, tensors), heads=content.request.heads, gelu="exact", position_resize="aligned_bicubic"
-    )
-    config = dataclasses.replace(config, pooling="token", class_token=None)
+    tensors, heads = renamed(content.tensors, _OLD_MLP), content.request.heads
+    shapes, numerics = Shapes(_TABLE, tensors), dict(gelu="exact", position_resize="aligned_bicubic")
+    config = infer_vit(shapes, None, None, heads, pooling="token", class_token=None, **numerics)
     checkpoint = Checkpoint(
         config, _TABLE.read(config, tensors), conventions.torchvision(config.image_size[0])
     )

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import re
-import warnings
 from typing import Any
 
 import numpy as np
 
-from keras_vit._utils.options import advice, option
+from keras_vit._utils.options import option
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed, under, zeros
-from keras_vit.checkpoints.errors import brief, read_with
+from keras_vit.checkpoints.containers.tensor import Tensors, computed, under, zeros
+from keras_vit.checkpoints.errors import read_with
 from keras_vit.checkpoints.formats import transformers_families as families
 from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, Content, Naming
 from keras_vit.checkpoints.formats.conventions import TORCH_RESNET
@@ -175,7 +173,7 @@ def _bit_config(settings: Settings) -> ResNetConfig:
     )
 
 
-def describe(settings: Settings) -> Config:
+def check(settings: Settings) -> Config:
     """The model of a `config.json`, whose head is yet to be decided by the tensors."""
     kind = _kind_in(settings)
     config = _bit_config(settings) if kind == "bit" else families.vit_config(settings, kind)
@@ -188,16 +186,10 @@ def _class_names(settings: Settings) -> list[str] | None:
     if (labels := settings.get("id2label", dict)) is None:
         return None
     try:
-        numbered = dict(sorted({int(key): str(name) for key, name in labels.items()}.items()))
+        numbered = {int(key): str(name) for key, name in labels.items()}
     except ValueError:
         raise settings.refuse("id2label", "keyed by whole numbers") from None
-    if list(numbered) != list(range(len(numbered))):
-        warnings.warn(
-            f"id2label in {settings.name} numbers its classes {brief(list(numbered))}, and the head's "
-            "outputs count from 0. The names are given to the outputs in that order.",
-            stacklevel=2,
-        )
-    return list(numbered.values())
+    return [numbered[number] for number in sorted(numbered)]
 
 
 def _head(settings: Settings, replaced: int | None) -> tuple[dict[str, Any], tuple[str, ...] | None]:
@@ -215,18 +207,15 @@ def _head(settings: Settings, replaced: int | None) -> tuple[dict[str, Any], tup
     return head, tuple(names)
 
 
-def _as_two_heads(name: str, tensor: Tensor) -> Tensors:
-    """One classifier on DeiT's class token is exactly the average of twice that head and a zero head."""
-    leaf = name.removeprefix("classifier.")
-    doubled = dataclasses.replace(computed(tensor.shape, lambda: 2 * tensor.read()), dtype=tensor.dtype)
-    return {f"cls_classifier.{leaf}": doubled, f"distillation_classifier.{leaf}": zeros(tensor.shape)}
-
-
 def _with_two_heads(tensors: Tensors) -> Tensors:
-    result: Tensors = {}
-    for name, tensor in tensors.items():
-        single = name.startswith("classifier.") and "cls_classifier.weight" not in tensors
-        result |= _as_two_heads(name, tensor) if single else {name: tensor}
+    """One classifier on DeiT's class token is exactly the average of twice that head and a zero head."""
+    single = {} if "cls_classifier.weight" in tensors else under("classifier.", tensors)
+    result = {
+        name: tensor for name, tensor in tensors.items() if not (single and name.startswith("classifier."))
+    }
+    for leaf, tensor in single.items():
+        result[f"cls_classifier.{leaf}"] = tensor.changed(lambda values: 2 * values)
+        result[f"distillation_classifier.{leaf}"] = zeros(tensor.shape)
     return result
 
 
@@ -264,13 +253,8 @@ def _used_tensors(content: Content, kind: str, has_head: bool) -> Tensors:
                 f"{option('pooling', 'token')} for last_hidden_state[:, 0], or use "
                 f"{read_with('pooling', 'pooler')} for pooler_output."
             )
-        elif kind == "deit" and not has_head:
+        elif kind == "deit" and not has_head:  # DeiT does not train its pooler.
             unused.append(f"{body}pooler.")
-            warnings.warn(
-                "DeiTModel's pooler is left out: DeiT does not train one, and a distilled model has no "
-                "pre_logits.",
-                stacklevel=2,
-            )
     tensors = {
         name_in_files(name): tensor
         for name, tensor in content.tensors.items()
@@ -283,22 +267,13 @@ def _inferred(shapes: Shapes, kind: str, heads: int | None) -> Config:
     """The model of a file that has no config: its family's usual one, at the sizes of its tensors."""
     if kind == "bit":
         return infer_bit(shapes, **TORCH_RESNET)
-    usual, size = FAMILIES[kind].usual, None
-    patch_size, _, _, width = shapes.shape("patch_embedding/kernel", 4)
-    if kind in TWO_TOWERS:
-        size = (patch_size * math.isqrt(shapes.shape("position_embedding/table", 2)[0]),) * 2
-    if kind == "dinov3_vit" and width == 1280:
-        heads = heads or 20
-    found = infer_vit(shapes, size, heads=heads)
-    shown = ("image_size", "channels", "patch_size", "width", "depth", "heads", "pre_logits")
-    registers = "register_tokens/tokens"
+    found, usual = infer_vit(shapes, heads=heads), FAMILIES[kind].usual
+    sizes = ("image_size", "channels", "patch_size", "width", "depth", "mlp_width", "registers", "classes")
+    options = ("qkv_bias", "swiglu", "drop_edge", "pre_logits", "multi_label")
     return dataclasses.replace(
         usual,
-        **{name: getattr(found, name) for name in (*shown, "drop_edge", "classes", "multi_label")},
-        mlp_width=shapes.shape("block_0/mlp/out/kernel", 2)[0],
-        qkv_bias=shapes.has(*(f"block_0/attention/{part}/bias" for part in ("query", "key", "value"))),
-        swiglu=shapes.has("block_0/mlp/gate/kernel"),
-        registers=shapes.shape(registers, 3)[1] if shapes.has(registers) else 0,
+        **{name: getattr(found, name) for name in (*sizes, *options)},
+        heads=heads or (20 if (kind, found.width) == ("dinov3_vit", 1280) else found.heads),
         pooling="avg" if kind == "siglip" and found.pooling != "map" else usual.pooling,
     )
 
@@ -347,20 +322,13 @@ def _at_size(checkpoint: Checkpoint, size: tuple[int, int], keep_positions: bool
         return checkpoint
     changes: dict[str, Any] = {"image_size": size}
     if isinstance(config, ViTConfig):
-        stated = f"{PREPROCESSOR} gives images of {size} and {CONFIG} has {config.image_size}."
         any_size = config.position_grid is not None or config.positions == "rope"
+        # transformers can run these only at the config's size.
         if (config.grid[0] != config.grid[1] and not any_size) or min(size) < config.patch_size:
-            warnings.warn(f"{stated} transformers cannot run that; the config's size is used.", stacklevel=2)
             return checkpoint
         changes["drop_edge"] = config.drop_edge or has_edge(size, config.patch_size)
         if keep_positions and not any_size:
             del changes["image_size"]
-        elif not any_size:
-            warnings.warn(
-                f"{stated} The positions are resized to the former, as interpolate_pos_encoding=True does; "
-                f"{advice('input_shape=', '--image_size')} chooses another size.",
-                stacklevel=2,
-            )
     resized = dataclasses.replace(config, **changes)
     limits.check_config(resized)
     return adapt(checkpoint, resized)
@@ -368,7 +336,7 @@ def _at_size(checkpoint: Checkpoint, size: tuple[int, int], keep_positions: bool
 
 def read(content: Content) -> Checkpoint:
     settings = content.config
-    config = describe(settings) if settings else None
+    config = check(settings) if settings else None
     kind = _kind_in(settings) if settings else _kind_of(content.tensors)
     assert kind is not None
     has_head = any(name.startswith(_VIT_HEADS) for name in content.tensors)
@@ -401,15 +369,11 @@ def read(content: Content) -> Checkpoint:
         return checkpoint
     checkpoint = _halved(checkpoint, settings.get(_HALF, str))
     if content.preprocessor is None:
-        warnings.warn(
-            f"The checkpoint has no {PREPROCESSOR} beside it. Assuming images "
-            f"{'cropped' if usual.keep_aspect else 'squashed'} to "
-            f"{config.image_size[0]}x{config.image_size[1]}, with mean {usual.mean} and standard deviation "
-            f"{usual.std}.",
-            stacklevel=2,
-        )
+        warn_of_assumptions(f"The checkpoint has no {PREPROCESSOR} beside it", checkpoint)
         return checkpoint
-    preprocessing, size = read_processor(content.preprocessor, kind, config)
+    # Our note holds what a processor that we wrote cannot.
+    exact = not (content.request.own_pixels or content.note)
+    preprocessing, size = read_processor(content.preprocessor, kind, config, exact)
     checkpoint = dataclasses.replace(checkpoint, preprocessing=preprocessing)
     return _at_size(checkpoint, size, content.request.stored_size)
 

@@ -11,6 +11,7 @@ from keras_vit._utils.options import option
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.infer_config import has_edge
 from keras_vit.checkpoints.formats.json_fields import Settings
+from keras_vit.checkpoints.formats.name_table import torch_attention
 from keras_vit.config import Preprocessing, ViTConfig
 
 GELU = {"gelu": "exact", "gelu_python": "exact", "quick_gelu": "quick"} | dict.fromkeys(
@@ -98,12 +99,7 @@ _TOWER = blocks(CLIP_BLOCK, "encoder.layers") | {
 }
 _ATTENTION_POOLING = {
     "pooling/probe": "head.probe",
-    **{
-        f"pooling/attention/{part}/{ours}": f"head.attention.in_proj_{theirs}"
-        for part in ("query", "key", "value")
-        for ours, theirs in (("kernel", "weight"), ("bias", "bias"))
-    },
-    "pooling/attention/out": "head.attention.out_proj",
+    **torch_attention("pooling/attention", "head.attention"),
     "pooling/mlp_norm": "head.layernorm",
     **{f"pooling/{ours}": f"head.{theirs}" for ours, theirs in _MLP.items()},
 }

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from typing import Any
 
+from keras_vit._utils.options import advice
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.errors import brief
 from keras_vit.checkpoints.formats.content import PREPROCESSOR
@@ -102,8 +102,10 @@ def _statistics(settings: Settings, kind: str, channels: int) -> tuple[tuple[flo
     return tuple(value / gain for value in mean), tuple(value / gain for value in std)
 
 
-def read_processor(settings: Settings, model_type: str, config: Config) -> tuple[Preprocessing, Size]:
-    """The preprocessing, and the size of the images it gives. Warns of any step that it cannot follow."""
+def read_processor(
+    settings: Settings, model_type: str, config: Config, exact: bool
+) -> tuple[Preprocessing, Size]:
+    """The preprocessing, and the size of the images it gives. With `exact`, every step must be followed."""
     name = settings.get("image_processor_type", str) or settings.get("feature_extractor_type", str, "")
     kind, lost = re.sub(r"(imageprocessor|featureextractor).*", "", name[:200].lower()), []
     if kind not in _DEFAULTS:
@@ -128,11 +130,11 @@ def read_processor(settings: Settings, model_type: str, config: Config) -> tuple
         crop_fraction=fraction,
         interpolation=settings.choice("resample", _RESAMPLE | {_HAMMING: "bilinear"}, None),
     )
-    if lost:
-        warnings.warn(
-            f"In {settings.name}, {' and '.join(lost)} cannot be followed, so photos are prepared "
-            "differently. For the same pixels, run that processor and pass include_preprocessing=False.",
-            stacklevel=2,
+    if lost and exact:
+        raise ValueError(
+            f"in {settings.name}, {' and '.join(lost)} cannot be followed, so the model would get other "
+            "pixels than it was trained on. Change that in the file"
+            + advice(", or run the processor yourself and pass include_preprocessing=False.", ".")
         )
     return preprocessing, size
 

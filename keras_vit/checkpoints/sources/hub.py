@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from keras_vit.checkpoints.errors import CheckpointError
-from keras_vit.checkpoints.formats.content import CONFIG
+from keras_vit.checkpoints.formats.content import CONFIG, WEIGHTS
 from keras_vit.checkpoints.sources.download import has_hash
 
 
 class Folder:
+    revision: str | None = None
+
     def __init__(self, path: Path) -> None:
         self.path = path
-
-    def __str__(self) -> str:
-        return str(self.path)
 
     def names(self) -> list[str]:
         return sorted(path.name for path in self.path.iterdir())
@@ -37,15 +36,12 @@ class HubRepository(Folder):
     Args:
         revision: A branch or tag, which is looked up anew; a commit; or `None` for the cached copy of
             the default branch, if there is one.
-        hashes: The SHA-256 that some files must have.
+        sha256: The hash that the file of weights must have.
     """
 
-    def __init__(self, name: str, revision: str | None = None, hashes: dict[str, str] | None = None) -> None:
-        self.name, self.revision, self.hashes = name, revision, hashes or {}
+    def __init__(self, name: str, revision: str | None = None, sha256: str | None = None) -> None:
+        self.name, self.revision, self.hashes = name, revision, {WEIGHTS: sha256} if sha256 else {}
         self._online = False
-
-    def __str__(self) -> str:
-        return self.name
 
     def names(self) -> list[str]:
         return []

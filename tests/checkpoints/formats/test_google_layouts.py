@@ -28,13 +28,13 @@ pytestmark = pytest.mark.one_backend
 def respelled(tmp_path):
     """Writes a random checkpoint as a plain NumPy archive, after `change`. Gives it and what is read back."""
 
-    def respell(config, change=lambda arrays: arrays, savez=np.savez):
+    def respell(config, change=lambda arrays: arrays, savez=np.savez, **hints):
         checkpoint = random_checkpoint(config)
         savez(
             tmp_path / "plain.npz",
             **change(npz_arrays(save_quietly(checkpoint, tmp_path / "ours.npz", "npz"))),
         )
-        return checkpoint, read(tmp_path / "plain.npz")
+        return checkpoint, read(tmp_path / "plain.npz", **hints)
 
     return respell
 
@@ -128,8 +128,9 @@ def test_vit_jax_on_later_flax_keeps_its_preprocessing(respelled):
 
 def test_the_plain_baseline_has_fixed_positions_and_big_visions_crop(respelled):
     config = dataclasses.replace(VIT, image_size=224, pooling="avg", positions="sincos2d", pre_logits=True)
-    with pytest.warns(UserWarning, match='pass pooling="avg" or pooling="first"'):
-        _, found = respelled(config, as_big_vision)
+    with pytest.raises(CheckpointError, match='Pass pooling="avg" or pooling="first"'):
+        respelled(config, as_big_vision)
+    _, found = respelled(config, as_big_vision, pooling="avg")
     assert found.config == config
     assert found.preprocessing == Preprocessing(
         keep_aspect=True, crop_fraction=224 / 256, interpolation="area", round_long_side=True

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:T2T-ViT's files have no config")
 @pytest.mark.parametrize("kind", ["performer", "transformer"])
 def test_the_authors_files_give_their_logits_and_stem_tokens(shared_data, kind):
     expected = npz_arrays(shared_data / f"authors/t2t_{kind}_expected.npz")
-    with pytest.warns(UserWarning, match=r"4 attention heads.*a head's width.*qk_scale=256\*\*-0.5"):
+    with pytest.warns(UserWarning, match=r"qk_scale=256\*\*-0.5.*a head's width.*4 attention heads"):
         model = kv.load_pretrained(shared_data / f"authors/t2t_{kind}.pth.tar", classifier_activation=None)
     both = keras.Model(model.input, [model.output, model.get_layer("patch_embedding").output])
     found = run(both, expected["pixels"].astype("float32"))
@@ -46,8 +46,7 @@ def read(folder, tensors):
 def test_the_averaged_weights_are_preferred(tensors, tmp_path):
     both = {f"state_dict.module.{name}": zeros(tensor.shape) for name, tensor in tensors.items()}
     both |= {f"state_dict_ema.{name}": tensor for name, tensor in tensors.items()}
-    with pytest.warns(UserWarning, match="Reading the averaged"):
-        bias = read(tmp_path, both).arrays["head/dense/bias"]
+    bias = read(tmp_path, both).arrays["head/dense/bias"]
     assert bias.any() and (bias == tensors["head.bias"].read()).all()
 
 

@@ -77,7 +77,7 @@ def test_names_shapes_and_parameters_are_timms(variant):
 def test_a_bare_state_dict_is_googles_unless_its_script_says_otherwise(b0, tmp_path):
     folder, peer = b0
     torch.save(peer.state_dict(), tmp_path / "bare.pth")
-    with pytest.warns(UserWarning, match="even_padding=False, norm_epsilon=0.001, 224x224"):
+    with pytest.warns(UserWarning, match="even_padding=False, norm_epsilon=0.001, images cropped to 224x224"):
         bare = read(tmp_path / "bare.pth")
     described = read(folder)
     assert variant_of(bare.config) == "EfficientNetB0"
@@ -87,7 +87,7 @@ def test_a_bare_state_dict_is_googles_unless_its_script_says_otherwise(b0, tmp_p
     script = argparse.Namespace(model="efficientnet_b0.ra_in1k", img_size=96, gp="max", bn_eps=None)
     wrapped = {f"module.{name}": value for name, value in peer.state_dict().items()}
     torch.save({"state_dict": wrapped, "args": script}, tmp_path / "run.pth")
-    with pytest.warns(UserWarning, match="even_padding=True, norm_epsilon=1e-05, 96x96"):
+    with pytest.warns(UserWarning, match="even_padding=True, norm_epsilon=1e-05, images cropped to 96x96"):
         assert read(tmp_path / "run.pth").config.max_pooling
         assert "top/kernel" in read(tmp_path / "run.pth", include_top=False).arrays
 

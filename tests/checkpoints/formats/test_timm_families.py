@@ -121,10 +121,61 @@ def test_clips_head_is_its_projection(tmp_path):
 
 
 @one_backend
-def test_weights_that_timm_runs_with_another_gelu_than_their_own(tmp_path):
-    released_clip(tmp_path, f"{CLIP}.openai")
-    with pytest.warns(UserWarning, match='with_config.model, gelu="quick"'):
-        assert read(tmp_path).config.gelu == "exact"
+@pytest.mark.parametrize("tag", ["openai", "laion400m_e32", "laion2b"])
+def test_clip_runs_the_gelu_that_it_was_trained_with(tmp_path, tag):
+    released_clip(tmp_path / "released", f"{CLIP}.{tag}")
+    written(tmp_path / "tuned_in_timm", f"{CLIP}.{tag}", TINY | dict(num_classes=5))
+    for include_top in (True, False):
+        gelus = [
+            read(tmp_path / x, include_top=include_top).config.gelu for x in ("released", "tuned_in_timm")
+        ]
+        assert gelus == ["exact" if tag == "laion2b" else "quick", "exact"]
+
+
+GATED = dict(act_layer=torch.nn.SiLU, mlp_ratio=5.3375)
+
+
+@one_backend
+@pytest.mark.parametrize(
+    "passed",
+    [
+        dict(init_values=1e-5),
+        GATED | dict(mlp_layer=timm.layers.SwiGLUPacked, init_values=1e-5, reg_tokens=4),
+        GATED | dict(mlp_layer=timm.layers.SwiGLU, reg_tokens=8, no_embed_class=True, depth=3),
+        dict(qkv_bias=False, pre_norm=True, in_chans=1, patch_size=8, img_size=24, num_classes=3),
+        dict(global_pool="avg", class_token=False, mlp_ratio=1.5),
+        dict(global_pool="map"),
+    ],
+    ids=lambda passed: "-".join(passed),
+)
+def test_options_that_a_config_omits_are_taken_from_the_tensors(tmp_path, passed):
+    name = "vit_large_patch16_224"
+    peer = randomize(timm.create_model(name, **TINY | dict(num_classes=0) | passed))
+    torch.save(peer.state_dict(), tmp_path / "pytorch_model.bin")
+    cfg = {"input_size": [3, 16, 16], "mean": [0.5] * 3, "std": [0.5] * 3}
+    config = dict(architecture=name, num_classes=0, model_args={"num_heads": 3}, pretrained_cfg=cfg)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = kv.load_pretrained(tmp_path, classifier_activation=None)
+    images = pixels(model.input_shape[1:3], channels=model.input_shape[3])
+    assert_agree(model, images, run_timm(peer, images))
+
+    edit_json(tmp_path / "config.json", model_args={})
+    with pytest.raises(CheckpointError, match=r"width of 24 .* 1024.*heads="):
+        read(tmp_path)
+    assert read(tmp_path, heads=3).config.heads == 3
+    edit_json(tmp_path / "config.json", model_args={"num_heads": 3, "depth": 4})
+    with pytest.raises(CheckpointError, match="missing: blocks"):
+        read(tmp_path)
+
+
+@one_backend
+def test_a_head_of_21843_classes_has_the_names_that_timm_lists(tmp_path):
+    written(tmp_path, "vit_tiny_patch16_224", TINY | dict(num_classes=21_843))
+    names = read(tmp_path).class_names
+    assert list(names) == timm.data.ImageNetInfo("imagenet-21k-goog").label_descriptions()
+    model = kv.load_pretrained(tmp_path)
+    index, name, _ = kv.classify(model, pixels((16, 16)))[0].top[0]
+    assert name == names[index]
 
 
 @one_backend
@@ -209,21 +260,6 @@ def test_a_scripts_architecture_settles_what_tensors_cannot(tmp_path, name):
     described = read(tmp_path / "theirs")
     assert (bare.config, bare.preprocessing.mean) == (described.config, described.preprocessing.mean)
     assert_same_arrays(bare.arrays, described.arrays)
-
-
-@one_backend
-def test_metas_dinov2_names_are_read_as_timm_reads_them(tmp_path):
-    peer = written(tmp_path / "theirs", "vit_giant_patch14_reg4_dinov2", TINY)
-    state = {
-        name.replace("fc1", "w12").replace("fc2", "w3"): value for name, value in peer.state_dict().items()
-    }
-    state["register_tokens"], state["mask_token"] = state.pop("reg_token"), torch.ones(1, 24)
-    state["pos_embed"] = torch.cat([state["pos_embed"][:, 5:6], state["pos_embed"]], dim=1)
-    torch.save(state, tmp_path / "meta.pth")
-    peer.load_state_dict(timm.models.vision_transformer.checkpoint_filter_fn(state, peer))
-    with pytest.warns(UserWarning, match="no config.json"):
-        model = kv.load_pretrained(read(tmp_path / "meta.pth", heads=3))
-    assert_agree(model, pixels((16, 16)), run_timm(peer, pixels((16, 16))))
 
 
 @one_backend

@@ -93,8 +93,7 @@ def test_base_models_and_options(tmp_path, class_name, changes, output):
 @pytest.mark.one_backend
 def test_deit_base_model_loses_only_its_pooler(tmp_path):
     peer = written(tmp_path / "theirs", "DeiTModel")
-    with pytest.warns(UserWarning, match="pooler is left out"):
-        save(read(tmp_path / "theirs"), tmp_path / "ours", "transformers")
+    save(read(tmp_path / "theirs"), tmp_path / "ours", "transformers")
     again, images = reopened(tmp_path / "ours", add_pooling_layer=False), pixels((16, 16))
     assert torch.equal(run_torch(again, images).last_hidden_state, run_torch(peer, images).last_hidden_state)
 
@@ -238,11 +237,17 @@ def test_the_processors_size_is_followed_and_an_edge_is_dropped(tmp_path, own, p
         (dict(image_processor_type="MobileViTImageProcessor"), "only 'MobileViTImageProcessor' has"),
     ],
 )
-def test_a_step_that_cannot_be_followed_is_warned_about(tmp_path, values, lost):
+def test_a_step_that_cannot_be_followed_is_refused_unless_the_user_prepares_the_pixels(
+    tmp_path, values, lost
+):
     save_quietly(random_checkpoint(VIT), tmp_path, "transformers")
     edit_json(tmp_path / "preprocessor_config.json", **values)
-    with pytest.warns(UserWarning, match=f"{lost}.* cannot be followed"):
-        assert read(tmp_path).config.image_size == (16, 16)
+    # As another library saves it, without our note.
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(safetensors.torch.save(safetensors.torch.load(weights.read_bytes())))
+    with pytest.raises(kv.checkpoints.CheckpointError, match=f"{lost}.* cannot be followed"):
+        read(tmp_path)
+    assert kv.load_pretrained(tmp_path, include_preprocessing=False).input_shape == (None, 16, 16, 3)
 
 
 @pytest.mark.one_backend
@@ -261,8 +266,7 @@ def test_any_numbering_of_the_labels(tmp_path, numbers):
     written(tmp_path, "ViTForImageClassification")
     edit_json(tmp_path / "config.json", id2label=dict(zip(numbers[::-1], NAMES[::-1], strict=True)))
     assert transformers.AutoConfig.from_pretrained(tmp_path).num_labels == 5
-    with pytest.warns(UserWarning, match="numbers its classes"):
-        assert read(tmp_path).class_names == NAMES
+    assert read(tmp_path).class_names == NAMES
 
 
 @pytest.mark.one_backend
