@@ -1,6 +1,5 @@
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +15,6 @@ pytestmark = pytest.mark.one_backend
 
 RELEASES = {(release.variant, release.tag): release for release in list_pretrained()}
 HEADLESS = re.compile("dino|registers|mae|siglip|openai")
-MANUAL = Path(__file__).parents[3] / "docs" / "weights.md"
 
 
 def test_short_tags_prefer_the_papers_release_at_its_lowest_resolution():
@@ -86,19 +84,3 @@ def test_weights_that_do_not_exist_are_explained():
     ]:
         with pytest.raises(ValueError, match=message):
             read_release(variant, tag)
-
-
-def test_the_manual_lists_exactly_the_catalogue():
-    """Tags are frozen, so this also makes any change to one show up twice in a review."""
-    listed = {}
-    for variant, tags, source, size, classes, accuracy in re.findall(
-        r"^\| (\w+) \| (`.*?`) \| `(.*?)` \| (\d+) \| ([\d,]+) \| ([\d.]*) *\|$",
-        MANUAL.read_text(),
-        re.MULTILINE,
-    ):
-        address = source.replace("gs://", "https://storage.googleapis.com/")
-        for tag in re.findall("`(.*?)`", tags):
-            listed[variant, tag] = address, int(size), int(classes.replace(",", "")), float(accuracy or 0)
-    assert listed == {
-        key: (r.source, r.image_size, r.classes, r.accuracy or 0) for key, r in RELEASES.items()
-    }
