@@ -164,7 +164,7 @@ def test_archives_that_claim_absurd_sizes(tmp_path, monkeypatch):
         ("transformers", VIT, dict(hidden_size="768"), "hidden_size='768', and it must be a whole number"),
         ("transformers", VIT, dict(model_type="swin"), "a 'swin' model"),
         ("transformers", BIT, dict(depths=[10**6, 1]), "ResNet units"),
-        ("timm", VIT, dict(model_args={"depth": 10**6}), "claims 1,000,000 layers"),
+        ("timm", VIT, dict(model_args={"depth": 10**6, "num_heads": 3}), "claims 1,000,000 layers"),
         ("timm", VIT, dict(architecture="resnet50"), "timm's 'resnet50'"),
         ("timm", VIT, dict(architecture="beit3_base_patch16_224"), "timm's 'beit3_base_patch16_224'"),
     ],

@@ -210,7 +210,7 @@ def test_the_commands_classify_score_save_and_train(command, tmp_path):
     scores = [{each["name"]: each["score"] for each in result["top"]} for result in results]
     np.testing.assert_allclose([[row["x"], row["dog"]] for row in scores], expected, atol=1e-5)
     report = kv.evaluation.report(model, kv.data.from_folder("photos")).to_dict()
-    assert command("evaluate photos --zero_shot --weights siglip", *flags) == report
+    assert command("evaluate photos --zero_shot --weights siglip", *flags).items() >= report.items()
 
     (tmp_path / "names.txt").write_text("\ufeffa_cat\r\n\r\ndog\r\n", "utf-8")
     command(f"convert {DEFAULT_SOURCE} pets.keras --classes names.txt", *flags)

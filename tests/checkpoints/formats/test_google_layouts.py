@@ -102,7 +102,7 @@ def test_dtypes(respelled, dtype):
 
 def test_scanned_blocks_can_be_read_in_any_order(respelled):
     config = dataclasses.replace(VIT, pooling="avg", depth=5)
-    checkpoint, found = respelled(config, lambda arrays: scanned(as_big_vision(arrays)))
+    checkpoint, found = respelled(config, lambda arrays: scanned(as_big_vision(arrays)), pooling="avg")
     for block in (3, 1, 2, 4, 4, 0):
         name = f"block_{block}/attention/value/kernel"
         np.testing.assert_array_equal(found.arrays[name], checkpoint.arrays[name])

@@ -57,9 +57,9 @@ def timm_model(config, path, size=None, **changes):
     return peer
 
 
-def our_model(path, size=None):
+def our_model(path, size=None, **hints):
     """Our reading of `path`, with the two numerics that timm cannot be given set to timm's."""
-    checkpoint = read(path)
+    checkpoint = read(path, **hints)
     config = checkpoint.config
     if isinstance(config, kv.ViTConfig):
         stem = config.stem and dataclasses.replace(
@@ -97,7 +97,8 @@ def test_big_vision_files(tmp_path, pooling, prefix, scan, arguments):
     arrays = {prefix + name: array for name, array in (scanned(arrays) if scan else arrays).items()}
     np.savez(tmp_path / "big_vision.npz", **arrays, **{"opt/state/step": np.int32(7)})
     peer = timm_model(config, tmp_path / "big_vision.npz", global_pool=pooling, **arguments)
-    assert_agree(our_model(tmp_path / "big_vision.npz"), pixels((16, 16)), run_torch(peer, pixels((16, 16))))
+    model = our_model(tmp_path / "big_vision.npz", pooling="avg" if pooling == "avg" else None)
+    assert_agree(model, pixels((16, 16)), run_torch(peer, pixels((16, 16))))
 
 
 @pytest.mark.one_backend

@@ -38,7 +38,7 @@ def tensors(shared_data):
 
 
 def read(folder, tensors):
-    write_safetensors(folder / "t2t.safetensors", tensors, {})
+    write_safetensors(folder / "t2t.safetensors", tensors, b"")
     return kv.checkpoints.read(folder / "t2t.safetensors")
 
 
