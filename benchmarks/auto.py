@@ -3,7 +3,7 @@
     python -m benchmarks.auto accuracy labels --data=FOLDER [--models=ViTB16,DINOv2S14,ViTB16:siglip]
     python -m benchmarks.auto time scale --data=FOLDER
 
-FOLDER holds cifar10.npz, and tasks/NAME with train/ and test/. Test images are only ever scored.
+FOLDER holds cifar10.npz, and tasks/NAME with train/ and test/. Test images are only ever scored, all of them.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def accuracy(args: argparse.Namespace) -> None:
                 args.data / "tasks/tiles/train.csv", label_columns=["label"], group_column="tile"
             )
         for title, data in readings.items():
-            reported, tested = auto(args, models, data).report, auto(args, models, data, test)
+            reported, tested = auto(args, models, data).report, auto(args, models, data, test, score_seen=True)
             found[title], choice = tested.report.accuracy, tested.choice
             blocks = " ".join(dict.fromkeys(tap.partition("/")[0] for tap in choice["taps"]))
             print(
