@@ -61,7 +61,10 @@ def accuracy(args: argparse.Namespace) -> None:
                 args.data / "tasks/tiles/train.csv", label_columns=["label"], group_column="tile"
             )
         for title, data in readings.items():
-            reported, tested = auto(args, models, data).report, auto(args, models, data, test, score_seen=True)
+            reported, tested = (
+                auto(args, models, data).report,
+                auto(args, models, data, test, score_seen=True),
+            )
             found[title], choice = tested.report.accuracy, tested.choice
             blocks = " ".join(dict.fromkeys(tap.partition("/")[0] for tap in choice["taps"]))
             print(

@@ -35,7 +35,7 @@ REPORT_FILES = (REPORT, "predictions.csv", "report.html")
 # By kind: the results, which `publish` writes, and the files that are rewritten as the run goes.
 _FILES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "train": ((MODEL, LEARNED), (LOG, SPLIT, IMAGES)),
-    "auto": ((MODEL, LEARNED, *REPORT_FILES), ()),
+    "auto": ((MODEL, LEARNED, *REPORT_FILES), (SPLIT,)),
     "noisy_student": ((MODEL, LEARNED, ROUNDS), ()),
 }
 _BESIDE_THE_MODEL = (*REPORT_FILES, ROUNDS, LEARNED)

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_vit._utils.text import as_csv, no_formula
+from keras_vit.data import Dataset
 from keras_vit.data.source import Source
 from keras_vit.models.graph import fingerprint
 from keras_vit.models.graph.lookup import find_metadata
@@ -72,8 +73,8 @@ class Manifest:
             run.store(IMAGES, as_npz(digests))
         if latest:  # After the digests, which the new settings promise.
             run.begin(settings, own)
-        elif text := split_file(self.sources):
-            run.store(SPLIT, text.encode(errors="surrogateescape"))
+        else:
+            store_split(run, {name: source.dataset for name, source in self.sources.items()})
         return latest
 
     def _conflict(
@@ -136,16 +137,13 @@ def described(model: keras.Model) -> dict[str, Any]:
     return plain(values)
 
 
-def split_file(sources: Mapping[str, Source]) -> str:
+def store_split(run: Run, parts: Mapping[str, Dataset | None]) -> None:
     """`split.csv`, which says in which split each image was."""
-    listed = {name: source.dataset for name, source in sources.items() if source.dataset}
-    if not listed or sum(map(len, listed.values())) > _MAX_LISTED_IMAGES:
-        return ""
-    # Not `path_cell`, which escapes: each row must open its file.
-    rows = (
-        (no_formula(part.source(i), "./"), name) for name, part in listed.items() for i in range(len(part))
-    )
-    return as_csv([("image", "split"), *rows])
+    listed = {name: part for name, part in parts.items() if part}
+    if 0 < sum(map(len, listed.values())) <= _MAX_LISTED_IMAGES:
+        # Not `path_cell`, which escapes: each row must open its file.
+        rows = ((no_formula(x.source(i), "./"), name) for name, x in listed.items() for i in range(len(x)))
+        run.store(SPLIT, as_csv([("image", "split"), *rows]).encode(errors="surrogateescape"))
 
 
 def plain(value: Any) -> Any:

@@ -186,6 +186,8 @@ class _Steps:
             folder.publish(
                 model, files | self.learning[self.choice.backbone].file(self.changed, folder), settings
             )
+            val = None if self.shown is self.images else shown
+            manifest.store_split(folder, {"train": self.images.data, "val": val})
 
     def _try_fine_tuning(self) -> tuning.Trial:
         images, search = self.images, self.search
