@@ -16,7 +16,7 @@ import numpy as np
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.identity import digest, shortened
-from keras_vit.data.images.decode import decode
+from keras_vit.data.images.decode import decode, to_array
 from keras_vit.data.images.depth import ScaleCheck
 from keras_vit.data.images.preprocess import prepare_one_of_many, rescale_in_place
 from keras_vit.data.pipeline.pieces import Batch
@@ -233,7 +233,7 @@ class Stream(Source):
             ):  # 16 bits are scaled, and others checked.
                 white = spec.preprocessing.pixel_max
                 images = np.stack(
-                    [decode(x, spec.channels, pixel_max=white) for x in images], dtype="float32"
+                    [to_array(decode(x, spec.channels, pixel_max=white)) for x in images], dtype="float32"
                 )
             if spec.rescale or images.dtype != np.uint8:
                 images = rescale_in_place(images.astype(np.float32), spec)

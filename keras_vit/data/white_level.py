@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
-from keras_vit.data.images.decode import ImageError, deep_values
+from keras_vit.data.images.decode import deep_values
 from keras_vit.data.images.depth import level_holding, peak_of
 from keras_vit.data.reading import Indexed, Source, map_images
 
@@ -23,7 +23,7 @@ def find_white_level(images: Indexed | Iterable[tuple[Source, object]], channels
         values = deep_values(raw, channels)
         return None if values is None else (peak_of(values), values.dtype.kind == "f")
 
-    found = [(*x, name) for name, x in map_images(measure, images) if x and not isinstance(x, ImageError)]
+    found = [(x[0], x[1], name) for name, x in map_images(measure, images) if isinstance(x, tuple)]
     if not found:
         return None
     peak, floats, name = max(found, key=lambda each: each[0])

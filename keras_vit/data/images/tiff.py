@@ -124,4 +124,4 @@ def _as_picture(raster: Raster, page: Any, channels: int | None) -> Raster:
 def _is_transparency(alpha: np.ndarray, colours: np.ndarray) -> bool:
     """GDAL tags any fourth band as alpha. A real one is mostly opaque where it shows, or is the picture."""
     is_mask = 2 * np.count_nonzero(alpha == alpha.max()) >= np.count_nonzero(alpha)
-    return is_mask or bool((colours == colours[0, 0]).all())
+    return bool(is_mask or (colours == colours[0, 0]).all())

@@ -22,7 +22,7 @@ def on_ground(colours: np.ndarray, alpha: np.ndarray) -> np.ndarray:
     picture = Image.fromarray(colours[..., 0] if colours.shape[-1] == 1 else colours)
     mask = Image.fromarray(alpha if alpha.dtype == np.uint8 else np.rint(alpha).astype(np.uint8))
     behind = Image.new(picture.mode, picture.size, (ground,) * colours.shape[-1])
-    return np.atleast_3d(Image.composite(picture, behind, mask))
+    return np.atleast_3d(np.asarray(Image.composite(picture, behind, mask)))
 
 
 def _has_white_outline(colours: np.ndarray, alpha: np.ndarray) -> bool:
