@@ -43,7 +43,7 @@ def random_pictures(spec: InputSpec) -> np.ndarray:
     return prepare(spec, images)
 
 
-def read_photos(name: str, images: Any, spec: InputSpec, limit: int) -> np.ndarray:
+def read_photos(name: str, images: Any, spec: InputSpec, limit: int, seen: Seen | None = None) -> np.ndarray:
     """A random `limit` of `images`, or a stream's first, prepared and shuffled. Folders are often sorted."""
     rng, total = np.random.default_rng(0), count_images(images, spec.channels) or limit
     chosen = set(rng.permutation(total)[:limit].tolist())
