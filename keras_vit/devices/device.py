@@ -91,9 +91,8 @@ def current() -> Device:
     platform = cluster.current().platform
     if platform not in ("gpu", "tpu"):
         return Device(platform)
-    return {"jax": _on_jax, "torch": _on_torch, "tensorflow": _on_tensorflow}[keras.backend.backend()](
-        platform
-    )
+    ask = {"jax": _on_jax, "torch": _on_torch, "tensorflow": _on_tensorflow}[keras.backend.backend()]
+    return ask(platform)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

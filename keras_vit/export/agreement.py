@@ -65,10 +65,8 @@ def count_changes(model: ModelDescription, exact: np.ndarray, found: np.ndarray)
         allowed = 0.1 * exact.std(axis=0) + 1e-4 * abs(exact).max(axis=0)
         answer, changed = "values", (abs(found - expected) > allowed).any(axis=1)
     elif model.output == "maps":
-        answer, changed = (
-            "maps",
-            np.sqrt(np.mean((found - expected) ** 2, axis=1)) > 0.1 * expected.std(axis=1),
-        )
+        errors = np.sqrt(np.mean((found - expected) ** 2, axis=1))
+        answer, changed = "maps", errors > 0.1 * expected.std(axis=1)
     elif model.multi_label or model.classes == 1:
         threshold = 0 if model.output == "logits" else 0.5
         answer, changed = "labels", ((found > threshold) != (expected > threshold)).any(axis=1)

@@ -15,6 +15,7 @@ from keras_vit._utils.checks import check_choice
 from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped
 from keras_vit.data.labels import check_class_names
+from keras_vit.data.learned import seen_by
 from keras_vit.export import checking, onnx_writer, tensorflow_writer, tuning
 from keras_vit.export.agreement import Agreement
 from keras_vit.export.tuning_result import Tuning
@@ -106,7 +107,7 @@ def export_model(
             Up to 256 are used.
         tune: Unlabelled photos to tune an ONNX or OpenVINO file on; up to 1,024 are used. Quantisation and
             token merging are tried and timed on this machine, and the fastest export that keeps the
-            `agreement` is written. Use photos that the model was not trained on.
+            `agreement` is written. Photos that a run taught the model are left out.
         agreement: The share of those photos whose answer must stay the model's; 0.95 by default. For a
             model that gives features, a photo's answer is its nearest neighbour among the others.
         progress: Whether to report each step of tuning on standard error.
@@ -134,6 +135,7 @@ def export_model(
     describe(model).check_trained()
     if tune is not None:
         refuse_own_layers(model, "Tuning", f"export it with {option('quantize', 'int8')} instead")
+    seen = None if tune is None else seen_by(model)
     model = _for_inference(model)
     described = describe(model)
     spec, found = described.input, None
@@ -146,7 +148,8 @@ def export_model(
     photos = None if images is None else checking.read_photos("images", images, spec, _COMPARED_PHOTOS)
     trial = checking.random_pictures(spec) if photos is None else photos
     if tune is not None:
-        trial = tuning.usable_photos(checking.read_photos("tune", tune, spec, tuning.MAX_PHOTOS), target)
+        trial = checking.read_photos("tune", tune, spec, tuning.MAX_PHOTOS, seen)
+        trial = tuning.usable_photos(trial, target)
 
     with output.writing() as stage:
         staged = stage if format == "saved_model" else stage / path.name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -12,9 +13,10 @@ from PIL import Image
 
 from keras_vit import layers
 from keras_vit._utils.options import option
-from keras_vit.data import ImageError, InputSpec, iter_images
+from keras_vit.data import ImageError, InputSpec, iter_images, unlabelled
 from keras_vit.data.any_images import count_images
 from keras_vit.data.images.preprocess import prepare_one_of_many
+from keras_vit.data.leaks import Seen
 from keras_vit.data.reading import map_images
 from keras_vit.export.agreement import Agreement, as_rows, count_changes
 from keras_vit.inference.api import prepare
@@ -44,12 +46,20 @@ def random_pictures(spec: InputSpec) -> np.ndarray:
 
 
 def read_photos(name: str, images: Any, spec: InputSpec, limit: int, seen: Seen | None = None) -> np.ndarray:
-    """A random `limit` of `images`, or a stream's first, prepared and shuffled. Folders are often sorted."""
+    """A random `limit` of `images`, or a stream's first, prepared and shuffled. Folders are often sorted.
+
+    Those that the model has `seen` are left out: their answers survive errors that change a new photo's.
+    """
     rng, total = np.random.default_rng(0), count_images(images, spec.channels) or limit
     chosen = set(rng.permutation(total)[:limit].tolist())
     # One more, since the check of the pixels' scale comes after the last image.
     items = enumerate(itertools.islice(iter_images(images, spec.channels), total + 1))
-    read = list(map_images(lambda _, x: prepare_one_of_many(x, spec), (x for i, x in items if i in chosen)))
+    sample: Iterable[Any] = (x for i, x in items if i in chosen)
+    if seen and len(seen.digests) and (sample := list(sample)):
+        learned = seen.covers(unlabelled([image for _, image in sample]))
+        if not (sample := list(itertools.compress(sample, ~learned))):
+            raise ValueError(f"The model learned from all the photos of {option(name)}; give it new ones.")
+    read = list(map_images(lambda _, x: prepare_one_of_many(x, spec), sample))
     photos = [x for _, x in read if not isinstance(x, ImageError)]
     errors = [x for _, x in read if isinstance(x, ImageError)]
     if not photos:

@@ -50,9 +50,8 @@ def prepare(graph: Any, photos: np.ndarray, convolutions: bool) -> tuple[Any, li
     del proto.graph.output[count:]
     peaks, sizes = dict[str, Any](), dict[str, int]()
     for photo in photos:
-        for name, x in zip(
-            inputs, session.run(inputs, {proto.graph.input[0].name: photo[None]}), strict=True
-        ):
+        values = session.run(inputs, {proto.graph.input[0].name: photo[None]})
+        for name, x in zip(inputs, values, strict=True):
             peaks[name] = np.maximum(peaks.get(name, 0), abs(x).reshape(-1, x.shape[-1]).max(axis=0))
             sizes[name] = x.size
     products = [
@@ -81,9 +80,8 @@ def _smooth(proto: Any, products: list[Any], peaks: dict[str, np.ndarray]) -> No
         group = [node for node in products if node.input[0] == name and readers[node.input[1]] == 1]
         if sum(weights[node.input[1]].dims[1] for node in group) <= len(peak):
             continue
-        largest = abs(np.hstack([numpy_helper.to_array(weights[node.input[1]]) for node in group])).max(
-            axis=1
-        )
+        kernels = np.hstack([numpy_helper.to_array(weights[node.input[1]]) for node in group])
+        largest = abs(kernels).max(axis=1)
         scale = np.sqrt(peak.clip(np.median(peak) / 2 + 1e-6) / largest.clip(np.median(largest) / 2 + 1e-6))
         for node in group:
             multiply(node.input[1], scale[:, None])

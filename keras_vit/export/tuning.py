@@ -37,7 +37,8 @@ def usable_photos(photos: np.ndarray, target: float) -> np.ndarray:
     if len(photos) < needed:
         raise ValueError(
             f"There are too few different photos to tune on, only {len(photos)}. To show that "
-            f"{100 * target:g}% of answers agree, give at least {needed:,}, or lower {option('agreement')}."
+            f"{100 * target:g}% of answers agree, give at least {needed:,} that are new to the model, "
+            f"or lower {option('agreement')}."
         )
     return photos
 

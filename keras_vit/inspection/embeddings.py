@@ -70,8 +70,7 @@ def filter_components(model: keras.Model, count: int = 28, *, vit: str | None = 
         layer.conv.standardized_kernel() if isinstance(layer, layers.ResNetRoot) else layer.kernel
     )
     filters = kernel.reshape(-1, kernel.shape[-1]).T.astype("float64")
-    directions = np.linalg.svd(filters - filters.mean(axis=0), full_matrices=False)[2][
-        : min(count, len(filters) - 1)
-    ]
+    count = min(count, len(filters) - 1)
+    directions = np.linalg.svd(filters - filters.mean(axis=0), full_matrices=False)[2][:count]
     signs = np.sign(np.take_along_axis(directions, np.abs(directions).argmax(axis=1)[:, None], axis=1))
     return (directions * signs).reshape(-1, *kernel.shape[:-1]).astype("float32")

@@ -30,7 +30,7 @@ class Encoder:
 
     tokens: TokenLayout
     blocks: list[layers.TransformerBlock]
-    attention_pooling: layers.AttentionPooling | None
+    attention_poolings: list[layers.AttentionPooling]
     positions: layers.PositionEmbedding | None
     size: tuple[int, int]
     adds_class_token: bool = False
@@ -89,14 +89,8 @@ def encoder_of(model: keras.Model, name: str | None, reads_attention: bool = Tru
     if ours and metadata_of(vit).config.taps:  # The head reads the patches, and any class token.
         tokens, both = dataclasses.replace(tokens, read=0), has_layer(vit, layers.ClassToken)
     positions = (layer for layer in find_layers(vit, layers.PositionEmbedding) if layer.kind != "none")
-    return Encoder(
-        tokens,
-        blocks,
-        next(find_layers(vit, layers.AttentionPooling), None),
-        next(positions, None),
-        size,
-        both,
-    )
+    poolings = list(find_layers(vit, layers.AttentionPooling))[:1]
+    return Encoder(tokens, blocks, poolings, next(positions, None), size, both)
 
 
 def _declared_layout(model: keras.Model, metadata: Metadata) -> tuple[TokenLayout, tuple[int, int]]:
@@ -122,11 +116,8 @@ def _layout_by_hand(model: keras.Model, vit: keras.Model) -> tuple[TokenLayout, 
     def first(*kinds: type) -> Any:
         return next(itertools.chain(find_layers(vit, kinds), find_layers(model, kinds)), None)
 
-    size, positions, patches = (
-        InputSpec.of(model).size,
-        first(layers.PositionEmbedding),
-        first(layers.PatchEmbedding),
-    )
+    size = InputSpec.of(model).size
+    positions, patches = first(layers.PositionEmbedding), first(layers.PatchEmbedding)
     if positions is not None and not positions.patch_size:
         grid, prefix = tuple(positions.grid), positions.prefix_tokens
     elif patches is not None:

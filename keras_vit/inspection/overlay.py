@@ -43,9 +43,8 @@ def on_photo(model: keras.Model, photo: Any, grid: np.ndarray) -> np.ndarray:
     top, left, height, width = seen_part(size, spec)
     covered = covered_size(model, spec.size)
     height, width = height * (covered[0] / spec.size[0]), width * (covered[1] / spec.size[1])
-    return (
-        _spread(size[0], top, height, grid.shape[0]) @ grid @ _spread(size[1], left, width, grid.shape[1]).T
-    )
+    rows, columns = _spread(size[0], top, height, grid.shape[0]), _spread(size[1], left, width, grid.shape[1])
+    return rows @ grid @ columns.T
 
 
 def _spread(pixels: int, start: float, length: float, cells: int) -> np.ndarray:

@@ -89,11 +89,8 @@ def overlay(
         light = 0.1 + 0.9 * np.nan_to_num((heat - low) / (high - low or 1))
         stripes = np.add.outer(*map(np.arange, heat.shape)) // max(max(heat.shape) // 60, 1) % 2
         light = np.where(np.isnan(heat), 0.15 + 0.2 * stripes, light)
-        _show(
-            panel,
-            (pixels[::step, ::step] * light[..., None]).astype("uint8"),
-            name if high > low else f"{name} (flat)",
-        )
+        lit = (pixels[::step, ::step] * light[..., None]).astype("uint8")
+        _show(panel, lit, name if high > low else f"{name} (flat)")
     return figure
 
 
@@ -167,11 +164,8 @@ def filters(components: np.ndarray) -> Any:
     tiles = 0.5 + 0.5 * tiles / np.abs(tiles).max(axis=(1, 2, 3), keepdims=True).clip(1e-30)
     tiles = np.pad(tiles, ((0, -len(tiles) % 7), (0, 0), (0, 0), (0, 0)), constant_values=1)
     figure = new_figure(5.6, 0.8 * len(tiles) / 7 + 0.3)
-    _show(
-        figure.subplots(),
-        _mosaic(tiles.reshape(-1, 7, *tiles.shape[1:]), 1),
-        "Principal components of the filters",
-    )
+    mosaic = _mosaic(tiles.reshape(-1, 7, *tiles.shape[1:]), 1)
+    _show(figure.subplots(), mosaic, "Principal components of the filters")
     return figure
 
 

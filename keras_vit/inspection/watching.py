@@ -95,9 +95,7 @@ def watch_attention(
                 f"{encoder.size[0]}x{encoder.size[1]}; inspect the ViT alone."
             )
 
-    with observing(
-        [*encoder.blocks, *[encoder.attention_pooling] * (encoder.attention_pooling is not None)], observe
-    ):
+    with observing([*encoder.blocks, *encoder.attention_poolings], observe):
         run_eagerly(model, batch)
     if not reduced:
         raise ValueError(

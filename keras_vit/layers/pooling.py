@@ -134,12 +134,9 @@ class AttentionPooling(Composite):
     def call(self, tokens: Any, sizes: Any = None) -> Any:
         if self.observer:
             self.observer(self, tokens)
-        bias = (
-            None
-            if sizes is None
-            else ops.log(ops.cast(sizes, "float32"))[:, None, None, self.prefix_tokens :]
-        )
-        x, _ = attend_with(self.attention, tokens[:, self.prefix_tokens :], self._probes(tokens), bias=bias)
+        prefix = self.prefix_tokens
+        bias = None if sizes is None else ops.log(ops.cast(sizes, "float32"))[:, None, None, prefix:]
+        x, _ = attend_with(self.attention, tokens[:, prefix:], self._probes(tokens), bias=bias)
         return (x + self.mlp(self.mlp_norm(x)))[:, 0]
 
     def compute_output_shape(self, input_shape: Any) -> Any:

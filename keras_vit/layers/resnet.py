@@ -97,12 +97,9 @@ class StandardizedConv(Composite):
             kernel = kernel + ops.reshape(self.lora.delta(), kernel.shape)
         kernel = kernel - ops.mean(kernel, axis=(0, 1, 2))
         variance = ops.mean(ops.square(kernel), axis=(0, 1, 2))
-        deviation = (
-            ops.sqrt(variance + self.epsilon)
-            if self.epsilon_on_variance
-            else ops.sqrt(variance) + self.epsilon
-        )
-        return kernel / deviation
+        if self.epsilon_on_variance:
+            return kernel / ops.sqrt(variance + self.epsilon)
+        return kernel / (ops.sqrt(variance) + self.epsilon)
 
     def call(self, x: Any) -> Any:
         after = self.kernel_size // 2

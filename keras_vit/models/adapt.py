@@ -98,12 +98,9 @@ def _resize_positions(name: str, table: np.ndarray, old: ViTConfig, new: ViTConf
     )
     if not name.endswith("table"):
         return ((rows if name.endswith("rows") else columns) @ table).astype("float32")
-    prefix, patches = (
-        table[:, : old.tokens.positioned],
-        table[0, old.tokens.positioned :].reshape(*before, -1),
-    )
+    prefix, patches = np.split(table, [old.tokens.positioned], axis=1)
     prefix = np.pad(prefix, ((0, 0), (0, new.tokens.positioned), (0, 0)))[:, : new.tokens.positioned]
-    patches = np.einsum("ai,bj,ijd->abd", rows, columns, patches, optimize=True)
+    patches = np.einsum("ai,bj,ijd->abd", rows, columns, patches.reshape(*before, -1), optimize=True)
     return np.concatenate([prefix, patches.reshape(1, -1, old.width)], axis=1, dtype="float32")
 
 

@@ -132,9 +132,8 @@ def merge_adapters(arrays: Mapping[str, np.ndarray], scale: float) -> Mapping[st
         array, layer = arrays[name], name.removesuffix("/kernel")
         for adapter in (f"{layer}_lora", f"{layer}/lora"):
             if f"{adapter}/up" in arrays:
-                return array + scale * (arrays[f"{adapter}/down"] @ arrays[f"{adapter}/up"]).reshape(
-                    array.shape
-                )
+                delta = arrays[f"{adapter}/down"] @ arrays[f"{adapter}/up"]
+                return array + scale * delta.reshape(array.shape)
         return array
 
     for layer in (name[: -len("_lora/up")] for name in arrays if name.endswith("lora/up")):

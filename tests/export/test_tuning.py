@@ -132,6 +132,16 @@ def test_the_photos_that_a_head_was_fitted_to_are_told_from_new_ones(activation,
 
 
 @pytest.mark.one_backend
+def test_photos_that_a_run_taught_the_model_are_not_tuned_on(tmp_path):
+    model, photos = randomized(dataclasses.replace(TINY_VIT, classes=2)), pixels((16, 16), 12).astype("uint8")
+    train = kv.data.from_arrays(photos[:8], np.arange(8) % 2)
+    kv.training.train(model, train, None, "quick", steps=1, warmup_steps=0, batch_size=4, verbose=0)
+    for count, message in ((8, "learned from all the photos"), (12, "only 4. ")):
+        with pytest.raises(ValueError, match=message):
+            kv.export_model(model, tmp_path / "a.onnx", tune=photos[:count])
+
+
+@pytest.mark.one_backend
 def test_a_head_of_one_output_is_sure_where_its_logit_is_far_from_zero():
     model = randomized(dataclasses.replace(TINY_VIT, classes=1), classifier_activation="sigmoid")
     assert not kv.export.checking.has_close_calls(kv.models.describe(model), np.resize([0.02, 0.97], (40, 1)))
@@ -146,9 +156,9 @@ def test_a_model_with_nothing_to_try_says_so(tmp_path):
 
 
 @pytest.mark.one_backend
-def test_photos_from_0_to_1_are_warned_of():
+def test_photos_from_0_to_1_are_refused():
     spec = kv.data.InputSpec((16, 16))
-    with pytest.warns(UserWarning, match="255"):
+    with pytest.raises(ValueError, match="255"):
         kv.export.checking.read_photos("tune", PHOTOS / 255, spec, 99)
 
 

@@ -175,12 +175,9 @@ def output_activation(model: keras.Model) -> str | None:
 
 def activation_name(step: Any) -> str:
     """The name of a layer's activation or, if it has none, of the step's own class, such as `"softmax"`."""
-    activation = getattr(step, "activation", None)
-    return (
-        activation
-        if isinstance(activation, str)
-        else getattr(activation, "__name__", type(step).__name__.lower())
-    )
+    if isinstance(activation := getattr(step, "activation", None), str):
+        return activation
+    return getattr(activation, "__name__", type(step).__name__.lower())
 
 
 def is_activation_step(step: Any) -> bool:

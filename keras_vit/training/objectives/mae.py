@@ -161,9 +161,8 @@ def _plain_config(config: Config) -> ViTConfig:
 
 def _positions(config: ViTConfig, width: int) -> np.ndarray:
     """The authors' fixed table, whose frequencies stop one short of those of `positions="sincos2d"`."""
-    rows, columns = np.indices(config.grid).reshape(2, -1, 1) * 10_000.0 ** -np.linspace(
-        0, 1, width // 4, endpoint=False
-    )
+    frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4, endpoint=False)
+    rows, columns = np.indices(config.grid).reshape(2, -1, 1) * frequencies
     table = np.concatenate([np.sin(columns), np.cos(columns), np.sin(rows), np.cos(rows)], axis=1)
     return np.pad(table, ((config.tokens.prefix, 0), (0, 0))).astype("float32")
 

@@ -46,7 +46,7 @@ def test_training_takes_the_data_that_a_report_matches_in_order(ours):
     model = randomized(dataclasses.replace(TINY_VIT, depth=1, classes=3), class_names=list(ours))
     for theirs in ("abc", "cba", "012", "210", "xyz"):
         data = kv.data.from_arrays(pixels((16, 16), 3), [0, 1, 2], class_names=list(theirs))
-        if ours == theirs or ("012" in (ours, theirs) and set(ours) != set(theirs)):
+        if ours == theirs or ("012" in (ours, theirs) and set(ours).isdisjoint(theirs)):
             check_classes(model, data)
             assert match_classes(theirs, ours, 3).tolist() == [0, 1, 2]
         else:
