@@ -105,9 +105,11 @@ def open_folder(folder: Folder, weights: Path | None = None) -> Content:
     # Google's files have no config, so one in the same folder is somebody else's.
     if google.recognises(content.tensors):
         return content
-    if open_clip.recognises(content.tensors):
-        path = folder.find([open_clip.CONFIG], optional=True)
-        return dataclasses.replace(content, config=Settings.load(path) if path else None)
     config = config_in(folder)
+    if open_clip.recognises(content.tensors):
+        if path := folder.find([open_clip.CONFIG], optional=True):
+            config = Settings.load(path)
+        elif config and format_of(config) is timm:
+            config = open_clip.config_from_timm(config)
     preprocessor = processor_in(folder) if format_of(config) is transformers else None
     return dataclasses.replace(content, config=config, preprocessor=preprocessor)

@@ -62,7 +62,8 @@ def write_npz(path: Path, tensors: Tensors, comment: bytes) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.ascontiguousarray(tensor.read()), allow_pickle=False)
         # Many class names overflow the archive's own comment, and go on in its members'.
-        for holder in (archive, *archive.infolist()):
+        holders: list[zipfile.ZipFile | zipfile.ZipInfo] = [archive, *archive.infolist()]
+        for holder in holders:
             holder.comment, comment = comment[:_COMMENT_BYTES], comment[_COMMENT_BYTES:]
     if comment:
         raise ValueError("The class names are too long for an .npz file; choose another format.")

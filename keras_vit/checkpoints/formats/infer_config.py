@@ -168,7 +168,7 @@ def infer_vit(
     pooling = (
         "map" if shapes.has("pooling/probe", "pooling/mlp/out/bias") else "token" if class_token else "avg"
     )
-    shown = shapes.head() | dict(
+    shown: dict[str, Any] = dict(
         image_size=image_size or (224, 224),
         drop_edge=not stem and has_edge(image_size or (), patch_size),
         channels=channels,
@@ -191,7 +191,7 @@ def infer_vit(
         ),
         positions="learned" if learned else "sincos2d",
     )
-    config = ViTConfig(**shown | known)
+    config = ViTConfig(**shown | shapes.head() | known)
     return config if heads else dataclasses.replace(config, heads=usual_heads(config))
 
 

@@ -10,7 +10,7 @@ from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes, infer_vit, warn_of_assumptions
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table, torch_attention
-from keras_vit.config import Preprocessing
+from keras_vit.config import Preprocessing, ViTConfig
 from keras_vit.models import Checkpoint
 
 CONFIG = "open_clip_config.json"
@@ -54,6 +54,17 @@ def recognises(tensors: Tensors) -> bool:
     return any(name.endswith(naming.signature) for name in tensors for naming in NAMINGS)
 
 
+def config_from_timm(settings: Settings) -> Settings:
+    """timm reads these files beside its own config, which then says what the tensors cannot."""
+    if not isinstance(config := timm.describe(settings), ViTConfig):
+        raise settings.refuse("architecture", "a ViT for these tensors")
+    vision = dict(head_width=config.width // config.heads, norm_kwargs={"eps": config.norm_epsilon})
+    model = dict(vision_cfg=vision, quick_gelu=config.gelu == "quick" or timm.notes_quick_gelu(settings))
+    return Settings(
+        settings.name, dict(model_cfg=model, preprocess_cfg=settings.values.get("pretrained_cfg"))
+    )
+
+
 def check(settings: Settings) -> Settings:
     """Refuse the options that leave no trace in the tensors, and give the image tower's config."""
     vision = settings.section("model_cfg").section("vision_cfg")
@@ -76,8 +87,8 @@ def _preprocessing(settings: Settings) -> Preprocessing:
 
 def _read_trunk(content: Content, vision: Settings) -> Checkpoint:
     tensors = renamed(under("visual.", content.tensors), {r"^trunk\.": ""})
-    if content.config is None:
-        return timm.read(dataclasses.replace(content, tensors=tensors))
+    if content.config is None or "timm_model_name" not in vision:
+        return timm.read(dataclasses.replace(content, tensors=tensors, config=None))
     name, arguments = vision.get("timm_model_name", str, ""), vision.get("timm_model_kwargs", dict)
     values = dict(architecture=name, model_args=arguments, num_classes=0)
     checkpoint = timm.read(Content(tensors, Settings(CONFIG, values), request=content.request))

@@ -129,13 +129,18 @@ def _class_names(settings: Settings, classes: int) -> tuple[str, ...] | None:
     return None
 
 
-def _trained_with_quick_gelu(cfg: Settings, content: Content) -> bool:
+def notes_quick_gelu(settings: Settings) -> bool:
+    cfg = _pretrained_cfg(settings).values
+    return "quickgelu" in str(cfg.get("notes")).lower() or cfg.get("tag") == "openai"
+
+
+def _trained_with_quick_gelu(settings: Settings, content: Content) -> bool:
     """timm's `_clip_` names run exact GELU even on such weights, so a classifier trained there has met it."""
-    if "quickgelu" not in str(cfg.values.get("notes")).lower() and cfg.values.get("tag") != "openai":
-        return False
     tensors = content.tensors | content.left_out
     biases = (tensors[name] for name in tensors if name.startswith("head.") and name.endswith(".bias"))
-    return not content.classes and not any(bias.read().any() for bias in biases)
+    return (
+        notes_quick_gelu(settings) and not content.classes and not any(bias.read().any() for bias in biases)
+    )
 
 
 def _read_described(settings: Settings, content: Content) -> Checkpoint:
@@ -143,7 +148,7 @@ def _read_described(settings: Settings, content: Content) -> Checkpoint:
     given, stated = check(settings, content.request.head)
     fields: dict[str, Any] = {}
     if name in timm_names.ARGUMENTS and not content.request.as_stated:
-        if given.values.get("act_layer") == "gelu" and _trained_with_quick_gelu(cfg, content):
+        if given.values.get("act_layer") == "gelu" and _trained_with_quick_gelu(settings, content):
             given = Settings(given.name, given.values | {"act_layer": "quick_gelu"})
         given, fields = timm_shown.read(name, given, stated, content)
     config = describe(settings, given, **fields)

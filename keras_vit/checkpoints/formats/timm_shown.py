@@ -40,7 +40,7 @@ def _at_its_size(shapes: Shapes, given: Settings) -> ViTConfig:
     # Without another sign, a square number of rows may be a class token and a grid that is not square.
     if not (found.registers or found.layer_scale or given.get("no_embed_class", bool)):
         spare.pop()
-    return dataclasses.replace(found, image_size=shapes.square_side(spare) * found.stride)
+    return dataclasses.replace(found, image_size=(shapes.square_side(spare) * found.stride,) * 2)
 
 
 def _heads(found: ViTConfig, given: Settings, stated: Settings, content: Content) -> int:

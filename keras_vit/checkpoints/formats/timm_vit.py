@@ -129,7 +129,7 @@ def table_of(config: ViTConfig, given: Settings) -> Table:
 
 def describe(name: str, given: Settings, **common: Any) -> ViTConfig:
     """The model that timm builds from these arguments. Fields in `common` win over those of the name."""
-    fields = dict(timm_names.FIELDS[name], distillation_token="distilled" in name)
+    fields: dict[str, Any] = dict(timm_names.FIELDS[name], distillation_token="distilled" in name)
     units, width = fields.pop("units"), given.count("embed_dim", 0)
     fields["stem"] = None if units is None else hybrid_stem(units, **conventions.TORCH_RESNET)
     hidden = int(width * min(abs(given.get("mlp_ratio", float)), limits.WIDTH))
@@ -289,10 +289,10 @@ def candidates(config: ViTConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:
 
 
 def stored(
-    config: ViTConfig, arrays: Arrays, given: Settings, rows: dict[str, str] | None = None
+    config: ViTConfig, arrays: Arrays, given: Settings, names: dict[str, str] | None = None
 ) -> tuple[Tensors, dict[str, Any]]:
     """The reverse of `weights`, and what `pretrained_cfg` says of the first and the last layer."""
-    table = table_of(config, given).with_rows(rows or {})
+    table = table_of(config, given).with_rows(names or {})
     tensors = table.write(config, arrays)
     roles = {
         "fixed_input_size": True,

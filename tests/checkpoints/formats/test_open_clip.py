@@ -93,6 +93,15 @@ def test_a_folders_config_is_followed_or_refused(tmp_path):
         read(folder_of(tmp_path, state, vision | {"pool_type": "avg_all"}))
 
 
+def test_timms_config_beside_the_file(tmp_path):
+    peer, state = clip(num_heads=4, act_layer="quick_gelu")
+    torch.save(state, tmp_path / "open_clip_pytorch_model.bin")
+    cfg = {"tag": "openai", "mean": [0.4] * 3, "std": [0.3] * 3}
+    values = dict(architecture="vit_base_patch16_clip_224", model_args=TINY | {"num_heads": 4})
+    (tmp_path / "config.json").write_text(json.dumps(values | {"pretrained_cfg": cfg}))
+    assert_loads_as(tmp_path, peer, 0.4, 0.3)
+
+
 def test_a_siglip_whose_tower_is_timms(tmp_path):
     peer = randomize(timm.create_model(name := "vit_base_patch16_siglip_224", **TINY))
     state = {f"visual.trunk.{key}": value for key, value in peer.state_dict().items()}
