@@ -175,13 +175,15 @@ class LabelFile:
         table, options, names = self.table, self.options, self.table.cells(self.table.image)
         if (multi_label := options.multi_label) is None:
             multi_label = any(len(labels or ()) > 1 for labels in self.labels)
-            empty = (
-                [] if multi_label or not self.may_be_empty else [x for x in listed if self.labels[x] == ()]
-            )
-            if empty and set(self.columns) & set(table.titled(LABELS)) and not options.scoring:
+            empty = [names[row] for row in listed if self.may_be_empty and self.labels[row] == ()]
+            if (
+                empty
+                and not (multi_label or options.scoring)
+                and set(self.columns) & set(table.titled(LABELS))
+            ):
                 readings = [f"{option('multi_label', True)} if it has none of the classes"]
                 readings.append(f"{option('multi_label', False)} to leave it out as not yet labelled")
-                raise table.ambiguous(f"why {names[empty[0]]!r} has no label", readings)
+                raise table.ambiguous(f"why {empty[0]!r} has no label", readings)
             multi_label |= bool(empty)
         rows = [row for row in listed if self.labels[row] or (multi_label and self.labels[row] is not None)]
         if not any(self.labels[row] for row in rows):

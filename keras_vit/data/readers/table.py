@@ -63,7 +63,7 @@ class Table:
     def __init__(self, paths: Sequence[str], options: Options) -> None:
         self.name = escaped(os.path.commonpath(paths) if len(paths) > 1 else paths[0])
         self.options, self.read = options, read_rows(paths, options.encoding)
-        if not any(cells for _, cells in self.read.rows if not any(map(IMAGE_HEADER.fullmatch, cells[:1]))):
+        if all(IMAGE_HEADER.fullmatch(cells[0]) for _, cells in self.read.rows):
             raise ValueError(f"{self.name} is empty; it needs one row of image path and label per image.")
         finders = file_finders(paths[0], options.root)
         while finders and not self._find_images(finders[0], len(finders) == 1):
@@ -87,7 +87,7 @@ class Table:
         # pandas writes its index as a column without a header.
         filled = [c for c in range(self.width) if (self.title(c) if self.header else any(self.cells(c)))]
         self.others = [c for c in filled if c not in taken]
-        self.has_only_classes = self.name.endswith("_classes.csv")  # Roboflow's, which may have any names.
+        self.has_only_classes = os.path.basename(paths[0]) == "_classes.csv"  # Roboflow's, with any names.
         self.splits, self.folds = self._splits()
 
     def title(self, column: int) -> str:
@@ -233,9 +233,9 @@ class Table:
             return any(role for role, _ in words.values())
         # Neither valid beside invalid, nor train among vehicles, holds anything out.
         exact = {x.lower() for x, (role, rest) in words.items() if role and not rest}
-        if self.others == [column] or not exact or exact == {"valid"}:
-            return False
         is_pure = all(role for role, _ in words.values())
+        if exact <= {"valid"} or (self.others == [column] and not (is_pure or self.by_folder)):
+            return False
         if is_pure and (has_labels or len(values) > 1):
             return exact != {"train"} or len(values) > 1 or MISSING.isdisjoint(self.cells(column))
         if (is_pure or exact != {"train"}) and self.options.split_column is None:

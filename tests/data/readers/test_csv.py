@@ -620,6 +620,16 @@ def test_the_folders_in_a_files_paths_declare_splits(save, tmp_path):
     assert len(from_csv(save(content, "train.csv"))) == 4
 
 
+def test_a_lone_column_of_splits_is_obeyed_beside_class_folders(save, tmp_path):
+    numbered(tmp_path / "a", [1, 2])
+    numbered(tmp_path / "b", [3, 4])
+    path = save("image,Teil\n1,train\n2,test\n3,train\n4,test", "bird_classes.csv")
+    assert list(map(shades, open_source(path, label_columns="folders"))) == [
+        {1: "a", 3: "b"},
+        {2: "a", 4: "b"},
+    ]
+
+
 def test_rows_of_no_known_split_are_left_out_and_counted(save):
     with pytest.warns(UserWarning, match=r"no known split .*\(1\): 'extra'"):
         assert len(from_csv(save(table("image,label,split", "a,train", "b,train", "a,extra")))) == 2
