@@ -39,7 +39,7 @@ def outlines(signatures: np.ndarray, view: np.ndarray) -> np.ndarray:
 
 def orientations(frequencies: np.ndarray) -> np.ndarray:
     """The eight ways to turn and mirror, along a new first axis. Mirroring negates the odd frequencies."""
-    signs = np.resize(np.float32([1, -1]), frequencies.shape[-1])
+    signs = np.resize(np.array([1, -1], np.float32), frequencies.shape[-1])
     turned = frequencies, frequencies.swapaxes(1, 2)
     return np.stack(
         [x * across * down for x in turned for across in (1, signs) for down in (1, signs[:, None])]

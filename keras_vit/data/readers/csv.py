@@ -219,8 +219,8 @@ class LabelFile:
         origin += f", groups in {table.titles(self.group)}" * bool(self.group) + self.splits.note(listed)
         unlabelled = {names[row] for row in listed} - {names[row] for row in rows}
         origin += left_out(table.name, "images without a label", sorted(unlabelled))
-        if empty := int((labels.sizes() == 0).sum()):
-            origin += f", with {empty:,} images of none of the classes"
+        if negatives := int((labels.sizes() == 0).sum()):
+            origin += f", with {negatives:,} images of none of the classes"
         dataset = Dataset(
             store, labels, classes, multi_label=multi_label, rows=kept if repeats else None, origin=origin
         )

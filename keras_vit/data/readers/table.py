@@ -308,7 +308,7 @@ class Table:
     def which_labels(self, columns: list[int], readings: list[str]) -> ValueError:
         for column in columns[:8]:
             if example := next(filter(None, self.cells(column, SAMPLE)), ""):
-                readings.append(f"{self._as('label_columns', column)} for only labels like {example[:40]!r}")
+                readings.append(f"{self._as('label_columns', column)} for labels such as {example[:40]!r}")
         if len({os.path.dirname(x) for found in self.files for x in found}) > 1 or not readings:
             readings.append(f"{option('label_columns', FOLDERS)} if the images' folders are the classes")
         return self.ambiguous("which columns hold the labels", readings)
