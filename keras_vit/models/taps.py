@@ -29,7 +29,7 @@ def joined(
             pooled.append(own)
             continue
         name, (z, *sizes) = f"tap_{block}_{mode}", keras.tree.flatten(outputs[block])  # Merging gives sizes.
-        if config.has_tokens:
+        if block.startswith("block_"):  # The others give maps.
             start = 0 if mode == "token" else config.tokens.prefix
             pooled.append(make(layers.TokenPooling, name, mode, start, dtype="float32")(z, *sizes))
         else:

@@ -109,6 +109,8 @@ OPTIONS = [
     (TINY_BIT, dict(units=(1, 2), width_factor=0.25, root_width=8, groups=4, max_pooling=True)),
     (TINY_VIT, dict(taps=("block_0/token", "block_0/max", "pre_logits"), projection_width=8)),
     (TINY_VIT, dict(taps=("block_0/avg", "block_1/max"), distillation_token=True, final_norm=False)),
+    (TINY_VIT, dict(taps=("block_1/avg",), swiglu=True)),
+    (TINY_VIT, dict(taps=("stage_0_unit_0/max", "pre_logits"), stem=TINY_HYBRID.stem, patch_size=1)),
     (TINY_BIT, dict(taps=("stage_0_unit_1/avg", "stage_1_unit_0/max"))),
     (
         TINY_EFFICIENTNET,
