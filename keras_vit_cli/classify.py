@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threshold",
         type=float,
         help="show only classes with at least this probability (default: 0.5 for a multi-label model)",
+    )
+    parser.add_argument(
+        "--no_unknown",
+        action="store_true",
+        help="name a class even for an image that the model finds unknown",
     )
     parser.add_argument("--csv", action="store_true", help="print CSV, with a row for each image and class")
     parser.add_argument("--out", metavar="FILE.csv", help="write that CSV to a file")
@@ -58,7 +64,8 @@ def run(args: argparse.Namespace) -> None:
             only_ranks = described.classes > _MOST_LABELS or zero_shot_flags.wanted(args)
             has_labels = described.multi_label and described.classes > 1 and not only_ranks
             top, threshold = (None, 0.5) if has_labels else (1 if as_csv else 5, None)
-        return iter_classify(model, images, top, threshold, **options)
+        results = iter_classify(model, images, top, threshold, **options)
+        return (dataclasses.replace(each, unknown=False) for each in results) if args.no_unknown else results
 
     results = predict.results_of(classify, args)
     if out:
@@ -74,11 +81,14 @@ def run(args: argparse.Namespace) -> None:
         keys = ("index", "name", "score")
         output.print_json_list(
             {"source": r.source, "top": [dict(zip(keys, c, strict=True)) for c in r.top], "error": r.error}
+            | ({} if r.distance is None else {"unknown": r.unknown, "distance": r.distance})
             for r in results
         )
         return
     for result in results:
         lines = [f"  {score:6.1%}  {name}" for _, name, score in result.top]
+        if result.unknown:
+            lines = [f"  unknown: unlike the training images (distance {result.distance:.2f}, limit 1)"]
         nothing = f"  skipped: {result.error}" if result.error else "  no class reaches the threshold"
         tqdm.write("\n".join(map(output.printable, [result.source, *(lines or [nothing])])))
 
@@ -88,7 +98,7 @@ def _rows(results: Iterable[Any]) -> Iterator[Sequence[object]]:
 
     for result in results:
         image = path_cell(result.source)
-        for rank, (_, name, score) in enumerate(result.top, 1):
+        for rank, (_, name, score) in enumerate(() if result.unknown else result.top, 1):
             yield image, rank, name_cell(name), float(f"{score:.6g}"), ""
-        if not result.top:
-            yield image, "", "", "", name_cell(result.error or "")
+        if result.unknown or not result.top:
+            yield image, "", "", "", "unknown" if result.unknown else name_cell(result.error or "")

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser, recipe: str) -> None:
             "has no split (default: the recipe's: 0.2 for quick; none for auto, or without labels)",
         ),
         score_seen=data_flags.SCORE_SEEN,
+        unknown=(bool, "learn what the images look like, so that classify can call others unknown (default)"),
         split=(str, "the split of a TFDS data set to train on, such as 'train[:90%%]'"),
         class_weights=(["balanced"], "give rare classes as much weight as common ones"),
         teacher=(str, "the run folder or checkpoint of a classifier to distil from"),

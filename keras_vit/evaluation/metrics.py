@@ -32,6 +32,7 @@ class Metrics:
     duplicates: np.ndarray | None = field(default=None, repr=False)
     allowance: Allowance = field(default=Allowance(), repr=False)
     left_out: int = 0
+    distances: np.ndarray | None = field(default=None, repr=False)
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
@@ -46,6 +47,11 @@ class Metrics:
     def interval(self) -> tuple[float, float]:
         """The 95% Wilson interval of `accuracy`, widened for groups and for cross-validation."""
         return self.allowance.interval(self.answers.right, self.groups)
+
+    @property
+    def unknown(self) -> float | None:
+        """The share of the images that the model calls unknown; `None` if it cannot tell."""
+        return None if self.distances is None else float(np.mean(self.distances > 1))
 
     @property
     def suspects(self) -> np.ndarray:
@@ -117,6 +123,7 @@ class Metrics:
         return {
             **{name: getattr(self, name) for name in totals},
             "interval": list(self.interval),
+            "unknown": self.unknown,
             "classes": classes,
             "confusion": self.confusion.tolist() if dense else None,
             **({} if dense else {"confusion_counts": self.confusion_counts.tolist()}),
@@ -157,7 +164,10 @@ class Metrics:
         grouped = f" in {groups:,} group{'s' * (groups > 1)}" * (groups < self.images)
         total += f", balanced {self.balanced_accuracy:.1%}, on {self.images:,} images{grouped}"
         unscored = f"left out: {self.left_out:,} that the model learned from, or their twins or groups"
-        return "\n".join([*lines, "", *[unscored] * bool(self.left_out), total])
+        lines += ["", *[unscored] * bool(self.left_out)]
+        if self.distances is not None:
+            lines += [f"called unknown: {np.sum(self.distances > 1):,} ({self.unknown:.1%})"]
+        return "\n".join([*lines, total])
 
     def __str__(self) -> str:
         return self.summary()

@@ -39,6 +39,8 @@ class Report(Metrics):
         duplicates: A number for each image, shared by near-duplicates; `None` until they are looked for.
         allowance: What `interval` adds for a score that the recipe `auto` took from its training images.
         left_out: How many more images were not scored, because they were not new to the model.
+        distances: Each image's distance, as `classify` gives it; `None` if the model cannot tell. Images that
+            it calls unknown are scored by their best class, like any other.
 
     Example:
 

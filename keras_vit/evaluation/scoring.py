@@ -18,7 +18,7 @@ from keras_vit.data.labels import preview
 from keras_vit.data.leaks import Seen
 from keras_vit.data.streams import Stream, is_stream, opened
 from keras_vit.evaluation.result import Report, Tally, check_threshold
-from keras_vit.inference.api import probabilities
+from keras_vit.inference.api import measuring_view, probabilities
 from keras_vit.inference.forward import forward
 from keras_vit.inference.loop import Output, iter_outputs
 from keras_vit.models import ModelDescription, describe
@@ -87,15 +87,19 @@ def score(
     """`report` on every image. With `together`, every process calls this."""
     (described := describe(model)).check_trained()
     border = math.log(threshold / (1 - threshold)) if described.output == "logits" else threshold
+    view, measures = measuring_view(model)
     if isinstance(dataset, Dataset):
         outputs = iter_outputs(
-            model, described.input, dataset, batch_size, progress=progress, together=together
+            view, described.input, dataset, batch_size, progress=progress, together=together
         )
         names, kinds, rows = _from_dataset(described, dataset, outputs)
     else:
-        names, kinds, rows = _from_stream(model, described, dataset, batch_size, progress)
+        names, kinds, rows = _from_stream(view, described, dataset, batch_size, progress)
+    distances = []
     tallies = [Tally(names, kind, border) for kind in kinds if not kind or described.multi_label is not False]
-    for row, truth in rows if tallies else ():
+    for values, truth in rows if tallies else ():
+        row = values[: described.classes]
+        distances += list(values[described.classes :])
         if not (tallies := [tally for tally in tallies if tally.multi_label or len(truth) == 1]):
             break
         for tally in tallies:
@@ -112,7 +116,8 @@ def score(
     if not tallies:
         way = advice('classifier_activation="sigmoid"', "keras-vit finetune --multi_label")
         raise ValueError(f"The data is multi-label and the model is not; build it with {way}.")
-    return tallies[0].result(dataset if isinstance(dataset, Dataset) else None)
+    result = tallies[0].result(dataset if isinstance(dataset, Dataset) else None)
+    return dataclasses.replace(result, distances=np.array(distances)) if measures else result
 
 
 # The classes' names, whether the data may be multi-label, and each image's output and true classes.

@@ -17,7 +17,7 @@ from keras_vit._utils.options import option
 from keras_vit.data import InputSpec
 from keras_vit.inference.forward import forward
 from keras_vit.inference.loop import Output, iter_outputs, iter_prepared
-from keras_vit.models import describe
+from keras_vit.models import describe, novelty
 from keras_vit.models.views import embedding_model
 from keras_vit.runtimes import Exported
 
@@ -38,6 +38,9 @@ class Classification:
         error: Why the image was skipped, or `None`.
         labels: The names that scoring counts as predicted: the best, or of a multi-label model each that
             reaches the threshold, by default one half.
+        unknown: The image is unlike those that the classifier was fitted to, so do not trust its classes.
+        distance: How unlike, where 1 is the limit. It is `None` for a model that has not learned what its
+            images look like, such as a released one. An export gives 0 for every image within the limit.
 
     Example:
 
@@ -51,6 +54,8 @@ class Classification:
     top: list[tuple[int, str, float]] = field(default_factory=list)
     error: str | None = None
     labels: list[str] = field(default_factory=list)
+    unknown: bool = False
+    distance: float | None = None
 
 
 def prepare(model: keras.Model, images: Any) -> np.ndarray:
@@ -155,12 +160,14 @@ def iter_classify(
     described.check_trained()
     names = described.class_names or tuple(map(str, range(described.classes)))
     apart = bool(described.multi_label) or described.classes == 1
+    view, measures = measuring_view(model)
     for output in iter_outputs(
-        model, described.input, images, batch_size, on_error=on_error, progress=progress
+        view, described.input, images, batch_size, on_error=on_error, progress=progress
     ):
-        if (scores := output.values) is None:
+        if output.values is None:
             yield Classification(output.source, error=output.error)
             continue
+        scores, distance = output.values[: described.classes], float(output.values[-1]) if measures else None
         if described.output == "logits":
             scores = probabilities(scores, apart)
         elif described.output == "scores" and abs(scores - 0.5).max() > 0.501:
@@ -172,7 +179,9 @@ def iter_classify(
         best = [i for i in order[:top].tolist() if threshold is None or scores[i] >= threshold]
         chosen = order[scores[order] >= (0.5 if threshold is None else threshold)] if apart else order[:1]
         found = [(i, names[i], float(scores[i])) for i in best]
-        yield Classification(output.source, found, labels=[names[i] for i in chosen])
+        yield Classification(
+            output.source, found, None, [names[i] for i in chosen], (distance or 0) > 1, distance
+        )
 
 
 def predict(
@@ -324,6 +333,20 @@ def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
         return 1 / (1 + np.exp(np.minimum(-logits, 80)))
     powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def measuring_view(model: Any) -> tuple[Any, bool]:
+    """The classifier with each image's distance as a last column, if it can tell; and whether it can."""
+    if not (familiar := novelty.familiar_of(model)):
+        return model, False
+    with _VIEWING:
+        key, views = (
+            (f"{familiar.task} {familiar.body} {familiar.limit}", False),
+            _VIEWS.setdefault(model, {}),
+        )
+        if key not in views:
+            views[key] = novelty.with_distance(model, familiar)
+        return views[key], True
 
 
 def embedding_view(model: keras.Model, layer: str, grid: bool = False) -> keras.Model:

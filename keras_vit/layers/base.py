@@ -86,7 +86,7 @@ def overrides(layer: keras.layers.Layer) -> list[str]:
 
 def settings_of(layer: keras.layers.Layer) -> dict[str, str]:
     """The values in a layer's config that decide what it computes, in a form that can be compared."""
-    incidental = "name", "dtype", "trainable", "seed", "sublayers", "output_tokens", "class_names"
+    incidental = "name", "dtype", "trainable", "seed", "sublayers", "output_tokens", "class_names", "familiar"
     config = {name: value for name, value in layer.get_config().items() if name not in incidental}
     if isinstance(layer, keras.layers.LayerNormalization):  # Building it counts its axes from the front.
         rank = len((layer.get_build_config() or {}).get("input_shape", ()))

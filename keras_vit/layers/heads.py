@@ -95,6 +95,7 @@ class ClassifierHead(_WrappedDense):
         activation: `"softmax"`, `"sigmoid"` or `"linear"`. With one, the head gives the output that the
             model's class names describe. `None` gives logits for later layers.
         class_names: For a head in a model of your own. Training sets them.
+        familiar: What the classifier's images look like, for telling unknown ones. Training sets it.
         **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Call arguments:
@@ -116,6 +117,7 @@ class ClassifierHead(_WrappedDense):
         initial_bias: float = 0.0,
         activation: str | None = None,
         class_names: Sequence[str] | None = None,
+        familiar: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -148,6 +150,7 @@ class DistillationHead(ClassifierHead):
         activation: `"softmax"`, `"sigmoid"` or `"linear"`. With one, the head gives the output that the
             model's class names describe. `None` gives logits for later layers.
         class_names: For a head in a model of your own. Training sets them.
+        familiar: What the classifier's images look like, for telling unknown ones. Training sets it.
         **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Call arguments:
@@ -202,21 +205,21 @@ class Predictions(keras.layers.Activation):
 
 
 @keras.saving.register_keras_serializable(package="keras_vit")
-class NamedClasses(keras.initializers.Initializer):
-    """The initialiser of a user's head, with the names of its classes.
+class HeadNotes(keras.initializers.Initializer):
+    """The initialiser of a user's head, with what a `ClassifierHead` would hold beside its weights.
 
-    A built model takes no new layer, and this is the one part of a layer's config that can hold them
+    A built model takes no new layer, and this is the one part of a layer's config that can hold those
     without changing what it computes.
     """
 
-    def __init__(self, initializer: Any, class_names: Sequence[str]) -> None:
-        self.initializer, self.class_names = keras.initializers.get(initializer), tuple(class_names)
+    def __init__(
+        self, initializer: Any, class_names: Sequence[str] | None = None, familiar: str | None = None
+    ) -> None:
+        self.initializer, self.familiar = keras.initializers.get(initializer), familiar
+        self.class_names = class_names and tuple(class_names)
 
     def __call__(self, shape: Any, dtype: Any = None) -> Any:
         return self.initializer(shape, dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            "initializer": keras.initializers.serialize(self.initializer),
-            "class_names": list(self.class_names),
-        }
+        return vars(self) | {"initializer": keras.initializers.serialize(self.initializer)}

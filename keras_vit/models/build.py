@@ -20,6 +20,7 @@ from keras_vit.models.graph.calls import steps_of
 from keras_vit.models.graph.lookup import named_weights
 from keras_vit.models.graph.rescaling import check_front, check_stem
 from keras_vit.models.maker import Maker, Substitute
+from keras_vit.models.novelty import carry_over
 from keras_vit.models.shapes import weight_shapes
 from keras_vit.models.substitutes import Slots
 from keras_vit.models.weights import Checkpoint
@@ -107,6 +108,7 @@ def assemble(
             f"{own[unused[0].partition('/')[0]]} in name and shape, and are not used.",
             stacklevel=2,
         )
+    carry_over(checkpoint.familiar, model)
     return model
 
 

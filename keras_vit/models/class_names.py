@@ -1,14 +1,15 @@
-"""Giving a trained model the names of its classes, in a way that `model.save` keeps."""
+"""Giving a trained model the names of its classes and the like, in a way that `model.save` keeps."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 
 from keras_vit import layers
-from keras_vit.layers.heads import NamedClasses
+from keras_vit.layers.heads import HeadNotes
 from keras_vit.models.graph.description import describe
 from keras_vit.models.graph.lookup import has_own_head, last_model, name_holder
 
@@ -23,7 +24,24 @@ def name_classes(model: keras.Model, class_names: Sequence[str]) -> None:
     if has_own_head(model):
         first = next(layer for layer in last_model(model).layers if isinstance(layer, layers.Preprocessor))
         first.metadata = dataclasses.replace(first.metadata, class_names=class_names)
-    elif isinstance(holder := name_holder(model), layers.ClassifierHead):
-        holder.class_names = class_names
-    elif holder is not None:
-        holder.kernel_initializer = NamedClasses(holder.kernel_initializer, class_names)
+    else:
+        keep_in_head(model, class_names=class_names)
+
+
+def keep_in_head(model: keras.Model, **values: Any) -> None:
+    """Set some of `HeadNotes`, if the model has a layer that can hold them."""
+    holder = name_holder(model)
+    if hasattr(holder, "kernel_initializer"):
+        if not isinstance(holder.kernel_initializer, HeadNotes):
+            holder.kernel_initializer = HeadNotes(holder.kernel_initializer)
+        holder = holder.kernel_initializer
+    for name, value in values.items() if holder else ():
+        setattr(holder, name, value)
+
+
+def kept_in_head(model: keras.Model, name: str) -> Any:
+    """Of a head that is one of the model's own layers, and not of one that is nested in it."""
+    holder = name_holder(model)
+    return (
+        getattr(getattr(holder, "kernel_initializer", holder), name, None) if holder in model.layers else None
+    )

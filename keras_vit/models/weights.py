@@ -14,9 +14,11 @@ from keras_vit._utils.tensors import to_numpy
 from keras_vit.config import Config, Preprocessing
 from keras_vit.config.metadata import Provenance
 from keras_vit.layers import Preprocessor
+from keras_vit.layers.novelty import Familiar
 from keras_vit.models.graph.lookup import metadata_of, named_weights
 from keras_vit.models.graph.stock import first_difference, substitutes_in
 from keras_vit.models.maker import Substitute
+from keras_vit.models.novelty import familiar_of
 from keras_vit.models.shapes import weight_shapes
 
 
@@ -33,6 +35,7 @@ class Checkpoint:
         provenance: Where the weights came from: `source`, `revision`, `sha256`, `license` and `tag`.
         self_supervised: The weights were trained without a head, so loading does not warn that it is missing.
         own_layers: By layer name, how to make a user's layer in the place of ours. `snapshot` fills it in.
+        familiar: What the images of a classifier that we fitted look like.
 
     Example:
 
@@ -49,6 +52,7 @@ class Checkpoint:
     provenance: Provenance = field(default_factory=Provenance)
     self_supervised: bool = False
     own_layers: Mapping[str, Substitute] = field(default_factory=dict)
+    familiar: Familiar | None = None
 
 
 class LazyArrays(Mapping[str, np.ndarray]):
@@ -113,6 +117,7 @@ def weights_as_they_are(model: keras.Model) -> Checkpoint:
         metadata.class_names,
         metadata.provenance,
         own_layers=own,
+        familiar=familiar_of(model),
     )
 
 

@@ -104,26 +104,17 @@ class Probe:
     @classmethod
     def of(cls, model: keras.Model, data: Dataset, images: int | None, batch_size: int, talk: bool) -> Probe:
         """Of a stratified sample of about that many `images`. Every process calls this."""
-        class_checks.check_classes(described := describe(model), data)
-        if not (heads := head_layers(model)):
+        class_checks.check_classes(model, data)
+        if not head_layers(model):
             raise ValueError(
                 "The probe needs a model that ends in a keras_vit head or a Dense layer with a bias."
             )
         if not data.labelled:
             raise ValueError("The probe needs labels, and the data has none; give it labelled images.")
-        usual = max(_MAX_IMAGES, 10 * len(data.class_names))
-        limit = usual if images is None else whole_number("images", images, 2)
-        if len(data) > (1.5 * limit if images is None else limit):
-            with warnings.catch_warnings(action="ignore"):  # about a validation set, which this is not
-                data = data.with_groups(None).split(limit / len(data), group_duplicates=False)[1]
-        body, size = before_head(model), even_batch_size(len(data), batch_size)
-        features, read = np.empty((len(data), heads[0].kernel.shape[0]), "float32"), list[int]()
-        how: dict[str, Any] = {"on_error": "skip", "progress": talk and "Probe", "together": True}
-        for index, output in enumerate(iter_outputs(body, described.input, data, size, **how)):
-            if not output.error:
-                features[len(read)] = output.values
-                read.append(index)
-        return cls(model, body, data.subset(read), features[: len(read)], size)
+        body = before_head(model)
+        data = sample(data, _MAX_IMAGES, None if images is None else whole_number("images", images, 2))
+        size = even_batch_size(len(data), batch_size)
+        return cls(model, body, *outputs_on(body, model, data, size, talk and "Probe"), size)
 
     def start_head(self, class_weights: Any) -> None:
         weights = None if class_weights is None else self.data.sample_weights(class_weights)
@@ -163,6 +154,29 @@ class Probe:
     @property
     def _multi_label(self) -> bool:
         return bool(self.data.multi_label or describe(self.model).multi_label)
+
+
+def sample(data: Dataset, usual: int, images: int | None = None) -> Dataset:
+    """About that many `images`, with some of every class; by default `usual`, or ten for each class."""
+    limit = images or max(usual, 10 * len(data.class_names))
+    if len(data) <= (images or 1.5 * limit):
+        return data
+    with warnings.catch_warnings(action="ignore"):  # about a validation set, which this is not
+        return data.with_groups(None).split(limit / len(data), group_duplicates=False)[1]
+
+
+def outputs_on(
+    view: keras.Model, model: keras.Model, data: Dataset, batch_size: int, progress: bool | str = False
+) -> tuple[Dataset, np.ndarray]:
+    """The readable images, and the vector that a view of `model` gives for each. Every process calls this."""
+    vectors, read = np.empty((len(data), view.output_shape[-1]), "float32"), list[int]()
+    how: dict[str, Any] = {"on_error": "skip", "progress": progress, "together": True}
+    outputs = iter_outputs(view, describe(model).input, data, even_batch_size(len(data), batch_size), **how)
+    for index, output in enumerate(outputs):
+        if not output.error:
+            vectors[len(read)] = output.values
+            read.append(index)
+    return data.subset(read), vectors[: len(read)]
 
 
 def before_head(model: keras.Model) -> keras.Model:

@@ -106,7 +106,9 @@ def test_the_command_and_names_that_look_like_formulas(model, tmp_path, monkeypa
     shots = json.loads(capsys.readouterr().out)["shots"]
     assert {int(k): v["accuracies"] for k, v in shots.items()} == few_shot_transfer(model, train, val, (2, 8))
 
-    lines = kv.training.engine.manifest.split_file({"train": SimpleNamespace(dataset=train)}).splitlines()
+    stored = {}
+    kv.training.engine.manifest.store_split(SimpleNamespace(store=stored.__setitem__), {"train": train})
+    lines = stored["split.csv"].decode().splitlines()
     assert all(line.startswith('"./=data/') for line in lines[1:])
     assert all((tmp_path / row[0]).is_file() for row in csv.reader(lines[1:]))
 

@@ -36,7 +36,8 @@ def layers_hash(model: keras.Model) -> str:
     settings = list(settings_of(model))
     for each in (each for each in settings if isinstance(each, dict)):
         each.pop("class_names", None)
-        if "NamedClasses" in str(named := each.get("kernel_initializer", {})):
+        each.pop("familiar", None)
+        if "HeadNotes" in str(named := each.get("kernel_initializer", {})):
             each["kernel_initializer"] = named["config"]["initializer"]
         if "format_version" in (metadata := each.get("metadata", {})):
             each["metadata"] = metadata["preprocessing"], metadata["options"]["include_preprocessing"]

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit import data
+from keras_vit import data, layers
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import option
 from keras_vit.data import learned
@@ -23,7 +23,8 @@ from keras_vit.devices import cluster, collectives
 from keras_vit.evaluation import Report
 from keras_vit.evaluation.scoring import score
 from keras_vit.models import ModelDescription
-from keras_vit.probes import head
+from keras_vit.models.graph.lookup import has_layer
+from keras_vit.probes import head, novelty
 from keras_vit.training.engine import batch_statistics
 from keras_vit.training.engine.checkpoints import Plan, Progress
 from keras_vit.training.engine.result import report_on
@@ -66,6 +67,7 @@ class Feed:
         self.seed = whole_number("seed", self.seed, minimum=0)
         self.train, self.val = self.sources["train"], self.sources.get("val")
         self.scored = self.val
+        self._probe: head.Probe | None = None
         self.batch_size = self.recipe.batch_size // self.recipe.accumulate
         if self.class_weights is None:
             return
@@ -162,10 +164,9 @@ class Feed:
             return
         if starts_head and steps:
             batch_statistics.measure(view, self.batches, self.batch_size)
-        names = self.described.class_names or map(str, range(self.described.classes))
         images = recipe.probe_images if starts_head else head.MIRRORED_IMAGES
-        sample = train.for_probe(images, names, bool(train.multi_label or self.described.multi_label))
-        probe = head.Probe.of(view, sample, images, self.batch_size, self.talks and collectives.is_chief())
+        probe = head.Probe.of(view, self._images_of(train, images), images, self.batch_size, self._talks_here)
+        self._probe = None if steps else probe
         if asks_flips:
             progress.flips = bool(collectives.gather(probe.survives_mirroring())[0])
             if not progress.flips:
@@ -178,6 +179,26 @@ class Feed:
                     progress.probe = metrics_of(trainee.compiled, batches, lambda: False)
                 trainee.best.remember()
 
+    def learn_what_is_familiar(self, model: keras.Model, has_trained: bool) -> None:
+        """So that the trained model can call other images unknown. Every process calls this."""
+        if not (self.has_labels and self.described.output != "values" and head.head_layers(model)):
+            return
+        images, size = self.recipe.probe_images, min(self.batch_size, _MOST_SCORED_AT_ONCE)
+        if not has_trained and self._probe and not has_layer(model, layers.Standardization):
+            novelty.learn_from_probe(model, self._probe)
+        elif self.train.labelled or self.train.dataset:
+            train = head.sample(self._images_of(self.train, images or novelty.SAMPLE), novelty.SAMPLE, images)
+            val = self.scored and head.sample(self._images_of(self.scored, novelty.SAMPLE), novelty.SAMPLE)
+            novelty.learn(model, train, val, size, has_trained=has_trained, talk=self._talks_here)
+
+    def _images_of(self, source: Source, count: int | None) -> data.Dataset:
+        names = self.described.class_names or map(str, range(self.described.classes))
+        return source.for_probe(count, names, bool(source.multi_label or self.described.multi_label))
+
+    @property
+    def _talks_here(self) -> bool:
+        return self.talks and collectives.is_chief()
+
     def _say(self, text: str) -> None:
-        if self.talks and collectives.is_chief():
+        if self._talks_here:
             print(text, file=sys.stderr)

@@ -66,6 +66,8 @@ def fit(
                 supervisor.save()
     epochs = logs.epoch_summaries(progress.rows)
     result = Result(trainee.result(), epochs, trainee.best.index(epochs), progress.probe)
+    if monitoring.unknown:
+        feed.learn_what_is_familiar(result.model, has_trained=bool(plan.steps and not progress.probe))
     result.report = feed.report(result.model) if monitoring.report else None
     changed = feed.learning.record(result.model)
     if run and not was_done:

@@ -61,6 +61,7 @@ class Monitoring:
     tensorboard: bool = False
     verbose: int | str = "auto"
     report: bool = False
+    unknown: bool = False
 
     def __post_init__(self) -> None:
         check_choice("verbose", self.verbose, ("auto", 0, 1, 2))

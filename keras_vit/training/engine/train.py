@@ -47,6 +47,7 @@ def train(
     processes: int = 0,
     on_error: Literal["raise", "skip"] = "raise",
     report: bool = True,
+    unknown: bool = True,
     score_seen: bool = False,
     verbose: int | str = "auto",
     **overrides: Any,
@@ -84,6 +85,8 @@ def train(
         on_error: `"skip"` gives an unreadable image a weight of 0. A run that such an image stopped can be
             continued with `"skip"`.
         report: Make the `Report` of the trained model, which takes one more pass over `val`.
+        unknown: Learn what the images look like, from a pass over about 1,000, so that `classify` can call
+            others unknown.
         score_seen: Score all of `val`, as a published protocol may ask.
         verbose: 0 is silent, 1 shows a progress bar, and 2 prints lines. `"auto"` shows a bar in a terminal.
         **overrides: Any field of `Recipe` or `kv.data.Augmentation`, such as `epochs`, `patience` or `flip`.
@@ -107,7 +110,9 @@ def train(
             f"{option('checkpoint_every')} and tensorboard write to the run folder; pass {option('run_dir')}."
         )
     recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
-    monitoring = Monitoring(callbacks, checkpoint_every, tensorboard, verbose, report and val is not None)
+    monitoring = Monitoring(
+        callbacks, checkpoint_every, tensorboard, verbose, report and val is not None, unknown
+    )
     described = describe(model)
     train, val = kept_split(None if overwrite else run_dir, train, val)
     sources = open_sources(train, val, described, recipe, teacher, overrides)

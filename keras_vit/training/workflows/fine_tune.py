@@ -21,7 +21,7 @@ from keras_vit.training.workflows.auto import procedure
 
 _NOT_FOR_TRAINING = {
     *("run_dir", "overwrite", "class_weights", "seed", "on_error", "verbose", "cache_dir"),
-    *("workers", "score_seen"),
+    *("workers", "score_seen", "unknown"),
 }
 
 
@@ -51,7 +51,7 @@ def fine_tune(
         val: The validation images. `"auto"` needs none, and uses them only for its score.
         recipe: A `Recipe`, a name from `RECIPES`, or `"auto"`.
         **options: Any keyword argument of `train`, and any field of `Recipe` or `kv.data.Augmentation`. The
-            usual ones follow. The first seven are not training settings.
+            usual ones follow. The first eight are not training settings.
 
     Keyword Args:
         run_dir: A folder for `model.keras` and its report. The same call continues a stopped run.
@@ -60,6 +60,7 @@ def fine_tune(
         class_weights: `"balanced"`, a dict by class name, or one weight for each class.
         seed: The seed of the folds, the order of the images and their augmentation.
         on_error: `"skip"` goes on without unreadable images.
+        unknown: `False` makes a classifier that calls no image unknown.
         verbose: 0 prints no progress.
         cache_dir: For `"auto"` only: the folder that keeps the features between runs.
         epochs: The passes over the training images; by default 1. With 0, only the probe is fitted.

@@ -41,6 +41,7 @@ _SHARED = (
     "on_error",
     "callbacks",
     "score_seen",
+    "unknown",
 )
 _OF_SUITES = ("data_dir", "runs", "test_images", "keep_models")
 _OWN = {

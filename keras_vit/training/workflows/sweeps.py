@@ -204,7 +204,7 @@ def train_new_model(
     # A user's own model cannot be rebuilt, and `train` says so if that matters.
     model = recipe.adapt(model) if has_own_head(model) else model
     _TRAINED.add(model)
-    options.setdefault("report", False)
+    options = {"report": False, "unknown": False} | options
     options.setdefault("validate_every", max(recipe.total_steps(len(train)), 1))
     history = engine.train(model, train, test, recipe, run_dir=run_dir, seed=seed, **options)
     return model, {name: values[history.kept_epoch] for name, values in history.history.items()}

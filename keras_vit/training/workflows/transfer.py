@@ -27,7 +27,7 @@ from keras_vit.training.workflows.sweeps import recipe_and_options
 
 Start: TypeAlias = keras.Model | Callable[[Sequence[str]], keras.Model]
 # A published protocol scores its whole test set, also any twins of its training images.
-AS_PUBLISHED = {"score_seen": True}
+AS_PUBLISHED = {"score_seen": True, "unknown": False}
 
 
 def classifier(start: Start, class_names: Sequence[str]) -> keras.Model:

@@ -18,7 +18,7 @@ from keras_vit.training import (
     sweep,
     train,
 )
-from keras_vit.training.engine import manifest
+from keras_vit.training.engine import manifest, trainee
 from tests.tiny import TINY_BIT, TINY_HYBRID, TINY_VIT, randomized
 from tests.training.toys import SHALLOW, changed, classifier, colours, weights_of
 
@@ -67,7 +67,7 @@ def test_overrides():
         (dict(learning_rate="fast"), "learning_rate"),
         (dict(architecture={"prelogits": True}), "prelogits"),
         (dict(architecture=None), "must be a dict"),
-        (dict(remat="no"), "remat='no'"),
+        (dict(remat="no"), 'remat="no"'),
         (dict(clip_norm="off"), "clip_norm='off' must be a number above 0"),
         (dict(layer_decay=75), "at most 1"),
         (dict(temperature=None), "temperature=None"),
@@ -81,11 +81,10 @@ def test_overrides():
 
 
 @pytest.mark.one_backend
-@pytest.mark.filterwarnings("ignore:The run has no steps")
 def test_adapt_gives_the_model_that_a_recipe_was_written_for():
     model, recipe = classifier(), get_recipe("imagenet21k", image_size=24)
     with pytest.warns(UserWarning, match=r"recipe.adapt\(model\)"):
-        train(model, colours(6), None, recipe, steps=0, verbose=0)
+        train(model, colours(6), None, recipe, steps=1, batch_size=2, warmup_steps=0, verbose=0)
     adapted = recipe.adapt(model)
     assert adapted.input_shape == (None, 24, 24, 3)
     assert "pre_logits/dense/kernel" in weights_of(adapted)
@@ -169,11 +168,12 @@ def test_depth_is_counted_from_the_head():
 def test_mixed_precision_learns_and_warns_on_a_cpu_without_it(policy, monkeypatch, tmp_path):
     (tmp_path / "cpuinfo").write_text("flags : fma avx2 f16c")
     monkeypatch.setattr(precision, "_CPU_INFO", tmp_path / "cpuinfo")
-    model = classifier()
+    model, views, real = classifier(), [], trainee.view_for
+    monkeypatch.setattr(trainee, "view_for", lambda *given: views.append(real(*given)) or views[0])
     with pytest.warns(UserWarning, match="slower than float32"):
         history = train(model, colours(12), None, "quick_zero_head", precision=policy, epochs=12, verbose=0)
     assert history.history["loss"][-1] < 0.8 * math.log(3)
-    assert kv.models.blocks_of(history.model)[0].dtype_policy.name == policy
+    assert kv.models.blocks_of(views[0])[0].dtype_policy.name == policy
     assert weights_of(model)["head/dense/kernel"].any()
 
 

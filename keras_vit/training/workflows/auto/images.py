@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from keras_vit.storage.cache import Folder
 from keras_vit.training.workflows.auto.backbone import Backbone
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Images:
     """The readable images of a data set.
 
@@ -25,6 +25,7 @@ class Images:
         features: For each backbone, an array in which the images have the `rows`.
         grouped: `data` with each set of near-duplicates in one group.
         copies: A number for each image, which near-duplicates share.
+        distances: How unlike the classifier's own images each is, once that is known.
     """
 
     data: Dataset
@@ -33,6 +34,7 @@ class Images:
     rows: np.ndarray
     grouped: Dataset
     copies: np.ndarray
+    distances: np.ndarray | None = None
 
     @classmethod
     def read(
@@ -79,4 +81,7 @@ class Images:
         return self.grouped.folds(count, seed, group_duplicates=False)
 
     def report(self, answers: np.ndarray, scored: np.ndarray | slice = slice(None)) -> Report:
-        return Report.from_probabilities(answers, self.data.subset(scored), duplicates=self.copies[scored])
+        found = Report.from_probabilities(answers, self.data.subset(scored), duplicates=self.copies[scored])
+        return dataclasses.replace(
+            found, distances=None if self.distances is None else self.distances[scored]
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import json
 import operator
@@ -25,10 +26,12 @@ from keras_vit.data.leaks import Seen
 from keras_vit.data.learned import Learning, stored_in
 from keras_vit.devices import collectives
 from keras_vit.evaluation import Report
+from keras_vit.layers.novelty import Familiar
 from keras_vit.models import describe
 from keras_vit.models.class_names import name_classes
 from keras_vit.models.graph.fingerprint import weights_hash
-from keras_vit.probes import head
+from keras_vit.models.novelty import set_familiar
+from keras_vit.probes import head, novelty
 from keras_vit.storage.run import REPORT, Run
 from keras_vit.training.engine import manifest
 from keras_vit.training.engine.result import Result, report_files
@@ -56,6 +59,7 @@ def run(
     class_weights: Any = None,
     on_error: str = "raise",
     score_seen: bool = False,
+    unknown: bool = True,
     verbose: int | str = "auto",
     **options: Any,
 ) -> Result:
@@ -72,7 +76,7 @@ def run(
     with Run.at(run_dir, "auto", overwrite) as folder:
         if folder:
             _take(folder, train)
-        tuner = tuning.Tuner(options | {"verbose": verbose}, folder)
+        tuner = tuning.Tuner(options | {"verbose": verbose, "unknown": unknown}, folder)
         steps = _Steps(backbones, read(train, backbones), tuner, score_seen)
         steps.choose(given)
         if models is backbones[0].model is not steps.model:
@@ -126,9 +130,12 @@ class _Steps:
             # A head that the caller holds must not stay untrained.
             own = next(c for c in self.compared if (c.backbone, c.taps) == (index, (OWN_FEATURES,)))
             if each.model is given[index] and own != choice:
-                self.learning[index].record(self._classifier(own, everything)[0])
+                model, fitted = self._classifier(own, everything)
+                self._learn_what_is_familiar(model, own, fitted)
+                self.learning[index].record(model)
         self.backbone = self.backbones[choice.backbone]
         self.model, self.fitted = self._classifier(choice, everything)
+        self.familiar, self.distances = self._learn_what_is_familiar(self.model, choice, self.fitted)
         blocks = (tap.partition("/")[0].replace(OWN_FEATURES, "its final features") for tap in choice.taps)
         place = f"model {choice.backbone + 1} of {len(self.backbones)}, " * (len(self.backbones) > 1)
         self.say(f"Chose {place}{self.backbone.name}, reading {', '.join(dict.fromkeys(blocks))}.")
@@ -140,12 +147,14 @@ class _Steps:
         self.changed = self.learning[choice.backbone].record(self.model)
 
     def score(self, val: Images | None) -> None:
-        result, images, report, note = self.result, self.images, None, ""
+        val = val and dataclasses.replace(val, distances=self._distances(val))
+        images = dataclasses.replace(self.images, distances=self._distances(self.images))
+        result, report, note = self.result, None, ""
         inherited = functools.reduce(operator.or_, (each.inherited for each in self.learning))
         if val:
             seen = Seen() if self.score_seen else inherited | Seen.of(images.data)
             report, note = scoring.on_validation(val, seen, lambda: self._answers(val))
-        self.shown = val if val and report else images
+        self.shown = val if val and report else self.images
         if not report:
             known = Seen() if self.score_seen else inherited
             report, how = scoring.on_training(images, self.search, self.trial, self.options["seed"], known)
@@ -209,6 +218,26 @@ class _Steps:
         model = self.backbones[choice.backbone].classifier(choice.taps, *fitted)
         name_classes(model, self.images.data.class_names)
         return model, fitted
+
+    def _learn_what_is_familiar(
+        self, model: keras.Model, choice: Choice, fitted: Sequence[np.ndarray]
+    ) -> tuple[Familiar | None, np.ndarray | None]:
+        """With each training image's distance from the other groups' centres."""
+        familiar = distances = None
+        if self.options["unknown"]:
+            points = self.search.points(choice, fitted, self.images.rows)
+            familiar, distances = novelty.fit(points, self.search.targets, self.images.groups)
+        set_familiar(model, familiar)
+        return familiar, distances if familiar else None
+
+    def _distances(self, images: Images) -> np.ndarray | None:
+        """`None` after fine-tuning, which moves the features."""
+        if not self.familiar or (self.trial and self.trial.kept):
+            return None
+        if images is self.images:
+            return self.distances
+        points = self.search.points(self.choice, self.fitted, images.rows, images.features[0])
+        return novelty.distances(points, self.familiar) / self.familiar.limit
 
     def _answers(self, val: Images) -> np.ndarray:
         if self.trial and self.trial.kept:

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.inference.api import probabilities
 from keras_vit.probes import calibration
+from keras_vit.probes.novelty import unit_length
 from keras_vit.probes.ridge import Targets, blocks_of_rows, left_out_by_kernel
 from keras_vit.probes.ridge import mean_and_deviation as moments
 
@@ -122,6 +124,15 @@ class Search:
         blocks = blocks_of_rows(self._part(choice, rows, features))
         logits = (block @ fitted[2] + fitted[3] for block in blocks)
         return np.concatenate([probabilities(each, self._multi_label).astype("float32") for each in logits])
+
+    def points(
+        self, choice: Choice, fitted: Sequence[np.ndarray], rows: np.ndarray, features: Any = None
+    ) -> Any:
+        """What `models.novelty.points_model` gives for that classifier."""
+        if OWN_FEATURES in choice.taps:
+            return unit_length(self._part(Choice(choice.backbone, (OWN_FEATURES,), 0), rows, features)[:])
+        scale = 1 / fitted[1] / np.sqrt(len(choice.taps))
+        return (self._part(choice, rows, features)[:] - fitted[0].astype("float32")) * scale.astype("float32")
 
     def answers(self, among: np.ndarray) -> np.ndarray:
         """The other training images' probabilities, from a choice, a fit and a calibration on `among`."""
