@@ -1,6 +1,6 @@
 """The recipe `auto` on small real tasks: accuracy, the honesty of its score, wrong labels, time and scale.
 
-    python -m benchmarks.auto accuracy labels --data=FOLDER [--models=ViTB16,DINOv2S14,ViTB16:siglip]
+    python -m benchmarks.auto accuracy labels unknown --data=FOLDER [--models=ViTB16,DINOv2S14,ViTB16:siglip]
     python -m benchmarks.auto time scale --data=FOLDER
 
 FOLDER holds cifar10.npz, and tasks/NAME with train/ and test/. Test images are only ever scored, all of them.
@@ -91,6 +91,43 @@ def labels(args: argparse.Namespace) -> None:
         print(f"{name}: {np.mean(shares):.0%} of the swapped labels among twice as many suspects, {shares}")
 
 
+def unknown(args: argparse.Namespace) -> None:
+    """The shares that are called unknown: of the task's test images, of foreign ones, and of a new class."""
+    random = np.random.default_rng(0)
+    noise = [
+        random.integers(0, 256, (side, side, bands), "uint8")
+        for side in (32, 64, 128, 224)
+        for bands in (1, 3)
+    ]
+    noise += [
+        random.normal(level, 15, (224, 224, 1)).clip(0, 255).astype("uint8") for level in range(20, 256, 30)
+    ]
+    colours: list[Any] = [*range(0, 256, 32), 255, (255, 0, 0), (0, 160, 0), (0, 0, 255)]
+    foreign = {
+        "ImageNet": sorted(map(str, (args.data / "imagenet").glob("*.JPEG")))[::2],
+        "noise": [np.broadcast_to(each, (*each.shape[:2], 3)) for each in noise],
+        "blank": [np.full((224, 224, 3), colour, "uint8") for colour in colours],
+    }
+
+    def share(models: Any, train: kv.data.Dataset, images: Any) -> str:
+        # As validation images they come from the cache. Their labels do not matter.
+        val = kv.data.from_arrays(images, np.zeros(len(images), int), class_names=train.class_names)
+        return f"{auto(args, models, train, val, score_seen=True).report.unknown:.1%}"
+
+    for name in args.tasks:
+        train, test = task(args.data, name)
+        models, own = backbones(args, train.class_names), list(map(test.raw, range(len(test))))
+        found = {title: share(models, train, images) for title, images in ({"own": own} | foreign).items()}
+        if len(train.class_names) > 2:
+            rest = train.subset(train.labels != 0)
+            rest = kv.data.from_arrays(list(map(rest.raw, range(len(rest)))), rest.labels - 1)
+            new = [own[index] for index in np.flatnonzero(test.labels == 0)]
+            found[f"held-out class {train.class_names[0]}"] = share(
+                backbones(args, rest.class_names), rest, new
+            )
+        print(name, found, flush=True)
+
+
 def seconds(
     function: Callable[..., Any],
     *arguments: Any,
@@ -139,7 +176,7 @@ def scale(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"accuracy": accuracy, "labels": labels, "time": timing, "scale": scale}
+    parts = {"accuracy": accuracy, "labels": labels, "unknown": unknown, "time": timing, "scale": scale}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--data", type=Path, required=True)

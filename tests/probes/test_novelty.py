@@ -118,7 +118,13 @@ def test_a_model_of_your_own_learns_it_by_gradient_steps_and_its_run_reopens(val
     model = keras.Sequential([keras.Input((16, 16, 3)), body, keras.layers.Dense(3, "softmax")])
     for _ in range(2):
         fine_tune(model, colours(60), val, steps=2, probe=False, run_dir=tmp_path, verbose=0)
-    assert_tells(loaded := kv.load_pretrained(tmp_path))
+    familiar = familiar_of(loaded := kv.load_pretrained(tmp_path))
+    if val:
+        assert_tells(loaded)
+    else:  # No image shows how far new ones stray, so the limit reaches to the middle of the classes.
+        middle = familiar.centres.mean(axis=0, keepdims=True)
+        assert familiar.limit == pytest.approx(cdist(middle, familiar.centres).min(), rel=0.01)
+        assert max(distances(loaded, OWN)) < min(distances(loaded))
     np.testing.assert_allclose(np.linalg.norm(run(points_model(loaded), OWN), axis=1), 1, rtol=1e-5)
 
 
