@@ -29,9 +29,10 @@ _LEAST_USUAL = 0.35
 # Large sets are divided in several ways into cells, and only images in one cell are compared.
 _CELL, _DIVISIONS = 512, 6
 _AROUND = list(itertools.product((-1, 0, 1), repeat=2))
-_VIEWS = np.float32(
+_VIEWS = np.array(
     [(1, 0, 0), (0.88, 0, 0), (0.76, 0, 0), (1, 0.08, 0), (1, 0, 0.08)]
-    + [(scale, y * (1 - scale) / 2, x * (1 - scale) / 2) for scale in (0.84, 0.7) for y, x in _AROUND]
+    + [(scale, y * (1 - scale) / 2, x * (1 - scale) / 2) for scale in (0.84, 0.7) for y, x in _AROUND],
+    np.float32,
 )
 # How many of them are tried: in the cells of a large set, in a small set, and where features suggest a pair.
 _FEW_VIEWS, _MANY_VIEWS = 2, 14
@@ -77,7 +78,7 @@ def duplicate_groups(
     """
     # Copies count once, so that any number of them is found.
     seen: dict[bytes | int, int] = {}
-    detailed, first = signatures.any(axis=(1, 2)), np.arange(len(digests))
+    detailed, first = np.asarray(signatures.any(axis=(1, 2))), np.arange(len(digests))
     for index, digest in enumerate(digests.tolist()):
         first[index] = seen.setdefault(digest or -1 - index, index)
         if detailed[index]:
@@ -96,7 +97,9 @@ def _links(signatures: np.ndarray, features: np.ndarray | None, new: np.ndarray)
 
     def distances(left: np.ndarray, right: np.ndarray, views: np.ndarray = views) -> np.ndarray:
         pairs = np.array_split(np.stack([left, right]), len(left) // 256 + 1, axis=1)
-        return np.concatenate([likeness.distances(*signatures[x], views) if x.size else [] for x in pairs])
+        return np.concatenate(
+            [likeness.distances(signatures[x], signatures[y], views) if x.size else [] for x, y in pairs]
+        )
 
     blocks = np.array_split(signatures, count // 1024 + 1)
     outlines = np.concatenate([[likeness.outlines(x, view) for view in views] for x in blocks], axis=1)

@@ -74,7 +74,7 @@ class Seen:
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """For an .npz file, without pickles."""
-        detailed = self.signatures().any(axis=(1, 2))
+        detailed = np.asarray(self.signatures().any(axis=(1, 2)))
         arrays = self.digests, detailed, self.signatures()[detailed], np.array(sorted(self.groups), str)
         return dict(zip(_ARRAYS, arrays, strict=True))
 
