@@ -163,15 +163,7 @@ def _read_listed(release: Release) -> Checkpoint:
 
 
 def read_release(variant: str, tag: str) -> Checkpoint:
-    """Download released weights, unless they are cached, and read them without building a model.
-
-    Args:
-        variant: The name of a constructor, such as `"ViTB16"`.
-        tag: One of `tags_of(variant)`.
-
-    Returns:
-        A `Checkpoint`, whose arrays are read when they are looked up.
-    """
+    """Released weights, downloaded unless they are cached."""
     return _read_listed(find_release(variant, tag))
 
 

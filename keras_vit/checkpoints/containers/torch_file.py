@@ -157,11 +157,9 @@ def open_torch_zip(archive: Archive, pickle: str) -> tuple[Tensors, dict[str, An
         raise ValueError("it was saved on a big-endian machine. Save it again as safetensors.")
     limits.at_most("bytes of pickle", archive.sizes[pickle], limits.PICKLE_BYTES)
     root = parse_pickle(io.BytesIO(archive.read(pickle, 0, archive.sizes[pickle]).data))
-    sizes = {
-        name.removeprefix(f"{folder}data/"): size for name, size in archive.sizes.items() if "/data/" in name
-    }
-    members = {name.removeprefix(f"{folder}data/"): name for name in archive.sizes}
-    tensors = _tensors(root, archive.path, sizes, lambda key, *span: archive.read(members[key], *span))
+    data = f"{folder}data/"
+    sizes = {name.removeprefix(data): size for name, size in archive.sizes.items() if name.startswith(data)}
+    tensors = _tensors(root, archive.path, sizes, lambda key, *span: archive.read(data + key, *span))
     return tensors, _arguments(root)
 
 

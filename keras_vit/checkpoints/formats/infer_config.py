@@ -106,7 +106,7 @@ class Shapes:
         units = tuple(map(units_in, range(_count(lambda stage: has_unit(stage, 0)))))
         root = self.shape("root/conv/kernel", 4)[-1]
         inner = self.shape("stage_0_unit_0/conv1/kernel", 4)[-1] if units else root
-        return dict(units=units, width_factor=width_factor(inner), root_width=root)
+        return dict(units=units, width_factor=_width_factor(inner), root_width=root)
 
 
 def bit_widths(stage_widths: Sequence[int], root_width: int) -> dict[str, Any]:
@@ -114,10 +114,10 @@ def bit_widths(stage_widths: Sequence[int], root_width: int) -> dict[str, Any]:
     inner = stage_widths[0] // 4 if stage_widths else 0
     if not inner or list(stage_widths) != [4 * inner * 2**stage for stage in range(len(stage_widths))]:
         raise ValueError(f"its stages have the widths {brief(stage_widths)}, and BiT's double at each stage.")
-    return dict(width_factor=width_factor(inner), root_width=root_width)
+    return dict(width_factor=_width_factor(inner), root_width=root_width)
 
 
-def width_factor(inner_width: int) -> float:
+def _width_factor(inner_width: int) -> float:
     return inner_width // 64 if inner_width % 64 == 0 else inner_width / 64
 
 
@@ -125,6 +125,13 @@ def infer_bit(shapes: Shapes, image_size: tuple[int, int] | None = None, **numer
     channels = shapes.shape("root/conv/kernel", 4)[2]
     size = image_size or (224, 224)
     return ResNetConfig(image_size=size, channels=channels, **shapes.head(), **shapes.resnet(), **numerics)
+
+
+def unknown_heads(width: int) -> ValueError:
+    return ValueError(
+        f"its tensors do not show the number of attention heads, and {width} is not a standard width. Put "
+        f"the model's config beside the file if it has one, or use {read_with('heads')}."
+    )
 
 
 def usual_heads(config: ViTConfig) -> int:
@@ -136,10 +143,7 @@ def usual_heads(config: ViTConfig) -> int:
         == (config.width, config.depth, config.has_class_token)
     }
     if len(found) != 1 and config.width not in _HEADS_OF_WIDTH:
-        raise ValueError(
-            f"its tensors do not show the number of attention heads, and {config.width} is not a standard "
-            f"width. Put the model's config beside the file, or use {read_with('heads')}."
-        )
+        raise unknown_heads(config.width)
     return found.pop() if len(found) == 1 else _HEADS_OF_WIDTH[config.width]
 
 

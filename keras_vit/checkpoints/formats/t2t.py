@@ -9,10 +9,9 @@ import re
 
 import numpy as np
 
-from keras_vit.checkpoints.errors import read_with
 from keras_vit.checkpoints.formats import conventions, timm_vit
 from keras_vit.checkpoints.formats.content import Content, Naming
-from keras_vit.checkpoints.formats.infer_config import Shapes, warn_of_assumptions
+from keras_vit.checkpoints.formats.infer_config import Shapes, unknown_heads, warn_of_assumptions
 from keras_vit.checkpoints.formats.name_table import Table
 from keras_vit.config import VARIANTS, ViTConfig, as_vit
 from keras_vit.config.vit import TokenKind
@@ -52,10 +51,7 @@ def _config(content: Content, shapes: Shapes, kind: TokenKind) -> ViTConfig:
     resnext = "resnext" in str(content.arguments.values.get("model"))
     heads = content.request.heads or (_RESNEXT_HEADS if resnext else width / _HEAD_WIDTH)
     if heads % 1:
-        raise ValueError(
-            f"its tensors do not show the number of attention heads, and {width} is not a standard width. "
-            f"Use {read_with('heads')}."
-        )
+        raise unknown_heads(width)
     usual = as_vit(VARIANTS["T2TViT14"])
     return dataclasses.replace(
         usual,

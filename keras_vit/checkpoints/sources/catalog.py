@@ -134,14 +134,6 @@ def list_pretrained(variant: str | None = None) -> list[Release]:
 
 
 def tags_of(variant: str) -> list[str]:
-    """List the tags of a variant's released weights.
-
-    Args:
-        variant: The name of a constructor, such as `"ViTB16"`.
-
-    Returns:
-        The strings that the constructor takes as `weights`.
-    """
     return [release.tag for release in list_pretrained(variant)]
 
 
