@@ -16,6 +16,14 @@ def escaped(text: object) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def percent(share: float, digits: int = 1) -> str:
+    """Only all is 100% and only none is 0%: a share that would be rounded to those is >99.9% or <0.1%."""
+    step = 10.0 ** -(digits + 2)
+    if 0 < share < 1 and not step / 2 < share < 1 - step / 2:
+        return f"<{step:.{digits}%}" if share < 0.5 else f">{1 - step:.{digits}%}"
+    return f"{share:.{digits}%}"
+
+
 def as_table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[escaped(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

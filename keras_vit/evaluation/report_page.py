@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import base64
-import functools
-import io
-import re
 from collections.abc import Mapping
-from importlib import resources
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from keras_vit._utils.text import escaped
-from keras_vit.data import ImageError, InputSpec
-from keras_vit.data.images.decode import decode, to_pil, to_uint8
+from keras_vit.evaluation import pages
 from keras_vit.evaluation.metrics import Metrics
 from keras_vit.inspection.heat_maps import heat_maps_of
 from keras_vit.inspection.overlay import on_photo, painted
 from keras_vit.models import describe
 
-_PICTURES, _MOST_HEAT_MAPS, _SIDE = 12, 100, 224
+_PICTURES, _MOST_HEAT_MAPS, _HEAT_MAP_SIDE = 12, 100, 320
 _SETS, _IN_A_SET = 8, 4
 _IN_THE_MATRIX, _IN_THE_TABLE, _CONFUSIONS = 20, 30, 8
-_LONGEST_TEXT = 600
 
 
 def render(
@@ -37,22 +28,18 @@ def render(
 ) -> str:
     """`values` are those of `report.json`, and `images` has an entry for each image."""
     answers, data = report.answers, report.dataset
-    spec = None if model is None else InputSpec.of(model)
-
-    @functools.cache
-    def photo(index: int) -> Image.Image | None:
-        try:
-            return None if data is None else _thumbnail(data.raw(index), spec)
-        except ImageError:  # The figures stand, also if a file has gone since it was scored.
-            return None
+    photos = pages.Pictures(data, model)
+    spec = photos.spec
 
     def card(index: int) -> dict[str, Any]:
         disputed = report.class_names[answers.disputed[index]]
-        return images[index] | {"picture": _base64(photo(index)), "disputed": disputed}
+        return images[index] | {"picture": photos.jpeg(index), "disputed": disputed}
 
     worst = answers.mistakes(-answers.confidence)[: min(max(heat_maps, _PICTURES), _MOST_HEAT_MAPS)].tolist()
     mistakes = {index: card(index) for index in worst}
-    pictures = {index: found for index in worst[:heat_maps] if spec and (found := photo(index))}
+    pictures = {
+        i: pages.scaled(x, _HEAT_MAP_SIDE) for i in worst[:heat_maps] if spec and (x := photos.photo(i))
+    }
     if pictures and spec and data is not None:
         weights = np.equal.outer(answers.disputed[list(pictures)], range(len(report.class_names))) * 1.0
         if not report.multi_label:  # Only what sets a class apart from the others decides.
@@ -61,7 +48,7 @@ def render(
         grids = heat_maps_of(model, data.subset(list(pictures)), weights[:, -describe(model).classes :])
         for (index, picture), grid in zip(pictures.items(), grids, strict=True):
             blank = np.zeros((picture.height, picture.width, spec.channels), "uint8")
-            mistakes[index]["heat"] = _base64(painted(picture, on_photo(model, blank, grid)))
+            mistakes[index]["heat"] = pages.as_jpeg(painted(picture, on_photo(model, blank, grid)))
 
     sets = duplicate_sets(report)
     differ = [len({str(images[index]["label"]) for index in each}) > 1 for each in sets]
@@ -71,7 +58,8 @@ def render(
     ]
     present = np.flatnonzero(report.support + (report.confusion[:, 0, 1] if report.multi_label else 0))
     weakest = present[np.argsort(report.f1[present], kind="stable")]
-    page = _template().render(
+    return pages.fill(
+        "report.html.jinja",
         values,
         facts=facts,
         mistakes=list(mistakes.values()),
@@ -83,7 +71,6 @@ def render(
         mean_confidence=float(answers.confidence.mean()),
         **({} if report.multi_label else _confusions(report)),
     )
-    return re.sub(r"\s*\n\s*", "\n", page).lstrip()
 
 
 def duplicate_sets(report: Metrics) -> list[list[int]]:
@@ -105,40 +92,3 @@ def _confusions(report: Metrics) -> dict[str, Any]:
     cells = {(true, guess): count for true, guess, count in counts.tolist()}
     rows = {i: [cells.get((i, j), 0) for j in columns] for i in columns if report.support[i]}
     return {"confusions": wrong[:_CONFUSIONS].tolist(), "matrix": rows, "columns": columns, "whole": whole}
-
-
-def _thumbnail(raw: Any, spec: InputSpec | None) -> Image.Image:
-    channels, white = (spec.channels, spec.preprocessing.pixel_max) if spec else (None, None)
-    pixels = decode(raw, 3 if channels == 1 else channels, min_side=_SIDE, pixel_max=white or "own")
-    if isinstance(pixels, np.ndarray):  # Of other numbers of bands, the first are shown.
-        pixels = to_uint8(pixels[..., : 3 if pixels.shape[-1] > 2 else 1])
-    picture = to_pil(pixels).convert("RGB")
-    return picture.resize([max(round(side * _SIDE / max(picture.size)), 1) for side in picture.size])
-
-
-def _base64(picture: Image.Image | None) -> str | None:
-    if picture is None:
-        return None
-    picture.save(file := io.BytesIO(), "JPEG", quality=85, comment=b"")
-    return base64.b64encode(file.getvalue()).decode()
-
-
-def _shown(value: Any) -> Any:
-    """Applied to all that the template prints, before HTML's own escaping."""
-    if hasattr(value, "__html__"):
-        return value
-    text = escaped(value)
-    half = _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}…{text[-half:]}"
-
-
-@functools.cache
-def _template() -> Any:
-    import jinja2
-
-    environment = jinja2.Environment(autoescape=True, finalize=_shown, undefined=jinja2.StrictUndefined)
-    environment.filters["percent"] = lambda share, digits=0: f"{share:.{digits}%}"
-    environment.filters["number"] = "{:,}".format
-    return environment.from_string(
-        resources.files("keras_vit.evaluation").joinpath("report.html.jinja").read_text("utf-8")
-    )

@@ -90,7 +90,7 @@ def test_the_page_in_a_browser(saved):
         cells = [int(each or 0) for each in page.locator(".matrix td").all_inner_texts()]
         assert cells == result.confusion.ravel().tolist()
         assert page.get_by_alt_text("Its heat map").count() == 2 and page.locator("svg").count() == 2
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth == 224)")
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth >= 224)")
         assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
         bar, track = (page.locator(f"#classes .track{each}").first.bounding_box() for each in (" i", ""))
         assert bar["x"] == track["x"] and abs(bar["width"] / track["width"] - result.recall[0]) < 0.01
