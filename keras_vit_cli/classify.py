@@ -29,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show only classes with at least this probability (default: 0.5 for a multi-label model)",
     )
     parser.add_argument(
+        "--min_confidence",
+        type=float,
+        help="answer 'unsure' unless the whole answer is this probable; a report gives the value",
+    )
+    parser.add_argument(
         "--no_unknown",
         action="store_true",
         help="name a class even for an image that the model finds unknown",
@@ -49,7 +54,7 @@ def check(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from keras_vit._utils.text import csv_file
+    from keras_vit._utils.text import csv_file, percent
     from keras_vit.inference import iter_classify
     from keras_vit.models import describe
     from keras_vit.storage.outputs import Output
@@ -64,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
             only_ranks = described.classes > _MOST_LABELS or zero_shot_flags.wanted(args)
             has_labels = described.multi_label and described.classes > 1 and not only_ranks
             top, threshold = (None, 0.5) if has_labels else (1 if as_csv else 5, None)
-        results = iter_classify(model, images, top, threshold, **options)
+        results = iter_classify(model, images, top, threshold, min_confidence=args.min_confidence, **options)
         return (dataclasses.replace(each, unknown=False) for each in results) if args.no_unknown else results
 
     results = predict.results_of(classify, args)
@@ -82,11 +87,15 @@ def run(args: argparse.Namespace) -> None:
         output.print_json_list(
             {"source": r.source, "top": [dict(zip(keys, c, strict=True)) for c in r.top], "error": r.error}
             | ({} if r.distance is None else {"unknown": r.unknown, "distance": r.distance})
+            | ({} if args.min_confidence is None else {"unsure": r.unsure, "confidence": r.confidence})
             for r in results
         )
         return
     for result in results:
-        lines = [f"  {score:6.1%}  {name}" for _, name, score in result.top]
+        # A probability of 1 is float32's rounding.
+        lines = [f"  {percent(min(score, 0.99999)):>6}  {name}" for _, name, score in result.top]
+        if result.unsure:
+            lines = [f"  unsure: its confidence is {result.confidence:.7g}, below {args.min_confidence}"]
         if result.unknown:
             lines = [f"  unknown: unlike the training images (distance {result.distance:.2f}, limit 1)"]
         nothing = f"  skipped: {result.error}" if result.error else "  no class reaches the threshold"
@@ -98,7 +107,9 @@ def _rows(results: Iterable[Any]) -> Iterator[Sequence[object]]:
 
     for result in results:
         image = path_cell(result.source)
-        for rank, (_, name, score) in enumerate(() if result.unknown else result.top, 1):
+        # The label reader takes a row without an error for an image that has none of the classes.
+        problem = "unknown" if result.unknown else "unsure" if result.unsure else result.error
+        for rank, (_, name, score) in enumerate(() if problem else result.top, 1):
             yield image, rank, name_cell(name), float(f"{score:.6g}"), ""
-        if result.unknown or not result.top:
-            yield image, "", "", "", "unknown" if result.unknown else name_cell(result.error or "")
+        if problem or not result.top:
+            yield image, "", "", "", name_cell(problem or "")

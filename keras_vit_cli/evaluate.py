@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for multi-label data, the probability from which a class counts as predicted (default: "
         "%(default)s)",
     )
+    add("--min_confidence", type=float, help="also score the answers that classify keeps with this flag")
     add(
         "--split",
         help="the split to score: a folder in DATA, a value in its split column, or a TFDS split such as "
@@ -65,8 +66,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check(args: argparse.Namespace) -> None:
     if args.out == "":
         raise ValueError("--out= is empty; name a folder.")
-    if args.out and _is_real(args):
-        raise ValueError("ReaL has one score and no report; drop --out.")
+    if (args.out or args.min_confidence) and _is_real(args):
+        raise ValueError(
+            f"ReaL has one score and no report; drop --{'out' if args.out else 'min_confidence'}."
+        )
 
 
 def _is_real(args: argparse.Namespace) -> bool:
@@ -103,6 +106,7 @@ def run(args: argparse.Namespace) -> None:
         model,
         dataset,
         threshold=args.threshold,
+        min_confidence=args.min_confidence,
         batch_size=args.batch_size,
         progress=not args.quiet,
         score_seen=bool(args.score_seen),
@@ -115,7 +119,9 @@ def run(args: argparse.Namespace) -> None:
         "data": args.data,
         "model": local.resolve().name if local.exists() else without_secrets(args.model),
     }
-    page = report.save(out, model, facts=facts, overwrite=args.overwrite)
+    page = report.save(
+        out, model, facts=facts, flags=model_flags.as_typed(args, model), overwrite=args.overwrite
+    )
     if args.json:
         output.print_json(report.to_dict() | {"report": str(page)})
     else:
@@ -140,6 +146,7 @@ def _open_data(args: argparse.Namespace, model_classes: Sequence[str] | None) ->
 
 def _score_real(args: argparse.Namespace) -> None:
     import keras_vit as kv
+    from keras_vit._utils.text import percent
 
     if not args.real:
         dataset = kv.data.open_test_set(args.data, args.split, data_dir=args.data_dir)
@@ -158,4 +165,4 @@ def _score_real(args: argparse.Namespace) -> None:
     if args.json:
         output.print_json({"images": len(dataset), "real_accuracy": accuracy})
     else:
-        print(f"ReaL accuracy {accuracy:.2%}, on the {len(dataset):,} images that have a label")
+        print(f"ReaL accuracy {percent(accuracy, 2)}, on the {len(dataset):,} images that have a label")

@@ -105,6 +105,7 @@ def run(args: argparse.Namespace) -> None:
 def _maps(model: Any, photo: str, is_vit: bool, args: argparse.Namespace) -> dict[str, Any]:
     """The photo's maps by title: the rollout of a ViT, and the classes of a classifier."""
     import keras_vit as kv
+    from keras_vit._utils.text import percent
 
     maps = (
         {"attention rollout": kv.inspection.attention_rollout(model, photo, vit=args.vit)[0]}
@@ -118,7 +119,7 @@ def _maps(model: Any, photo: str, is_vit: bool, args: argparse.Namespace) -> dic
     }
     if not wanted and described.output not in ("features", "values", "maps"):
         index, name, score = kv.classify(model, photo, top=1)[0].top[0]
-        wanted = {f"{name.split(', ')[0]} ({score:.0%})": index}
+        wanted = {f"{name.split(', ')[0]} ({percent(min(score, 0.99999), 0)})": index}
     for title, each in wanted.items():
         maps[f"class: {title}"] = kv.inspection.class_map(model, photo, each, vit=args.vit)[0]
     return maps

@@ -10,6 +10,8 @@ from typing import Any
 from keras_vit_cli import zero_shot_flags
 from keras_vit_cli.data_flags import add_flags
 
+_CHANGES = ("weights", "image_size", "resize", "pixel_max", "key", "heads", "pooling", "merge_tokens")
+
 
 def image_size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)(?:[x,]([1-9]\d*))?", text)):
@@ -72,8 +74,7 @@ def open_model_or_export(args: argparse.Namespace, **options: Any) -> Any:
 
     if not runtimes.format_of(args.model):
         return open_model(args, **options)
-    changes = ("weights", "image_size", "resize", "pixel_max", "key", "heads", "pooling", "merge_tokens")
-    if any(vars(args).get(name) for name in changes) or zero_shot_flags.wanted(args):
+    if any(vars(args).get(name) for name in _CHANGES) or zero_shot_flags.wanted(args):
         raise ValueError(f"--model={args.model} is an export, and cannot be changed; export the model again.")
     return runtimes.load_exported(args.model)
 
@@ -86,6 +87,24 @@ def open_model(args: argparse.Namespace, **options: Any) -> Any:
     model = NamedModel.among(vars(args) | {"from_text": zero_shot_flags.maker(args)}).open(**options)
     merge = getattr(args, "merge_tokens", None)
     return model if merge is None else with_token_merging(model, merge)
+
+
+def as_typed(args: argparse.Namespace, model: Any) -> list[str]:
+    """The flags with which `classify` opens the same model."""
+    from keras_vit._utils.text import as_csv
+    from keras_vit.config.metadata import without_secrets
+    from keras_vit.models import describe
+
+    given = vars(args) | {"image_size": args.image_size and "{}x{}".format(*args.image_size)}
+    values = {name: str(given[name]) for name in ("model", *_CHANGES) if given[name] is not None}
+    flags = [f"--{name}={without_secrets(x) if '://' in x else x}" for name, x in values.items()]
+    if zero_shot_flags.wanted(args):
+        described, words = describe(model), dict(args.classes or ())
+        names = [x if words.get(x, x) == x else f"{x}={words[x]}" for x in described.class_names or ()]
+        listed = line if len(line := as_csv([names]).strip()) < 2000 else "CLASSES.txt"
+        flags += [f"--classes={listed}", *["--sigmoid"] * bool(described.multi_label)]
+        flags += [f"--template={each}" for each in args.template or ()]
+    return flags
 
 
 def expect_no_head() -> None:

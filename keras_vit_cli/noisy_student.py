@@ -31,6 +31,10 @@ def check(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     if not (done := training_flags.run_job(args, "noisy_student")).is_chief:
         return
+    from keras_vit._utils.text import percent
+
     rounds = enumerate(done.result.accuracies if done.val else ())
-    lines = [f"{f'Student {number}' if number else 'First teacher'}: {score:.1%}" for number, score in rounds]
+    lines = [
+        f"{f'Student {number}' if number else 'First teacher'}: {percent(score)}" for number, score in rounds
+    ]
     training_flags.conclude(args, done, done.result.to_dict(), lines)

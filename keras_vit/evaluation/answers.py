@@ -22,6 +22,7 @@ class Answers:
         confidence: The model's probability that its whole answer is right.
         label_probability: Its probability of the given label; of several, of the least likely yes or no.
         disputed: The predicted class; of several, the one that `label_probability` is about.
+        probabilities: Of every class, but only if the classes are few.
     """
 
     labels: SparseLabels
@@ -30,6 +31,7 @@ class Answers:
     confidence: np.ndarray
     label_probability: np.ndarray
     disputed: np.ndarray
+    probabilities: np.ndarray
 
     def mistakes(self, by: np.ndarray) -> np.ndarray:
         """The positions of the wrong answers, lowest `by` first."""
@@ -45,13 +47,14 @@ class Answers:
             for kept in (tenths == tenth for tenth in np.unique(tenths))
         ]
 
-    def coverage(self) -> list[dict[str, float]]:
-        """The accuracy on the images of at least some confidence, for about each twentieth of them."""
+    def coverage(self, known: np.ndarray) -> list[dict[str, float]]:
+        """The accuracy on the `known` images of at least some confidence, for each twentieth or so."""
         cuts = np.quantile(self.confidence, np.arange(20) / 20, method="higher")
         return [
-            {"min_confidence": float(cut), "answered": float((kept := self.confidence >= cut).mean())}
+            {"min_confidence": float(cut), "answered": float(kept.mean())}
             | {"accuracy": float(self.right[kept].mean())}
             for cut in np.unique(cuts)
+            if (kept := known & (self.confidence >= cut)).any()
         ]
 
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from keras_vit._utils.checks import whole_number
-from keras_vit._utils.text import escaped
+from keras_vit._utils.text import escaped, percent
 from keras_vit.data import Dataset
+from keras_vit.evaluation import thresholds
 from keras_vit.evaluation.answers import LEVEL, Allowance, Answers
 
 # The matrix of 21,843 classes would take 3.8 GB, and several times that as JSON.
@@ -33,6 +34,8 @@ class Metrics:
     allowance: Allowance = field(default=Allowance(), repr=False)
     left_out: int = 0
     distances: np.ndarray | None = field(default=None, repr=False)
+    threshold: float | None = None
+    min_confidence: float | None = None
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
@@ -58,43 +61,88 @@ class Metrics:
         """The positions of the images whose label the model disputes, least probable label first."""
         return self.answers.mistakes(self.answers.label_probability)
 
-    @functools.cached_property
-    def _predicted(self) -> np.ndarray:
-        return np.bincount(self.answers.predictions.values, minlength=len(self.class_names))
+    @property
+    def known(self) -> np.ndarray:
+        """A mask of the images that the model does not call unknown."""
+        return np.ones(self.images, bool) if self.distances is None else self.distances <= 1
+
+    def _counts(self, kept: np.ndarray) -> list[np.ndarray]:
+        """For each class, among the images of that mask: its labels, its predictions, and those of both."""
+        classes, both = len(self.class_names), (self.answers.labels, self.answers.predictions)
+        pairs = [(each.owners() * classes + each.values)[kept[each.owners()]] for each in both]
+        return [np.bincount(each % classes, minlength=classes) for each in (*pairs, np.intersect1d(*pairs))]
 
     @functools.cached_property
-    def _correct(self) -> np.ndarray:
-        classes, both = len(self.class_names), (self.answers.labels, self.answers.predictions)
-        hits = np.intersect1d(*(each.owners() * classes + each.values for each in both))
-        return np.bincount(hits % classes, minlength=classes)
+    def _found(self) -> list[np.ndarray]:
+        """Each class's predictions, and the right ones."""
+        return self._counts(np.ones(self.images, bool))[1:]
+
+    def _share(self, count: np.ndarray, of: np.ndarray) -> np.ndarray:
+        return np.where(self.support > 0, count / of.clip(1), np.nan)
 
     @property
     def precision(self) -> np.ndarray:
-        """For each class, the share of its predictions that are right; 0 if it was never predicted."""
-        return self._correct / self._predicted.clip(1)
+        """For each class, the share of its predictions that are right: 0 without any, NaN without images."""
+        return self._share(self._found[1], self._found[0])
 
     @property
     def recall(self) -> np.ndarray:
-        """For each class, the share of its images that were found; 0 if it has none."""
-        return self._correct / self.support.clip(1)
+        """For each class, the share of its images that were found; NaN if it has none."""
+        return self._share(self._found[1], self.support)
 
     @property
     def f1(self) -> np.ndarray:
-        """For each class, the harmonic mean of `precision` and `recall`; 0 if both are 0."""
-        return 2 * self._correct / (self._predicted + self.support).clip(1)
+        """For each class, the harmonic mean of `precision` and `recall`; NaN if it has no images."""
+        return self._share(2 * self._found[1], self._found[0] + self.support)
 
     @property
-    def balanced_accuracy(self) -> float:
+    def balanced_accuracy(self) -> float | None:
         """Mean recall over the classes that have images, so that a rare class counts as much as any."""
-        return float(self.recall[self.support > 0].mean()) if self.support.any() else 0.0
+        return float(np.nanmean(self.recall)) if self.support.any() else None
+
+    def _when_sure(self, min_confidence: float | None) -> dict[str, Any]:
+        """The figures of the answers that `classify` gives with that `min_confidence`; of none for `None`."""
+        kept = self.known & (
+            self.answers.confidence >= (np.inf if min_confidence is None else min_confidence)
+        )
+        right, (labels, predictions, hits) = self.answers.right[kept], self._counts(kept)
+        return {
+            "min_confidence": min_confidence,
+            "answered": len(right),
+            "right": int(right.sum()),
+            "accuracy": float(right.mean()) if len(right) else None,
+            "interval": list(self.allowance.interval(right, self.groups[kept])) if len(right) else None,
+            "missed": (labels - hits).tolist(),
+            "false_alarms": (predictions - hits).tolist(),
+        }
+
+    @property
+    def thresholds(self) -> list[dict[str, Any]]:
+        """For a `goal` of 90, 95 and 99% accuracy: the lowest `min_confidence` for it, with counts."""
+        confidence, right = self.answers.confidence[self.known], self.answers.right[self.known]
+        return [
+            {"goal": goal} | self._when_sure(thresholds.for_accuracy(confidence, right, goal))
+            for goal in thresholds.GOALS
+        ]
+
+    def _trade_off(self, index: int) -> list[dict[str, Any]]:
+        """The misses and false alarms of a class, if it is named from a probability of its own."""
+        labels, scores = self.answers.labels, self.answers.probabilities
+        is_unnamed = index == 0 and self.threshold and not self.multi_label  # A lone sigmoid's other class.
+        if is_unnamed or not scores.size:
+            return []
+        has = np.isin(np.arange(self.images), labels.owners()[labels.values == index])[self.known]
+        return [
+            thresholds.for_recall(scores[self.known, index], has, x) for x in thresholds.GOALS if has.any()
+        ]
 
     @property
     def confusion(self) -> np.ndarray:
         """Counts as `[true, predicted]`: `(classes, classes)`, or `(classes, 2, 2)` for multi-label data."""
         if self.multi_label:
-            false_positive, missed = self._predicted - self._correct, self.support - self._correct
+            false_positive, missed = self._found[0] - self._found[1], self.support - self._found[1]
             absent = self.images - self.support - false_positive
-            return np.stack([absent, false_positive, missed, self._correct], axis=1).reshape(-1, 2, 2)
+            return np.stack([absent, false_positive, missed, self._found[1]], axis=1).reshape(-1, 2, 2)
         counts = np.zeros((len(self.class_names),) * 2, np.int64)
         np.add.at(counts, (self.answers.labels.values, self.answers.predictions.values), 1)
         return counts
@@ -111,19 +159,27 @@ class Metrics:
         """Plain JSON values. Above 2,000 single-label classes, `confusion_counts` replaces the matrix."""
         dense = self.multi_label or len(self.class_names) <= _MOST_CLASSES_IN_A_MATRIX
         totals = ("images", "left_out", "multi_label", "accuracy", "top5_accuracy", "balanced_accuracy")
-        columns = (
-            self.class_names,
-            self.precision.tolist(),
-            self.recall.tolist(),
-            self.f1.tolist(),
-            self.support.tolist(),
-        )
-        keys = ("name", "precision", "recall", "f1", "support")
-        classes = [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
+        predicted, correct = self._found
+        shares = {key: getattr(self, key) for key in ("precision", "recall", "f1")}
+        counts = {
+            "support": self.support,
+            "missed": self.support - correct,
+            "false_alarms": predicted - correct,
+        }
+        classes = [
+            {
+                "name": name,
+                **{key: float(each[i]) if self.support[i] else None for key, each in shares.items()},
+            }
+            | {**{key: int(each[i]) for key, each in counts.items()}, "thresholds": self._trade_off(i)}
+            for i, name in enumerate(self.class_names)
+        ]
         return {
             **{name: getattr(self, name) for name in totals},
             "interval": list(self.interval),
             "unknown": self.unknown,
+            "when_sure": None if self.min_confidence is None else self._when_sure(self.min_confidence),
+            "thresholds": self.thresholds,
             "classes": classes,
             "confusion": self.confusion.tolist() if dense else None,
             **({} if dense else {"confusion_counts": self.confusion_counts.tolist()}),
@@ -151,23 +207,32 @@ class Metrics:
             shown = shown[np.argsort(self.f1[shown], kind="stable")[:classes]]
         names = {i: escaped(self.class_names[i]) for i in shown}
         width = max(map(len, ("class", *names.values())))
-        lines = [f"{'class':{width}}  precision  recall     f1  images"]
-        precision, recall, f1 = self.precision, self.recall, self.f1
+        lines = [f"{'class':{width}}  precision  recall      f1  images"]
         for i, name in names.items():
-            metrics = f"{precision[i]:9.3f}  {recall[i]:6.3f}  {f1[i]:5.3f}  {self.support[i]:6}"
-            lines.append(f"{name:{width}}  {metrics}")
+            precision, recall, f1 = (percent(each[i]) for each in (self.precision, self.recall, self.f1))
+            lines.append(f"{name:{width}}  {precision:>9}  {recall:>6}  {f1:>6}  {self.support[i]:6}")
         lines += [f"and {left_out:,} more, none with a lower f1"] * (left_out > 0)
-        (low, high), groups = self.interval, len(np.unique(self.groups))
-        total = f"accuracy {self.accuracy:.1%} ({LEVEL:.0%} interval {low:.1%} to {high:.1%})"
+        total, groups = _accuracy(self.accuracy, self.interval), len(np.unique(self.groups))
         if self.top5_accuracy is not None and len(self.class_names) > 5:
-            total += f", top-5 {self.top5_accuracy:.1%}"
+            total += f", top-5 {percent(self.top5_accuracy)}"
         grouped = f" in {groups:,} group{'s' * (groups > 1)}" * (groups < self.images)
-        total += f", balanced {self.balanced_accuracy:.1%}, on {self.images:,} images{grouped}"
+        total += "" if self.balanced_accuracy is None else f", balanced {percent(self.balanced_accuracy)}"
+        total += f", on {self.images:,} images{grouped}"
         unscored = f"left out: {self.left_out:,} that the model learned from, or their twins or groups"
         lines += ["", *[unscored] * bool(self.left_out)]
-        if self.distances is not None:
-            lines += [f"called unknown: {np.sum(self.distances > 1):,} ({self.unknown:.1%})"]
+        if self.unknown is not None:
+            lines += [f"called unknown: {np.sum(~self.known):,} ({percent(self.unknown)})"]
+        if self.min_confidence is not None:
+            sure = self._when_sure(self.min_confidence)
+            total += f"\nat least {self.min_confidence} sure: {sure['right']:,} right of {sure['answered']:,}"
+            total += f", {_accuracy(sure['accuracy'], sure['interval'])}" if sure["answered"] else ""
         return "\n".join([*lines, total])
 
     def __str__(self) -> str:
         return self.summary()
+
+
+def _accuracy(share: float, interval: Any) -> str:
+    return (
+        f"accuracy {percent(share)} ({LEVEL:.0%} interval {percent(interval[0])} to {percent(interval[1])})"
+    )

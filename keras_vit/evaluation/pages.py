@@ -61,7 +61,7 @@ def scaled(picture: Image.Image, long_side: float) -> Image.Image:
 
 def as_jpeg(picture: Image.Image) -> str:
     """In base 64, and made smaller until it keeps to the limit in bytes."""
-    picture.save(file := io.BytesIO(), "JPEG", quality=80, comment=b"")
+    picture.save(file := io.BytesIO(), "JPEG", quality=80 if max(picture.size) > 640 else 92, comment=b"")
     if file.tell() > _MOST_BYTES:
         return as_jpeg(scaled(picture, 0.85 * max(picture.size)))
     return base64.b64encode(file.getvalue()).decode()

@@ -25,7 +25,13 @@ def claim(folder: Location, overwrite: bool, inputs: Iterable[Location | None] =
 
 
 def write(
-    report: Metrics, output: Output, model: Any, heat_maps: int, note: str, facts: Mapping[str, Any]
+    report: Metrics,
+    output: Output,
+    model: Any,
+    heat_maps: int,
+    note: str,
+    facts: Mapping[str, Any],
+    flags: Sequence[str],
 ) -> Path:
     images = _images(report)
     values = _values(report, images, note)
@@ -38,7 +44,7 @@ def write(
     contents = {
         "report.json": json.dumps({"format": FORMAT, **facts, **values}, allow_nan=False).encode(),
         "predictions.csv": csv_file(_rows(report, images)),
-        "report.html": report_page.render(report, values, images, facts, model, heat_maps).encode(),
+        "report.html": report_page.render(report, values, images, facts, model, heat_maps, flags).encode(),
     }
     with output.writing() as stage:
         for name, content in contents.items():
@@ -77,7 +83,7 @@ def _values(report: Metrics, images: list[dict[str, Any]], note: str) -> dict[st
         "note": note,
         "calibration_error": gap / report.images,
         "calibration": bins,
-        "coverage": report.answers.coverage(),
+        "coverage": report.answers.coverage(report.known),
         "likely_wrong_labels": [images[index] for index in report.suspects],
         "duplicates": None if report.duplicates is None else copies,
     }
@@ -88,13 +94,17 @@ def _rows(report: Metrics, images: list[dict[str, Any]]) -> Iterator[Sequence[ob
         return name_cell(names) if isinstance(names, str) else "|".join(map(name_cell, names))
 
     ranks = {index: rank for rank, index in enumerate(report.suspects.tolist(), 1)}
-    sets = {i: number for number, each in enumerate(report_page.duplicate_sets(report), 1) for i in each}
-    data, figures = report.dataset, ("confidence", "label_probability")
-    yield "image", "label", "prediction", "correct", *figures, "suspect_rank", "group", "duplicate_set"
+    numbered = list(enumerate(report_page.duplicate_sets(report), 1))
+    conflict = {number: len({str(images[i]["label"]) for i in each}) > 1 for number, each in numbered}
+    sets = {i: (number, int(conflict[number])) for number, each in numbered for i in each}
+    data, known, figures = report.dataset, report.known, ("confidence", "label_probability")
+    more = "suspect_rank", "group", "duplicate_set", "label_conflict", "unknown"
+    yield "image", "label", "prediction", "correct", *figures, *more
     for index, image in enumerate(images):
         group = "" if data is None or data.groups is None else data.group_names[data.groups[index]]
         yield (
             *(path_cell(image["image"]), cell(image["label"]), cell(image["prediction"])),
             *(int(index not in ranks), *(image[key] for key in figures)),
-            *(ranks.get(index, ""), name_cell(group), sets.get(index, "")),
+            *(ranks.get(index, ""), name_cell(group), *sets.get(index, ("", ""))),
+            "" if report.distances is None else int(not known[index]),
         )

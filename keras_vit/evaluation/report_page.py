@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_vit._utils.text import path_cell
 from keras_vit.evaluation import pages
+from keras_vit.evaluation.answers import Allowance
 from keras_vit.evaluation.metrics import Metrics
 from keras_vit.inspection.heat_maps import heat_maps_of
 from keras_vit.inspection.overlay import on_photo, painted
 from keras_vit.models import describe
 
 _PICTURES, _MOST_HEAT_MAPS, _HEAT_MAP_SIDE = 12, 100, 320
-_SETS, _IN_A_SET = 8, 4
+_SETS, _IN_A_SET, _UNKNOWN = 8, 4, 6
 _IN_THE_MATRIX, _IN_THE_TABLE, _CONFUSIONS = 20, 30, 8
 
 
@@ -25,6 +29,7 @@ def render(
     facts: Mapping[str, Any],
     model: Any,
     heat_maps: int,
+    flags: Sequence[str],
 ) -> str:
     """`values` are those of `report.json`, and `images` has an entry for each image."""
     answers, data = report.answers, report.dataset
@@ -50,27 +55,54 @@ def render(
             blank = np.zeros((picture.height, picture.width, spec.channels), "uint8")
             mistakes[index]["heat"] = pages.as_jpeg(painted(picture, on_photo(model, blank, grid)))
 
-    sets = duplicate_sets(report)
-    differ = [len({str(images[index]["label"]) for index in each}) > 1 for each in sets]
-    shown_sets = [
-        {"size": len(sets[i]), "differ": differ[i], "cards": [card(x) for x in sets[i][:_IN_A_SET]]}
-        for i in sorted(range(len(sets)), key=lambda i: not differ[i])[:_SETS]
-    ]
-    present = np.flatnonzero(report.support + (report.confusion[:, 0, 1] if report.multi_label else 0))
+    def of_set(members: list[int]) -> dict[str, Any]:
+        by_label: dict[str, list[int]] = {}
+        for index in members:
+            by_label.setdefault(str(images[index]["label"]), []).append(index)
+        # The first of each label come before any second.
+        turns = sorted((turn, index) for each in by_label.values() for turn, index in enumerate(each))
+        labels = [(images[each[0]]["label"], len(each)) for each in by_label.values()]
+        return {"size": len(members), "labels": labels, "shown": [i for _, i in turns[:_IN_A_SET]]}
+
+    sets = sorted(map(of_set, duplicate_sets(report)), key=lambda each: len(each["labels"]) == 1)
+    # A class without images has no F1, and sorts last. It is listed for its false alarms.
+    present = np.flatnonzero([each["support"] + each["false_alarms"] for each in values["classes"]])
     weakest = present[np.argsort(report.f1[present], kind="stable")]
+    unknown = (
+        [] if report.distances is None else np.argsort(-report.distances)[: np.sum(~report.known)].tolist()
+    )
     return pages.fill(
         "report.html.jinja",
         values,
         facts=facts,
         mistakes=list(mistakes.values()),
         suspects=[card(index) for index in report.suspects[:_PICTURES].tolist()],
-        sets=shown_sets,
-        differing_sets=sum(differ),
+        strangers=[card(index) for index in unknown[:_UNKNOWN]],
+        sets=[each | {"cards": [card(index) for index in each["shown"]]} for each in sets[:_SETS]],
+        cropped=photos.cropped,
+        unknown_images=len(unknown),
+        differing_sets=sum(len(each["labels"]) > 1 for each in sets),
         present=len(present),
         listed=(present if len(present) <= _IN_THE_TABLE else weakest[:_IN_THE_TABLE]).tolist(),
         mean_confidence=float(answers.confidence.mean()),
+        command=_command(report, model, images, flags),
+        answer_flag="--top 1" if report.threshold is None else f"--threshold {report.threshold}",
+        cross_validated=report.allowance != Allowance(),
         **({} if report.multi_label else _confusions(report)),
     )
+
+
+def _command(report: Metrics, model: Any, images: list[dict[str, Any]], flags: Sequence[str]) -> str | None:
+    """The start of a command on the images' folder; `None` if it would take these scores for a softmax's."""
+    described = model and describe(model)
+    if report.multi_label and described and described.classes > 1 and not described.multi_label:
+        return None
+    try:
+        folder = os.path.commonpath([os.path.dirname(each["image"]) for each in images])
+    except ValueError:  # Some paths are absolute, or on other drives.
+        folder = ""
+    is_named = os.path.basename(folder) and os.path.isdir(folder)
+    return shlex.join(["keras-vit", "classify", path_cell(folder) if is_named else "PHOTOS", *flags])
 
 
 def duplicate_sets(report: Metrics) -> list[list[int]]:
@@ -90,5 +122,5 @@ def _confusions(report: Metrics) -> dict[str, Any]:
     whole = len(ranked) <= _IN_THE_MATRIX
     columns = sorted(ranked) if whole else ranked[:_IN_THE_MATRIX]
     cells = {(true, guess): count for true, guess, count in counts.tolist()}
-    rows = {i: [cells.get((i, j), 0) for j in columns] for i in columns if report.support[i]}
+    rows = {i: [cells.get((i, j), 0) for j in columns] for i in columns}
     return {"confusions": wrong[:_CONFUSIONS].tolist(), "matrix": rows, "columns": columns, "whole": whole}

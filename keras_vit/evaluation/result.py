@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,9 @@ from keras_vit.data.labels import SparseLabels
 from keras_vit.evaluation import report_files
 from keras_vit.evaluation.answers import Answers
 from keras_vit.evaluation.metrics import Metrics
+from keras_vit.inference.api import confidence_in
+
+_MOST_CLASSES_WITH_PROBABILITIES = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,8 @@ class Report(Metrics):
         left_out: How many more images were not scored, because they were not new to the model.
         distances: Each image's distance, as `classify` gives it; `None` if the model cannot tell. Images that
             it calls unknown are scored by their best class, like any other.
+        threshold: The probability from which a class counted as predicted; `None` if the best one did.
+        min_confidence: If set, `summary` and `to_dict` add the figures of the answers that are this sure.
 
     Example:
 
@@ -92,7 +97,8 @@ class Report(Metrics):
         tally = Tally(dataset.class_names, dataset.multi_label, threshold)
         for index, row in enumerate(rows):
             tally.add(row, row.astype("float64"), np.flatnonzero(dataset.targets([index])[0]))
-        result = tally.result(dataset if groups is None else dataset.with_groups(groups))
+        dataset = dataset if groups is None else dataset.with_groups(groups)
+        result = tally.result(dataset, threshold if dataset.multi_label else None)
         return result if duplicates is None else result.with_duplicates(duplicates)
 
     def with_duplicates(self, duplicates: Any = None) -> Report:
@@ -130,6 +136,7 @@ class Report(Metrics):
         heat_maps: int = 12,
         note: str = "",
         facts: Mapping[str, Any] | None = None,
+        flags: Sequence[str] = ("--model", "MODEL"),
         overwrite: bool = False,
     ) -> Path:
         """Write `report.json`, `predictions.csv` and `report.html`, after `with_duplicates`.
@@ -140,6 +147,7 @@ class Report(Metrics):
             heat_maps: How many of the most confident mistakes get a heat map.
             note: A sentence or two for the page, such as how the images were held out.
             facts: More JSON values for the top level of `report.json`. The page lists them too.
+            flags: The words that name the model in the page's commands, such as `["--model", "run"]`.
             overwrite: Replace files of those names that `save` did not write, or that have changed since.
 
         Returns:
@@ -154,7 +162,7 @@ class Report(Metrics):
         """
         heat_maps = whole_number("heat_maps", heat_maps, minimum=0)
         output = report_files.claim(folder, overwrite)
-        return report_files.write(self.with_duplicates(), output, model, heat_maps, note, facts or {})
+        return report_files.write(self.with_duplicates(), output, model, heat_maps, note, facts or {}, flags)
 
 
 def check_threshold(threshold: float) -> None:
@@ -178,16 +186,17 @@ class Tally:
             chosen = output >= self.border
             guess, plausible = np.flatnonzero(chosen), np.where(given, probabilities, 1 - probabilities)
             disputed = (plausible - (chosen != given)).argmin()  # A wrong class comes before any right one.
-            figures = np.where(chosen, probabilities, 1 - probabilities).prod(), plausible[disputed]
+            figures = confidence_in(guess, probabilities), plausible[disputed]
         else:
             guess, label = output.argmax(0, keepdims=True), truth[0]
             disputed, figures = guess[0], (probabilities[guess[0]], probabilities[label])
             # Of equal scores, the earlier class ranks first.
             self.in_top5 += int((output > output[label]).sum() + (output[:label] == output[label]).sum()) < 5
         right = given[guess].all() and len(truth) == len(guess)
-        self.rows.append((np.flatnonzero(given), guess, right, *figures, disputed))
+        kept = probabilities if len(output) <= _MOST_CLASSES_WITH_PROBABILITIES else ()
+        self.rows.append((np.flatnonzero(given), guess, right, *figures, disputed, kept))
 
-    def result(self, dataset: Dataset | None) -> Report:
+    def result(self, dataset: Dataset | None, threshold: float | None) -> Report:
         if not (images := len(self.rows)):
             raise ValueError("Every image of the data has a sample weight of 0, so none was scored.")
         truths, guesses, *columns = zip(*self.rows, strict=True)
@@ -201,4 +210,14 @@ class Tally:
             int(answers.right.sum()) / images,
             None if self.multi_label else self.in_top5 / images,
         )
-        return Report(self.names, self.multi_label, images, accuracy, top5, support, answers, dataset)
+        return Report(
+            self.names,
+            self.multi_label,
+            images,
+            accuracy,
+            top5,
+            support,
+            answers,
+            dataset,
+            threshold=threshold,
+        )

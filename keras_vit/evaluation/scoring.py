@@ -18,7 +18,7 @@ from keras_vit.data.labels import preview
 from keras_vit.data.leaks import Seen
 from keras_vit.data.streams import Stream, is_stream, opened
 from keras_vit.evaluation.result import Report, Tally, check_threshold
-from keras_vit.inference.api import measuring_view, probabilities
+from keras_vit.inference.api import check_probability, measuring_view, probabilities
 from keras_vit.inference.forward import forward
 from keras_vit.inference.loop import Output, iter_outputs
 from keras_vit.models import ModelDescription, describe
@@ -30,6 +30,7 @@ def report(
     dataset: Any,
     *,
     threshold: float = 0.5,
+    min_confidence: float | None = None,
     batch_size: int = 32,
     progress: bool = False,
     score_seen: bool = False,
@@ -44,6 +45,7 @@ def report(
         dataset: A labelled `Dataset`; or a `tf.data` or grain data set or a torch loader of 0..255 images
             and labels in the model's order.
         threshold: The score from which a sigmoid's class counts as predicted.
+        min_confidence: Also give the figures of the answers that `classify` keeps with this value.
         batch_size: How many images the model gets at once.
         progress: Show a progress bar.
         score_seen: Score those images too. The score is then higher than new images will get.
@@ -66,6 +68,7 @@ def report(
             f"not {dataset!r:.80}."
         )
     check_threshold(threshold)
+    check_probability("min_confidence", min_confidence)
     (described := describe(model)).check_classifier()
     count = len(dataset) if isinstance(dataset, Dataset) else 0
     if count:
@@ -73,7 +76,7 @@ def report(
         seen = Seen() if score_seen else learned.seen_by(model, scored=dataset)
         dataset = dataset.subset(learned.new_images(seen, dataset, together=False))
     result = score(model, dataset, threshold, whole_number("batch_size", batch_size), progress)
-    return dataclasses.replace(result, left_out=count and count - len(dataset))
+    return dataclasses.replace(result, left_out=count and count - len(dataset), min_confidence=min_confidence)
 
 
 def score(
@@ -116,7 +119,10 @@ def score(
     if not tallies:
         way = advice('classifier_activation="sigmoid"', "keras-vit finetune --multi_label")
         raise ValueError(f"The data is multi-label and the model is not; build it with {way}.")
-    result = tallies[0].result(dataset if isinstance(dataset, Dataset) else None)
+    decides = tallies[0].multi_label or described.classes == 1
+    result = tallies[0].result(
+        dataset if isinstance(dataset, Dataset) else None, threshold if decides else None
+    )
     return dataclasses.replace(result, distances=np.array(distances)) if measures else result
 
 

@@ -41,6 +41,9 @@ class Classification:
         unknown: The image is unlike those that the classifier was fitted to, so do not trust its classes.
         distance: How unlike, where 1 is the limit. It is `None` for a model that has not learned what its
             images look like, such as a released one. An export gives 0 for every image within the limit.
+        confidence: The probability that the whole answer is right: that of the best class, or of a
+            multi-label model's yes or no for every class. With `top=1` and no threshold, that of the best.
+        unsure: `confidence` is below `min_confidence`, so the answer is declined and `labels` is empty.
 
     Example:
 
@@ -56,6 +59,8 @@ class Classification:
     labels: list[str] = field(default_factory=list)
     unknown: bool = False
     distance: float | None = None
+    confidence: float | None = None
+    unsure: bool = False
 
 
 def prepare(model: keras.Model, images: Any) -> np.ndarray:
@@ -88,6 +93,7 @@ def classify(
     threshold: float | None = None,
     batch_size: int = 32,
     *,
+    min_confidence: float | None = None,
     on_error: str = "raise",
     progress: bool = False,
 ) -> list[Classification]:
@@ -100,6 +106,7 @@ def classify(
         top: The most classes to give for an image; `None` for no limit.
         threshold: Give only classes with at least this probability, as suits a multi-label model.
         batch_size: How many images are read and run at once.
+        min_confidence: Mark a less confident answer as `unsure`. A report gives the value for an accuracy.
         on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
             counts such images in a warning.
         progress: Show a progress bar.
@@ -115,9 +122,8 @@ def classify(
         print(result.source, name, probability)
     ```
     """
-    return list(
-        iter_classify(model, images, top, threshold, batch_size, on_error=on_error, progress=progress)
-    )
+    options: dict[str, Any] = {"min_confidence": min_confidence, "on_error": on_error, "progress": progress}
+    return list(iter_classify(model, images, top, threshold, batch_size, **options))
 
 
 def iter_classify(
@@ -127,6 +133,7 @@ def iter_classify(
     threshold: float | None = None,
     batch_size: int = 32,
     *,
+    min_confidence: float | None = None,
     on_error: str = "raise",
     progress: bool = False,
 ) -> Iterator[Classification]:
@@ -138,6 +145,7 @@ def iter_classify(
         top: The most classes to give for an image; `None` for no limit.
         threshold: Give only classes with at least this probability.
         batch_size: How many images are read and run at once.
+        min_confidence: Mark a less confident answer as `unsure`. A report gives the value for an accuracy.
         on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
             counts such images in a warning.
         progress: Show a progress bar.
@@ -153,8 +161,8 @@ def iter_classify(
     ```
     """
     top = None if top is None else whole_number("top", top)
-    if threshold is not None and not (isinstance(threshold, numbers.Real) and 0 <= threshold <= 1):
-        raise ValueError(f"{option('threshold', threshold)} must be a probability, from 0 to 1.")
+    check_probability("threshold", threshold)
+    check_probability("min_confidence", min_confidence)
     described = describe(model)
     described.check_classifier()
     described.check_trained()
@@ -179,9 +187,23 @@ def iter_classify(
         best = [i for i in order[:top].tolist() if threshold is None or scores[i] >= threshold]
         chosen = order[scores[order] >= (0.5 if threshold is None else threshold)] if apart else order[:1]
         found = [(i, names[i], float(scores[i])) for i in best]
-        yield Classification(
-            output.source, found, None, [names[i] for i in chosen], (distance or 0) > 1, distance
-        )
+        only_best = not apart or (top == 1 and threshold is None and described.classes > 1)
+        confidence = float(scores[order[0]]) if only_best else confidence_in(chosen, scores)
+        unsure = bool(min_confidence and confidence < min_confidence)
+        labels, unknown = [] if unsure else [names[i] for i in chosen], (distance or 0) > 1
+        yield Classification(output.source, found, None, labels, unknown, distance, confidence, unsure)
+
+
+def check_probability(name: str, value: float | None) -> None:
+    if value is not None and not (isinstance(value, numbers.Real) and 0 <= value <= 1):
+        raise ValueError(f"{option(name, value)} must be a probability, from 0 to 1.")
+
+
+def confidence_in(chosen: np.ndarray, scores: np.ndarray) -> float:
+    """The probability that an image has these classes and no other, if each is scored on its own."""
+    chances = 1 - scores.astype("float64")
+    chances[chosen] = scores[chosen]
+    return float(chances.clip(0, 1).prod())
 
 
 def predict(

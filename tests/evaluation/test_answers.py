@@ -78,11 +78,31 @@ def test_calibration_equals_scikit_learn_and_coverage_equals_counting():
     expected = pytest.importorskip("sklearn.calibration").calibration_curve(right, confidence, n_bins=10)
     found = [(each["accuracy"], each["confidence"]) for each in answers.calibration()]
     np.testing.assert_allclose(np.transpose(found), expected)
-    curve = answers.coverage()
+    curve = answers.coverage(np.ones(300, bool))
     assert (curve[0]["answered"], curve[-1]["answered"]) == (1, 40 / 300) and len(curve) > 15
     for point in curve:
         kept = right[confidence >= point["min_confidence"]]
         assert (point["answered"], point["accuracy"]) == (len(kept) / 300, kept.mean())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_thresholds_are_the_lowest_that_reach_their_goals(seed):
+    rng = np.random.default_rng(seed)
+    scores = rng.dirichlet([0.3] * 3, 200).round(2)  # With ties.
+    labels = np.array([rng.choice(3, p=row / row.sum()) for row in scores])
+    result = Report.from_probabilities(scores, data_of(labels, 3))
+    right, confidence = scores.argmax(1) == labels, scores.max(1)
+    for row in result.thresholds:
+        counts = [np.sum(confidence >= x) for x in confidence if right[confidence >= x].mean() >= row["goal"]]
+        assert row["answered"] == max(counts, default=0)
+        if counts:
+            assert np.sum(confidence >= row["min_confidence"]) == row["answered"]
+            assert tuple(row["interval"]) == scipys(row["right"], row["answered"])
+    for row in result.to_dict()["classes"][1]["thresholds"]:
+        has, own = labels == 1, scores[:, 1]
+        flagged = own >= max(x for x in own if (own[has] >= x).mean() >= row["goal"])
+        assert np.array_equal(own >= row["threshold"], flagged)
+        assert (row["missed"], row["false_alarms"]) == (np.sum(has & ~flagged), np.sum(flagged & ~has))
 
 
 def test_swapped_labels_come_first_among_the_suspects():

@@ -27,7 +27,10 @@ def model():
 
 def assert_per_class_figures(report, truth, guess, **options):
     expected = metrics.precision_recall_fscore_support(truth, guess, zero_division=0, **options)
-    np.testing.assert_allclose([report.precision, report.recall, report.f1, report.support], expected)
+    shares = np.where(expected[3], expected[:3], np.nan)
+    np.testing.assert_allclose(
+        [report.precision, report.recall, report.f1, report.support], [*shares, expected[3]]
+    )
     assert 0 < report.accuracy == metrics.accuracy_score(truth, guess) < 1
     assert json.loads(json.dumps(report.to_dict()))["classes"][1]["name"] == "b"
 

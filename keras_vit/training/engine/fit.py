@@ -74,7 +74,7 @@ def fit(
         chose = result.kept_probe or trainee.best.keeps_best
         note = "These images chose which weights were kept, so new ones may score a little lower." * chose
         with collectives.together():
-            beside = report_files(result.report, result.model, note)
+            beside = report_files(result.report, result.model, note, run)
             beside |= feed.learning.file(changed, run) if collectives.is_chief() else {}
         run.publish(result.model, beside, run.settings)
     return result

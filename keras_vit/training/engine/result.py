@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit.config.metadata import without_secrets
 from keras_vit.data import Dataset
 from keras_vit.data.reading import unreadable
 from keras_vit.devices import collectives
@@ -19,7 +20,7 @@ from keras_vit.evaluation import Report
 from keras_vit.evaluation.scoring import score
 from keras_vit.inference.loop import even_batch_size
 from keras_vit.models import describe
-from keras_vit.storage.run import REPORT_FILES
+from keras_vit.storage.run import REPORT_FILES, Run
 from keras_vit.training.engine.logs import Row
 
 _FEWEST_HEAT_MAPS, _MOST_HEAT_MAPS = 3, 12
@@ -76,12 +77,15 @@ def report_on(model: keras.Model, val: Dataset, new: Any, on_error: str, batch_s
     return dataclasses.replace(found, left_out=left_out)
 
 
-def report_files(report: Report | None, model: keras.Model, note: str, **facts: Any) -> dict[str, bytes]:
+def report_files(
+    report: Report | None, model: keras.Model, note: str, run: Run, **facts: Any
+) -> dict[str, bytes]:
     """By name. Only the chief makes them, and so without heat maps if the model spans several processes."""
     if report is None or not collectives.is_chief():
         return {}
     drawn = model if collectives.rank_and_count()[1] == 1 else None
     count = min(max(report.images // 40, _FEWEST_HEAT_MAPS), _MOST_HEAT_MAPS)
+    flags = [f"--model={run if run.is_local else without_secrets(str(run))}"]
     with tempfile.TemporaryDirectory() as staging:
-        report.save(staging, drawn, heat_maps=count, note=note, facts=facts)
+        report.save(staging, drawn, heat_maps=count, note=note, facts=facts, flags=flags)
         return {name: Path(staging, name).read_bytes() for name in REPORT_FILES}

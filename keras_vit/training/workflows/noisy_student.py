@@ -201,7 +201,7 @@ def _publish(run: Run, result: Rounds) -> None:
         if run.exists(of_the_round := f"round_{result.best_round}/{LEARNED}"):
             with run.open(of_the_round) as file:
                 files[LEARNED] = file.read()
-        files |= report_files(result.report, result.model, "These images also chose the round.")
+        files |= report_files(result.report, result.model, "These images also chose the round.", run)
     run.publish(result.model, files, settings)
 
 

@@ -16,6 +16,7 @@ import keras
 
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.options import option
+from keras_vit._utils.text import percent
 from keras_vit.config import variant_of
 from keras_vit.data import Dataset
 from keras_vit.models import metadata_of
@@ -57,7 +58,7 @@ class Runs:
         return {"mean": self.mean, "std": std, "accuracies": list(self.accuracies)}
 
     def __str__(self) -> str:
-        return f"{100 * self.mean:.2f}" + ("" if math.isnan(self.std) else f" ± {100 * self.std:.2f}")
+        return percent(self.mean, 2)[:-1] + ("" if math.isnan(self.std) else f" ± {100 * self.std:.2f}")
 
 
 def sweep(

@@ -17,7 +17,7 @@ import numpy as np
 
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import option
-from keras_vit._utils.text import escaped
+from keras_vit._utils.text import escaped, percent
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.data import Dataset
 from keras_vit.data.identity import hash_of
@@ -191,7 +191,7 @@ class _Steps:
         if not folder.is_complete or any(
             folder.settings.get(x) != settings[x] for x in ("inputs", "options")
         ):
-            files = report_files(self.result.report, model, self.note, **facts)
+            files = report_files(self.result.report, model, self.note, folder, **facts)
             folder.publish(
                 model, files | self.learning[self.choice.backbone].file(self.changed, folder), settings
             )
@@ -208,7 +208,7 @@ class _Steps:
         before = search.predict(choice, fitted, images.rows[tested])
         trial = self.tuner.try_out(model, images, tested, before, search.weights[tested])
         self.say(
-            f"Fine-tuning went from {trial.accuracy_before:.1%} to {trial.accuracy_after:.1%}, so "
+            f"Fine-tuning went from {percent(trial.accuracy_before)} to {percent(trial.accuracy_after)}, so "
             + ("it is repeated on every image." if trial.kept else "it is dropped.")
         )
         return trial
