@@ -6,7 +6,7 @@ import re
 
 from keras_vit._utils.options import advice, option
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.labels import preview, sorted_names
+from keras_vit.data.labels import match_columns, preview, sorted_names
 from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.classes import same_classes
 
@@ -14,6 +14,9 @@ from keras_vit.models.graph.classes import same_classes
 def check_classes(model: object, data: Dataset, role: str = "model") -> None:
     """Refuse data whose labels would mean something else to a model, or to the one described."""
     model = describe(model)
+    if data.regression:
+        check_values(model, data, role)
+        return
     model.check_classifier(role)
     fix = f"Build the {role} " + advice(
         "with classes=train.class_names, or use keras_vit.with_head",
@@ -38,6 +41,22 @@ def check_classes(model: object, data: Dataset, role: str = "model") -> None:
             f"The data is multi-label, but the {role} gives one class per image. Build it with "
             + advice('classifier_activation="sigmoid".', "keras-vit finetune --multi_label.")
         )
+
+
+def check_values(model: ModelDescription, data: Dataset, role: str = "model", ordered: bool = True) -> None:
+    """Refuse a model that does not give the columns of a regression's data. A user's own may end in `Dense`."""
+    if role == "teacher":
+        raise ValueError(f"A regression learns from no teacher; leave out {option('teacher')}.")
+    names, own = data.class_names, model.class_names or tuple(map(str, range(model.classes)))
+    gives_values = model.output == "values" or (model.output == "logits" and model.multi_label is None)
+    if gives_values and (match_columns(names, own) == list(range(len(names))) or not ordered):
+        return
+    raise ValueError(
+        f"The model {model.name!r} has no regression head for the values of {preview(names)}. Make one with "
+        + advice(
+            "keras_vit.with_head(model, train.class_names, regression=True).", "keras-vit finetune --regression."
+        )
+    )
 
 
 def check_order(model: ModelDescription, data: Dataset, role: str = "model") -> None:

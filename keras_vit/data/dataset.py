@@ -18,7 +18,7 @@ from keras_vit.data.groups import Groups, read_groups
 from keras_vit.data.identity import digests_of, hash_of
 from keras_vit.data.images.decode import ImageError, decode, to_array
 from keras_vit.data.images.find import composed
-from keras_vit.data.labels import SparseLabels, check_class_names, preview
+from keras_vit.data.labels import SparseLabels, check_class_names, match_columns, preview
 from keras_vit.data.reading import unreadable
 from keras_vit.data.stores import FileStore, MemoryStore, Store
 from keras_vit.data.stratify import deal_groups, held_out
@@ -41,6 +41,8 @@ class Dataset:
         rows: The place of each image in `store`; by default, all in order.
         origin: The label file and the columns that were read, or nothing. It is an attribute too.
         groups: The group of each image; see `with_groups`.
+        values: For regression, the numbers to predict, float64 (images, columns). It is an attribute, and
+            `class_names` then names the columns.
 
     Example:
 
@@ -51,6 +53,7 @@ class Dataset:
     ```
     """
 
+    values: np.ndarray | None = None
     _groups: Groups | None = None
     # Of a split that near-duplicates changed: both sides as they would have been without that.
     _plain_split: tuple[Dataset, Dataset] | None = None
@@ -68,17 +71,21 @@ class Dataset:
         rows: np.ndarray | None = None,
         origin: str = "",
         groups: Groups | None = None,
+        values: np.ndarray | None = None,
     ) -> None:
         self._store, self._labels, self._rows, self._groups = store, labels, rows, groups
         self.class_names = tuple(class_names)
         self.multi_label = multi_label
         self.labelled = labelled
         self.origin = origin
+        self.values = values
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def __repr__(self) -> str:
+        if self.regression:
+            return f"<Dataset of {len(self):,} images with values of {preview(self.class_names)}>"
         kind = "unlabelled" if not self.labelled else "multi-label" if self.multi_label else "single-label"
         return f"<Dataset of {len(self):,} images in {len(self.class_names):,} classes, {kind}>"
 
@@ -89,6 +96,10 @@ class Dataset:
             images += f" ({len(np.unique(self.groups)):,} groups)"
         if not self.labelled:
             return f"{images} without labels"
+        if self.values is not None and len(self):
+            columns = zip(self.class_names[:10], self.values.T, strict=False)
+            ranges = ", ".join(f"{name!r} from {x.min():.7g} to {x.max():.7g}" for name, x in columns)
+            return f"{images} with {ranges}{self.origin and f'; from {self.origin}'}"
         counts = [
             f"{name!r} {count:,}"
             for name, count in zip(self.class_names[:10], self.class_counts(), strict=False)
@@ -97,6 +108,11 @@ class Dataset:
             counts[-1] += f" and {more:,} more"
         kind, origin = ", multi-label" * self.multi_label, self.origin and f"; from {self.origin}"
         return f"{images} in {len(self.class_names):,} classes{kind}: {', '.join(counts)}{origin}"
+
+    @property
+    def regression(self) -> bool:
+        """Whether the labels are `values`, and not classes."""
+        return self.values is not None
 
     @property
     def store(self) -> Store:
@@ -129,7 +145,7 @@ class Dataset:
     @property
     def labels(self) -> np.ndarray:
         """The class index of each image, (images,)."""
-        if self.multi_label or not self.labelled:
+        if self.multi_label or self.regression or not self.labelled:
             raise ValueError(f"{self!r} has no single label per image; use targets(indices).")
         return self._labels.values.astype(np.int64)
 
@@ -150,8 +166,10 @@ class Dataset:
             indices: Positions, a slice, or a mask with one entry per image.
 
         Returns:
-            One-hot or multi-hot rows, float32 (len(indices), classes).
+            One-hot or multi-hot rows, or a regression's values: float32 (len(indices), classes).
         """
+        if self.values is not None:
+            return self.values[self._positions(indices)].astype(np.float32)
         chosen = self._labels.take(self._positions(indices))
         targets = np.zeros((len(chosen), len(self.class_names)), np.float32)
         targets[chosen.owners(), chosen.values] = 1
@@ -175,6 +193,8 @@ class Dataset:
         Returns:
             Each image's weight, float32 (images,): the mean weight of its classes, or 1 if it has none.
         """
+        if self.regression:
+            raise ValueError(f"A regression has no classes to weigh; leave out {option('class_weights')}.")
         balanced = isinstance(class_weights, str) and class_weights == "balanced"
         per_class = 1 / self.class_counts().clip(1) if balanced else self._per_class(class_weights)
         sizes = self._labels.sizes()
@@ -197,7 +217,8 @@ class Dataset:
         positions = self._positions(indices)
         rows = positions if self._rows is None else self._rows[positions]
         groups = self._groups and self._groups.take(positions)
-        return self._replace(rows=rows, labels=self._labels.take(positions), groups=groups)
+        values = None if self.values is None else self.values[positions]
+        return self._replace(rows=rows, labels=self._labels.take(positions), groups=groups, values=values)
 
     def with_groups(self, groups: Any, *, keep: bool = False) -> Dataset:
         r"""The same images in groups that no split or fold divides, such as the photos of one part.
@@ -228,12 +249,15 @@ class Dataset:
         """Put the same images and labels under another list of classes, matched by name.
 
         Args:
-            class_names: The classes in order. They must include all that have images.
+            class_names: The classes in order. They must include all that have images. Of a regression, its
+                columns in another order.
 
         Returns:
             A `Dataset`.
         """
         names, counts = check_class_names(class_names), self.class_counts()
+        if self.values is not None:
+            return self._with_values(self.values[:, match_columns(self.class_names, names)], names)
         index_of = {composed(name): index for index, name in enumerate(names)}
         mapping = np.array([index_of.get(composed(name), -1) for name in self.class_names], np.int32)
         if lost := [self.class_names[index] for index in np.flatnonzero((mapping < 0) & (counts > 0))]:
@@ -266,7 +290,7 @@ class Dataset:
                 f"{option('validation', validation)} must be a fraction above 0 and below 1, such as 0.2."
             )
         seed, groups = whole_number("seed", seed, minimum=0), self._together(group_duplicates)
-        mask = held_out(self._labels, validation, seed, groups)
+        mask = held_out(self._strata(), validation, seed, groups)
         unit = "images" if self.groups is None else "groups"
         if groups is not self.groups:
             unit = f"different {unit} (near-duplicates count as one)"
@@ -276,7 +300,7 @@ class Dataset:
             )
         train, val = self.subset(~mask), self.subset(mask)
         if groups is not self.groups:
-            plain = held_out(self._labels, validation, seed, self.groups)
+            plain = held_out(self._strata(), validation, seed, self.groups)
             train._plain_split = val._plain_split = self.subset(~plain), self.subset(plain)
         if (unscored := np.flatnonzero((val.class_counts() == 0) & (train.class_counts() > 0))).size:
             names = preview([self.class_names[index] for index in unscored])
@@ -313,7 +337,7 @@ class Dataset:
                 f"{self!r} is a single group or set of near-duplicates, and cross-validation needs at least "
                 "two; add other images."
             )
-        return deal_groups(self._labels, groups, np.full(count, 1 / count), seed)
+        return deal_groups(self._strata(), groups, np.full(count, 1 / count), seed)
 
     def readable(self, channels: int | None = None) -> Dataset:
         """Decode every image once and drop those that fail, with a warning that counts and names them.
@@ -353,7 +377,20 @@ class Dataset:
 
     def _labels_hash(self) -> str:
         labels = (values.astype("<i8") for values in (self._labels.offsets, self._labels.values))
-        return hash_of(self.class_names, self.multi_label, self.labelled, *labels)
+        kind = self.class_names, self.multi_label, self.labelled
+        return hash_of(*kind, *labels if self.values is None else [self.values.astype("<f8").ravel()])
+
+    def _with_values(self, values: np.ndarray, names: Sequence[str]) -> Dataset:
+        return self._replace(labels=SparseLabels.none(len(self)), class_names=names, values=values)
+
+    def _strata(self) -> SparseLabels:
+        """What a split keeps in proportion: the classes, or up to five ranges of a regression's first column."""
+        if self.values is None:
+            return self._labels
+        count = min((len(self) if self.groups is None else len(np.unique(self.groups))) // 25, 5) or 1
+        cuts = np.quantile(self.values[:, 0], np.arange(1, count) / count)
+        ranges = np.unique(np.searchsorted(cuts, self.values[:, 0]), return_inverse=True)[1]
+        return SparseLabels(np.arange(len(self) + 1), ranges)
 
     def _digests(self) -> np.ndarray:
         # Nobody edits single records of TFDS's files, and reading them all from a bucket would take hours.
@@ -385,7 +422,7 @@ class Dataset:
         return getattr(self._store, "has_guessed_order", False)
 
     def _replace(self, **changes: Any) -> Dataset:
-        kept: dict[str, Any] = {"labels": self._labels, "rows": self._rows, "groups": self._groups}
+        kept: dict[str, Any] = {"labels": self._labels, "rows": self._rows, "groups": self._groups, "values": self.values}
         kept |= {name: getattr(self, name) for name in ("class_names", "multi_label", "labelled", "origin")}
         return Dataset(self._store, **kept | changes)
 

@@ -17,6 +17,8 @@ from keras_vit.data.images.find import composed
 
 # Larger labels are record numbers rather than positions.
 MAX_UNNAMED_CLASSES = 1_000_000
+# Of a regression. A model computes in float32, and needs room above its labels.
+LARGEST_VALUE = 1e30
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +156,18 @@ def check_class_names(class_names: Any) -> tuple[str, ...]:
             f"{option('class_names', class_names)} must be a list of names, one per class, in order."
         )
     return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in class_names)
+
+
+def match_columns(own: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Where each of a regression's `wanted` columns is among its `own`: by name or, if unnamed, by place."""
+    if sorted(own) == sorted(wanted):
+        return [own.index(name) for name in wanted]
+    if len(own) != len(wanted) or tuple(map(str, range(len(own)))) not in (tuple(own), tuple(wanted)):
+        raise ValueError(
+            f"The data has values of {preview(own)} where {preview(wanted)} are needed; read those columns, "
+            f"or name them with {option('class_names')}."
+        )
+    return list(range(len(own)))
 
 
 def preview(items: Sequence[Any], limit: int = 5) -> str:

@@ -61,7 +61,7 @@ def with_resolution(model: keras.Model, size: int | tuple[int, int] | None) -> k
     return _rebuild(model, checkpoint, dataclasses.replace(options, dynamic_size=any_size))
 
 
-def with_head(model: keras.Model, classes: Classes, classifier_activation: Any = "auto") -> keras.Model:
+def with_head(model: keras.Model, classes: Classes, classifier_activation: Any = "auto", *, regression: bool = False) -> keras.Model:
     """Copy a model and give it a new head, whose weights are zero.
 
     Any `pre_logits` layer is removed with the old head. A backbone that pools keeps its pooling. The head
@@ -72,6 +72,7 @@ def with_head(model: keras.Model, classes: Classes, classifier_activation: Any =
         classes: The number of classes, or a list of their names.
         classifier_activation: `"auto"` is a softmax, or a sigmoid for one class. `"sigmoid"` makes the head
             multi-label, and `None` gives logits.
+        regression: The head predicts numbers, one for each of `classes`, and has no activation.
 
     Returns:
         A new model whose output is `(batch, classes)`.
@@ -86,7 +87,10 @@ def with_head(model: keras.Model, classes: Classes, classifier_activation: Any =
         raise ValueError("classes must be a count or a list of names, not None.")
     checkpoint, options = _take_apart(model)
     activation = activation_name(classifier_activation)
+    if regression and activation not in ("auto", None):
+        raise ValueError(f"classifier_activation={activation!r} does not go with regression=True; leave it out.")
     config, names, _ = choose_head(dataclasses.replace(checkpoint.config, classes=0), classes, activation)
+    config = config.changed(regression=True, multi_label=False) if regression else config
     pooling = None if options.pooling == "tokens" else options.pooling
     config = with_classifier_pooling(config, pooling, pretrained=True, new_head=True)
     checkpoint = dataclasses.replace(with_new_head(checkpoint, config), class_names=names)

@@ -35,8 +35,7 @@ def calibrated_head(
     With `groups`, a number for each image, whole groups are left out. If the images are part of a data set
     with the `class_sizes` `whole`, as in cross-validation, no class is put behind for what it lacks here.
     """
-    if not all(np.isfinite(block).all() for block in blocks_of_rows(features)):
-        raise ValueError("The model's features hold NaN or infinity; check its weights and the images.")
+    check_finite(features)
     targets, count = Targets.of(targets), len(features)
     weights = np.ones(count) if weights is None else np.asarray(weights, np.float64)
     if np.count_nonzero(weights) < 2:
@@ -106,6 +105,11 @@ def calibrated_head(
     scale = np.exp(_root(slope, np.log(_MIN_SCALE), np.log(largest), halvings=12))
     bias = scale * (gain * (ridge.bias - base) + lift) + shifts(scale * evidence)
     return scale * gain * ridge.kernel, bias + np.log(smoothed(full) / rate)
+
+
+def check_finite(features: np.ndarray) -> None:
+    if not all(np.isfinite(block).all() for block in blocks_of_rows(features)):
+        raise ValueError("The model's features hold NaN or infinity; check its weights and the images.")
 
 
 def class_sizes(targets: Targets, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -27,6 +27,7 @@ from keras_vit.models.graph.lookup import (
 from keras_vit.models.views import head_input_model
 from keras_vit.probes.calibration import calibrated_head
 from keras_vit.probes.ridge import Targets, blocks_of_rows
+from keras_vit.probes.values import value_head
 
 # Beyond this many images, or ten a class, a better start is not worth their forward pass.
 _MAX_IMAGES = 4096
@@ -69,7 +70,7 @@ def start_from_probe(
     """Set a model's head, in place, to the linear probe: a ridge regression from its features to the labels.
 
     This takes one pass over the images and no gradient steps. The head is scaled to give calibrated
-    probabilities.
+    probabilities or, for a regression, the labels' units.
 
     Args:
         model: A classifier that ends in a keras_vit head, or in a `Dense` layer with a bias.
@@ -118,16 +119,20 @@ class Probe:
 
     def start_head(self, class_weights: Any) -> None:
         weights = None if class_weights is None else self.data.sample_weights(class_weights)
-        set_head(
-            self.model, *calibrated_head(self.features, targets_of(self.data), weights, self._multi_label)
-        )
+        set_head(self.model, *self._fit(slice(None), weights))
+
+    def _fit(self, rows: Any, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        data, features = self.data.subset(rows), self.features[rows]
+        if data.values is not None:
+            return value_head(features, data.values, data.groups)
+        return calibrated_head(features, targets_of(data), weights, self._multi_label)
 
     def survives_mirroring(self) -> bool:
         """Whether held-out images are right about as often when they are mirrored."""
         rows = np.sort(np.random.default_rng(0).permutation(len(self.data))[:MIRRORED_IMAGES])
         if len(rows) < 4:
             return False
-        size, tested, targets = self.batch_size, self.data.subset(rows), targets_of(self.data)
+        size, tested = self.batch_size, self.data.subset(rows)
         mirrored = np.concatenate(
             [  # Filled up, so that nothing is compiled again.
                 forward(self.body, np.resize(x[:, :, ::-1], (size, *x.shape[1:])), together=True)[: len(x)]
@@ -136,15 +141,16 @@ class Probe:
         ).astype("float32")
         changes = []
         for part in np.array_split(np.random.default_rng(0).permutation(len(rows)), 4):
-            others = np.setdiff1d(np.arange(len(self.data)), rows[part])
-            kernel, bias = calibrated_head(
-                self.features[others], targets.take(others), None, self._multi_label
-            )
-            truth = tested.targets(part) > 0.5
+            kernel, bias = self._fit(np.setdiff1d(np.arange(len(self.data)), rows[part]))
+            truth = tested.targets(part)
             plain, turned = (x @ kernel + bias for x in (self.features[rows[part]], mirrored[part]))
-            changes += list(self._right(turned, truth).astype(int) - self._right(plain, truth))
-        # The sign test at 5%. A false alarm costs only some augmentation.
-        return bool(-sum(changes) <= 1.65 * np.sqrt(np.count_nonzero(changes)))
+            if tested.regression:
+                changes.append(abs(plain - truth) - abs(turned - truth))
+            else:
+                changes.append(self._right(turned, truth > 0.5).astype(int) - self._right(plain, truth > 0.5))
+        # The sign test at 5%, for each column of values by the changes' sizes. A false alarm costs little.
+        gains = np.concatenate(changes)
+        return bool(np.all(-gains.sum(axis=0) <= 1.65 * np.linalg.norm(gains, axis=0)))
 
     def _right(self, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
         if self._multi_label:

@@ -1,4 +1,4 @@
-"""Ridge regression from frozen features to targets of +1 and -1, with leave-one-out scores."""
+"""Ridge regression from frozen features to targets of +1 and -1, or to numbers, with leave-one-out scores."""
 
 from __future__ import annotations
 
@@ -60,23 +60,44 @@ class Targets:
         targets[chosen.owners(), chosen.values] = 1
         return targets
 
+    def wanted(self, rows: np.ndarray) -> np.ndarray:
+        return 2 * self.dense(rows) - 1
+
+
+@dataclass(frozen=True)
+class Values:
+    """A regression's targets, (rows, classes), with the methods of `Targets`. Their mean should be near 0."""
+
+    values: np.ndarray
+
+    @property
+    def classes(self) -> int:
+        return self.values.shape[1]
+
+    def take(self, rows: np.ndarray) -> Values:
+        return Values(self.values[rows])
+
+    def wanted(self, rows: np.ndarray) -> np.ndarray:
+        return self.values[rows]
+
 
 def fit_ridge(
     features: np.ndarray,
-    targets: np.ndarray | Targets,
+    targets: np.ndarray | Targets | Values,
     weights: np.ndarray | None = None,
     min_deviation: float | np.ndarray = 0.0,
     leave_out: np.ndarray | None = None,
     penalty: float = PENALTY,
     groups: np.ndarray | None = None,
 ) -> Ridge:
-    """Fit features (rows, width) to one- or multi-hot targets (rows, classes), with a weight for each row.
+    """Fit features (rows, width) to one-hot, multi-hot or `Values` (rows, classes), with a weight for each row.
 
     Features are standardised by a deviation of at least `min_deviation`, and that is folded into the result.
     Nothing of rows by classes is formed, but `left_out` for the rows `leave_out`, which are all by default.
     Each is left out with all the rows that have its number in `groups`.
     """
-    targets, everything = Targets.of(targets), np.arange(len(features))
+    targets = targets if isinstance(targets, Values) else Targets.of(targets)
+    everything = np.arange(len(features))
     mean, deviation = mean_and_deviation(features)
     # Smaller features are a larger penalty that leaves the bias alone.
     deviation = (np.maximum(deviation, min_deviation) + 1e-5) * np.sqrt(penalty / PENALTY)
@@ -99,9 +120,12 @@ def fit_ridge(
     def influence(rows: np.ndarray) -> np.ndarray:
         return (solved[rows] if inverse is None else design(rows) @ inverse) * weights[rows, None]
 
-    # The targets are -1, but for the few that are 2 more.
     solution, total = np.zeros((targets.classes, columns)), np.zeros(columns)
     for rows in blocks_of_rows(everything):
+        if isinstance(targets, Values):
+            solution += targets.wanted(rows).T @ influence(rows)
+            continue
+        # The targets are -1, but for the few that are 2 more.
         shares, labels = influence(rows), targets.labels.take(rows)
         np.add.at(solution, labels.values, 2 * shares[labels.owners()])
         total += shares.sum(axis=0)
@@ -111,13 +135,13 @@ def fit_ridge(
 
     def left_out(members: np.ndarray) -> np.ndarray:
         """Of groups of one size, (groups, size, classes)."""
-        x, shares, truth = (
-            each(members.ravel()).reshape(*members.shape, -1) for each in (design, influence, targets.dense)
+        x, shares, wanted = (
+            each(members.ravel()).reshape(*members.shape, -1) for each in (design, influence, targets.wanted)
         )
-        errors = x @ solution.T - (signs := 2 * truth - 1)
+        errors = x @ solution.T - wanted
         if (size := members.shape[1]) <= columns:
-            return signs + np.linalg.solve(np.eye(size) - x @ shares.mT, errors)
-        return signs + errors + x @ np.linalg.solve(np.eye(columns) - shares.mT @ x, shares.mT @ errors)
+            return wanted + np.linalg.solve(np.eye(size) - x @ shares.mT, errors)
+        return wanted + errors + x @ np.linalg.solve(np.eye(columns) - shares.mT @ x, shares.mT @ errors)
 
     rows = everything if leave_out is None else leave_out
     scores, place = np.empty((len(rows), targets.classes)), np.full(len(features), -1)
@@ -130,7 +154,7 @@ def fit_ridge(
 
 
 def left_out_by_kernel(
-    kernel: np.ndarray, targets: Targets, weights: np.ndarray, groups: np.ndarray
+    kernel: np.ndarray, targets: Targets | Values, weights: np.ndarray, groups: np.ndarray
 ) -> np.ndarray:
     """`fit_ridge`'s `left_out` from the standardised features' products over the penalty, (rows, rows).
 
@@ -138,7 +162,7 @@ def left_out_by_kernel(
     """
     everything = np.arange(len(kernel))
     maker = _residual_maker(kernel + CONSTANT_FEATURE**2 / PENALTY, weights)
-    scores = 2 * targets.dense(everything) - 1
+    scores = targets.wanted(everything)
     residuals = maker @ scores
     for members in _groups_by_size(groups, everything):
         scores[members] -= np.linalg.solve(maker[members[:, :, None], members[:, None]], residuals[members])

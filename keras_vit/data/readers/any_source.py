@@ -30,6 +30,7 @@ def open_source(
     *,
     class_names: Sequence[str] | None = None,
     multi_label: bool | None = None,
+    regression: bool | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     **options: Any,
 ) -> tuple[Dataset, Dataset | None]:
@@ -44,6 +45,7 @@ def open_source(
         seed: The same seed holds out the same images.
         class_names: The classes in order, such as a trained model's. By default, the labels found, sorted.
         multi_label: `None` decides by whether any image has several labels.
+        regression: The labels are a label file's columns of numbers, as in `from_csv`.
         on_error: `"skip"` decodes every image now and leaves out the missing and the unreadable.
         **options: Those of `from_folder`, `from_csv` or `from_tfds`, such as `group_column`.
 
@@ -58,6 +60,7 @@ def open_source(
     """
     check_choice("on_error", on_error, ("raise", "skip"))
     path = os.path.expanduser(text)
+    options["regression"] = regression or None
     options = {name: value for name, value in options.items() if value is not None}
     result: Any
     if is_tfds(path):

@@ -15,9 +15,13 @@ from keras_vit._utils.text import escaped
 from keras_vit.data.any_images import iter_images
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.images.depth import ScaleCheck
-from keras_vit.data.labels import LabelCollector, SparseLabels, check_class_names
+from keras_vit.data.labels import LARGEST_VALUE, LabelCollector, SparseLabels, check_class_names
+from keras_vit.data.readers.options import check_regression
+from keras_vit.data.readers.own_splits import left_out
 from keras_vit.data.splits import split_if_asked
 from keras_vit.data.stores import FileStore, MemoryStore, Store
+
+_FOR_NUMBERS = "To predict numbers, pass regression=True."
 
 
 @overload
@@ -35,6 +39,7 @@ def from_arrays(  # type: ignore[misc]
     class_names: Sequence[str] | None = None,
     multi_label: bool | None = None,
     groups: Any = None,
+    regression: bool = False,
 ) -> Dataset | tuple[Dataset, Dataset]:
     """Make a data set of images and labels that are in memory.
 
@@ -48,6 +53,8 @@ def from_arrays(  # type: ignore[misc]
         class_names: The classes in order, such as a trained model's. By default, the labels found, sorted.
         multi_label: `None` decides by whether every image has exactly one label.
         groups: A name or number for each image. No split divides the images that share one.
+        regression: `labels` are numbers to predict, (images,) or (images, columns), and `class_names` name
+            the columns. An image with a NaN is left out.
 
     Returns:
         A `Dataset` or, with `validation`, the training and the validation `Dataset`.
@@ -60,6 +67,9 @@ def from_arrays(  # type: ignore[misc]
     ```
     """
     store = _store_of(images)
+    check_regression(regression, multi_label)
+    if regression:
+        return split_if_asked(_with_values(store, labels, class_names, groups), validation, seed)
     sparse, names = _read_labels(labels, class_names)
     if len(sparse) != len(store):
         raise ValueError(
@@ -95,7 +105,7 @@ def unlabelled(images: Any, class_names: Sequence[str] = ()) -> Dataset:
     names = check_class_names(class_names)
     if isinstance(images, Dataset):
         none = SparseLabels.none(len(images))
-        return images._replace(labels=none, class_names=names, multi_label=False, labelled=False, origin="")
+        return images._replace(labels=none, values=None, class_names=names, multi_label=False, labelled=False, origin="")
     store: Store
     if isinstance(images, str | os.PathLike):
         if not os.path.exists(os.path.expanduser(images)):
@@ -143,6 +153,24 @@ def _listed(images: Iterable[Any]) -> list[Any]:
     return listed
 
 
+def _with_values(store: Store, labels: Any, class_names: Sequence[str] | None, groups: Any) -> Dataset:
+    try:
+        values = np.array(to_numpy(labels) if hasattr(labels, "shape") else labels, np.float64)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"labels must be numbers, since {option('regression', True)} ({error}).") from error
+    if values.shape[:1] != (len(store),) or values.ndim > 2 or not values.size:
+        raise ValueError(f"labels has the shape {values.shape}; pass a row for each of {len(store):,} images.")
+    values = values.reshape(len(store), -1)
+    names = check_class_names(range(values.shape[1]) if class_names is None else class_names)
+    if not len(set(names)) == len(names) == values.shape[1]:
+        raise ValueError(f"class_names must name each of the {values.shape[1]} columns of labels once.")
+    if (empty := np.isnan(values).any(axis=1)).all() or (abs(values) > LARGEST_VALUE).any():
+        raise ValueError(f"labels must be numbers within ±{LARGEST_VALUE:g}; NaN leaves an image out.")
+    note = left_out("labels", "images without a label", [store.name(int(i)) for i in np.flatnonzero(empty)])
+    dataset = Dataset(store, SparseLabels.none(len(store)), names, origin=note and f"arrays{note}", values=values)
+    return dataset.with_groups(groups).subset(~empty)
+
+
 def _read_labels(labels: Any, class_names: Sequence[str] | None) -> tuple[SparseLabels, tuple[str, ...]]:
     if isinstance(labels, str) or not isinstance(labels, Iterable):
         raise ValueError(
@@ -182,7 +210,7 @@ def _as_matrix(labels: Any, class_names: Sequence[str] | None) -> np.ndarray | N
     ordered = np.sort(matrix, axis=1)
     if (ordered[:, 1:] == ordered[:, :-1]).any():
         stray = matrix[(matrix != 0) & (matrix != 1)][0]
-        raise ValueError(f"labels is a matrix that holds {stray}; a label matrix takes only 0 and 1.")
+        raise ValueError(f"labels is a matrix that holds {stray}; a label matrix takes only 0 and 1. {_FOR_NUMBERS}")
     return None
 
 
@@ -191,4 +219,4 @@ def _one_label(label: Any, position: int) -> str | int:
         return label.decode() if isinstance(label, bytes) else str(label)
     if isinstance(label, numbers.Real) and float(label).is_integer():
         return int(float(label))
-    raise ValueError(f"Image {position} has the label {label!r}; a label is a class name or a whole number.")
+    raise ValueError(f"Image {position} has the label {label!r}; a label is a class name or a whole number. {_FOR_NUMBERS}")

@@ -60,6 +60,8 @@ def flagged(table: Table, columns: list[int]) -> list[Labels]:
     for row, column in np.argwhere(~np.isin(flags, allowed)):
         ways = " or ".join(option("uncertain", x) for x in ("negative", "positive", "skip"))
         advice = f"pass {ways} for what it means" if flags[row, column] == -1 else "write 0 or 1"
+        if np.isfinite(flags[row, column]) and flags[row, column] != -1:
+            advice += f", or pass {option('regression', True)} to predict numbers"
         if all(map(NUMBERED.fullmatch, titles)):
             advice += f", or pass {option('class_names')}=... if the cells are classes"
         raise ValueError(

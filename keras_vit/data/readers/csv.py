@@ -15,7 +15,7 @@ from keras_vit.data.dataset import Dataset
 from keras_vit.data.groups import Groups, read_groups
 from keras_vit.data.images.find import refuse_unreadable
 from keras_vit.data.labels import LabelCollector, preview, spellings
-from keras_vit.data.readers import cells
+from keras_vit.data.readers import cells, values
 from keras_vit.data.readers.options import FOLDERS, NONE, Column, Options, Path
 from keras_vit.data.readers.own_splits import left_out, matched, splits_in_paths
 from keras_vit.data.readers.table import LABELS, MISSING, Table, is_declared
@@ -43,6 +43,8 @@ def from_csv(  # type: ignore[misc]
     split_column: Column | None = None,
     group_column: Column | None = None,
     group_pattern: str | None = None,
+    regression: bool = False,
+    decimal: Literal[".", ","] | None = None,
 ) -> Dataset | tuple[Dataset, Dataset]:
     """Read the images that a table lists: CSV, TSV, JSON, JSON Lines, Excel or Parquet.
 
@@ -67,6 +69,9 @@ def from_csv(  # type: ignore[misc]
         group_column: The column whose equal values no split may divide, or `"none"`. By default, one with a
             header such as `group`, `patient` or `subject`.
         group_pattern: In its place, a regular expression for the paths, as in `Dataset.with_groups`.
+        regression: The labels are numbers to predict, by default every column of them. `class_names` are then
+            the columns' names. A row with an empty cell is left out.
+        decimal: The decimal mark of those numbers, if cells such as `1,234` leave it open.
 
     Returns:
         A `Dataset` of the training rows or, with `validation`, the training and the validation `Dataset`.
@@ -78,7 +83,7 @@ def from_csv(  # type: ignore[misc]
     ```
     """
     options = (root, image_column, label_columns, separator, encoding, uncertain, split_column)
-    checked = Options(class_names, multi_label, on_error, *options, group_column, group_pattern)
+    checked = Options(class_names, multi_label, on_error, *options, group_column, group_pattern, regression, decimal)
     return LabelFile([path], checked).sets(validation, seed)
 
 
@@ -98,9 +103,16 @@ class LabelFile:
             ]
             for parent, split in itertools.zip_longest(parents, splits)
         ]
-        self.columns, self.may_be_empty = table.label_columns(in_class_folders), False
-        self.by_folder = table.by_folder or (in_class_folders and not self.columns)
-        if not self.by_folder:
+        self.columns = [] if options.regression else table.label_columns(in_class_folders)
+        self.by_folder, self.may_be_empty = table.by_folder or (in_class_folders and not self.columns), False
+        self.labels: list[cells.Labels]
+        self.class_names: Sequence[str] | None
+        if options.regression:
+            self.columns, self.value_names = values.value_columns(table)
+            self.values, self.class_names, self.by_folder = values.read_values(table, self.columns), None, False
+            # As text, a row's numbers go through the checks of any label.
+            self.labels = [None if "nan" in x else (x,) for x in map(str, self.values.tolist())]
+        elif not self.by_folder:
             self.labels, self.class_names, self.may_be_empty = self._labels()
             pairs = {pair for pair in zip(folders, self.labels, strict=True) if pair[0]}
             self.by_folder = in_class_folders and len(pairs) == len(dict(pairs)) == len({x for _, x in pairs})
@@ -126,6 +138,8 @@ class LabelFile:
         titles, flags = [table.title(column) for column in columns], cells.are_classes(table, columns)
         plural = any(map(LABELS.fullmatch, titles))
         several = plural if options.multi_label is None else options.multi_label
+        if not (flags or several or options.class_names or options.separator):
+            values.refuse_fractions(table, columns)
         for row, (_, whole) in enumerate(table.rows):
             if len(whole) > table.width and (flags or not several or columns[-1] < table.width - 1):
                 raise ValueError(
@@ -147,6 +161,7 @@ class LabelFile:
                 f"{option('label_columns')}=... for another column if they are names or captions",
                 f"{option('separator')}=... for what divides them if they are tags",
                 f"{option('class_names')}=... if they are classes",
+                f"{option('regression', True)} if they are numbers to predict",
             ]
             what = f"{count:,} classes for {len(set(images)):,} images under {table.titles(columns)}"
             raise table.ambiguous(f"what the {what} are", readings)
@@ -161,7 +176,7 @@ class LabelFile:
             )
         rows, val, fraction = self.splits.choose(validation, held_out, options.scoring)
         is_dealt = (fraction or held_out) and not (val or options.scoring)
-        if is_dealt and self.group and options.group_column is None:
+        if is_dealt and self.group and options.group_column is None and not options.regression:
             groups = self.table.cells(self.group[0])
             pairs = {(x, groups[row] or row) for row in rows for x in self.labels[row] or ()}
             if len(pairs) == len(dict(pairs)) > 0:
@@ -205,9 +220,9 @@ class LabelFile:
         labels = labels.merged(images_of) if (repeats := len(kept) < len(rows)) else labels
         for image in () if multi_label else np.flatnonzero(labels.sizes() > 1):
             lines = [rows[index] for index in np.flatnonzero(images_of == image)[:5]]
+            way = f", or pass {option('multi_label', True)} if it has them all" * (not options.regression)
             raise ValueError(
-                f"{table.where(*lines)}: {names[lines[0]]!r} has different labels; leave it one, or pass "
-                f"{option('multi_label', True)} if it has them all."
+                f"{table.where(*lines)}: {names[lines[0]]!r} has different labels; leave it one{way}."
             )
         if repeats and len(kept) > 1 and labels.sizes().min() == len(classes) > 1:
             raise ValueError(
@@ -224,6 +239,8 @@ class LabelFile:
         dataset = Dataset(
             store, labels, classes, multi_label=multi_label, rows=kept if repeats else None, origin=origin
         )
+        if options.regression:
+            dataset = dataset._with_values(self.values[rows][kept], self.value_names)
         dataset = dataset.with_groups(options.group_pattern)
         if self.group:
             dataset = dataset._replace(groups=self._groups(rows, owners, [names[rows[x]] for x in kept]))

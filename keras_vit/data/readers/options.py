@@ -26,6 +26,8 @@ LABEL_FILE_OPTIONS = (
     "uncertain",
     "split_column",
     "group_column",
+    "regression",
+    "decimal",
 )
 
 
@@ -45,12 +47,19 @@ class Options:
     split_column: Column | None = None
     group_column: Column | None = None
     group_pattern: str | None = None
+    regression: bool | None = None
+    decimal: str | None = None
     scoring: bool = False
 
     def __post_init__(self) -> None:
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_choice("multi_label", self.multi_label, (None, True, False))
         check_choice("uncertain", self.uncertain, (None, "negative", "positive", "skip"))
+        check_choice("decimal", self.decimal, (None, ".", ","))
+        check_regression(self.regression, self.multi_label)
+        object.__setattr__(self, "regression", self.regression or None)
+        if self.decimal and not self.regression:
+            raise ValueError(f"{option('decimal')} is for numbers; pass {option('regression', True)} too.")
         if self.group_column is not None and self.group_pattern is not None:
             raise ValueError(
                 f"{option('group_column')} and {option('group_pattern')} each say what the groups are; "
@@ -82,6 +91,14 @@ class Options:
     def for_class_folders(self) -> Options:
         unset: dict[str, Any] = dict.fromkeys(LABEL_FILE_OPTIONS)
         return dataclasses.replace(self, **unset)
+
+
+def check_regression(regression: bool | None, multi_label: bool | None) -> None:
+    check_choice("regression", regression, (None, True, False))
+    if regression and multi_label:
+        raise ValueError(
+            f"{option('regression', True)} reads numbers and {option('multi_label', True)} classes; give one."
+        )
 
 
 def refuse_label_file_options(source: str, options: dict[str, Any]) -> None:

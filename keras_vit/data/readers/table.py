@@ -82,7 +82,7 @@ class Table:
         wanted = options.label_columns
         wanted = [wanted] if isinstance(wanted, Column) else list(wanted or ())
         self.by_folder = wanted == [FOLDERS] and FOLDERS not in self.header
-        self.named = [] if self.by_folder else [self._position("label_columns", x) for x in wanted]
+        self.named = [] if self.by_folder else [self.position("label_columns", x) for x in wanted]
         taken = {self.image, *self._given("group_column"), *self._given("split_column")}
         # pandas writes its index as a column without a header.
         filled = [c for c in range(self.width) if (self.title(c) if self.header else any(self.cells(c)))]
@@ -125,7 +125,7 @@ class Table:
     def _as(self, name: str, column: int) -> str:
         return option(name, self.title(column) or column)
 
-    def _position(self, name: str, column: Column) -> int:
+    def position(self, name: str, column: Column) -> int:
         found = [c for c, title in enumerate(self.header) if title == column] or [
             c for c, title in enumerate(self.header) if title.casefold() == str(column).strip().casefold()
         ]
@@ -141,7 +141,7 @@ class Table:
     def _given(self, name: str) -> list[int]:
         column = getattr(self.options, name)
         try:
-            return [] if column in (None, NONE) else [self._position(name, column)]
+            return [] if column in (None, NONE) else [self.position(name, column)]
         except ValueError:
             if name == "group_column" and self.options.scoring:  # A second file need not have it.
                 return []
@@ -262,11 +262,15 @@ class Table:
         headed = (c for pattern in _GROUPS for c in self.titled(pattern) if c not in labels)
         return [c for c in headed if not MISSING.issuperset(self.cells(c))][:1]
 
+    def aside(self) -> list[int]:
+        """The columns whose headers say that they hold no labels."""
+        return self.titled(*_GROUPS, ID_HEADER, _NOTES) + self.folds
+
     def label_columns(self, in_class_folders: bool) -> list[int]:
         """Nothing, if the labels can only be the names of the folders."""
         if self.named or self.by_folder:
             return self.named
-        aside = self.titled(*_GROUPS, ID_HEADER, _NOTES) + self.folds
+        aside = self.aside()
         rest = [c for c in self.others if c not in aside]
         # Beside class folders, captions and patients are no labels. A "subject" or "group" may be.
         if not rest and (self.others == self.folds or (in_class_folders and not self.titled(_TOPIC))):

@@ -89,7 +89,8 @@ class ModelDescription:
         if self.output == "values":
             raise ValueError(
                 f"The {role} {self.name!r} has a regression head, so it gives values, not classes. Read them "
-                f"with {read}, or give it classes with {advice('keras_vit.with_head', 'keras-vit finetune')}."
+                f"with {read}, read its labels with {option('regression', True)}, or give it classes with "
+                f"{advice('keras_vit.with_head', 'keras-vit finetune')}."
             )
 
 

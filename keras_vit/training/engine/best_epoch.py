@@ -45,7 +45,7 @@ class BestEpoch:
             self.remember()
 
     def _score(self, row: Row) -> float:
-        name = "accuracy" if self.metric == "auto" else self.metric
+        name = ("accuracy" if "val_accuracy" in row else "loss") if self.metric == "auto" else self.metric
         return -row["val_loss"] if name == "loss" else row.get(f"val_{name}", 0)
 
     def is_out_of_patience(self, rows: Sequence[Row]) -> bool:

@@ -173,6 +173,8 @@ class Feed:
                 self._say("The images are not flipped, since mirroring changes the probe's answers.")
         if starts_head:
             probe.start_head(self.class_weights)
+            if trainee.scaled:
+                trainee.scaled.load()
             if steps and val:
                 with as_it_would_be_saved(trainee.compiled, has_trained=False):
                     batches = self._validation(cluster.current().shard)
@@ -181,7 +183,8 @@ class Feed:
 
     def learn_what_is_familiar(self, model: keras.Model, has_trained: bool) -> None:
         """So that the trained model can call other images unknown. Every process calls this."""
-        if not (self.has_labels and self.described.output != "values" and head.head_layers(model)):
+        is_regression = self.train.dataset and self.train.dataset.regression
+        if is_regression or not (self.has_labels and head.head_layers(model)):
             return
         images, size = self.recipe.probe_images, min(self.batch_size, _MOST_SCORED_AT_ONCE)
         if not has_trained and self._probe and not has_layer(model, layers.Standardization):

@@ -11,6 +11,7 @@ import keras
 from keras_vit import data
 from keras_vit._utils.options import advice, option
 from keras_vit.data import class_checks
+from keras_vit.data.labels import match_columns
 from keras_vit.data.source import DatasetSource, Source
 from keras_vit.data.streams import Stream, is_stream
 from keras_vit.models import ModelDescription, describe
@@ -40,7 +41,11 @@ def open_sources(
         )
     if val and val.is_endless:
         raise ValueError("val never ends; take repeat() out of its pipeline.")
-    if recipe.objective == "labels":
+    if recipe.objective == "labels" and any(x.dataset and x.dataset.regression for x in sources.values()):
+        check_regression(given["train"], given.get("val"), recipe, teacher)
+        for part in given.values():
+            class_checks.check_classes(model, part)
+    elif recipe.objective == "labels":
         _check_labels(train, val, model, teacher)
     if not val and (recipe.keep_best or recipe.patience):
         raise ValueError(
@@ -64,6 +69,30 @@ def _open(name: str, part: Any, model: ModelDescription, recipe: Recipe) -> Sour
     if not len(part):
         raise ValueError(f"{name} holds no images.")
     return DatasetSource(part, model.input, name)
+
+
+def check_regression(train: Any, val: Any, recipe: Recipe, teacher: Any) -> None:
+    """Refuse what cannot go with labels that are numbers."""
+    if not all(getattr(part, "regression", False) for part in (train, train if val is None else val)):
+        raise ValueError(f"Only one of train and val has numbers; read both with {option('regression', True)}.")
+    if val is not None and match_columns(val.class_names, train.class_names) != [*range(len(val.class_names))]:
+        raise ValueError("train and val have their columns in different orders; read both alike.")
+    for_classes = {
+        "teacher": teacher is not None,
+        "mixup": recipe.augmentation.mixup,
+        "cutmix": recipe.augmentation.cutmix,
+        "label_smoothing": recipe.label_smoothing,
+        "loss": recipe.loss != "auto",
+        "metric": recipe.metric not in ("auto", "loss"),
+    }
+    if names := [name for name, is_set in for_classes.items() if is_set]:
+        raise ValueError(
+            f"A regression cannot use {', '.join(map(option, names))}, which classes need; leave out or turn "
+            f"off each, also if the recipe {recipe.name!r} sets it."
+        )
+    for name, column in zip(train.class_names, train.values.T, strict=True):
+        if column.min() == column.max():
+            raise ValueError(f"Every training image has {column[0]:g} for {name!r}, so there is nothing to learn.")
 
 
 def _check_teacher(teacher: Any, recipe: Recipe) -> None:

@@ -24,7 +24,7 @@ from keras_vit.training.engine.loop import Monitoring
 from keras_vit.training.engine.manifest import Manifest
 from keras_vit.training.engine.result import Result
 from keras_vit.training.engine.trainee import Trainee
-from keras_vit.training.recipes.presets import get_recipe
+from keras_vit.training.recipes.presets import get_recipe, usual_settings
 from keras_vit.training.recipes.recipe import Recipe
 
 
@@ -109,6 +109,7 @@ def train(
         raise ValueError(
             f"{option('checkpoint_every')} and tensorboard write to the run folder; pass {option('run_dir')}."
         )
+    overrides = usual_settings(recipe, train) | overrides
     recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
     monitoring = Monitoring(
         callbacks, checkpoint_every, tensorboard, verbose, report and val is not None, unknown

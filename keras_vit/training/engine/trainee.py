@@ -25,6 +25,7 @@ from keras_vit.training.objectives.distillation import Distiller
 from keras_vit.training.objectives.losses import ClassMean, accuracy_metric
 from keras_vit.training.objectives.mae import MaskedAutoencoder
 from keras_vit.training.objectives.masked_patches import MaskedPatchPredictor
+from keras_vit.training.objectives.regression import ScaledHead
 from keras_vit.training.optim import layerwise
 from keras_vit.training.optim.optimizers import LossScaling
 from keras_vit.training.recipes.recipe import Recipe
@@ -42,6 +43,7 @@ class Trainee:
         view: `model` with the recipe's dropout, precision or LoRA; `model` itself if those change nothing.
         compiled: What `fit` is called on: the view's logits, or the view inside its objective.
         best: Keeps the weights of the probe, or of the best epoch.
+        scaled: For a regression, the head that trains in place of the view's.
         peak_images_per_second: The speed at the devices' peak FLOP/s, if it is known.
     """
 
@@ -52,6 +54,7 @@ class Trainee:
     teacher: keras.Model | None = None
     peak_images_per_second: float | None = None
     class_names: Sequence[str] = ()
+    scaled: ScaledHead | None = None
     _flags: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -67,21 +70,24 @@ class Trainee:
     ) -> Iterator[Trainee]:
         """Within the block, the model is frozen and rematerialised as the recipe says."""
         flags = _flags_of(model, teacher)
+        known = sources["train"].dataset if recipe.objective == "labels" else None
         try:
             with precision.using_tf32(recipe.tf32):
                 with seeded(seed):
                     view = view_for(model, recipe)
-                    compiled = _compiled(view, described, recipe, sources, teacher)
+                    scaled = ScaledHead(view, known.values) if known and known.values is not None else None
+                    compiled = _compiled(view, described, recipe, sources, teacher, scaled)
                 keeps_best = bool(recipe.keep_best or recipe.patience)
-                best = BestEpoch(view.weights, recipe.metric, recipe.patience, keeps_best)
-                known = sources["train"].dataset if recipe.objective == "labels" else None
+                best = BestEpoch((compiled if scaled else view).weights, recipe.metric, recipe.patience, keeps_best)
                 peak, names = _peak_speed(view, recipe, teacher), known.class_names if known else ()
-                yield cls(model, view, compiled, best, teacher, peak, names, flags)
+                yield cls(model, view, compiled, best, teacher, peak, names, scaled, flags)
         finally:
             _restore(flags)
 
     def commit(self) -> None:
         """Give the user's model what the view has learned."""
+        if self.scaled:
+            self.scaled.commit()
         copy_back(self.view, self.model)
         if self.class_names:
             name_classes(self.model, self.class_names)
@@ -89,6 +95,8 @@ class Trainee:
     def load(self) -> None:
         """The reverse of `commit`."""
         copy_in(self.model, self.view)
+        if self.scaled:
+            self.scaled.load()
 
     def result(self) -> keras.Model:
         """The user's model, once training is over. What the run froze must not be saved as frozen."""
@@ -147,6 +155,7 @@ def _compiled(
     recipe: Recipe,
     sources: Mapping[str, Source],
     teacher: keras.Model | None,
+    scaled: ScaledHead | None,
 ) -> keras.Model:
     if recipe.last_blocks is not None:
         for layer in layerwise.early_layers(model, recipe.last_blocks):
@@ -173,6 +182,8 @@ def _compiled(
         compiled = _self_supervised(model, recipe)
         compiled.compile(optimizer)
         return compiled
+    if scaled:
+        return scaled.compiled(optimizer)
     train, scored = sources["train"], sources.get("val", sources["train"])
     multi_label = bool(train.multi_label or described.multi_label)
     if teacher is None:

@@ -132,5 +132,5 @@ def suits_auto(model: Any, train: Any, val: Any) -> bool:
     if not all(type(part) is data.Dataset and part.labelled for part in parts):
         return False
     has_head = can_rebuild(model) or head.head_layers(model)
-    can_be_scored = len(train) >= procedure.MIN_IMAGES and train.class_counts().max() > 1
+    can_be_scored = len(train) >= procedure.MIN_IMAGES and (train.regression or train.class_counts().max() > 1)
     return bool(has_head and can_be_scored) and not _is_meant_to_train(model, train)

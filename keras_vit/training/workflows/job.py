@@ -25,7 +25,7 @@ from keras_vit.storage.run import MODEL, Run
 from keras_vit.training.engine import train as engine
 from keras_vit.training.engine.continuing import kept_split, stored_recipe, stored_settings
 from keras_vit.training.objectives.pseudo_labels import with_pseudo_labels
-from keras_vit.training.recipes.presets import get_recipe
+from keras_vit.training.recipes.presets import get_recipe, usual_settings
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.workflows import defaults, job_data, named_model, plan, table2, transfer, vtab
 from keras_vit.training.workflows.fine_tune import fine_tune, leaves_it_to_auto, suits_auto
@@ -179,6 +179,9 @@ class _Runner:
                 f"Several models, and a {option('cache_dir')}, are for {option('recipe', 'auto')}; add it, "
                 "or name one model."
             )
+        if job.options.get("regression") and (job.teacher or job.workflow != "train"):
+            other = option("teacher") if job.teacher else job.workflow
+            raise ValueError(f"{other} is for classes, and cannot go with {option('regression', True)}.")
         if self.is_auto and job.unlabelled:
             raise ValueError(
                 f"{option('recipe', 'auto')} takes no {option('unlabelled')} images; give its run as "
@@ -218,7 +221,7 @@ class _Runner:
         # Without labels there is no probe, and a zero head needs its higher rate.
         name = self.name if job.recipe or train.labelled else "quick_zero_head"
         noise = {x: self.settings[x] for x in NOISE if x in self.settings and job.workflow == "noisy_student"}
-        settings = {x: value for x, value in self.settings.items() if x not in noise}
+        settings = usual_settings(name, train) | {x: y for x, y in self.settings.items() if x not in noise}
         head = head_for(train) if self.recipe.objective == "labels" else {"include_top": False}
         model = self.models[0].open(get_recipe(name, self.models[0].variant, **settings), **head)
         recipe = get_recipe(name, variant_of(metadata_of(model).config), **settings)

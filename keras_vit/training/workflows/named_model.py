@@ -16,9 +16,9 @@ from keras_vit._utils.options import option
 from keras_vit.checkpoints import keras_file
 from keras_vit.checkpoints.sources.catalog import default_tag, find_release
 from keras_vit.config import VARIANTS
-from keras_vit.models import Checkpoint
+from keras_vit.models import Checkpoint, metadata_of
 from keras_vit.models.constructors import construct
-from keras_vit.models.surgery import with_resolution
+from keras_vit.models.surgery import with_head, with_resolution
 from keras_vit.training.recipes.recipe import Recipe
 
 
@@ -77,6 +77,12 @@ class NamedModel:
     def open(self, recipe: Recipe | None = None, **arguments: Any) -> keras.Model:
         """The model, with the constructor's `arguments`. A variant is built as `recipe` will want it."""
         variant, model = self.variant, option("model", self.model)
+        if arguments.pop("regression", False):
+            if self.from_text:
+                raise ValueError(f"Zero-shot gives classes; leave it or {option('regression', True)} out.")
+            opened = self.open(recipe, **arguments)
+            is_kept = metadata_of(opened).config.regression  # A head for these very columns.
+            return opened if is_kept else with_head(opened, arguments["classes"], regression=True)
         if runtimes.format_of(self.model):
             raise ValueError(
                 f"{model} is an export, which only classify, embed, predict and evaluate can run."
@@ -128,4 +134,6 @@ FIELDS = tuple(field.name for field in dataclasses.fields(NamedModel))
 
 def head_for(data: Any) -> dict[str, Any]:
     """The constructor's arguments for a head on the data's classes."""
+    if data.regression:
+        return {"classes": data.class_names, "regression": True}
     return {"classes": data.class_names, "classifier_activation": "sigmoid" if data.multi_label else "auto"}

@@ -124,6 +124,8 @@ def noisy_student(
     """
     if not (isinstance(train, data.Dataset) and train.labelled and isinstance(val, data.Dataset | None)):
         raise ValueError("train and val must be labelled data sets; read them with keras_vit.data.")
+    if train.regression:
+        raise ValueError("Noisy Student picks images by their classes' probabilities; a regression has none.")
     train, val = kept_split(None if options.get("overwrite") else run_dir, train, val)
     if not callable(model):
         raise ValueError(f"model must be a keras_vit model or a function that builds one, not {model!r}.")

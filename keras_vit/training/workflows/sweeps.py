@@ -205,6 +205,8 @@ def train_new_model(
     # A user's own model cannot be rebuilt, and `train` says so if that matters.
     model = recipe.adapt(model) if has_own_head(model) else model
     _TRAINED.add(model)
+    if train.regression:
+        raise ValueError("Sweeps and repeats compare accuracies, which a regression lacks; use fine_tune.")
     options = {"report": False, "unknown": False} | options
     options.setdefault("validate_every", max(recipe.total_steps(len(train)), 1))
     history = engine.train(model, train, test, recipe, run_dir=run_dir, seed=seed, **options)
