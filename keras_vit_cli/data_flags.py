@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(
         parser.add_argument_group("reading DATA", purpose),
         multi_label=(bool, "an image may have any number of classes (default: as DATA shows)"),
+        regression=(bool, "the labels are columns of numbers to predict, and not classes"),
+        decimal=(str, "their decimal mark, . or a comma, if cells such as 1,234 leave it open"),
         image_column=(str, "the header or position of the column that names the images"),
         label_columns=(str, "the headers or positions of the label columns, with commas; or folders"),
         split_column=(str, "the column of splits or folds, if DATA does not declare it; or none"),

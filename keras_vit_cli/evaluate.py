@@ -1,4 +1,4 @@
-"""Score a classifier on labelled images."""
+"""Score a classifier or a regression on labelled images."""
 
 from __future__ import annotations
 
@@ -99,7 +99,10 @@ def run(args: argparse.Namespace) -> None:
         model = model_flags.open_model_or_export(args, **head_for(dataset))
     else:
         model = model_flags.open_model_or_export(args)
-        dataset = _open_data(args, kv.models.describe(model).class_names)
+        described = kv.models.describe(model)
+        if described.output == "values":
+            args.regression, args.class_names = True, args.class_names or _named(described.class_names)
+        dataset = _open_data(args, described.class_names)
     if not args.quiet:
         messages.say(f"Scoring {dataset.summary()}.")
     report = kv.evaluation.report(
@@ -119,13 +122,17 @@ def run(args: argparse.Namespace) -> None:
         "data": args.data,
         "model": local.resolve().name if local.exists() else without_secrets(args.model),
     }
-    page = report.save(
-        out, model, facts=facts, flags=model_flags.as_typed(args, model), overwrite=args.overwrite
-    )
+    how = {} if dataset.regression else {"flags": model_flags.as_typed(args, model)}
+    page = report.save(out, model, facts=facts, overwrite=args.overwrite, **how)
     if args.json:
         output.print_json(report.to_dict() | {"report": str(page)})
     else:
         output.print_report(report, page)
+
+
+def _named(columns: Sequence[str] | None) -> Sequence[str] | None:
+    """Columns that had no header are only numbered."""
+    return None if list(columns or ()) == [*map(str, range(len(columns or ())))] else columns
 
 
 def _open_data(args: argparse.Namespace, model_classes: Sequence[str] | None) -> Any:

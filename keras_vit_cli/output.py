@@ -32,7 +32,8 @@ def print_result(result: Any, as_json: bool) -> None:
 def print_report(report: Any, page: object) -> None:
     """A `Report`'s short table, and where its page is."""
     print_result(report.summary(), as_json=False)
-    print(printable(f"The report, with pictures of the mistakes, is {page}"))
+    shown = "mistakes" if hasattr(report, "accuracy") else "largest errors"
+    print(printable(f"The report, with pictures of the {shown}, is {page}"))
 
 
 def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:

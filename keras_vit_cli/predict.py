@@ -25,9 +25,11 @@ def check(args: argparse.Namespace) -> None:
     image_flags.check_images(args)
 
 
-def results_of(iterate: Callable[..., Any], args: argparse.Namespace, **options: Any) -> Iterator[Any]:
+def results_of(
+    iterate: Callable[..., Any], args: argparse.Namespace, model: Any = None, **options: Any
+) -> Iterator[Any]:
     """What `iter_predict`, `iter_classify` or `iter_embed` gives for the flags' model and images."""
-    model = model_flags.open_model_or_export(args)
+    model = model or model_flags.open_model_or_export(args)
     image_flags.say_images(args)
     options |= dict(batch_size=args.batch_size, on_error=args.on_error, progress=not args.quiet)
     return image_flags.any_readable(iterate(model, args.images, **options))
@@ -36,14 +38,22 @@ def results_of(iterate: Callable[..., Any], args: argparse.Namespace, **options:
 def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
+    from keras_vit._utils.text import as_number
     from keras_vit.inference import iter_predict
+    from keras_vit.models import describe
 
-    results = results_of(iter_predict, args)
+    described = describe(model := model_flags.open_model_or_export(args))
+    names = described.class_names if described.output == "values" else None
+    results = results_of(iter_predict, args, model)
     if args.json:
-        output.print_json_list(output.vector_as_json(result, "values") for result in results)
+        named = {"names": names} if names else {}
+        output.print_json_list(output.vector_as_json(result, "values") | named for result in results)
         return
     for result in results:
-        text = (
-            f"skipped: {result.error}" if result.error else " ".join(f"{x:.6g}" for x in result.values.flat)
-        )
-        tqdm.write(f"{output.printable(result.source)}\t{output.printable(text)}")
+        if result.error:
+            cells = [f"skipped: {result.error}"]
+        elif names:
+            cells = [f"{name}={as_number(x)}" for name, x in zip(names, result.values, strict=True)]
+        else:
+            cells = [" ".join(f"{x:.6g}" for x in result.values.flat)]
+        tqdm.write("\t".join(map(output.printable, [result.source, *cells])))

@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser, recipe: str) -> None:
         parser.add_argument_group("the best epoch", "It is chosen on the held-out images."),
         keep_best=(bool, "save the best epoch's weights, and not the last one's"),
         patience=(int, "also stop after this many epochs without a better one"),
-        metric=(_METRICS, "the score that compares the epochs (default: accuracy, or the loss for MAE)"),
+        metric=(_METRICS, "the score that compares the epochs (default: accuracy, or else the loss)"),
     )
 
 
@@ -141,7 +141,7 @@ def train(args: argparse.Namespace) -> None:
         lines += [f"Kept epoch {result.kept_epoch + 1} of {len(result.epoch)}."]
     lines += ["These images made that choice, so new ones may score a little lower."] * len(lines)
     beside_the_report = [done.recipe.metric] if done.recipe and done.recipe.metric in ("f1", "loss") else []
-    for name in beside_the_report if result.report else ("accuracy", "loss"):
+    for name in beside_the_report if result.report else ("accuracy", "mae", "loss"):
         if scores := result.history.get(f"val_{name}"):
             lines += [f"{name.capitalize()} on the held-out images: {scores[result.kept_epoch]:.4f}"]
     conclude(args, done, values | {"kept_epoch": result.kept_epoch, "history": history}, lines)

@@ -24,6 +24,12 @@ def percent(share: float, digits: int = 1) -> str:
     return f"{share:.{digits}%}"
 
 
+def as_number(value: float, digits: int = 7) -> str:
+    """To that many significant digits, and with an exponent only if it is huge or tiny."""
+    text = f"{value:.{digits}g}"
+    return f"{float(text):.0f}" if 1 <= abs(value) < 1e12 and "e" in text else text
+
+
 def as_table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[escaped(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

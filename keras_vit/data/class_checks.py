@@ -44,7 +44,7 @@ def check_classes(model: object, data: Dataset, role: str = "model") -> None:
 
 
 def check_values(model: ModelDescription, data: Dataset, role: str = "model", ordered: bool = True) -> None:
-    """Refuse a model that does not give the columns of a regression's data. A user's own may end in `Dense`."""
+    """Refuse a model that does not give the data's columns. A user's own may end in a plain `Dense`."""
     if role == "teacher":
         raise ValueError(f"A regression learns from no teacher; leave out {option('teacher')}.")
     names, own = data.class_names, model.class_names or tuple(map(str, range(model.classes)))
@@ -54,7 +54,8 @@ def check_values(model: ModelDescription, data: Dataset, role: str = "model", or
     raise ValueError(
         f"The model {model.name!r} has no regression head for the values of {preview(names)}. Make one with "
         + advice(
-            "keras_vit.with_head(model, train.class_names, regression=True).", "keras-vit finetune --regression."
+            "keras_vit.with_head(model, train.class_names, regression=True).",
+            "keras-vit finetune --regression.",
         )
     )
 

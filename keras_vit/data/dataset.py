@@ -384,7 +384,7 @@ class Dataset:
         return self._replace(labels=SparseLabels.none(len(self)), class_names=names, values=values)
 
     def _strata(self) -> SparseLabels:
-        """What a split keeps in proportion: the classes, or up to five ranges of a regression's first column."""
+        """What a split keeps in proportion: the classes, or up to five ranges of the first column's values."""
         if self.values is None:
             return self._labels
         count = min((len(self) if self.groups is None else len(np.unique(self.groups))) // 25, 5) or 1
@@ -422,7 +422,12 @@ class Dataset:
         return getattr(self._store, "has_guessed_order", False)
 
     def _replace(self, **changes: Any) -> Dataset:
-        kept: dict[str, Any] = {"labels": self._labels, "rows": self._rows, "groups": self._groups, "values": self.values}
+        kept: dict[str, Any] = {
+            "labels": self._labels,
+            "rows": self._rows,
+            "groups": self._groups,
+            "values": self.values,
+        }
         kept |= {name: getattr(self, name) for name in ("class_names", "multi_label", "labelled", "origin")}
         return Dataset(self._store, **kept | changes)
 

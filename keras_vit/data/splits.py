@@ -57,7 +57,9 @@ def paired(train: Dataset, val: Dataset) -> tuple[Dataset, Dataset]:
     """Two sets that were read apart, with one list of classes."""
     names = train.class_names
     if train.regression != val.regression:
-        raise ValueError("Only one of the training and the validation set has numbers; give both a label file.")
+        raise ValueError(
+            "Only one of the training and the validation set has numbers; give both a label file."
+        )
     if not (train.regression or set(val.class_names) <= set(names)):
         if set(val.class_names).isdisjoint(names):
             raise ValueError(

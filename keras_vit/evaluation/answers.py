@@ -99,9 +99,9 @@ def effective_size(right: np.ndarray, groups: np.ndarray) -> float:
     # A few groups easily lack the rare one that fails whole, so one such is counted in.
     size = (freedom + 1) / (freedom * variance + 1 / least)
     # They also give a rough variance, so Korn and Graubard (1998) scale by Student's quantiles.
-    return float(max(size * (_student(images - 1) / _student(freedom)) ** 2, least))
+    return float(max(size * (student(images - 1) / student(freedom)) ** 2, least))
 
 
-def _student(freedom: float) -> float:
+def student(freedom: float) -> float:
     """The first terms of the series for Student's quantile."""
     return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from keras_vit._utils.text import escaped, percent
+from keras_vit._utils.text import as_number, escaped, percent
 from keras_vit.data import Dataset, ImageError, InputSpec
 from keras_vit.data.images.decode import decode, to_pil, to_uint8
 from keras_vit.data.images.preprocess import seen_part
@@ -90,6 +90,7 @@ def _environment() -> Any:
     )
     found.filters["percent"] = lambda share, digits=0: percent(share, digits)
     found.filters["css"] = "{:.1%}".format
+    found.filters["amount"] = as_number
     found.filters["number"] = "{:,}".format
     found.filters["whole"] = lambda path: found.filters["escape"](_shown(path, _LONGEST_PATH))
     return found

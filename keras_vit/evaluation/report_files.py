@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,20 @@ def write(
 ) -> Path:
     images = _images(report)
     values = _values(report, images, note)
+    page = functools.partial(
+        report_page.render, report, values, images, model=model, heat_maps=heat_maps, flags=flags
+    )
+    return write_files(output, values, facts, _rows(report, images), page)
+
+
+def write_files(
+    output: Output,
+    values: Mapping[str, Any],
+    facts: Mapping[str, Any],
+    rows: Iterable[Sequence[object]],
+    page: Callable[..., str],
+) -> Path:
+    """`page(facts=)` gives the HTML."""
     if taken := [key for key in facts if key in values]:
         raise ValueError(f"facts has the key {taken[0]!r}, which the report itself fills; rename it.")
     try:
@@ -43,8 +58,8 @@ def write(
         raise ValueError(f"facts must hold only JSON values, and no NaN ({error}).") from error
     contents = {
         "report.json": json.dumps({"format": FORMAT, **facts, **values}, allow_nan=False).encode(),
-        "predictions.csv": csv_file(_rows(report, images)),
-        "report.html": report_page.render(report, values, images, facts, model, heat_maps, flags).encode(),
+        "predictions.csv": csv_file(rows),
+        "report.html": page(facts=facts).encode(),
     }
     with output.writing() as stage:
         for name, content in contents.items():

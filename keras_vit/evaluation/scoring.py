@@ -12,11 +12,12 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_vit._utils.checks import whole_number
-from keras_vit._utils.options import advice
+from keras_vit._utils.options import advice, option
 from keras_vit.data import Dataset, class_checks, learned
 from keras_vit.data.labels import preview
 from keras_vit.data.leaks import Seen
 from keras_vit.data.streams import Stream, is_stream, opened
+from keras_vit.evaluation.regression import RegressionReport
 from keras_vit.evaluation.result import Report, Tally, check_threshold
 from keras_vit.inference.api import check_probability, measuring_view, probabilities
 from keras_vit.inference.forward import forward
@@ -34,7 +35,7 @@ def report(
     batch_size: int = 32,
     progress: bool = False,
     score_seen: bool = False,
-) -> Report:
+) -> Any:
     """Score a classifier on a data set, with its own preprocessing. Classes are matched by name.
 
     Images that the model learned from in a run of ours are left out, with their near-duplicates and groups.
@@ -51,7 +52,7 @@ def report(
         score_seen: Score those images too. The score is then higher than new images will get.
 
     Returns:
-        A `Report`.
+        A `Report` or, for data that was read with `regression=True`, a `RegressionReport`.
 
     Example:
 
@@ -69,14 +70,22 @@ def report(
         )
     check_threshold(threshold)
     check_probability("min_confidence", min_confidence)
-    (described := describe(model)).check_classifier()
-    count = len(dataset) if isinstance(dataset, Dataset) else 0
+    described, count = describe(model), len(dataset) if isinstance(dataset, Dataset) else 0
+    if count and dataset.regression:
+        class_checks.check_values(described, dataset, ordered=False)
+        if min_confidence is not None:
+            raise ValueError(f"A regression has no confidence; leave out {option('min_confidence')}.")
+    else:
+        described.check_classifier()
     if count:
         class_checks.check_order(described, dataset)
         seen = Seen() if score_seen else learned.seen_by(model, scored=dataset)
         dataset = dataset.subset(learned.new_images(seen, dataset, together=False))
     result = score(model, dataset, threshold, whole_number("batch_size", batch_size), progress)
-    return dataclasses.replace(result, left_out=count and count - len(dataset), min_confidence=min_confidence)
+    result = dataclasses.replace(result, left_out=count and count - len(dataset))
+    return (
+        dataclasses.replace(result, min_confidence=min_confidence) if isinstance(result, Report) else result
+    )
 
 
 def score(
@@ -86,9 +95,15 @@ def score(
     batch_size: int,
     progress: bool,
     together: bool = False,
-) -> Report:
+) -> Report | RegressionReport:
     """`report` on every image. With `together`, every process calls this."""
     (described := describe(model)).check_trained()
+    if isinstance(dataset, Dataset) and dataset.regression:
+        found = iter_outputs(
+            model, described.input, dataset, batch_size, progress=progress, together=together
+        )
+        named = dataset.with_classes(described.class_names or dataset.class_names)
+        return RegressionReport(named, np.array([output.values for output in found]))
     border = math.log(threshold / (1 - threshold)) if described.output == "logits" else threshold
     view, measures = measuring_view(model)
     if isinstance(dataset, Dataset):

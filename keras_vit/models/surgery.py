@@ -61,7 +61,9 @@ def with_resolution(model: keras.Model, size: int | tuple[int, int] | None) -> k
     return _rebuild(model, checkpoint, dataclasses.replace(options, dynamic_size=any_size))
 
 
-def with_head(model: keras.Model, classes: Classes, classifier_activation: Any = "auto", *, regression: bool = False) -> keras.Model:
+def with_head(
+    model: keras.Model, classes: Classes, classifier_activation: Any = "auto", *, regression: bool = False
+) -> keras.Model:
     """Copy a model and give it a new head, whose weights are zero.
 
     Any `pre_logits` layer is removed with the old head. A backbone that pools keeps its pooling. The head
@@ -88,7 +90,9 @@ def with_head(model: keras.Model, classes: Classes, classifier_activation: Any =
     checkpoint, options = _take_apart(model)
     activation = activation_name(classifier_activation)
     if regression and activation not in ("auto", None):
-        raise ValueError(f"classifier_activation={activation!r} does not go with regression=True; leave it out.")
+        raise ValueError(
+            f"classifier_activation={activation!r} does not go with regression=True; leave it out."
+        )
     config, names, _ = choose_head(dataclasses.replace(checkpoint.config, classes=0), classes, activation)
     config = config.changed(regression=True, multi_label=False) if regression else config
     pooling = None if options.pooling == "tokens" else options.pooling

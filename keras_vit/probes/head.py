@@ -195,6 +195,8 @@ def before_head(model: keras.Model) -> keras.Model:
 
 
 def targets_of(data: Dataset) -> Targets:
+    if data.regression:  # No image has a class.
+        return Targets(data._labels, len(data.class_names))
     if data.multi_label:
         return Targets.of_blocks(map(data.targets, blocks_of_rows(np.arange(len(data)))))
     return Targets.one_hot(data.labels, len(data.class_names))

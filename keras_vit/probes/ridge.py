@@ -90,7 +90,7 @@ def fit_ridge(
     penalty: float = PENALTY,
     groups: np.ndarray | None = None,
 ) -> Ridge:
-    """Fit features (rows, width) to one-hot, multi-hot or `Values` (rows, classes), with a weight for each row.
+    """Fit features (rows, width) to `Targets` or `Values` (rows, classes), with a weight for each row.
 
     Features are standardised by a deviation of at least `min_deviation`, and that is folded into the result.
     Nothing of rows by classes is formed, but `left_out` for the rows `leave_out`, which are all by default.

@@ -10,7 +10,7 @@ import numpy as np
 from keras_vit.probes import calibration
 from keras_vit.probes.ridge import Values, fit_ridge, mean_and_deviation
 
-# For each standardised feature. Numbers may be nearly exact or mostly noise, so they span more than a class's.
+# For each standardised feature. They span more than a classifier's, since numbers may be exact or noisy.
 PENALTIES = (0.003, 0.03, 0.3, 1.5, 10.0)
 # Undoing more of the penalty than this would rest on a few images.
 _MAX_SLOPE = 2.0
@@ -23,13 +23,15 @@ def value_head(
     penalties: Sequence[float] = PENALTIES,
     min_deviation: Any = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel (width, columns) and bias (columns,), in the units of `values`, at the best of `penalties`."""
+    """The kernel (width, columns) and bias (columns,), in the units of `values`, at the best penalty."""
     calibration.check_finite(features)
     deviation, mean, weights = mean_and_deviation(features)[1], values.mean(axis=0), np.ones(len(values))
     least = calibration.least_deviation(deviation) if min_deviation is None else min_deviation
     groups, fits = calibration.distinct_groups(groups, weights), []
     for penalty in penalties:
-        ridge = fit_ridge(features, Values(values - mean), weights, least, None, penalty * len(deviation), groups)
+        ridge = fit_ridge(
+            features, Values(values - mean), weights, least, None, penalty * len(deviation), groups
+        )
         error, slopes = scaled_error(ridge.left_out, values - mean, groups)
         fits.append((error, slopes * ridge.kernel, slopes * ridge.bias + mean))
     return min(fits, key=lambda fit: fit[0])[1:]

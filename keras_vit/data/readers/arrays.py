@@ -105,7 +105,9 @@ def unlabelled(images: Any, class_names: Sequence[str] = ()) -> Dataset:
     names = check_class_names(class_names)
     if isinstance(images, Dataset):
         none = SparseLabels.none(len(images))
-        return images._replace(labels=none, values=None, class_names=names, multi_label=False, labelled=False, origin="")
+        return images._replace(
+            labels=none, values=None, class_names=names, multi_label=False, labelled=False, origin=""
+        )
     store: Store
     if isinstance(images, str | os.PathLike):
         if not os.path.exists(os.path.expanduser(images)):
@@ -159,7 +161,9 @@ def _with_values(store: Store, labels: Any, class_names: Sequence[str] | None, g
     except (ValueError, TypeError) as error:
         raise ValueError(f"labels must be numbers, since {option('regression', True)} ({error}).") from error
     if values.shape[:1] != (len(store),) or values.ndim > 2 or not values.size:
-        raise ValueError(f"labels has the shape {values.shape}; pass a row for each of {len(store):,} images.")
+        raise ValueError(
+            f"labels has the shape {values.shape}; pass a row for each of {len(store):,} images."
+        )
     values = values.reshape(len(store), -1)
     names = check_class_names(range(values.shape[1]) if class_names is None else class_names)
     if not len(set(names)) == len(names) == values.shape[1]:
@@ -167,7 +171,9 @@ def _with_values(store: Store, labels: Any, class_names: Sequence[str] | None, g
     if (empty := np.isnan(values).any(axis=1)).all() or (abs(values) > LARGEST_VALUE).any():
         raise ValueError(f"labels must be numbers within ±{LARGEST_VALUE:g}; NaN leaves an image out.")
     note = left_out("labels", "images without a label", [store.name(int(i)) for i in np.flatnonzero(empty)])
-    dataset = Dataset(store, SparseLabels.none(len(store)), names, origin=note and f"arrays{note}", values=values)
+    dataset = Dataset(
+        store, SparseLabels.none(len(store)), names, origin=note and f"arrays{note}", values=values
+    )
     return dataset.with_groups(groups).subset(~empty)
 
 
@@ -210,7 +216,9 @@ def _as_matrix(labels: Any, class_names: Sequence[str] | None) -> np.ndarray | N
     ordered = np.sort(matrix, axis=1)
     if (ordered[:, 1:] == ordered[:, :-1]).any():
         stray = matrix[(matrix != 0) & (matrix != 1)][0]
-        raise ValueError(f"labels is a matrix that holds {stray}; a label matrix takes only 0 and 1. {_FOR_NUMBERS}")
+        raise ValueError(
+            f"labels is a matrix that holds {stray}; a label matrix takes only 0 and 1. {_FOR_NUMBERS}"
+        )
     return None
 
 
@@ -219,4 +227,6 @@ def _one_label(label: Any, position: int) -> str | int:
         return label.decode() if isinstance(label, bytes) else str(label)
     if isinstance(label, numbers.Real) and float(label).is_integer():
         return int(float(label))
-    raise ValueError(f"Image {position} has the label {label!r}; a label is a class name or a whole number. {_FOR_NUMBERS}")
+    raise ValueError(
+        f"Image {position} has the label {label!r}; a label is a class name or a whole number. {_FOR_NUMBERS}"
+    )

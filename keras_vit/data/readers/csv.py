@@ -83,7 +83,9 @@ def from_csv(  # type: ignore[misc]
     ```
     """
     options = (root, image_column, label_columns, separator, encoding, uncertain, split_column)
-    checked = Options(class_names, multi_label, on_error, *options, group_column, group_pattern, regression, decimal)
+    checked = Options(
+        class_names, multi_label, on_error, *options, group_column, group_pattern, regression, decimal
+    )
     return LabelFile([path], checked).sets(validation, seed)
 
 
@@ -109,7 +111,11 @@ class LabelFile:
         self.class_names: Sequence[str] | None
         if options.regression:
             self.columns, self.value_names = values.value_columns(table)
-            self.values, self.class_names, self.by_folder = values.read_values(table, self.columns), None, False
+            self.values, self.class_names, self.by_folder = (
+                values.read_values(table, self.columns),
+                None,
+                False,
+            )
             # As text, a row's numbers go through the checks of any label.
             self.labels = [None if "nan" in x else (x,) for x in map(str, self.values.tolist())]
         elif not self.by_folder:

@@ -68,7 +68,9 @@ def value_columns(table: Table) -> tuple[list[int], tuple[str, ...]]:
         raise table.ambiguous("which columns hold the numbers", [f"{option('label_columns')}=... for them"])
     names = names or tuple(table.title(c) or str(place) for place, c in enumerate(columns))
     if not len(set(names)) == len(names) == len(columns):
-        raise ValueError(f"The columns {table.titles(columns)} of {table.name} each need a name of their own.")
+        raise ValueError(
+            f"The columns {table.titles(columns)} of {table.name} each need a name of their own."
+        )
     return columns, names
 
 

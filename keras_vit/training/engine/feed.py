@@ -20,14 +20,13 @@ from keras_vit.data.learned import Learning
 from keras_vit.data.source import DatasetSource, Source
 from keras_vit.data.streams import Stream
 from keras_vit.devices import cluster, collectives
-from keras_vit.evaluation import Report
 from keras_vit.evaluation.scoring import score
 from keras_vit.models import ModelDescription
 from keras_vit.models.graph.lookup import has_layer
 from keras_vit.probes import head, novelty
 from keras_vit.training.engine import batch_statistics
 from keras_vit.training.engine.checkpoints import Plan, Progress
-from keras_vit.training.engine.result import report_on
+from keras_vit.training.engine.result import AnyReport, report_on
 from keras_vit.training.engine.trainee import Trainee
 from keras_vit.training.engine.validation import as_it_would_be_saved, metrics_of
 from keras_vit.training.recipes.recipe import Recipe
@@ -131,7 +130,7 @@ class Feed:
             size = min(size, math.ceil(len(val.dataset) / replicas) * replicas)
         return val.evaluation_batches(batch_size=size, pad=True, shard=shard, **vars(self.reading))
 
-    def report(self, model: keras.Model) -> Report | None:
+    def report(self, model: keras.Model) -> AnyReport | None:
         """On the validation images. Those of a pipeline are each process's own, so they need one process."""
         if not (val := self.val) or not self.has_labels:
             return None

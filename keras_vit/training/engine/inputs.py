@@ -74,8 +74,12 @@ def _open(name: str, part: Any, model: ModelDescription, recipe: Recipe) -> Sour
 def check_regression(train: Any, val: Any, recipe: Recipe, teacher: Any) -> None:
     """Refuse what cannot go with labels that are numbers."""
     if not all(getattr(part, "regression", False) for part in (train, train if val is None else val)):
-        raise ValueError(f"Only one of train and val has numbers; read both with {option('regression', True)}.")
-    if val is not None and match_columns(val.class_names, train.class_names) != [*range(len(val.class_names))]:
+        raise ValueError(
+            f"Only one of train and val has numbers; read both with {option('regression', True)}."
+        )
+    if val is not None and match_columns(val.class_names, train.class_names) != [
+        *range(len(val.class_names))
+    ]:
         raise ValueError("train and val have their columns in different orders; read both alike.")
     for_classes = {
         "teacher": teacher is not None,
@@ -92,7 +96,9 @@ def check_regression(train: Any, val: Any, recipe: Recipe, teacher: Any) -> None
         )
     for name, column in zip(train.class_names, train.values.T, strict=True):
         if column.min() == column.max():
-            raise ValueError(f"Every training image has {column[0]:g} for {name!r}, so there is nothing to learn.")
+            raise ValueError(
+                f"Every training image has {column[0]:g} for {name!r}, so there is nothing to learn."
+            )
 
 
 def _check_teacher(teacher: Any, recipe: Recipe) -> None:

@@ -16,7 +16,7 @@ from keras_vit.config.metadata import without_secrets
 from keras_vit.data import Dataset
 from keras_vit.data.reading import unreadable
 from keras_vit.devices import collectives
-from keras_vit.evaluation import Report
+from keras_vit.evaluation import RegressionReport, Report
 from keras_vit.evaluation.scoring import score
 from keras_vit.inference.loop import even_batch_size
 from keras_vit.models import describe
@@ -24,6 +24,7 @@ from keras_vit.storage.run import REPORT_FILES, Run
 from keras_vit.training.engine.logs import Row
 
 _FEWEST_HEAT_MAPS, _MOST_HEAT_MAPS = 3, 12
+AnyReport = Report | RegressionReport
 
 
 class Result(keras.callbacks.History):
@@ -36,7 +37,8 @@ class Result(keras.callbacks.History):
 
     Attributes:
         model: The trained model. The recipe `"auto"` may make another than the one that it was given.
-        report: Its `Report` on images that it has not learned from, or `None` if there were none to score.
+        report: Its `Report` or `RegressionReport` on images that it has not learned from, or `None` if there
+            were none to score.
         choice: What `"auto"` chose, as JSON values; empty after another recipe.
         history: By the name of a metric, its value after each epoch.
         kept_epoch: The index of the entry of `history` that describes `model`.
@@ -63,11 +65,11 @@ class Result(keras.callbacks.History):
         for number, metrics in enumerate(epochs):
             self.on_epoch_end(number, metrics)
         self.kept_epoch, self.kept_probe = kept, bool(probe)
-        self.report: Report | None = None
+        self.report: Any = None
         self.choice: dict[str, Any] = {}
 
 
-def report_on(model: keras.Model, val: Dataset, new: Any, on_error: str, batch_size: int = 32) -> Report:
+def report_on(model: keras.Model, val: Dataset, new: Any, on_error: str, batch_size: int = 32) -> AnyReport:
     """On those images of `val` that the mask `new` allows. Every process calls this."""
     left_out, images = int((~new).sum()), val.subset(new)
     if on_error == "skip":
@@ -78,7 +80,7 @@ def report_on(model: keras.Model, val: Dataset, new: Any, on_error: str, batch_s
 
 
 def report_files(
-    report: Report | None, model: keras.Model, note: str, run: Run, **facts: Any
+    report: AnyReport | None, model: keras.Model, note: str, run: Run, **facts: Any
 ) -> dict[str, bytes]:
     """By name. Only the chief makes them, and so without heat maps if the model spans several processes."""
     if report is None or not collectives.is_chief():
@@ -87,5 +89,6 @@ def report_files(
     count = min(max(report.images // 40, _FEWEST_HEAT_MAPS), _MOST_HEAT_MAPS)
     flags = [f"--model={run if run.is_local else without_secrets(str(run))}"]
     with tempfile.TemporaryDirectory() as staging:
-        report.save(staging, drawn, heat_maps=count, note=note, facts=facts, flags=flags)
+        how: dict[str, Any] = {"heat_maps": count, "flags": flags} if isinstance(report, Report) else {}
+        report.save(staging, drawn, **how, note=note, facts=facts)
         return {name: Path(staging, name).read_bytes() for name in REPORT_FILES}

@@ -109,7 +109,7 @@ def train(
         raise ValueError(
             f"{option('checkpoint_every')} and tensorboard write to the run folder; pass {option('run_dir')}."
         )
-    overrides = usual_settings(recipe, train) | overrides
+    overrides = overrides if "augmentation" in overrides else usual_settings(recipe, train) | overrides
     recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
     monitoring = Monitoring(
         callbacks, checkpoint_every, tensorboard, verbose, report and val is not None, unknown

@@ -78,7 +78,9 @@ class Trainee:
                     scaled = ScaledHead(view, known.values) if known and known.values is not None else None
                     compiled = _compiled(view, described, recipe, sources, teacher, scaled)
                 keeps_best = bool(recipe.keep_best or recipe.patience)
-                best = BestEpoch((compiled if scaled else view).weights, recipe.metric, recipe.patience, keeps_best)
+                best = BestEpoch(
+                    (compiled if scaled else view).weights, recipe.metric, recipe.patience, keeps_best
+                )
                 peak, names = _peak_speed(view, recipe, teacher), known.class_names if known else ()
                 yield cls(model, view, compiled, best, teacher, peak, names, scaled, flags)
         finally:

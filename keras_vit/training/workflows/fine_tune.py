@@ -44,6 +44,9 @@ def fine_tune(
 
     If you name `"auto"` and give `epochs` or `steps`, it tries fine-tuning, and keeps that if it is better.
 
+    Data that was read with `regression=True` gives a model of numbers, in the labels' units. To train all its
+    weights, pass `kv.with_head(model, train.class_names, regression=True)`.
+
     Args:
         model: A classifier for the data's classes. For `"auto"`, any keras_vit model, or a list to choose
             from.
@@ -132,5 +135,7 @@ def suits_auto(model: Any, train: Any, val: Any) -> bool:
     if not all(type(part) is data.Dataset and part.labelled for part in parts):
         return False
     has_head = can_rebuild(model) or head.head_layers(model)
-    can_be_scored = len(train) >= procedure.MIN_IMAGES and (train.regression or train.class_counts().max() > 1)
+    can_be_scored = len(train) >= procedure.MIN_IMAGES and (
+        train.regression or train.class_counts().max() > 1
+    )
     return bool(has_head and can_be_scored) and not _is_meant_to_train(model, train)

@@ -154,10 +154,13 @@ def _with_fitting_head(model: keras.Model, data: Dataset) -> keras.Model:
         described.classes == len(data.class_names)
         and described.class_names in (None, data.class_names)
         and (described.multi_label or not data.multi_label)
-        and not (config.regression or config.has_pre_logits)
+        and config.regression == data.regression
+        and not config.has_pre_logits
     )
     activation = "sigmoid" if data.multi_label else "auto"
-    return model if fits else surgery.with_head(model, data.class_names, activation)
+    return (
+        model if fits else surgery.with_head(model, data.class_names, activation, regression=data.regression)
+    )
 
 
 def _taps_by_depth(model: keras.Model) -> list[list[str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.data import Dataset, ImageError, duplicates
 from keras_vit.data.identity import shortened
 from keras_vit.data.reading import content_digests, warn_of_skipped
-from keras_vit.evaluation import Report
+from keras_vit.evaluation import RegressionReport, Report
 from keras_vit.probes import head
 from keras_vit.storage.cache import Folder
 from keras_vit.training.workflows.auto.backbone import Backbone
@@ -75,12 +76,15 @@ class Images:
         data = self.data
         labels = head.targets_of(data).labels
         arrays = (each.tolist() for each in (labels.offsets, labels.values, self.groups))
-        return self.hashes, data.class_names, data.multi_label, *arrays
+        values = [data._labels_hash()] * data.regression
+        return self.hashes, data.class_names, data.multi_label, *arrays, *values
 
     def folds(self, count: int, seed: int) -> np.ndarray:
         return self.grouped.folds(count, seed, group_duplicates=False)
 
-    def report(self, answers: np.ndarray, scored: np.ndarray | slice = slice(None)) -> Report:
+    def report(self, answers: np.ndarray, scored: np.ndarray | slice = slice(None)) -> Any:
+        if self.data.regression:
+            return RegressionReport(self.data.subset(scored), answers, self.copies[scored])
         found = Report.from_probabilities(answers, self.data.subset(scored), duplicates=self.copies[scored])
         return dataclasses.replace(
             found, distances=None if self.distances is None else self.distances[scored]

@@ -25,7 +25,7 @@ from keras_vit.data.labels import preview
 from keras_vit.data.leaks import Seen
 from keras_vit.data.learned import Learning, stored_in
 from keras_vit.devices import collectives
-from keras_vit.evaluation import Report
+from keras_vit.evaluation import RegressionReport
 from keras_vit.layers.novelty import Familiar
 from keras_vit.models import describe
 from keras_vit.models.class_names import name_classes
@@ -34,12 +34,13 @@ from keras_vit.models.novelty import set_familiar
 from keras_vit.probes import head, novelty
 from keras_vit.storage.run import REPORT, Run
 from keras_vit.training.engine import manifest
-from keras_vit.training.engine.result import Result, report_files
+from keras_vit.training.engine.inputs import check_regression
+from keras_vit.training.engine.result import AnyReport, Result, report_files
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.workflows.auto import scoring, tuning
 from keras_vit.training.workflows.auto.backbone import Backbone
 from keras_vit.training.workflows.auto.images import Images
-from keras_vit.training.workflows.auto.search import Choice, Search
+from keras_vit.training.workflows.auto.search import Choice, Search, ValueSearch
 
 MIN_IMAGES, _MAX_BATCH_SIZE = 4, 32
 _NOT_WITH_AUTO = ("probe", "probe_images", "objective", "patience", "keep_best", "metric")
@@ -103,7 +104,8 @@ class _Steps:
         # Of the bodies, since what a head has learned is lost when it is fitted again.
         self.learning = [Learning(each.body, train, self.options.get("teacher")) for each in backbones]
         weights = self.options["class_weights"]
-        self.search = Search(
+        search = Search if train.values is None else functools.partial(ValueSearch, train.values)
+        self.search: Search = search(
             images.features,
             [each.columns for each in backbones],
             [each.sets for each in backbones],
@@ -207,8 +209,9 @@ class _Steps:
         model, fitted = self._classifier(choice := next(iter(search.compare(~tested))), ~tested)
         before = search.predict(choice, fitted, images.rows[tested])
         trial = self.tuner.try_out(model, images, tested, before, search.weights[tested])
+        shown = "R² {:.3f}".format if images.data.regression else percent
         self.say(
-            f"Fine-tuning went from {percent(trial.accuracy_before)} to {percent(trial.accuracy_after)}, so "
+            f"Fine-tuning went from {shown(trial.before)} to {shown(trial.after)}, so "
             + ("it is repeated on every image." if trial.kept else "it is dropped.")
         )
         return trial
@@ -224,7 +227,7 @@ class _Steps:
     ) -> tuple[Familiar | None, np.ndarray | None]:
         """With each training image's distance from the other groups' centres."""
         familiar = distances = None
-        if self.options["unknown"]:
+        if self.options["unknown"] and not self.images.data.regression:
             points = self.search.points(choice, fitted, self.images.rows)
             familiar, distances = novelty.fit(points, self.search.targets, self.images.groups)
         set_familiar(model, familiar)
@@ -250,7 +253,9 @@ class _Steps:
         return {"backbone": name, **index, "taps": choice.taps, "penalty": choice.penalty}
 
 
-def _metrics(report: Report) -> dict[str, float]:
+def _metrics(report: AnyReport) -> dict[str, float]:
+    if isinstance(report, RegressionReport):
+        return {"mae": report.mae, "r2": report.r2}
     loss = -np.log(report.answers.label_probability.clip(1e-7)).mean()
     return {"accuracy": report.accuracy, "loss": float(loss)}
 
@@ -269,7 +274,7 @@ def _check(train: Any, val: Any, class_weights: Any, on_error: str, options: dic
         raise ValueError(
             f"Only one of train and val is multi-label; read both with {option('multi_label', True)}."
         )
-    if not train.multi_label and np.count_nonzero(train.class_counts()) < 2:
+    if not (train.multi_label or train.regression) and np.count_nonzero(train.class_counts()) < 2:
         raise ValueError(
             "train has images of one class only, so there is nothing to tell apart; add another."
         )
@@ -277,7 +282,10 @@ def _check(train: Any, val: Any, class_weights: Any, on_error: str, options: dic
         train.sample_weights(class_weights)
     if refused := [name for name in _NOT_WITH_AUTO if name in options]:
         raise ValueError(f'The recipe "auto" decides {refused[0]} itself; leave it out, or use "quick".')
-    get_recipe("quick", **{name: x for name, x in options.items() if name not in ("teacher", *_INCIDENTAL)})
+    settings = {name: x for name, x in options.items() if name not in ("teacher", *_INCIDENTAL)}
+    recipe = get_recipe("quick", **settings)
+    if train.regression or (val and val.regression):
+        check_regression(train, val, recipe, options.get("teacher"))
     idle = [
         name for name, x in options.items() if x and name not in ("epochs", "steps", "batch_size", "workers")
     ]
@@ -289,7 +297,8 @@ def _take(folder: Run, train: Dataset) -> None:
     """Labels may be corrected and photos added, but another task's classifier stays where it is."""
     classes: set[str] = set()
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError), folder.open(REPORT) as file:
-        classes = {each["name"] for each in json.load(file)["classes"]}
+        stored = json.load(file)
+        classes = {each["name"] for each in stored["columns" if "columns" in stored else "classes"]}
     if classes and classes.isdisjoint(train.class_names) and not stored_in(folder).covers(train).any():
         folder.refuse(f"{folder} holds a classifier of other images and classes: {preview(sorted(classes))}.")
     folder.begin(folder.settings if folder.has_work else {})

@@ -52,9 +52,13 @@ def on_training(
     answers, scored = search.held_out(folds), scorable
     lacking = np.mean(np.bincount(folds)[folds[scorable]]) / len(folds)
     result = images.report(answers[scorable], scorable)
-    variance, early_accuracy, early_share = _from_thirds(images, search, scorable, seed)
+    if (labels := images.data.values) is None:
+        score, (variance, early, early_share) = result.accuracy, _from_thirds(images, search, scorable, seed)
+    else:
+        score = _closeness(_distances(answers, labels)[scorable])
+        variance, early, early_share = _values_from_thirds(images, search, scorable, seed)
     # A learning curve flattens, so its slope up to the folds' size bounds its slope from there on.
-    slope = max(result.accuracy - early_accuracy, 0) / (1 - lacking - early_share)
+    slope = max(score - early, 0) / (1 - lacking - early_share)
     # Where classes are small, a fold takes far more of an image's own class than of all images.
     lacking = np.sqrt(lacking * max(_lacking_of_own_class(search, folds, scorable), lacking))
     note = (
@@ -83,9 +87,15 @@ def _scorable(images: Images, search: Search) -> tuple[np.ndarray, str]:
         f"{preview([images.data.source(int(omitted.argmax()))])} (classes: {preview(classes)}). Without such "
         "an image's group and near-duplicates, nothing is left of its class, or under a third of all images."
     )
+    allowed = " The interval allows for any accuracy on them."
+    if images.data.regression:
+        problem = (
+            f"{omitted.sum():,} of the {len(groups):,} images are one group, too large to hold out and score."
+        )
+        allowed = ""
     if np.sum(~omitted) < 2:
         raise ValueError(f"{problem} Add other images, check the groups, or give validation images.")
-    return ~omitted, f" {problem} The interval allows for any accuracy on them." if omitted.any() else ""
+    return ~omitted, f" {problem}{allowed}" if omitted.any() else ""
 
 
 def _lacking_of_own_class(search: Search, folds: np.ndarray, scored: np.ndarray) -> float:
@@ -113,3 +123,29 @@ def _from_thirds(images: Images, search: Search, scored: np.ndarray, seed: int) 
     part = min(differing / (2 * accuracy * (1 - accuracy)), 1) if 0 < accuracy < 1 else 1
     share = (1 - np.mean(np.bincount(thirds)[thirds[scored]]) / len(thirds)) / 2
     return float(1 + part), float(accuracy), float(share)
+
+
+def _values_from_thirds(
+    images: Images, search: Search, scored: np.ndarray, seed: int
+) -> tuple[float, float, float]:
+    """`_from_thirds` for a regression, with `_closeness` for the accuracy."""
+    thirds, labels = images.folds(3, seed), np.asarray(images.data.values)
+    if np.bincount(thirds, minlength=3).min() < 2:
+        return 2.0, np.inf, 0.0
+    answers = np.full((3, *labels.shape), np.nan)
+    for third in range(3):
+        answers[third, thirds != third] = search.answers(thirds == third)
+    pairs = np.sort(_distances(answers, labels), axis=0)[:2, scored]
+    part = min(pairs.var(axis=0, ddof=1).mean() / max(pairs.var(), 1e-30), 1)
+    share = (1 - np.mean(np.bincount(thirds)[thirds[scored]]) / len(thirds)) / 2
+    return float(1 + part), _closeness(pairs), float(share)
+
+
+def _distances(answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each image's mean absolute error, in the columns' deviations."""
+    return (abs(answers - labels) / labels.std(axis=0).clip(1e-300)).mean(axis=-1)
+
+
+def _closeness(distances: np.ndarray) -> float:
+    """A regression's `Allowance.gain` is on this scale."""
+    return float(-np.log(max(distances.mean(), 1e-30)))

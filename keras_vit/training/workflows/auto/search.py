@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,9 @@ import numpy as np
 
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.inference.api import probabilities
-from keras_vit.probes import calibration
+from keras_vit.probes import calibration, values
 from keras_vit.probes.novelty import unit_length
-from keras_vit.probes.ridge import Targets, blocks_of_rows, left_out_by_kernel
+from keras_vit.probes.ridge import Targets, Values, blocks_of_rows, left_out_by_kernel
 from keras_vit.probes.ridge import mean_and_deviation as moments
 
 # For each standardised feature, so that they mean the same for any width. The paper's is 1.33 for B/16.
@@ -88,22 +88,28 @@ class Search:
         used = np.flatnonzero(among[self._sample])
         if len(used) < 2:
             return {Choice(*next(iter(self._kernels)), PENALTIES[1]): 1.0}
-        chosen, everyone = self._sample[used], np.arange(len(used))
+        (penalties, error), errors = self._judge(self._sample[used]), {}
+        for key, kernel in self._kernels.items():
+            kernel = kernel[np.ix_(used, used)]
+            errors |= {Choice(*key, penalty): error(kernel / penalty) for penalty in penalties}
+        return dict(sorted(errors.items(), key=lambda item: item[1]))
+
+    def _judge(self, chosen: np.ndarray) -> tuple[Sequence[float], Callable[[np.ndarray], float]]:
+        """The penalties to try on these images, and what gives the error of their penalised kernel."""
+        everyone = np.arange(len(chosen))
         weights, targets = self.weights[chosen] / self.weights[chosen].mean(), self.targets.take(chosen)
-        present, values = np.unique(targets.labels.values, return_inverse=True)
-        targets = Targets(type(targets.labels)(targets.labels.offsets, values), len(present))
+        present, numbers = np.unique(targets.labels.values, return_inverse=True)
+        targets = Targets(type(targets.labels)(targets.labels.offsets, numbers), len(present))
         groups = calibration.distinct_groups(self._groups[chosen], weights)
         base, root = calibration.base_left_out(targets, weights, groups, everyone), np.sqrt(weights)[:, None]
         wanted = root * (2 * targets.dense(everyone) - 1 - base)
-        errors = {}
-        for key, kernel in self._kernels.items():
-            kernel = kernel[np.ix_(used, used)]
-            for penalty in PENALTIES:
-                evidence = root * (left_out_by_kernel(kernel / penalty, targets, weights, groups) - base)
-                explained = max(np.vdot(evidence, wanted), 0) ** 2
-                total = np.vdot(evidence, evidence) * np.vdot(wanted, wanted)
-                errors[Choice(*key, penalty)] = float(1 - explained / max(total, 1e-30))
-        return dict(sorted(errors.items(), key=lambda item: item[1]))
+
+        def error(kernel: np.ndarray) -> float:
+            evidence = root * (left_out_by_kernel(kernel, targets, weights, groups) - base)
+            total = np.vdot(evidence, evidence) * np.vdot(wanted, wanted)
+            return float(1 - max(np.vdot(evidence, wanted), 0) ** 2 / max(total, 1e-30))
+
+        return PENALTIES, error
 
     def fit(self, choice: Choice, among: np.ndarray) -> tuple[np.ndarray, ...]:
         """The features' mean and deviation, and the kernel and bias of calibrated logits."""
@@ -113,9 +119,14 @@ class Search:
         least = np.concatenate(
             [np.full(len(each), calibration.least_deviation(each)) for each in np.split(deviation, ends[:-1])]
         )
-        how = self.weights[used], self._multi_label, choice.penalty * len(mean), self._groups[used], least
-        head = calibration.calibrated_head(part, self.targets.take(used), *how, self.sizes)
-        return mean, np.maximum(deviation, least) + 1e-5, *head
+        return mean, np.maximum(deviation, least) + 1e-5, *self._head(part, used, choice.penalty, least)
+
+    def _head(self, part: Any, used: np.ndarray, penalty: float, least: np.ndarray) -> Sequence[np.ndarray]:
+        how = self.weights[used], self._multi_label, penalty * len(least), self._groups[used], least
+        return calibration.calibrated_head(part, self.targets.take(used), *how, self.sizes)
+
+    def _outputs(self, logits: np.ndarray) -> np.ndarray:
+        return probabilities(logits, self._multi_label)
 
     def predict(
         self, choice: Choice, fitted: Sequence[np.ndarray], rows: np.ndarray, features: Any = None
@@ -123,7 +134,7 @@ class Search:
         """The probabilities, float32 (rows, classes), of rows of the features or of other `features`."""
         blocks = blocks_of_rows(self._part(choice, rows, features))
         logits = (block @ fitted[2] + fitted[3] for block in blocks)
-        return np.concatenate([probabilities(each, self._multi_label).astype("float32") for each in logits])
+        return np.concatenate([self._outputs(each).astype("float32") for each in logits])
 
     def points(
         self, choice: Choice, fitted: Sequence[np.ndarray], rows: np.ndarray, features: Any = None
@@ -149,6 +160,31 @@ class Search:
     def _part(self, choice: Choice, rows: np.ndarray, features: np.ndarray | None = None) -> Any:
         columns = np.concatenate([self._columns[choice.backbone][tap] for tap in choice.taps])
         return _Part(self._features[choice.backbone] if features is None else features, rows, columns)
+
+
+class ValueSearch(Search):
+    """The same for a regression's `labels`, (images, columns). Its answers are numbers."""
+
+    def __init__(self, labels: np.ndarray, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._labels = labels
+
+    def _judge(self, chosen: np.ndarray) -> tuple[Sequence[float], Callable[[np.ndarray], float]]:
+        centred, weights = self._labels[chosen] - self._labels[chosen].mean(axis=0), self.weights[chosen]
+        groups = calibration.distinct_groups(self._groups[chosen], weights)
+
+        def error(kernel: np.ndarray) -> float:
+            return values.scaled_error(
+                left_out_by_kernel(kernel, Values(centred), weights, groups), centred, groups
+            )[0]
+
+        return values.PENALTIES, error
+
+    def _head(self, part: Any, used: np.ndarray, penalty: float, least: np.ndarray) -> Sequence[np.ndarray]:
+        return values.value_head(part, self._labels[used], self._groups[used], [penalty], least)
+
+    def _outputs(self, logits: np.ndarray) -> np.ndarray:
+        return logits
 
 
 def _sample(targets: Targets, weights: np.ndarray) -> np.ndarray:

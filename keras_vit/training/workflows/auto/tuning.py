@@ -26,20 +26,22 @@ class Trial:
     """How a classifier did on held-out images before and after fine-tuning.
 
     Attributes:
+        metric: The name of the scores `before` and `after`.
         tested: A mask of the held-out images among all.
         answers: Each held-out image's probabilities, from whichever did better on the other half of them.
     """
 
     kept: bool
-    accuracy_before: float
-    accuracy_after: float
+    metric: str
+    before: float
+    after: float
     tested: np.ndarray
     answers: np.ndarray
 
     @property
     def facts(self) -> dict[str, Any]:
-        names = "kept", "accuracy_before", "accuracy_after"
-        return {name: getattr(self, name) for name in names} | {"images": len(self.answers)}
+        scores = {f"{self.metric}_before": self.before, f"{self.metric}_after": self.after}
+        return {"kept": self.kept, **scores, "images": len(self.answers)}
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ class Tuner:
         right = [_right(each, held_out) for each in (before, after)]
         kept, by_others = _verdicts((right[1] - right[0]) * weights, np.asarray(held_out.groups))
         answers = np.where(by_others[:, None], after, before)
-        return Trial(kept, float(right[0].mean()), float(right[1].mean()), tested, answers)
+        metric = "r2" if held_out.regression else "accuracy"
+        return Trial(kept, metric, float(right[0].mean()), float(right[1].mean()), tested, answers)
 
     def discard_others(self) -> None:
         """Delete the fine-tuning that this one replaces. A model that came of it is in `earlier/`."""
@@ -99,7 +102,8 @@ def third_to_test(images: Images, seed: int) -> np.ndarray:
 
 def probabilities_of(model: keras.Model, data: Dataset) -> np.ndarray:
     outputs = predict(model, data)
-    return probabilities(outputs, data.multi_label) if describe(model).output == "logits" else outputs
+    has_logits = describe(model).output == "logits" and not data.regression
+    return probabilities(outputs, data.multi_label) if has_logits else outputs
 
 
 @contextlib.contextmanager
@@ -112,6 +116,10 @@ def _restoring_weights(model: keras.Model) -> Iterator[None]:
 
 
 def _right(answers: np.ndarray, data: Dataset) -> np.ndarray:
+    """Each image's part in the accuracy, or in R²."""
+    if data.values is not None:
+        variance = data.values.var(axis=0)
+        return 1 - (np.square(answers - data.values) / np.where(variance, variance, 1)).mean(axis=1)
     return 1.0 - np.isin(np.arange(len(data)), Report.from_probabilities(answers, data).suspects)
 
 
