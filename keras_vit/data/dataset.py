@@ -384,7 +384,7 @@ class Dataset:
         return self._replace(labels=SparseLabels.none(len(self)), class_names=names, values=values)
 
     def _strata(self) -> SparseLabels:
-        """What a split keeps in proportion: the classes, or up to five ranges of the first column's values."""
+        """What a split keeps in proportion: the classes, or up to five ranges of the first column."""
         if self.values is None:
             return self._labels
         count = min((len(self) if self.groups is None else len(np.unique(self.groups))) // 25, 5) or 1
