@@ -2,6 +2,7 @@
 
     python -m benchmarks.auto accuracy labels unknown --data=FOLDER [--models=ViTB16,DINOv2S14,ViTB16:siglip]
     python -m benchmarks.auto time scale --data=FOLDER
+    python -m benchmarks.auto houses --data="Houses Dataset" --models=DINOv2S14
 
 FOLDER holds cifar10.npz, and tasks/NAME with train/ and test/. Test images are only ever scored, all of them.
 """
@@ -19,6 +20,9 @@ import numpy as np
 
 import keras_vit as kv
 from keras_vit.checkpoints.sources.catalog import default_tag
+from keras_vit.config.classifier import OWN_FEATURES
+from keras_vit.training.workflows.auto.backbone import Backbone
+from keras_vit.training.workflows.auto.images import Images
 
 TASKS = ("clothing", "cifar10", "solar", "blood", "tiles")
 
@@ -128,6 +132,32 @@ def unknown(args: argparse.Namespace) -> None:
         print(name, found, flush=True)
 
 
+def houses(args: argparse.Namespace) -> None:
+    """Prices from the front and the kitchen of each house, with a quarter of the houses held out."""
+    from sklearn import linear_model, model_selection, pipeline, preprocessing
+
+    prices = np.loadtxt(args.data / "HousesInfo.txt")[:, -1]
+    owners = np.arange(len(prices)).repeat(2)
+    paths = [args.data / f"{i + 1}_{room}.jpg" for i in range(len(prices)) for room in ("frontal", "kitchen")]
+    data = kv.data.from_arrays(paths, prices[owners], regression=True, class_names=["price"], groups=owners)
+    train, test = data.split(0.25)
+    models = [kv.with_head(each, data.class_names, regression=True) for each in backbones(args, ["price"])]
+    print(f"Reported:\n{auto(args, models, train).report}", flush=True)
+    tested = auto(args, models, train, test)
+    print(f"Test, {tested.choice}:\n{tested.report}", flush=True)
+
+    backbone, test = Backbone(models[0], train), tested.report.dataset
+    read = (Images.read(each, [backbone], args.cache_dir, 32, "raise", False) for each in (train, test))
+    x, x_test = (each.features[0][:, backbone.columns[OWN_FEATURES]] for each in read)
+    folds = list(model_selection.GroupKFold(10).split(x, groups=train.groups))
+    ridge = linear_model.RidgeCV(np.logspace(0, 5, 11), cv=folds, scoring="neg_mean_squared_error")
+    found = pipeline.make_pipeline(preprocessing.StandardScaler(), ridge).fit(x, train.values).predict(x_test)
+    mean = np.full(len(test), np.mean(np.asarray(train.values)))
+    for title, answers in {"scikit-learn's ridge on the final features": found, "The mean": mean}.items():
+        report = kv.evaluation.RegressionReport(test, answers.reshape(-1, 1), tested.report.duplicates)
+        print(f"{title}:\n{report}")
+
+
 def seconds(
     function: Callable[..., Any],
     *arguments: Any,
@@ -177,6 +207,7 @@ def scale(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parts = {"accuracy": accuracy, "labels": labels, "unknown": unknown, "time": timing, "scale": scale}
+    parts["houses"] = houses
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--data", type=Path, required=True)

@@ -86,11 +86,11 @@ def test_a_stopped_run_continues_to_the_same_best_weights(tmp_path):
 
     parts, how = (
         (dataset(32), dataset(16, 1)),
-        dict(epochs=3, keep_best=True, probe=False, checkpoint_every=1),
+        dict(epochs=3, keep_best=True, probe=False),
     )
     whole = tune(vit(), *parts, **how)
     assert whole.kept_epoch == np.argmin(whole.history["val_loss"])
-    how["run_dir"] = tmp_path / "run"
+    how |= dict(run_dir=tmp_path / "run", checkpoint_every=1)
     with pytest.raises(RuntimeError, match="stopped"):
         tune(vit(), *parts, **how, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=stop)])
     for _ in ("continued", "finished"):
@@ -152,7 +152,8 @@ def test_the_commands_from_a_german_table_to_an_int8_file(tmp_path, monkeypatch,
             rows.append(";".join([f"{name}{index}.png", *cells]))
         (tmp_path / f"{name}.csv").write_text("\n".join(rows))
     assert "price" in command("finetune labels.csv --regression --model=vit.keras --run_dir=run")
-    tuned = command("finetune labels.csv --regression --model=run --run_dir=more --steps=1 --no_flip --json")
+    further = "--model=run --run_dir=more --validation=test.csv --steps=1 --no_flip --json"
+    tuned = command(f"finetune labels.csv --regression {further}")
     assert json.loads(tuned)["mae"] > 0
     assert (
         json.loads((tmp_path / "more/settings.json").read_text())["recipe"]["augmentation"]["crop"] is False
