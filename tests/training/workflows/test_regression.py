@@ -156,7 +156,10 @@ def test_the_commands_from_a_german_table_to_an_int8_file(tmp_path, monkeypatch,
     tuned = command(f"finetune labels.csv --regression {further}")
     assert json.loads(tuned)["mae"] > 0
     assert (
-        json.loads((tmp_path / "more/settings.json").read_text())["recipe"]["augmentation"]["crop"] is False
+        json.loads((tmp_path / "more/settings.json").read_text())["settings"]["recipe"]["augmentation"][
+            "crop"
+        ]
+        is False
     )
     command("export small.onnx --model=run --quantize=int8")
     for model in ("run", "small.onnx"):
