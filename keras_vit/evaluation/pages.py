@@ -52,7 +52,7 @@ class Pictures:
             if height * width < 0.98 * picture.height * picture.width:
                 self.cropped, box = True, (left, top, left + width - 1, top + height - 1)
                 ImageDraw.Draw(picture).rectangle(box, outline="cyan", width=max(picture.size) // 200)
-        return picture and as_jpeg(picture)
+        return as_jpeg(picture) if picture else None
 
 
 def scaled(picture: Image.Image, long_side: float) -> Image.Image:
