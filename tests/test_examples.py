@@ -35,7 +35,7 @@ def example(tmp_path, monkeypatch, capsys):
     def run(name, arguments):
         known = set(flags.FLAGS)
         monkeypatch.setattr(app, "run", lambda main: main(flags.FLAGS([name, *arguments.split()])))
-        monkeypatch.setattr(sys, "argv", [name])
+        monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
         try:
             runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
         finally:

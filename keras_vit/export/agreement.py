@@ -17,6 +17,8 @@ _CHANGES = {
     "values": "A value moved by over a tenth of its standard deviation",
     "maps": "The map moved by over a tenth of its standard deviation",
 }
+# Rounding alone can move an image this far, and so across the limit of the known ones.
+_AT_THE_LIMIT = 1e-3
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Agreement:
         answer: What is compared: the best `"class"`, a multi-label head's `"labels"`, a regression's
             `"values"`, `"maps"` or, for features, the nearest `"neighbour"` among the photos.
         photos: How many were compared.
-        changed: How many of them got another answer.
+        changed: How many of them got another answer, or became or ceased to be unknown.
     """
 
     answer: str
@@ -54,9 +56,16 @@ def as_rows(outputs: Any) -> np.ndarray:
     return np.hstack([np.asarray(x, "float32").reshape(len(x), -1) for x in keras.tree.flatten(outputs)])
 
 
+def split(model: ModelDescription, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A `measuring_view`'s outputs, and its distances. Those within the limit, or missing, become 1."""
+    width = model.classes or rows.shape[1]
+    return rows[:, :width], rows[:, width:].max(axis=1, initial=1)
+
+
 def count_changes(model: ModelDescription, exact: np.ndarray, found: np.ndarray) -> Agreement:
     """Compare rows from `as_rows`. `found` may hold only the first, unless they are features."""
-    expected = exact[: len(found)]
+    (exact, was), (found, now) = split(model, exact), split(model, found)
+    expected, was = exact[: len(found)], was[: len(found)]
     if model.output == "features":
         answer, (theirs, ours) = "neighbour", map(_similarities, (expected, found))
         # Copies of one photo are equally near.
@@ -72,7 +81,8 @@ def count_changes(model: ModelDescription, exact: np.ndarray, found: np.ndarray)
         answer, changed = "labels", ((found > threshold) != (expected > threshold)).any(axis=1)
     else:
         answer, changed = "class", found.argmax(axis=1) != expected.argmax(axis=1)
-    return Agreement(answer, len(found), int((changed | ~np.isfinite(found).all(axis=1)).sum()))
+    changed |= ((was > 1) != (now > 1)) & (abs(now - was) > _AT_THE_LIMIT)
+    return Agreement(answer, len(found), int((changed | ~np.isfinite(found.sum(axis=1) + now)).sum()))
 
 
 def _similarities(features: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ from keras_vit.layers.base import Composite
 from keras_vit.models import describe, surgery
 from keras_vit.models.graph.lookup import find_layers, metadata_of, policy_of
 from keras_vit.models.graph.stock import can_rebuild, refuse_own_layers
+from keras_vit.models.novelty import familiar_of
 from keras_vit.runtimes.description import FILE, Description
 from keras_vit.runtimes.exported import SUFFIXES, Exported
 from keras_vit.storage import lineage
@@ -93,6 +94,7 @@ def export_model(
     """Write `model` for another runtime, with any batch size, its resize rule and its class names.
 
     The file is run and compared with the model first. If that fails, nothing is written or replaced.
+    A classifier that has learned what its images look like gets a second output, `unknown`.
 
     Args:
         model: A `keras_vit` model, or any Keras model that takes `(batch, height, width, channels)` images.
@@ -141,7 +143,9 @@ def export_model(
     spec, found = described.input, None
     if class_names is not None:
         described = dataclasses.replace(described, class_names=_checked_names(class_names, described.classes))
-    description = dataclasses.replace(Description.of(described, quantize), marks=lineage.head_marks(model))
+    description = dataclasses.replace(
+        Description.of(described, quantize), marks=lineage.head_marks(model), unknown=bool(familiar_of(model))
+    )
     if described.output == "logits" and described.multi_label is None and not described.class_names:
         # A user's linear layer may give anything, and a best class would hide the errors of the rest.
         described = dataclasses.replace(described, output="values")

@@ -18,11 +18,11 @@ from keras_vit.data.any_images import count_images
 from keras_vit.data.images.preprocess import prepare_one_of_many
 from keras_vit.data.leaks import Seen
 from keras_vit.data.reading import map_images
-from keras_vit.export.agreement import Agreement, as_rows, count_changes
-from keras_vit.inference.api import prepare
+from keras_vit.export.agreement import Agreement, as_rows, count_changes, split
+from keras_vit.inference.api import measuring_view, prepare
 from keras_vit.inference.forward import forward
 from keras_vit.layers.residual import ResidualBlock
-from keras_vit.models import ModelDescription
+from keras_vit.models import ModelDescription, describe
 from keras_vit.models.graph.lookup import find_layers, output_activation
 from keras_vit.runtimes import Exported
 
@@ -31,6 +31,8 @@ _IMAGES, _BATCH_SIZE = 4, 8
 _EXACT, _ROUNDED, INT8_LIMIT = 1e-3, 0.1, 0.5
 # The smallest margins are about 0.6 of the median on training photos, and 0.1 on new ones.
 _CLOSE_CALL = 0.4
+# No rounding excuses an export that passes a picture at this distance.
+_FOREIGN = 1.25
 
 
 def random_pictures(spec: InputSpec) -> np.ndarray:
@@ -43,6 +45,19 @@ def random_pictures(spec: InputSpec) -> np.ndarray:
         for each in planes
     ]
     return prepare(spec, images)
+
+
+def foreign_pictures(model: keras.Model, spec: InputSpec) -> np.ndarray:
+    """Blank frames, noise and random pictures, as far as the model calls them clearly unknown."""
+    view, measures = measuring_view(model)
+    noise = np.random.default_rng(0).integers(0, 256, (*spec.size, spec.channels), "uint8")
+    plain = prepare(spec, [noise, *(np.full_like(noise, level) for level in (0, 128, 255))])
+    batches = (plain, random_pictures(spec)) * measures
+    return np.concatenate([plain[:0], *(x[forward(view, x)[:, -1] > _FOREIGN] for x in batches)])
+
+
+def lets_pass(exported: Exported, foreign: np.ndarray) -> bool:
+    return bool(len(foreign)) and not (exported.with_distance().predict_on_batch(foreign)[:, -1] > 1).all()
 
 
 def read_photos(name: str, images: Any, spec: InputSpec, limit: int, seen: Seen | None = None) -> np.ndarray:
@@ -77,7 +92,7 @@ def agreement_on(
     batches = [photos[start : start + _BATCH_SIZE] for start in range(0, len(photos), _BATCH_SIZE)]
     exact, found = (
         np.vstack([as_rows(forward(each, batch, _BATCH_SIZE)) for batch in batches])
-        for each in (model, exported)
+        for each, _ in map(measuring_view, (model, exported))
     )
     return count_changes(described, exact, found)
 
@@ -85,9 +100,10 @@ def agreement_on(
 def compare(model: keras.Model, exported: Exported, photos: np.ndarray) -> float:
     """The relative error of the export, run at batch 1 and 3. Raises if it is more than its kind explains."""
     batch = np.resize(photos[:_IMAGES], (_IMAGES, *photos.shape[1:]))
-    expected = [np.asarray(each, "float64") for each in keras.tree.flatten(forward(model, batch))]
+    view, file = measuring_view(model)[0], exported.with_distance()
+    expected = [np.asarray(each, "float64") for each in keras.tree.flatten(forward(view, batch))]
     try:
-        parts = [keras.tree.flatten(exported.predict_on_batch(part)) for part in (batch[:1], batch[1:])]
+        parts = [keras.tree.flatten(file.predict_on_batch(part)) for part in (batch[:1], batch[1:])]
     except Exception as error:  # Each runtime has errors of its own.
         raise ValueError(
             f"The export does not run, so it was not kept; try another backend. {error}"
@@ -97,17 +113,20 @@ def compare(model: keras.Model, exported: Exported, photos: np.ndarray) -> float
         raise ValueError("The export's outputs have other shapes than the model's, so it was not kept.")
     if not all(np.isfinite(each).all() for each in expected):
         raise ValueError("The model's output is not finite, so nothing was exported; check its weights.")
+    strayed = 0.0
+    if view is not model:
+        (expected[0], was), (found[0], now) = (split(describe(model), x[0]) for x in (expected, found))
+        strayed = np.sqrt(np.mean((now / was - 1) ** 2))
     worst = float(np.max([relative_error(model, *pair) for pair in zip(expected, found, strict=True)]))
-    if not worst <= (limit := _limit(model, exported)):
-        way_out = (
-            f"leave out {option('quantize')}"
-            if exported.description.quantize
-            else "try another format or backend"
-        )
+    rounded = exported.description.quantize
+    way_out = f"leave out {option('quantize')}" if rounded else "try another format or backend"
+    if not (largest := np.max([worst, strayed])) <= (limit := _limit(model, exported)):
         raise ValueError(
-            f"The export differs from the model by {worst:.2g} of its output, where {limit:g} is allowed, "
+            f"The export differs from the model by {largest:.2g} of its output, where {limit:g} is allowed, "
             f"so it was not kept; {way_out}."
         )
+    if lets_pass(exported, foreign_pictures(model, exported.image_input)):
+        raise ValueError(f"The export passes pictures that are unknown, so it was not kept; {way_out}.")
     return worst
 
 

@@ -17,11 +17,14 @@ from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.models import surgery
 from keras_vit.models.graph.lookup import metadata_of
 from keras_vit.models.graph.stock import is_as_built
-from keras_vit.runtimes.description import KEY, Description
+from keras_vit.models.novelty import with_unknown
+from keras_vit.runtimes.description import KEY, UNKNOWN, Description
 from keras_vit.runtimes.sessions import import_runtime
 
 # One ONNX file holds less than 2 GiB.
 _MAX_BYTES = 2**31 - 2**25
+# onnxruntime has read these since 1.14.
+_OPSET, _IR_VERSION = 18, 8
 
 
 def write(model: keras.Model, description: Description, path: Path) -> None:
@@ -46,8 +49,8 @@ def convert(model: keras.Model, spec: InputSpec, folder: Path, fold: bool = Fals
         plain = surgery.with_token_merging(model, 0, proportional_attention=options.proportional_attention)
         if onnx_blocks.blocks_to_write(plain):
             return onnx_merging.merged(convert(plain, spec, folder, fold), plain, options.token_merging)
-    blocks = onnx_blocks.blocks_to_write(model)
-    rest = onnx_blocks.with_placeholders(model, blocks) if blocks else model
+    blocks, view = onnx_blocks.blocks_to_write(model), with_unknown(model)
+    rest = onnx_blocks.with_placeholders(view, blocks) if blocks else view
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         with textbook_forms():
             rest(np.zeros((1, *spec.size, spec.channels), "float32"))  # It may never have been built.
@@ -64,9 +67,22 @@ def convert(model: keras.Model, spec: InputSpec, folder: Path, fold: bool = Fals
             for node in graph.graph.node:  # The quantisers choose nodes by name, which some lack.
                 node.name = node.output[0]
     _strip_remarks(graph)
+    _name_ends(graph.graph, unknown=view is not model)
+    graph.ir_version = _IR_VERSION
     if blocks:
         onnx_blocks.fill_placeholders(graph, blocks)
     return graph
+
+
+def _name_ends(graph: Any, unknown: bool) -> None:
+    """As TensorFlow's formats name them. Each converter has names of its own."""
+    names = {each.name: f"output_{index}" for index, each in enumerate(graph.output)}
+    names |= {graph.output[-1].name: UNKNOWN} if unknown else {}
+    for each in (*graph.output, *graph.value_info):
+        each.name = names.get(each.name, each.name)
+    for node in graph.node:
+        for tensors in (node.input, node.output):
+            tensors[:] = [names.get(name, name) for name in tensors]
 
 
 def _strip_remarks(message: Any) -> None:
@@ -106,14 +122,18 @@ def _from_jax(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
         return model(images, training=False)
 
     jax2onnx.to_onnx(
-        predict, [("batch", *shape)], input_names=["images"], return_mode="file", output_path=str(path)
+        predict,
+        [("batch", *shape)],
+        opset=_OPSET,
+        input_names=["images"],
+        return_mode="file",
+        output_path=str(path),
     )
 
 
 def _from_tensorflow(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
     signature = [keras.InputSpec(shape=(None, *shape), dtype="float32", name="images")]
-    # The converter would choose a set of operators that lacks the layer norm.
-    model.export(str(path), format="onnx", input_signature=signature, verbose=False, opset_version=18)
+    model.export(str(path), format="onnx", input_signature=signature, verbose=False, opset_version=_OPSET)
 
 
 def _from_torch(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
@@ -134,6 +154,7 @@ def _from_torch(model: keras.Model, shape: tuple[int, ...], path: Path) -> None:
         Inference().eval(),
         (sample,),
         dynamo=True,
+        opset_version=_OPSET,
         dynamic_shapes=(batch,),
         input_names=["images"],
         verbose=False,

@@ -1,4 +1,7 @@
-"""An ONNX graph in 8 bits: by onnxruntime's dynamic quantiser, or calibrated on photos by NNCF."""
+"""An ONNX graph in 8 bits: by onnxruntime's dynamic quantiser, or calibrated on photos by NNCF.
+
+Weights take 7 of the bits. With 8, their sums overflow on every x86 CPU that lacks VNNI.
+"""
 
 from __future__ import annotations
 
@@ -100,7 +103,7 @@ def _smooth(proto: Any, products: list[Any], peaks: dict[str, np.ndarray]) -> No
     n.rewrite(visit)
 
 
-def dynamic(proto: Any, folder: Path, products: list[str] | None = None, full_range: bool = False) -> Any:
+def dynamic(proto: Any, folder: Path, products: list[str] | None = None) -> Any:
     """With 8-bit weights, and activations scaled at run time. Integer convolutions would be slower."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
@@ -113,12 +116,12 @@ def dynamic(proto: Any, folder: Path, products: list[str] | None = None, full_ra
             op_types_to_quantize=["MatMul"],
             nodes_to_quantize=products,
             per_channel=True,
-            reduce_range=not full_range,
+            reduce_range=True,
         )
         return onnx.load(path)
 
 
-def calibrated(proto: Any, photos: np.ndarray, products: list[str], full_range: bool) -> Any:
+def calibrated(proto: Any, photos: np.ndarray, products: list[str]) -> Any:
     """With 8-bit weights and activations in `products` alone, over the whole range that `photos` reach."""
     nncf = import_runtime("nncf")
     from nncf.quantization import advanced_parameters as advanced
@@ -133,7 +136,7 @@ def calibrated(proto: Any, photos: np.ndarray, products: list[str], full_range: 
             preset=nncf.QuantizationPreset.MIXED,
             ignored_scope=nncf.IgnoredScope(names=others, validate=False),
             advanced_parameters=advanced.AdvancedQuantizationParameters(
-                overflow_fix=advanced.OverflowFix.DISABLE if full_range else advanced.OverflowFix.ENABLE,
+                overflow_fix=advanced.OverflowFix.ENABLE,
                 activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX,
                 disable_bias_correction=True,
             ),

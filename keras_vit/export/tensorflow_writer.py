@@ -19,7 +19,8 @@ from keras_vit._utils.extras import require
 from keras_vit._utils.tensorflow_import import import_tensorflow
 from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.models.graph.stock import refuse_own_layers
-from keras_vit.runtimes.description import FILE, Description
+from keras_vit.models.novelty import with_unknown
+from keras_vit.runtimes.description import FILE, UNKNOWN, Description
 
 _WAY_OUT = "export it to ONNX, or from a program that runs with KERAS_BACKEND=tensorflow"
 
@@ -37,6 +38,9 @@ def write(model: keras.Model, description: Description, path: Path) -> None:
 def _saved_model(model: keras.Model, description: Description, path: Path) -> None:
     shape = (None, *description.input.size, description.input.channels)
     signature = [keras.InputSpec(shape=shape, dtype="float32", name="images")]
+    if description.unknown:  # TensorFlow calls a single output output_0.
+        view = with_unknown(model)
+        model = keras.Model(view.inputs[0], dict(zip(("output_0", UNKNOWN), view.outputs, strict=True)))
     model.export(str(path), format="tf_saved_model", input_signature=signature, verbose=False)
     (path / "assets.extra").mkdir(exist_ok=True)
     (path / "assets.extra" / FILE).write_text(description.to_json(), "utf-8")
@@ -44,6 +48,7 @@ def _saved_model(model: keras.Model, description: Description, path: Path) -> No
 
 def _litert(model: keras.Model, description: Description, path: Path) -> None:
     import tensorflow as tf
+    from ai_edge_litert import schema_py_generated
 
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         _saved_model(model, description, Path(folder, "model"))
@@ -52,7 +57,12 @@ def _litert(model: keras.Model, description: Description, path: Path) -> None:
         )
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         converter.optimizations = [tf.lite.Optimize.DEFAULT] if description.quantize else []
-        path.write_bytes(converter.convert())
+        buffer = bytearray(converter.convert())
+    if description.unknown:  # The converter shuffles the outputs, and programs take the first for the scores.
+        graph = schema_py_generated.Model.GetRootAs(buffer).Subgraphs(0)
+        outputs = graph.OutputsAsNumpy()
+        outputs[:] = sorted(outputs, key=lambda index: -graph.Tensors(index).ShapeLength())
+    path.write_bytes(buffer)
     # A zip after the graph is where LiteRT's own tools keep a model's files.
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr(FILE, description.to_json())

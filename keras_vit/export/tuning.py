@@ -18,10 +18,10 @@ from tqdm import tqdm
 
 from keras_vit._utils.options import option
 from keras_vit.export import checking, onnx_merging, onnx_writer, quantizing
-from keras_vit.export.agreement import as_rows, count_changes
+from keras_vit.export.agreement import as_rows, count_changes, split
 from keras_vit.export.tuning_result import NO_CLOSE_CALLS, Candidate, Tuning, name_of
 from keras_vit.models import ModelDescription
-from keras_vit.runtimes import format_of, load_exported, sessions
+from keras_vit.runtimes import Exported, format_of, load_exported, sessions
 from keras_vit.runtimes.description import Description
 
 MAX_PHOTOS = 1024
@@ -61,21 +61,21 @@ def write(
         sessions.import_runtime("nncf")  # If it is missing, say so before the work.
     aside = _set_aside(len(photos))
     search = _Search(model, described, description, path, photos[aside:], target, progress)
-    if openvino and not search.full_range:
+    if openvino and sessions.int8_may_overflow():
         search.say("This CPU lacks AVX-512 VNNI, so an .onnx file may be much faster. Tune one as well.")
     search.say("Converting the model.")
     exact = onnx_writer.convert(model, description.input, path.parent, fold=True)
     search.graphs["float32"] = exact
     search.score("float32", ())
-    if not (close_calls := checking.has_close_calls(described, search.exact)):
+    if not (close_calls := checking.has_close_calls(described, split(described, search.exact)[0])):
         warnings.warn(NO_CLOSE_CALLS, stacklevel=3)
     search.say(f"Calibrating on {aside} photos.")
     smooth, products = quantizing.prepare(exact, photos[:aside], convolutions=openvino)
     if products:
         search.graphs["int8"] = (
-            quantizing.calibrated(smooth, photos[:aside], products, search.full_range)
+            quantizing.calibrated(smooth, photos[:aside], products)
             if openvino
-            else quantizing.dynamic(smooth, path.parent, products, search.full_range)
+            else quantizing.dynamic(smooth, path.parent, products)
         )
     halves = openvino and sessions.has_bfloat16()
     # From the fastest to the slowest, since what the first reaches rules out most of the others.
@@ -103,7 +103,8 @@ class _Search:
 
     def __post_init__(self) -> None:
         self.allowed = math.floor((1 - self.target) * len(self.photos) + 1e-9)
-        self.schedules, self.full_range = onnx_merging.schedules(self.model), not sessions.int8_may_overflow()
+        self.schedules = onnx_merging.schedules(self.model)
+        self.foreign = checking.foreign_pictures(self.model, self.description.input)
         self.graphs: dict[str, Any] = {}
         self.tried: dict[tuple[str, tuple[int, ...]], Candidate] = {}
         self.differing: list[Candidate] = []
@@ -139,7 +140,6 @@ class _Search:
             self.description,
             quantize="int8" if int8 else None,
             bfloat16="bfloat16" in precision,
-            needs_vnni=int8 and self.full_range,
         )
 
     def score(self, precision: str, merging: tuple[int, ...]) -> Candidate:
@@ -148,6 +148,7 @@ class _Search:
         file, title = load_exported(self.path), name_of(precision, merging)
         if self.exact is None:  # It stands in for the model from here on.
             checking.compare(self.model, file, self.photos)
+        file = file.with_distance()
         file.predict_on_batch(self.photos[:_BATCH_SIZE])
         rows, rates, differs, slow = [], list[float](), False, False
         starts = range(0, len(self.photos), _BATCH_SIZE)
@@ -159,7 +160,7 @@ class _Search:
                     rates.append(len(batch) / (time.perf_counter() - began))
                 rows.append(as_rows(outputs))
                 if self.exact is not None:
-                    differs = self._differs(np.vstack(rows))
+                    differs = self._differs(file, np.vstack(rows))
                     slow = len(rates) >= 3 and max(rates) < 0.9 * self.best.images_per_second
                 if differs or slow:
                     break
@@ -176,11 +177,14 @@ class _Search:
         )
         return candidate
 
-    def _differs(self, found: np.ndarray) -> bool:
-        done = len(found) == len(self.photos)
-        # Photos of one class would agree with almost anything.
-        if done and not checking.relative_error(self.model, self.exact, found) <= checking.INT8_LIMIT:
-            return True
+    def _differs(self, file: Exported, found: np.ndarray) -> bool:
+        if done := len(found) == len(self.photos):
+            # Photos of one class would agree with almost anything, and none of them may be foreign.
+            error = checking.relative_error(
+                self.model, *(split(self.described, x)[0] for x in (self.exact, found))
+            )
+            if not error <= checking.INT8_LIMIT or checking.lets_pass(file, self.foreign):
+                return True
         # A photo's nearest neighbour may be the last one.
         known = done or self.described.output != "features"
         return known and count_changes(self.described, self.exact, found).changed > self.allowed

@@ -359,6 +359,8 @@ def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
 
 def measuring_view(model: Any) -> tuple[Any, bool]:
     """The classifier with each image's distance as a last column, if it can tell; and whether it can."""
+    if isinstance(model, Exported):
+        return model.with_distance(), model.description.unknown
     if not (familiar := novelty.familiar_of(model)):
         return model, False
     with _VIEWING:

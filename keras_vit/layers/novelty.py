@@ -60,3 +60,16 @@ class Novelty(keras.layers.Layer):
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape[0], 1
+
+
+class Unknown(Novelty):
+    """An export's second output, `(batch,)`: the distance if it is above 1, and otherwise 0."""
+
+    def call(self, features: Tensor) -> Tensor:
+        # No matrix product, since that is what every quantiser rounds.
+        offsets = ops.expand_dims(features, 1) - ops.convert_to_tensor(self.familiar.centres)
+        distances = ops.sqrt(ops.min(ops.sum(offsets * offsets, axis=2), axis=1)) / self.familiar.limit
+        return distances * ops.cast(distances > 1, "float32")
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape[:1]

@@ -13,7 +13,7 @@ from keras import ops
 from keras_vit import layers
 from keras_vit._utils.tensors import Tensor, to_numpy
 from keras_vit.config.classifier import OWN_FEATURES
-from keras_vit.layers.novelty import Familiar, Novelty
+from keras_vit.layers.novelty import Familiar, Novelty, Unknown
 from keras_vit.models.class_names import keep_in_head, kept_in_head
 from keras_vit.models.graph.calls import graph_of
 from keras_vit.models.graph.input_spec import InputSpec
@@ -49,6 +49,13 @@ def with_distance(model: keras.Model, familiar: Familiar) -> keras.Model:
     """A view whose output has one more column than the model's: the image's distance, unknown above 1."""
     joined = keras.layers.Concatenate(dtype="float32")
     return _view(model, lambda output, points: joined([output, Novelty(familiar)(points)]))
+
+
+def with_unknown(model: keras.Model) -> keras.Model:
+    """What an export computes: the model's output and then, if the model can tell, `Unknown`'s."""
+    if not (familiar := familiar_of(model)):
+        return model
+    return _view(model, lambda output, points: [output, Unknown(familiar)(points)])
 
 
 def _view(model: keras.Model, end: Callable[[Tensor, Tensor], Tensor]) -> keras.Model:

@@ -12,7 +12,7 @@ from keras_vit.data import InputSpec
 from keras_vit.models import ModelDescription
 from keras_vit.storage.migrations import LaterFormat, stamped, upgrade
 
-KEY, FILE = "keras_vit", "keras_vit.json"
+KEY, FILE, UNKNOWN = "keras_vit", "keras_vit.json", "unknown"
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,10 @@ class Description:
         quantize: `"int8"`, or `None` for floating point.
         bfloat16: OpenVINO may compute in bfloat16 what is not quantised.
         needs_vnni: The int8 weights use all 8 bits, with which x86 CPUs that lack VNNI overflow.
+            Only earlier releases wrote such files.
         tuning: What tuning tried and chose, as `Export.tuning` has it.
         marks: Hashes of the head's weights, by which scoring finds the run that the model came from.
+        unknown: There is a second output of that name, which is 0 for an image like the classifier's own.
     """
 
     input: InputSpec
@@ -41,6 +43,7 @@ class Description:
     needs_vnni: bool = False
     tuning: dict[str, Any] | None = None
     marks: list[str] = field(default_factory=list)
+    unknown: bool = False
 
     @classmethod
     def of(cls, model: ModelDescription, quantize: str | None = None) -> Description:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from pathlib import Path
@@ -50,7 +51,7 @@ class Exported:
                 f"{path} cannot be opened as {format} ({error}); copy or export it again."
             ) from error
         self.name, self.description = str(path), Description.from_json(text, path)
-        self.image_input = self.description.input
+        self.image_input, self._measuring = self.description.input, False
         lineage.notice(path)
         if format == "openvino" and self.description.needs_vnni and int8_may_overflow():
             raise ValueError(
@@ -65,10 +66,19 @@ class Exported:
             images: `(batch, height, width, channels)`, as `prepare` gives them.
 
         Returns:
-            The model's output as an array, or a list of arrays if it has several.
+            The model's output as an array, or a list of arrays if it has several. The file's `unknown`
+            is left out; `classify` gives it.
         """
         outputs = self._run(np.ascontiguousarray(images, "float32"))
+        if self.description.unknown:
+            return np.column_stack(outputs) if self._measuring else outputs[0]
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def with_distance(self) -> Exported:
+        """The same session, with the file's `unknown`, if it has one, as a last column of the output."""
+        view = copy.copy(self)
+        view._measuring = True
+        return view
 
     @functools.cached_property
     def model_description(self) -> ModelDescription:

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_vit._utils.extras import require
 from keras_vit._utils.tensorflow_import import import_tensorflow
-from keras_vit.runtimes.description import FILE, KEY, Description
+from keras_vit.runtimes.description import FILE, KEY, UNKNOWN, Description
 
 Run = Callable[[np.ndarray], list[np.ndarray]]
 Opened = tuple[Run, str | bytes | None]
@@ -48,7 +48,7 @@ def int8_may_overflow() -> bool:
 def onnx(path: Path) -> Opened:
     runtime = import_runtime("onnxruntime")
     settings = runtime.SessionOptions()
-    # Where sums of 8-bit weights could overflow, this takes a slower kernel in which they cannot.
+    # For earlier releases' 8-bit weights: where their sums could overflow, this takes a slower kernel.
     settings.add_session_config_entry("session.x64quantprecision", "1")
     session = runtime.InferenceSession(str(path), settings, ["CPUExecutionProvider"])
     name, text = session.get_inputs()[0].name, session.get_modelmeta().custom_metadata_map.get(KEY)
@@ -81,6 +81,7 @@ def saved_model(path: Path) -> Opened:
 
     def run(batch: np.ndarray) -> list[np.ndarray]:
         outputs = loaded.serve(batch)
+        outputs = _in_order(outputs) if isinstance(outputs, dict) else outputs
         return [each.numpy() for each in (outputs if isinstance(outputs, list | tuple) else [outputs])]
 
     return run, stored.read_bytes() if stored.is_file() else None
@@ -98,8 +99,8 @@ def _one_at_a_time(run: Run) -> Run:
 
 
 def _in_order(outputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """They are called output_0, output_1 and so on."""
-    return [outputs[name] for name in sorted(outputs, key=lambda name: (len(name), name))]
+    """They are called output_0, output_1 and so on, and `unknown` comes last."""
+    return [outputs[name] for name in sorted(outputs, key=lambda name: (name == UNKNOWN, len(name), name))]
 
 
 RUNTIMES = {"onnx": onnx, "openvino": openvino, "litert": litert, "saved_model": saved_model}

@@ -104,7 +104,8 @@ def _export(values: Values) -> Values:
     # False also stood for "not known". Only a keras_vit head, which most often has names, meant it of logits.
     if not (values["multi_label"] or (values["output"] == "logits" and values["class_names"])):
         values["multi_label"] = None
-    return {"bfloat16": False, "needs_vnni": False, "tuning": None, "marks": []} | values | {"input": spec}
+    added: Values = {"bfloat16": False, "needs_vnni": False, "tuning": None, "marks": [], "unknown": False}
+    return added | values | {"input": spec}
 
 
 def _run(values: Values) -> Values:

@@ -41,11 +41,19 @@ def assert_classifies_alike(path, model, atol=1e-4):
     assert sorted(name for _, name, _ in kv.classify(file, PHOTOS[0])[0].top) == sorted(NAMES)
 
 
+def assert_is_opset_18(onnx, path, outputs):
+    onnx.checker.check_model(proto := onnx.load(path), full_check=True)
+    assert {each.version for each in proto.opset_import if not each.domain} == {18} and proto.ir_version == 8
+    assert {node.domain for node in proto.graph.node} == {""}
+    assert [each.name for each in (*proto.graph.input, *proto.graph.output)] == ["images", *outputs]
+
+
 def test_onnx_from_this_backend_and_its_int8(model, onnx, tmp_path):
     done = kv.export_model(model, tmp_path / "a.onnx")
     assert done.relative_error < 1e-4 and [path.name for path in tmp_path.iterdir()] == ["a.onnx"]
     assert_classifies_alike(done.path, model)
     assert not re.search(rb"site-packages|keras_vit/\w+/\w+\.py", (tmp_path / "a.onnx").read_bytes())
+    assert_is_opset_18(onnx, done.path, ["output_0"])
     assert "block_1/softmax" in [node.name for node in onnx.load(done.path).graph.node]
     onnx.save(export.quantizing.dynamic(onnx.load(done.path), tmp_path), done.path)
     # Six dense layers in each of two blocks, at least; the patch embedding and the head may follow.
@@ -176,6 +184,7 @@ def test_a_users_own_block_is_what_the_file_computes(onnx, tmp_path):
     assert np.abs(kv.predict(model, PHOTOS) - kv.predict(stock, PHOTOS)).max() > 0.01
     done = kv.export_model(kv.with_config(model, dtype="mixed_bfloat16"), tmp_path / "a.onnx")
     assert_classifies_alike(done.path, model)
+    assert_is_opset_18(onnx, done.path, ["output_0"])
     with pytest.raises(ValueError, match="Tuning cannot honour your own Halved"):
         kv.export_model(model, tmp_path / "b.onnx", tune=PHOTOS)
 
@@ -187,6 +196,7 @@ def test_a_model_that_gives_maps(onnx, tmp_path):
     model = keras.Model(images, keras.layers.UpSampling2D(4, interpolation="bilinear")(logits))
     done = kv.export_model(model, tmp_path / "a.onnx", images=PHOTOS)
     assert (done.agreement.answer, done.agreement.changed) == ("maps", 0)
+    assert_is_opset_18(onnx, done.path, ["output_0"])
     file = kv.load_exported(done.path)
     assert kv.models.describe(file).output == "maps"
     np.testing.assert_allclose(kv.predict(file, PHOTOS), run(model, kv.prepare(model, PHOTOS)), atol=1e-4)

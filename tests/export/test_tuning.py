@@ -176,17 +176,23 @@ def test_weights_of_8_bits_give_right_answers_or_an_error_on_any_cpu(tmp_path, m
     monkeypatch.setattr(kv.runtimes.exported, "int8_may_overflow", lambda: True)
     # Every product is as large as 8 bits allow, so that two of them overflow 16.
     dense = keras.layers.Dense(16, use_bias=False, kernel_initializer="ones")
-    model, white = keras.Sequential([keras.Input((4, 4, 16)), dense]), np.full((2, 4, 4, 16), 255.0)
+    model, white = keras.Sequential([keras.Input((4, 4, 16)), dense]), np.full((2, 4, 4, 16), 255, "float32")
     described = kv.models.describe(model)
     description = dataclasses.replace(kv.runtimes.description.Description.of(described), needs_vnni=True)
     graph = kv.export.onnx_writer.convert(model, described.input, tmp_path, fold=True)
     kv.export.onnx_writer.save(graph, description, tmp_path / "a.xml")
     with pytest.raises(ValueError, match="tune the model again"):
         kv.load_exported(tmp_path / "a.xml")
-    graph = quantizing.dynamic(graph, tmp_path, full_range=True)
-    assert any(node.op_type == "MatMulInteger" for node in graph.graph.node)
-    kv.export.onnx_writer.save(graph, description, tmp_path / "a.onnx")
-    np.testing.assert_allclose(kv.load_exported(tmp_path / "a.onnx").predict_on_batch(white), 16 * 255, 0.01)
+    runtime, path = sessions.import_runtime("onnxruntime"), tmp_path / "a.onnx"
+    rounded = quantizing.dynamic(graph, tmp_path).SerializeToString()
+    np.testing.assert_allclose(
+        runtime.InferenceSession(rounded).run(None, {"images": white})[0], 16 * 255, 0.01
+    )
+    # As an earlier release wrote it on a CPU with VNNI.
+    kv.export.onnx_writer.save(graph, description, path)
+    runtime.quantization.quantize_dynamic(path, path, per_channel=True)
+    assert b"MatMulInteger" in rounded and b"MatMulInteger" in path.read_bytes()
+    np.testing.assert_allclose(kv.load_exported(path).predict_on_batch(white), 16 * 255, 0.01)
 
 
 @pytest.mark.one_backend
