@@ -13,6 +13,7 @@ nav:
   - Training:
       - auto.md
       - fine-tuning.md
+      - regression.md
       - recipes.md
       - custom-training.md
       - distillation.md
