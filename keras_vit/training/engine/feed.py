@@ -190,7 +190,11 @@ class Feed:
             novelty.learn_from_probe(model, self._probe)
         elif self.train.labelled or self.train.dataset:
             train = head.sample(self._images_of(self.train, images or novelty.SAMPLE), novelty.SAMPLE, images)
-            val = self.scored and head.sample(self._images_of(self.scored, novelty.SAMPLE), novelty.SAMPLE)
+            val = (
+                head.sample(self._images_of(self.scored, novelty.SAMPLE), novelty.SAMPLE)
+                if self.scored
+                else None
+            )
             novelty.learn(model, train, val, size, has_trained=has_trained, talk=self._talks_here)
 
     def _images_of(self, source: Source, count: int | None) -> data.Dataset:

@@ -228,7 +228,8 @@ class _Runner:
         model = recipe.adapt(model)
         recipe = self._for_device(recipe, metadata_of(model).config, len(train))
         if job.workflow == "train" and job.unlabelled and not self.data.is_also(job.unlabelled):
-            how = self._given("on_error") | {"cache_dir": self.folder.place("labels"), "verbose": self._talks}
+            how: dict[str, Any] = {"cache_dir": self.folder.place("labels"), "verbose": self._talks}
+            how |= self._given("on_error")
             labelled, train = len(train), with_pseudo_labels(train, job.unlabelled, teacher, **how)
             self._say(f"The teacher labelled {plan.count(len(train) - labelled, 'more image')}.")
         for line in plan.lines(recipe, len(train), model, stored_recipe(self.continued) is not None):
@@ -238,7 +239,7 @@ class _Runner:
         if collectives.is_chief():
             plan.warn_if_too_long(recipe, len(train))
         if job.workflow == "train":
-            result = engine.train(model, train, val, recipe, **self.options)
+            result: Any = engine.train(model, train, val, recipe, **self.options)
         else:
             result = noisy_student(model, train, job.unlabelled, val, recipe, **self.options, **noise)
         return self.outcome(result, train, val, recipe)
