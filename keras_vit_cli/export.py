@@ -32,7 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="unlabelled photos that the model was not trained on: write the fastest .xml or .onnx "
         "that answers on them as the model does",
     )
-    add("--agreement", type=float, metavar="SHARE", help="of the answers, for --tune (default: 0.95)")
+    add(
+        "--agreement",
+        type=float,
+        metavar="SHARE",
+        help="of the answers on new photos, for --tune (default: 0.95)",
+    )
     output.add_overwrite_argument(parser)
 
 

@@ -110,8 +110,8 @@ def export_model(
         tune: Unlabelled photos to tune an ONNX or OpenVINO file on; up to 1,024 are used. Quantisation and
             token merging are tried and timed on this machine, and the fastest export that keeps the
             `agreement` is written. Photos that a run taught the model are left out.
-        agreement: The share of those photos whose answer must stay the model's; 0.95 by default. For a
-            model that gives features, a photo's answer is its nearest neighbour among the others.
+        agreement: The share of new photos whose answer must stay the model's, with 90% confidence; 0.95 by
+            default. For a model that gives features, a photo's answer is its nearest neighbour.
         progress: Whether to report each step of tuning on standard error.
         overwrite: Replace files that are no earlier export's, or that have changed since.
 
@@ -197,9 +197,12 @@ def claim(
         raise ValueError(f"Tuning chooses the quantisation itself; leave out {option('quantize', quantize)}.")
     if agreement is not None and tune is None:
         raise ValueError(f"{option('agreement')} is the goal of tuning; pass {option('tune')} too.")
-    if agreement is not None and not (isinstance(agreement, numbers.Real) and 0 < agreement <= 1):
+    if agreement is not None and not (
+        isinstance(agreement, numbers.Real) and 0 < agreement <= tuning.MAX_AGREEMENT
+    ):
         raise ValueError(
-            f"{option('agreement', agreement)} must be a share above 0 and up to 1, such as 0.95."
+            f"{option('agreement', agreement)} must be a share such as 0.95. No photos can show one above "
+            f"{tuning.MAX_AGREEMENT}; for the model's own answers, leave out {option('tune')}."
         )
 
     if named != "saved_model":

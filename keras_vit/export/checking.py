@@ -138,22 +138,19 @@ def relative_error(model: keras.Model, expected: np.ndarray, found: np.ndarray) 
     return float(difference / max(size, 0.01))
 
 
-def has_close_calls(described: ModelDescription, rows: np.ndarray) -> bool:
-    """False if a classifier's two best classes are far apart on nearly every photo, as on its training set.
+def hidden_loss(described: ModelDescription, exact: np.ndarray, found: np.ndarray) -> float:
+    """If a classifier is sure of nearly every photo, the share of its margin that `found` loses; else 0.
 
-    Such photos keep their answers under errors that change those of new ones.
+    Such photos, as of its training set, keep their answers under errors that change those of new ones. On
+    B/16, the share that its surest photos lose is near the share of all its answers that change.
     """
-    if described.output not in ("softmax", "sigmoid", "logits"):
-        return True
-    logits = rows if described.output == "logits" else _logits(rows, described.output)
-    if described.classes == 1:
-        margins = abs(logits[:, 0])
-    elif described.multi_label or described.output == "sigmoid":
-        return True
-    else:
-        margins = np.diff(np.sort(logits, axis=1)[:, -2:])
-    closest, typical = np.quantile(margins, [0.05, 0.5])
-    return bool(closest <= _CLOSE_CALL * typical)
+    several = described.classes > 1 and (described.multi_label or described.output == "sigmoid")
+    if several or described.output not in ("softmax", "sigmoid", "logits"):
+        return 0.0
+    logits = (x if described.output == "logits" else _logits(x, described.output) for x in (exact, found))
+    was, now = (abs(x) if described.classes == 1 else np.diff(np.sort(x)[:, -2:]) for x in logits)
+    closest, typical = np.quantile(was, [0.05, 0.5])
+    return float((was - now).clip(0).mean() / typical) if closest > _CLOSE_CALL * typical else 0.0
 
 
 def _logits(probabilities: np.ndarray, activation: str) -> np.ndarray:

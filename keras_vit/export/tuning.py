@@ -8,7 +8,6 @@ import math
 import statistics
 import sys
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +18,32 @@ from tqdm import tqdm
 from keras_vit._utils.options import option
 from keras_vit.export import checking, onnx_merging, onnx_writer, quantizing
 from keras_vit.export.agreement import as_rows, count_changes, split
-from keras_vit.export.tuning_result import NO_CLOSE_CALLS, Candidate, Tuning, name_of
+from keras_vit.export.tuning_result import Candidate, Tuning, name_of
 from keras_vit.models import ModelDescription
 from keras_vit.runtimes import Exported, format_of, load_exported, sessions
 from keras_vit.runtimes.description import Description
 
-MAX_PHOTOS = 1024
+# So many photos can show this agreement, and no higher one.
+MAX_PHOTOS, MAX_AGREEMENT = 1024, 0.997
 _CALIBRATION_PHOTOS, _BATCH_SIZE = 16, 8
+_RISK = 0.1
+
+
+def allowed_changes(photos: int, target: float) -> int:
+    """The most changed answers that still show an agreement of `target`; -1 if the photos are too few.
+
+    This is the exact binomial test: a file that agrees less often would pass in under one draw of ten.
+    """
+    changes = np.arange(photos)
+    steps = np.log((photos - changes) / (changes + 1) * (1 - target) / target)
+    chances = np.exp(photos * math.log(target) + np.cumsum([0, *steps]))
+    return int((chances.cumsum() <= _RISK).sum()) - 1
 
 
 def usable_photos(photos: np.ndarray, target: float) -> np.ndarray:
     """Without copies, which would count twice, or be both calibrated on and compared."""
     photos = photos[list({hash(photo.tobytes()): index for index, photo in enumerate(photos)}.values())]
-    # The rule of three: no change among n photos shows, with 95% confidence, a rate of 1 - 3 / n.
-    compared = math.ceil(round(3 / max(1 - target, 0.003), 6))
-    needed = next(count for count in itertools.count(4) if count - _set_aside(count) >= compared)
+    needed = next(count for count in itertools.count(4) if target ** (count - _set_aside(count)) <= _RISK)
     if len(photos) < needed:
         raise ValueError(
             f"There are too few different photos to tune on, only {len(photos)}. To show that "
@@ -67,8 +77,6 @@ def write(
     exact = onnx_writer.convert(model, description.input, path.parent, fold=True)
     search.graphs["float32"] = exact
     search.score("float32", ())
-    if not (close_calls := checking.has_close_calls(described, split(described, search.exact)[0])):
-        warnings.warn(NO_CLOSE_CALLS, stacklevel=3)
     search.say(f"Calibrating on {aside} photos.")
     smooth, products = quantizing.prepare(exact, photos[:aside], convolutions=openvino)
     if products:
@@ -83,7 +91,7 @@ def write(
         if (products or "int8" not in precision) and (halves or "bfloat16" not in precision):
             search.climb(precision)
     best = search.best
-    found = Tuning(target, aside, close_calls, tuple(search.tried.values()), best)
+    found = Tuning(target, aside, search.allowed, tuple(search.tried.values()), best)
     graph, description = search.build(best.precision, best.merging)
     onnx_writer.save(graph, dataclasses.replace(description, tuning=dataclasses.asdict(found)), path)
     return found
@@ -102,7 +110,7 @@ class _Search:
     progress: bool
 
     def __post_init__(self) -> None:
-        self.allowed = math.floor((1 - self.target) * len(self.photos) + 1e-9)
+        self.allowed = allowed_changes(len(self.photos), self.target)
         self.schedules = onnx_merging.schedules(self.model)
         self.foreign = checking.foreign_pictures(self.model, self.description.input)
         self.graphs: dict[str, Any] = {}
@@ -179,11 +187,13 @@ class _Search:
 
     def _differs(self, file: Exported, found: np.ndarray) -> bool:
         if done := len(found) == len(self.photos):
-            # Photos of one class would agree with almost anything, and none of them may be foreign.
-            error = checking.relative_error(
-                self.model, *(split(self.described, x)[0] for x in (self.exact, found))
-            )
-            if not error <= checking.INT8_LIMIT or checking.lets_pass(file, self.foreign):
+            # Photos that are all of one class, all easy or all known would agree with almost anything.
+            outputs = [split(self.described, each)[0] for each in (self.exact, found)]
+            if (
+                not checking.relative_error(self.model, *outputs) <= checking.INT8_LIMIT
+                or checking.hidden_loss(self.described, *outputs) > (1 - self.target) / 2
+                or checking.lets_pass(file, self.foreign)
+            ):
                 return True
         # A photo's nearest neighbour may be the last one.
         known = done or self.described.output != "features"

@@ -7,11 +7,6 @@ from dataclasses import dataclass
 from keras_vit._utils.text import as_table
 from keras_vit.export.agreement import Agreement
 
-NO_CLOSE_CALLS = (
-    "The model is sure of nearly all these photos. If it was trained on them, many more answers can change "
-    "on new photos; tune on photos that it was not trained on."
-)
-
 
 @dataclass(frozen=True)
 class Candidate:
@@ -39,14 +34,14 @@ class Tuning:
     Attributes:
         target: The agreement that was asked for.
         calibration_photos: How many photos were set aside for calibration, and so not compared.
-        close_calls: False if a classifier is sure of nearly all the photos, as of its training photos.
+        allowed: The most changed answers with which the compared photos still show that agreement.
         candidates: In the order they were tried; the first is the exact model.
         chosen: The fastest that qualifies.
     """
 
     target: float
     calibration_photos: int
-    close_calls: bool
+    allowed: int
     candidates: tuple[Candidate, ...]
     chosen: Candidate
 
@@ -80,7 +75,11 @@ class Tuning:
                 f"Chose {name_of(best.precision, best.merging)}, which is {speed:.1f} times as fast as the "
                 "exact export on this machine."
             )
-        return "\n".join([as_table(rows), verdict, *([] if self.close_calls else [NO_CLOSE_CALLS])])
+        rule = (
+            f"To show {100 * self.target:g}% agreement on new photos, {self.allowed} of these "
+            f"{exact.agreement.photos:,} answers may change. More photos allow a larger share."
+        )
+        return "\n".join([as_table(rows), rule, verdict])
 
 
 def name_of(precision: str, merging: tuple[int, ...]) -> str:

@@ -22,7 +22,7 @@ def test_a_stored_description_of_a_tuned_export_opens_whole():
     assert description.bfloat16 and description.needs_vnni and description.class_names == tuple("abcde")
     # A program that reads the record finds the same keys in the files that today's tuning writes.
     chosen = Candidate("float32", (6, 0), 6748.554754919958, Agreement("class", 42, 1), qualifies=True)
-    today = json.loads(json.dumps(dataclasses.asdict(Tuning(0.7, 14, True, (chosen,), chosen))))
+    today = json.loads(json.dumps(dataclasses.asdict(Tuning(0.7, 14, 8, (chosen,), chosen))))
     stored = description.tuning | {"candidates": description.tuning["candidates"][4:5]}
-    assert stored.pop("enough_photos")  # Today there always are.
+    assert stored.pop("enough_photos") and stored.pop("close_calls")  # Today neither can be lacking.
     assert {key: today.get(key) for key in stored} == stored

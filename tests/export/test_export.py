@@ -157,6 +157,7 @@ def test_what_cannot_be_exported_is_refused_at_once(model, tmp_path):
         "Tuning is for": dict(path=tmp_path / "a.tflite", tune=PHOTOS),
         "quantisation itself": dict(path=tmp_path / "a.onnx", tune=PHOTOS, quantize="int8"),
         "agreement=95 must be a share": dict(path=tmp_path / "a.onnx", tune=PHOTOS, agreement=95),
+        "No photos can show": dict(path=tmp_path / "a.onnx", tune=PHOTOS, agreement=1),
         "pass tune too": dict(path=tmp_path / "a.onnx", agreement=0.9),
     }
     for message, arguments in cases.items():

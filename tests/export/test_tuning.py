@@ -7,9 +7,12 @@ import keras
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.stats import binomtest
 
 import keras_vit as kv
+from benchmarks.speed import promise
 from keras_vit.export import quantizing, tuning
+from keras_vit.export.agreement import Agreement
 from keras_vit.runtimes import Exported, sessions
 from keras_vit_cli.main import build_parser, execute
 from tests.export.test_export import onnx  # noqa: F401
@@ -46,8 +49,8 @@ def test_the_file_is_the_fastest_that_agrees_and_says_how_it_was_chosen(tmp_path
     found, file = done.tuning, kv.load_exported(done.path)
     assert found.chosen.precision == "int8" and any(found.chosen.merging)
     for each in found.candidates:
-        assert each.images_per_second <= found.chosen.images_per_second or each.agreement.changed > 0.3 * 42
-    assert done.agreement.photos == 42 and done.agreement.rate >= 0.7
+        assert each.images_per_second <= found.chosen.images_per_second or each.agreement.changed > 8
+    assert done.agreement.photos == 42 and done.agreement.changed <= found.allowed == 8
     spec = file.image_input
     compared = tuning.usable_photos(kv.export.checking.read_photos("", photos, spec, 99), 0.7)[14:]
     answers = np.vstack([file.predict_on_batch(compared[i : i + 8]) for i in range(0, 42, 8)]).argmax(1)
@@ -108,7 +111,7 @@ def test_without_vnni_openvino_points_to_onnx(name, vnni, tmp_path, monkeypatch,
 @pytest.mark.one_backend
 def test_if_nothing_qualifies_the_export_is_exact_and_scoring_stops_early(tmp_path):
     config = dataclasses.replace(TINY_VIT, classes=2000, multi_label=True)  # Any error flips some label.
-    with pytest.raises(ValueError, match=r"only 56. To show that 99% .* at least 316"):
+    with pytest.raises(ValueError, match=r"only 56. To show that 99% .* at least 246"):
         kv.export_model(randomized(config), tmp_path / "a.onnx", tune=PHOTOS, agreement=0.99)
     done = kv.export_model(randomized(config), tmp_path / "a.onnx", tune=PHOTOS, agreement=0.92)
     exact, *others = done.tuning.candidates
@@ -118,17 +121,53 @@ def test_if_nothing_qualifies_the_export_is_exact_and_scoring_stops_early(tmp_pa
 
 
 @pytest.mark.one_backend
+@pytest.mark.parametrize("target", [0.01, 0.5, 0.9, 0.95, 0.997])
+def test_the_allowed_changes_are_those_of_scipys_exact_interval(target):
+    for photos in (3, 44, 45, 109, 234, 1008):
+        allowed = tuning.allowed_changes(photos, target)
+        tests = (binomtest(photos - x, photos, alternative="greater") for x in (max(allowed, 0), allowed + 1))
+        passing, failing = (each.proportion_ci(0.9).low for each in tests)
+        assert (passing >= target) == (allowed >= 0) and failing < target
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(("target", "photos"), [(0.95, 45), (0.95, 109), (0.95, 1008), (0.9, 234)])
+def test_the_agreement_holds_on_new_photos_in_nine_draws_of_ten(target, photos, monkeypatch):
+    """Margins are exponential. Each precision and each step of merging adds its own noise."""
+    random, schedules = np.random.default_rng(0), {(step,): 1 - step / 11 for step in range(1, 9)}
+    margins, rounding, *noise = random.exponential(size=20_000), *random.normal(size=(9, 20_000))
+    merging = dict(zip([(), *schedules], np.cumsum([0 * margins, *noise], axis=0), strict=True))
+    changed, speeds = {}, {}
+    for step, error in merging.items():
+        for precision, int8 in (("float32", 0), ("int8", 1)):
+            changed[precision, step] = (1 - target) * (
+                int8 * rounding + 0.6 * sum(step) ** 0.5 * error
+            ) > margins
+            speeds[precision, step] = (1 + int8) / schedules.get(step, 1)
+
+    def holds():
+        chosen = promise.choices(changed, speeds, schedules, target, photos, 300)
+        assert np.mean([speeds[key] for key in chosen]) > 1.3
+        return np.mean([changed[key].mean() <= 1 - target for key in chosen])
+
+    assert holds() >= 0.9
+    monkeypatch.setattr(tuning, "allowed_changes", lambda photos, target: (1 - target) * photos)
+    assert holds() < 0.9
+
+
+@pytest.mark.one_backend
 @pytest.mark.parametrize("activation", ["softmax", None])
-def test_the_photos_that_a_head_was_fitted_to_are_told_from_new_ones(activation, tmp_path):
+def test_the_photos_that_a_head_was_fitted_to_do_not_excuse_large_errors(activation, tmp_path):
     config = dataclasses.replace(TINY_VIT, width=32, classes=2)
-    model, seen, new = randomized(config, classifier_activation=activation), PHOTOS[:24], PHOTOS[24:]
+    model, seen = randomized(config, classifier_activation=activation), PHOTOS[:24]
     features = kv.embed(model, seen)
     targets = 4 * np.eye(2)[np.arange(24) % 2]
     model.get_layer("head").set_weights([np.linalg.lstsq(features, targets)[0], np.zeros(2)])
-    with pytest.warns(UserWarning, match="tune on photos that it was not trained on"):
-        done = kv.export_model(model, tmp_path / "a.onnx", tune=seen, agreement=0.7, progress=False)
-    assert not done.tuning.close_calls and "not trained on" in str(done)
-    assert kv.export.checking.has_close_calls(kv.models.describe(model), run(model, new))
+    done = kv.export_model(model, tmp_path / "a.onnx", tune=seen, agreement=0.87, progress=False)
+    whole = [each for each in done.tuning.candidates if each.agreement == Agreement("class", 18, 0)]
+    assert not all(each.qualifies for each in whole)
+    new = pixels((4, 4), 400)[56:].repeat(4, axis=1).repeat(4, axis=2)
+    assert np.mean(kv.predict(kv.load_exported(done.path), new).argmax(1) == run(model, new).argmax(1)) > 0.87
 
 
 @pytest.mark.one_backend
@@ -143,9 +182,10 @@ def test_photos_that_a_run_taught_the_model_are_not_tuned_on(tmp_path):
 
 @pytest.mark.one_backend
 def test_a_head_of_one_output_is_sure_where_its_logit_is_far_from_zero():
-    model = randomized(dataclasses.replace(TINY_VIT, classes=1), classifier_activation="sigmoid")
-    assert not kv.export.checking.has_close_calls(kv.models.describe(model), np.resize([0.02, 0.97], (40, 1)))
-    assert kv.export.checking.has_close_calls(kv.models.describe(model), np.linspace(0.01, 0.99, 40)[:, None])
+    described = kv.models.ModelDescription("m", None, "logits", 1)
+    sure, unsure = np.resize([-4.0, 4.0], (40, 1)), np.linspace(-4, 4, 40)[:, None]
+    assert kv.export.checking.hidden_loss(described, sure, 0.75 * sure) == 0.25
+    assert kv.export.checking.hidden_loss(described, unsure, 0.75 * unsure) == 0
 
 
 @pytest.mark.backends("torch")
