@@ -31,7 +31,7 @@ def main(argv: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         write_folders(DATA.value, root, train=TRAIN_ROWS.value, test=TEST_ROWS.value)
-        for name, more in (("fine-tuned", []), ("probe", ["--epochs=0"])):
+        for name, more in (("fine-tuned", ["--epochs=1"]), ("probe", ["--epochs=0"])):
             began, began_cpu = time.perf_counter(), sum(os.times()[2:4])
             result = command("finetune", root / "train", "--run_dir", root / name, *argv[1:], *more)
             minutes, cpu = (time.perf_counter() - began) / 60, (sum(os.times()[2:4]) - began_cpu) / 60

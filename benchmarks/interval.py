@@ -37,7 +37,8 @@ class Task:
     ) -> tuple[np.ndarray, ...]:
         """Features, targets and groups. A tenth of the noise's variance lies within a group."""
         labels = np.tile(np.arange(len(self.groups)).repeat(self.groups), times)
-        targets, groups = np.eye(len(centres))[labels], np.arange(len(labels)).repeat(burst)
+        targets: np.ndarray = np.eye(len(centres))[labels]
+        groups = np.arange(len(labels)).repeat(burst)
         if self.multi_label:
             targets = 1.0 * (random.random(targets.shape) < 0.3)
         shared = targets @ centres + random.normal(0, 0.9**0.5, (len(labels), WIDTH))

@@ -26,7 +26,8 @@ _OPENED: dict[str, list[str]] = {}
 def marks(weights: Sequence[Any]) -> list[str]:
     """Of those weights that are varied enough not to be equal in two models by chance."""
     starts = (to_numpy(each).flat[:_VALUES].astype("<f4") for each in weights)
-    return [hashlib.sha256(x).hexdigest()[:16] for x in starts if len(np.unique(x)) >= _LEAST_DISTINCT]
+    varied = (x for x in starts if len(np.unique(x)) >= _LEAST_DISTINCT)
+    return [hashlib.sha256(x.tobytes()).hexdigest()[:16] for x in varied]
 
 
 def head_marks(model: Any) -> list[str]:
