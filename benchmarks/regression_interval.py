@@ -59,7 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=200)
     draws = parser.parse_args().draws
     for name, task in TASKS.items():
-        held = np.mean([draw(*task, seed) for seed in range(draws)], axis=0)
+        held = np.mean([draw(*task, seed) for seed in range(1000, 1000 + draws)], axis=0)
         print(
             f"{name:14}",
             "test set: mae {:.1%}, r2 {:.1%}; auto: mae {:.1%}, r2 {:.1%}".format(*held),

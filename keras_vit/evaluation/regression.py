@@ -116,26 +116,27 @@ class RegressionReport:
         count, absolute, squared, first, second = np.vstack([[x := sums.sum(0)], x - sums]).swapaxes(0, 1)
         with np.errstate(all="ignore"):
             spread = np.where(second > 0, second - first**2 / count, np.nan)
-            mae, rest = (np.column_stack([x, x.mean(axis=1)]).T for x in (absolute / count, squared / spread))
-            return [
-                {"mae": float(a[0]), "mae_interval": self._interval(a, 1), "r2": float(1 - b[0])}
-                | {"r2_interval": tuple(1 - end for end in self._interval(b, 2)[::-1])}
-                for a, b in zip(mae, rest, strict=True)
-            ]
+            each = absolute / count, squared / spread, squared / count / spread[0]
+            found = []
+            for mae, rest, mse in zip(*(np.vstack([x.T, x.mean(axis=1)]) for x in each), strict=True):
+                # The labels' own spread cancels much of the ratio's variance, but none that training adds.
+                added = (self.allowance.variance - 1) * (len(mse) - 1) * np.log(mse[1:]).var()
+                low, high = self._interval(rest, 2, np.nan_to_num(added))
+                found.append({"mae": float(mae[0]), "mae_interval": self._interval(mae, 1)})
+                found[-1] |= {"r2": float(1 - rest[0]), "r2_interval": (1 - high, 1 - low)}
+        return found
 
-    def _interval(self, errors: np.ndarray, power: int) -> Interval:
+    def _interval(self, errors: np.ndarray, power: int, added: float = 0.0) -> Interval:
         """The jackknife over groups, on the logarithm of a metric in that power of the errors."""
         if (count := len(errors) - 1) < 3 or not (errors > 0).all():
             return (np.nan, np.nan) if count < 3 or errors.any() else (0.0, 0.0)
         squares = np.square((logs := np.log(errors[1:])) - logs.mean())
         # A variance that rests on a few large errors has few degrees of freedom (Pan and Wall, 2002).
-        freedom = np.clip(
-            np.nan_to_num(2 * count * squares.mean() ** 2 / squares.var(), nan=count), 2, count - 1
-        )
-        reach = student(freedom) * np.sqrt((count - 1) * squares.mean() * self.allowance.variance)
-        return float(errors[0] * np.exp(-reach - power * self.allowance.gain)), float(
-            errors[0] * np.exp(reach)
-        )
+        freedom = np.nan_to_num(2 * count * squares.mean() ** 2 / squares.var(), nan=count)
+        variance = (count - 1) * squares.mean() * self.allowance.variance + added
+        reach = student(np.clip(freedom, 2, count - 1)) * np.sqrt(variance)
+        low, high = errors[0] * np.exp([-reach - power * self.allowance.gain, reach])
+        return float(low), float(high)
 
     def with_duplicates(self) -> RegressionReport:
         """This report with its near-duplicates known, so that the intervals treat each set as a group."""

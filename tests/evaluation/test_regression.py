@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ from sklearn import linear_model, metrics, preprocessing
 
 import keras_vit as kv
 from keras_vit.evaluation import RegressionReport
+from keras_vit.evaluation.answers import Allowance
 from keras_vit.probes import ridge, values
 
 pytestmark = pytest.mark.one_backend
@@ -41,6 +43,13 @@ def test_the_intervals_cover_the_truth_also_with_groups(groups, size):
         pairs = (report.mae_interval, np.sqrt(2 / np.pi)), (report.r2_interval, 0.75)
         covered.append([low < truth < high for (low, high), truth in pairs])
     assert np.mean(covered, axis=0) == pytest.approx(0.955, abs=0.035)
+
+
+def test_cross_validation_widens_the_r2_interval_of_a_model_that_knows_nothing():
+    labels = np.random.default_rng(0).normal(size=60)
+    plain = report_of(labels, np.zeros(60))
+    nested = dataclasses.replace(plain, allowance=Allowance(variance=1.3))
+    assert np.ptp(nested.r2_interval) > 0.3 > 2 * np.ptp(plain.r2_interval)
 
 
 @pytest.mark.parametrize("width", [5, 60])
