@@ -52,7 +52,7 @@ class RegressionReport:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "predictions", found := np.asarray(self.predictions, np.float64))
-        if found.shape != np.shape(self.dataset.values) or not (found.size and np.isfinite(found).all()):
+        if found.shape != self._labels.shape or not (found.size and np.isfinite(found).all()):
             raise ValueError(f"predictions must be finite, and shaped like the values of {self.dataset!r}.")
 
     @property

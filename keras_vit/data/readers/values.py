@@ -20,6 +20,8 @@ _NUMBER = {
 }
 _TWO_READINGS = re.compile(r"[+\u2212-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _FRACTION = re.compile(r".*[.,][0-9]*[1-9].*|.*[eE]-.*")
+# Also with a currency or a unit.
+_AMOUNT = re.compile(r"(\W{0,3}|[A-Z]{3} )[0-9][0-9.,\s'\u2019]*([eE][+-]?[0-9]+|\D{0,8})")
 _NUMBERING = re.compile(r"(?i)(.*[ _.-])?(id|no\.?|nr\.?|index|idx)|unnamed: \d+")
 
 
@@ -60,10 +62,15 @@ def value_columns(table: Table) -> tuple[list[int], tuple[str, ...]]:
             )
         columns = [table.position("label_columns", name) for name in names]
     if not columns:
-        # With one stray word it is still such a column, so that the error can name the line.
+        # With a stray word or with units it is still such a column, so that the error can name the line.
         texts = {c: _filled(table, [c]) for c in table.others if c not in aside}
-        columns = [c for c, each in texts.items() if 2 * sum(map(_is_number, each)) >= len(each) > 0]
+        columns = [
+            c
+            for c, each in texts.items()
+            if 2 * sum(bool(_AMOUNT.fullmatch(x)) for x in each) >= len(each) > 0
+        ]
         columns = [c for c in table.titled(LABEL, LABELS) if c in columns] or columns
+        _refuse_ids(table, columns)
     if not columns or not (table.header or table.named or len(table.others) == 1):
         raise table.ambiguous("which columns hold the numbers", [f"{option('label_columns')}=... for them"])
     names = names or tuple(table.title(c) or str(place) for place, c in enumerate(columns))
@@ -72,6 +79,18 @@ def value_columns(table: Table) -> tuple[list[int], tuple[str, ...]]:
             f"The columns {table.titles(columns)} of {table.name} each need a name of their own."
         )
     return columns, names
+
+
+def _refuse_ids(table: Table, columns: list[int]) -> None:
+    """Whole numbers that repeat, each time with the same other numbers, may name groups."""
+    rows = set(zip(*map(table.cells, columns), strict=True))
+    is_open = len(columns) > 1 and table.options.group_column is None and not table.group_column(columns)
+    for column in columns if is_open and not table.options.group_pattern else ():
+        texts = set(table.cells(column))
+        if all(map(str.isdecimal, texts)) and len(texts) == len(rows) < len(set(table.cells(table.image))):
+            readings = [f"{option('group_column', table.title(column) or column)} if it does"]
+            readings.append(f"{option('label_columns')}=... for the columns to predict")
+            raise table.ambiguous(f"whether the column {table.titles([column])} names groups", readings)
 
 
 def read_values(table: Table, columns: list[int]) -> np.ndarray:
@@ -106,7 +125,8 @@ def _decimal_mark(table: Table, texts: dict[str, tuple[int, int]]) -> str:
         kind = f"a number with the decimal mark {mark!r}" if _is_number(text) else "a plain number"
         raise ValueError(
             f"{table.where(texts[text][0])} has {text[:200]!r} under {table.titles([texts[text][1]])}, which "
-            f"is not {kind}; correct it, or empty the cell to leave the image out."
+            f"is not {kind}; correct it, empty the cell to leave the image out, or pass other "
+            f"{option('label_columns')}=..."
         )
     is_open, has_thousands = not any(misfits.values()), any(re.search("[.,].*[.,]", x) for x in texts)
     for text in () if given or has_thousands else filter(_TWO_READINGS.fullmatch, texts):

@@ -154,7 +154,7 @@ def noisy_student(
         seen |= learned.seen_by(teacher, model if isinstance(model, keras.Model) else None, together=True)
         new = learned.new_images(Seen() if options.get("score_seen") else seen, val) if val else None
 
-        def scored(model: keras.Model) -> Report | None:
+        def scored(model: keras.Model) -> Any:
             return None if val is None else report_on(model, val, new, reading["on_error"])
 
         if teacher is not None:

@@ -56,6 +56,8 @@ def test_numbers_as_people_write_them(table, cells, delimiter, options, expected
         (column("1.5", "2.5", "3,5"), "Line 4 .* '3,5' under 'price'.* decimal mark"),
         (column("1", "2", "$3"), "Line 4 .* not a plain number"),
         (column("1", "2", "inf"), "Line 4 .* not a plain number"),
+        ("image,price,x / a.png,$5,1 / b.png,7 EUR,2", "Line 2 .* under 'price'.* not a plain number"),
+        ("image,house,price / a.png,1,5.5 / b.png,1,5.5 / c.png,2,7", 'group_column="house" if it does'),
         (column("1", "1e999"), "Line 3 .* too large"),
         ("image,price / a.png,1,5 / b.png,2", "Line 2 .* put quotes"),
         ("a.png,1,5 / b.png,2,5", "which columns hold the numbers"),

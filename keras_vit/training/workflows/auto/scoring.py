@@ -22,7 +22,7 @@ _FEW_IMAGES, _FOLDS_OF_FEW, _FOLDS = 1000, 10, 5
 
 def on_validation(val: Images, learned: Seen, answer: Callable[[], np.ndarray]) -> tuple[Report | None, str]:
     """Of the validation images that are new to the classifier; `None` if most are not."""
-    note = "The validation images had no part in choosing, fitting or calibrating the classifier."
+    note = "The validation images had no part in choosing, fitting or calibrating the model."
     unseen = ~learned.covers(val.data)
     if seen := [val.data.source(int(index)) for index in np.flatnonzero(~unseen)]:
         problem = (
@@ -62,7 +62,7 @@ def on_training(
     # Where classes are small, a fold takes far more of an image's own class than of all images.
     lacking = np.sqrt(lacking * max(_lacking_of_own_class(search, folds, scorable), lacking))
     note = (
-        "Each image was scored by a classifier chosen, fitted and calibrated without it and its "
+        "Each image was scored by a model chosen, fitted and calibrated without it and its "
         f"group (nested {folds.max() + 1}-fold cross-validation)."
     )
     if trial:

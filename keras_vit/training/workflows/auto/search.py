@@ -88,7 +88,7 @@ class Search:
         used = np.flatnonzero(among[self._sample])
         if len(used) < 2:
             return {Choice(*next(iter(self._kernels)), PENALTIES[1]): 1.0}
-        (penalties, error), errors = self._judge(self._sample[used]), {}
+        (penalties, error), errors = self._judge(self._sample[used]), dict[Choice, float]()
         for key, kernel in self._kernels.items():
             kernel = kernel[np.ix_(used, used)]
             errors |= {Choice(*key, penalty): error(kernel / penalty) for penalty in penalties}
