@@ -134,6 +134,9 @@ def relative_error(model: keras.Model, expected: np.ndarray, found: np.ndarray) 
     """The root mean square of the difference, over that of the model's output."""
     if activation := output_activation(model):  # Probabilities near 0 and 1 would hide any error.
         expected, found = _logits(expected, activation), _logits(found, activation)
+    elif describe(model).output == "values":  # So would a column in larger units.
+        sizes = np.sqrt(np.mean(expected**2, axis=0)).clip(1e-20)
+        expected, found = expected / sizes, found / sizes
     difference, size = (np.sqrt(np.mean(each**2)) for each in (found - expected, expected))
     return float(difference / max(size, 0.01))
 

@@ -216,3 +216,10 @@ def test_a_regression_on_12_bit_pictures_is_exported_as_that(onnx, tmp_path):
         np.testing.assert_allclose(kv.predict(each, picture), expected, atol=1e-3)
     with pytest.raises(ValueError, match="regression head"):
         kv.classify(file, picture)
+
+
+@pytest.mark.one_backend
+def test_a_column_of_large_values_hides_no_error_in_another():
+    model = randomized(dataclasses.replace(TINY_VIT, depth=1, classes=2, regression=True))
+    exact = np.tile([1e6, 1e-4], (4, 1))
+    assert export.checking.relative_error(model, exact, exact * [1, 2]) == pytest.approx(0.5**0.5)
