@@ -62,8 +62,8 @@ def scaled_size(old: np.ndarray, new: np.ndarray, rule: dict[str, Any]) -> np.nd
 def resize(image: Image.Image, size: np.ndarray, rule: dict[str, Any]) -> np.ndarray:
     kind = rule["interpolation"]
     if kind == "nearest" or (rule["antialias"] and kind != "area"):
-        return np.atleast_3d(image.resize((size[1], size[0]), Image.Resampling[kind.upper()]))
-    pixels = np.atleast_3d(image)
+        return np.atleast_3d(np.asarray(image.resize((size[1], size[0]), Image.Resampling[kind.upper()])))
+    pixels = np.atleast_3d(np.asarray(image))
     for old, new in zip(pixels.shape[:2], size, strict=True):  # Pillow lacks these filters.
         distances = abs(np.arange(old) + 0.5 - (np.arange(new)[:, None] + 0.5) * old / new)
         weights = FILTERS[kind](distances, old / new)
