@@ -18,7 +18,7 @@ from keras_vit.models.class_names import keep_in_head, kept_in_head
 from keras_vit.models.graph.calls import graph_of
 from keras_vit.models.graph.input_spec import InputSpec
 from keras_vit.models.graph.lookup import head_metadata, last_model, last_step, name_holder
-from keras_vit.models.views import through_last_model
+from keras_vit.models.views import head_input, through_last_model
 
 
 def familiar_of(model: Any) -> Familiar | None:
@@ -63,7 +63,7 @@ def _view(model: keras.Model, end: Callable[[Tensor, Tensor], Tensor]) -> keras.
         view = through_last_model(model, _view(last, end), "novelty")
     else:
         graph, own = graph_of(model), head_metadata(model)
-        features = graph[name_holder(model)].inputs[-1]
+        features = head_input(graph) if own else graph[name_holder(model)].inputs[-1]
         # Pretrained features are compared by their angle. A model that was cut before its last block has
         # only taps, of very different sizes, and those are compared as they are standardised.
         if own and OWN_FEATURES in own.config.taps:

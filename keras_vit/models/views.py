@@ -50,10 +50,10 @@ def head_input_model(model: keras.Model) -> keras.Model:
     if isinstance(last := last_step(model, nested=False), keras.Model):
         return through_last_model(model, head_input_model(last), "features")
     graph = graph_of(model)
-    return graph.view(_head_input(graph), f"{model.name}_features")
+    return graph.view(head_input(graph), f"{model.name}_features")
 
 
-def _head_input(graph: Graph) -> Any:
+def head_input(graph: Graph) -> Any:
     features = [call.inputs[-1] for call in graph.calls if isinstance(call.step, layers.ClassifierHead)]
     return keras.layers.Average()(features) if len(features) > 1 else features[0]
 
@@ -61,7 +61,7 @@ def _head_input(graph: Graph) -> Any:
 def taps_model(model: keras.Model, chosen: Sequence[str]) -> tuple[keras.Model, dict[str, int]]:
     """A view of one of our classifiers that gives those taps side by side, and the width of each."""
     graph = graph_of(model)
-    outputs, own = {call.step.name: call.output for call in graph.calls}, _head_input(graph)
+    outputs, own = {call.step.name: call.output for call in graph.calls}, head_input(graph)
     view = graph.view(
         taps.joined(chosen, outputs, own, metadata_of(model).config, Maker()), f"{model.name}_taps"
     )

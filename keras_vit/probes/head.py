@@ -16,7 +16,7 @@ from keras_vit.data import Dataset, class_checks
 from keras_vit.inference.forward import forward
 from keras_vit.inference.loop import even_batch_size, iter_outputs, iter_prepared
 from keras_vit.models import describe
-from keras_vit.models.graph.calls import steps_of
+from keras_vit.models.graph.calls import graph_of, steps_of
 from keras_vit.models.graph.lookup import (
     activation_name,
     has_own_head,
@@ -191,7 +191,8 @@ def before_head(model: keras.Model) -> keras.Model:
         return head_input_model(model)
     dense = head_layers(model)[0]
     head = next(each for each in model.layers if dense in (each, getattr(each, "dense", None)))
-    return keras.Model(model.inputs[0], head.input)
+    graph = graph_of(model)
+    return graph.view(graph[head].inputs[-1])
 
 
 def targets_of(data: Dataset) -> Targets:

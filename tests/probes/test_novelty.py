@@ -11,13 +11,14 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 import keras_vit as kv
+from keras_vit.models import surgery
 from keras_vit.models.novelty import familiar_of, points_model
 from keras_vit.probes import novelty
 from keras_vit.probes.ridge import Targets
 from keras_vit.training import fine_tune
 from keras_vit.training.workflows.auto import backbone
 from keras_vit_cli.main import build_parser, execute
-from tests.tiny import TINY_VIT, randomized, run
+from tests.tiny import TINY_EFFICIENTNET, TINY_VIT, randomized, run
 from tests.training import toys
 from tests.training.toys import NAMES, SHALLOW, classifier, colour_images
 
@@ -109,6 +110,33 @@ def test_auto_measures_as_its_model_does(blocks, monkeypatch):
     np.testing.assert_allclose(result.report.distances, distances(result.model, val), rtol=0.02)
     assert 4 / 16 <= result.report.unknown == kv.evaluation.report(result.model, val).unknown < 7 / 16
     assert_tells(given)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("kind", ["distilled", "efficientnet", "early taps", "late taps", "reused head"])
+def test_auto_puts_the_centres_where_the_given_model_measures(kind):
+    configs = {"distilled": TINY_VIT.changed(distilled=True), "efficientnet": TINY_EFFICIENTNET}
+    model, train = classifier(configs.get(kind, TINY_VIT)), colours(30)
+    if kind.endswith("taps"):
+        model = surgery.with_taps(model, ["block_0/avg", *["pre_logits"] * (kind == "late taps")])
+        model.get_layer("standardization").set_weights(
+            [1 + x for x in model.get_layer("standardization").get_weights()]
+        )
+    if kind == "reused head":
+        body = randomized(TINY_VIT, include_top=False, pooling="avg")
+        model = keras.Sequential([keras.Input((16, 16, 3)), body, model.layers[-1]])
+    fine_tune(model, train, verbose=0)
+    points = run(points_model(model), colour_images(30, strength=200)[0].astype("float32"))
+    centres = [points[train.labels == each].mean(axis=0) for each in range(3)]
+    np.testing.assert_allclose(familiar_of(model).centres, centres, rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.backends("torch")
+def test_training_only_the_head_without_it_forgets_it(fitted):
+    for layer in (model := kv.with_config(fitted)).layers[:-1]:
+        layer.trainable = False
+    fine_tune(model, colours(6), steps=1, unknown=False, verbose=0)
+    assert familiar_of(model) is None
 
 
 @pytest.mark.one_backend

@@ -95,7 +95,11 @@ def fine_tune(
     kv.training.fine_tune(model, train, val, epochs=5, keep_best=True, run_dir="five_epochs")
     ```
     """
-    if recipe is None and leaves_it_to_auto(options) and suits_auto(model, train, val):
+    if (
+        recipe is None
+        and leaves_it_to_auto(options)
+        and suits_auto(model, train, val, options.get("run_dir"))
+    ):
         recipe = "auto"
     if isinstance(recipe, str) and recipe == "auto":
         return procedure.run(model, train, val, **options)
@@ -112,13 +116,15 @@ def leaves_it_to_auto(options: Mapping[str, Any]) -> bool:
     return not (run.record.get("kind") == "train" and run.has_work)
 
 
-def _is_meant_to_train(model: keras.Model, train: data.Dataset) -> bool:
+def _is_meant_to_train(model: keras.Model, train: data.Dataset, run_dir: Any) -> bool:
     """`auto` would replace a head that knows these classes, and train none of the weights left trainable."""
     metadata = find_metadata(model)
     if (metadata and metadata.options.lora_rank) or any(not each.trainable for each in model.layers):
         return True
     if any(not each.trainable and each.name in ("kernel", "bias") for each in model.weights):
         return True
+    if run_dir is not None and Run(run_dir).read().record.get("kind") == "auto":
+        return False  # The same call again, whose first time fitted the head.
     return describe(model).class_names == train.class_names and not head.has_new_head(model)
 
 
@@ -128,7 +134,7 @@ def quick_recipe(model: keras.Model, train: Any, options: Mapping[str, Any]) -> 
     return "quick" if probing else "quick_zero_head"
 
 
-def suits_auto(model: Any, train: Any, val: Any) -> bool:
+def suits_auto(model: Any, train: Any, val: Any, run_dir: Any = None) -> bool:
     if not isinstance(model, keras.Model):
         return True
     parts = [train] if val is None else [train, val]
@@ -138,4 +144,4 @@ def suits_auto(model: Any, train: Any, val: Any) -> bool:
     can_be_scored = len(train) >= procedure.MIN_IMAGES and (
         train.regression or train.class_counts().max() > 1
     )
-    return bool(has_head and can_be_scored) and not _is_meant_to_train(model, train)
+    return bool(has_head and can_be_scored) and not _is_meant_to_train(model, train, run_dir)

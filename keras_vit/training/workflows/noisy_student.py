@@ -155,7 +155,11 @@ def noisy_student(
         new = learned.new_images(Seen() if options.get("score_seen") else seen, val) if val else None
 
         def scored(model: keras.Model) -> Any:
-            return None if val is None else report_on(model, val, new, reading["on_error"])
+            if val is None:
+                return None
+            # What a function's model has learned is known only once it is built.
+            known = Seen() if options.get("score_seen") else learned.seen_by(model, together=True)
+            return report_on(model, val, new & learned.new_images(known, val), reading["on_error"])
 
         if teacher is not None:
             reports, counts = [scored(teacher)], [0]

@@ -183,3 +183,11 @@ def test_another_model_in_the_folder_is_not_overwritten(tmp_path):
     (tmp_path / "model.keras").write_text("mine")
     with pytest.raises(ValueError, match="would be overwritten"):
         noisy_student(linear, colours(3), POOL, run_dir=tmp_path)
+
+
+def test_images_that_a_function_s_model_has_learned_from_leave_the_score():
+    val = colours(9, seed=31)
+    kv.training.fine_tune(base := classifier(), val.subset(np.arange(6)), epochs=0, verbose=0)
+    options = {"rounds": 1, "steps": 1, "last_blocks": 0, "unknown": False, "verbose": 0}
+    rounds = noisy_student(lambda _: kv.with_config(base), colours(6), POOL, val, **options)
+    assert (rounds.report.images, rounds.report.left_out) == (3, 6)

@@ -15,6 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit import layers
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import option
 from keras_vit._utils.text import escaped, percent
@@ -30,7 +31,8 @@ from keras_vit.layers.novelty import Familiar
 from keras_vit.models import describe
 from keras_vit.models.class_names import name_classes
 from keras_vit.models.graph.fingerprint import weights_hash
-from keras_vit.models.novelty import set_familiar
+from keras_vit.models.graph.lookup import has_layer
+from keras_vit.models.novelty import points_model, set_familiar
 from keras_vit.probes import head, novelty
 from keras_vit.storage.run import REPORT, Run
 from keras_vit.training.engine import manifest
@@ -228,10 +230,19 @@ class _Steps:
         """With each training image's distance from the other groups' centres."""
         familiar = distances = None
         if self.options["unknown"] and not self.images.data.regression:
-            points = self.search.points(choice, fitted, self.images.rows)
+            points = self._points(choice, fitted, self.images)
             familiar, distances = novelty.fit(points, self.search.targets, self.images.groups)
         set_familiar(model, familiar)
+        if choice.taps == (OWN_FEATURES,):  # `model` may be a copy of the one that was fitted in place.
+            set_familiar(self.backbones[choice.backbone].model, familiar)
         return familiar, distances if familiar else None
+
+    def _points(self, choice: Choice, fitted: Sequence[np.ndarray], images: Images) -> np.ndarray:
+        model = self.backbones[choice.backbone].model
+        if has_layer(model, layers.Standardization):  # Its distances are not among what its head reads.
+            return head.outputs_on(points_model(model), model, images.data, _MAX_BATCH_SIZE)[1]
+        features = None if images is self.images else images.features[0]
+        return self.search.points(choice, fitted, images.rows, features)
 
     def _distances(self, images: Images) -> np.ndarray | None:
         """`None` after fine-tuning, which moves the features."""
@@ -239,7 +250,7 @@ class _Steps:
             return None
         if images is self.images:
             return self.distances
-        points = self.search.points(self.choice, self.fitted, images.rows, images.features[0])
+        points = self._points(self.choice, self.fitted, images)
         return novelty.distances(points, self.familiar) / self.familiar.limit
 
     def _answers(self, val: Images) -> np.ndarray:

@@ -119,6 +119,16 @@ def test_a_second_run_of_the_command_pays_only_for_new_images(vit, photos, compu
     assert (tmp_path / "run/earlier/1/model.keras").read_bytes() == first
 
 
+@pytest.mark.backends("torch")
+def test_the_plain_call_can_be_made_again_with_the_model_that_it_fitted(vit, tmp_path):
+    model = kv.with_head(vit, NAMES)
+    first, second = (
+        kv.training.fine_tune(model, dataset(), run_dir=tmp_path / "run", verbose=0) for _ in "12"
+    )
+    assert first.choice["recipe"] == "auto" and second.choice == first.choice
+    assert not (tmp_path / "run/earlier").exists()
+
+
 @pytest.mark.one_backend
 def test_another_task_is_refused_and_renamed_classes_are_not(vit, computed, tmp_path):
     auto(vit, dataset(), run_dir=tmp_path / "run")
