@@ -69,7 +69,8 @@ class ClassifierConfig:
             object.__setattr__(self, "regression", False)
         if self.regression and self.multi_label:
             raise ValueError(
-                f"regression=True and {option('multi_label', True)} are different kinds of head; choose one."
+                f"{option('regression', True)} and {option('multi_label', True)} are different kinds of "
+                "head; choose one."
             )
 
     def check_size(self, size: tuple[int, int]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_vit import layers
 from keras_vit._utils.checks import height_and_width, whole_number
+from keras_vit._utils.options import option
 from keras_vit.config import Config, as_vit
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.config.fields import names_with_role
@@ -91,7 +92,8 @@ def with_head(
     activation = activation_name(classifier_activation)
     if regression and activation not in ("auto", None):
         raise ValueError(
-            f"classifier_activation={activation!r} does not go with regression=True; leave it out."
+            f"classifier_activation={activation!r} does not go with {option('regression', True)}; leave it "
+            "out."
         )
     config, names, _ = choose_head(dataclasses.replace(checkpoint.config, classes=0), classes, activation)
     config = config.changed(regression=True, multi_label=False) if regression else config

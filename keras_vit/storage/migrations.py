@@ -302,7 +302,7 @@ def _with_predictions(layers: Iterable[Any]) -> Iterator[Any]:
     for each in steps:
         name = each if isinstance(each, str) else name
         if isinstance(each, dict) and name in ("ClassifierHead", "DistillationHead"):
-            yield {key: value for key, value in each.items() if key not in ("activation", "class_names")}
+            yield {key: x for key, x in each.items() if key not in ("activation", "class_names", "familiar")}
             if each["activation"]:
                 yield from ("Average", {"dtype": each["dtype"]}) if name == "DistillationHead" else ()
                 yield from ("Predictions", {key: each[key] for key in ("dtype", "activation")})

@@ -131,7 +131,10 @@ def test_stored_students_are_not_trained_again(workflows):
 def test_a_stored_auto_folder_is_taken_up_and_keeps_its_model(workflows, name):
     before = Path(name, "model.keras").read_bytes()
     model = getattr(stored_workflows, name)()
-    np.testing.assert_allclose(stored_workflows.outputs(model), workflows[name], atol=0.01)
+    earlier = kv.load_pretrained(f"{name}/earlier/1")
+    assert kv.metadata_of(model).config == kv.metadata_of(earlier).config
+    if name == "auto_tuned":  # The other is calibrated afresh, now that shifted copies count as twins.
+        np.testing.assert_allclose(stored_workflows.outputs(model), workflows[name], atol=0.01)
     assert Path(name, "earlier/1/model.keras").read_bytes() == before
 
 

@@ -42,6 +42,8 @@ def run(model, batches, *, steps, steps_per_epoch, batch_size, accumulate=1, run
     feed = types.SimpleNamespace(
         batches=lambda flips, **position: batches(**position),
         validation=options.pop("validation", None),
+        score_seen=False,
+        begin=lambda _: None,
         prepare=lambda *_: start(),
         learning=Learning(model, None),
     )

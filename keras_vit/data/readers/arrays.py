@@ -21,7 +21,9 @@ from keras_vit.data.readers.own_splits import left_out
 from keras_vit.data.splits import split_if_asked
 from keras_vit.data.stores import FileStore, MemoryStore, Store
 
-_FOR_NUMBERS = "To predict numbers, pass regression=True."
+
+def _for_numbers() -> str:
+    return f"To predict numbers, pass {option('regression', True)}."
 
 
 @overload
@@ -217,7 +219,7 @@ def _as_matrix(labels: Any, class_names: Sequence[str] | None) -> np.ndarray | N
     if (ordered[:, 1:] == ordered[:, :-1]).any():
         stray = matrix[(matrix != 0) & (matrix != 1)][0]
         raise ValueError(
-            f"labels is a matrix that holds {stray}; a label matrix takes only 0 and 1. {_FOR_NUMBERS}"
+            f"labels is a matrix that holds {stray}; a label matrix takes only 0 and 1. {_for_numbers()}"
         )
     return None
 
@@ -228,5 +230,6 @@ def _one_label(label: Any, position: int) -> str | int:
     if isinstance(label, numbers.Real) and float(label).is_integer():
         return int(float(label))
     raise ValueError(
-        f"Image {position} has the label {label!r}; a label is a class name or a whole number. {_FOR_NUMBERS}"
+        f"Image {position} has the label {label!r}; a label is a class name or a whole number. "
+        + _for_numbers()
     )
