@@ -21,7 +21,7 @@ class Familiar:
     Attributes:
         centres: The mean feature vector of each class, `(centres, width)`.
         limit: An image that is further than this from every centre is unknown.
-        task, body: Hashes of the head and the input's geometry, and of the other weights. If either has
+        task, body: Hashes of the head and the input's geometry, and of the weights. If either has
             changed, the centres are those of another model.
     """
 

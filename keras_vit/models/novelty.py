@@ -23,7 +23,8 @@ from keras_vit.models.views import head_input, through_last_model
 
 def familiar_of(model: Any) -> Familiar | None:
     """`None` if the model has learned none, or has been trained since by other means."""
-    text = kept_in_head(last_model(model), "familiar") if isinstance(model, keras.Model) else None
+    has_one_output = isinstance(model, keras.Model) and last_step(model) is not None
+    text = kept_in_head(last_model(model), "familiar") if has_one_output else None
     familiar = text and Familiar.from_text(text)
     return familiar if familiar and familiar.body == _body_hash(model) else None
 
@@ -89,13 +90,10 @@ def _task_hash(model: keras.Model) -> str:
 
 def _body_hash(model: keras.Model) -> str:
     """Of the biases, norms and adapters. Any training changes some, and `quantize` none."""
-    of_the_head = {id(each) for each in name_holder(model).weights}
     small = (
         each
         for each in last_model(model).weights
         if (len(each.shape) == 1 and each.name != "kernel_scale") or "lora" in each.path
     )
-    hashes = (
-        hashlib.sha256(to_numpy(x, "float32").tobytes()).digest() for x in small if id(x) not in of_the_head
-    )
+    hashes = (hashlib.sha256(to_numpy(x, "float32").tobytes()).digest() for x in small)
     return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:16]

@@ -132,10 +132,11 @@ def test_auto_puts_the_centres_where_the_given_model_measures(kind):
 
 
 @pytest.mark.backends("torch")
-def test_training_only_the_head_without_it_forgets_it(fitted):
-    for layer in (model := kv.with_config(fitted)).layers[:-1]:
-        layer.trainable = False
-    fine_tune(model, colours(6), steps=1, unknown=False, verbose=0)
+def test_a_head_that_has_learned_other_images_or_has_another_output_beside_it_no_longer_says(fitted):
+    model = kv.with_config(fitted)
+    assert familiar_of(model)
+    assert familiar_of(keras.Model(model.input, [model.output, model.layers[-2].output])) is None
+    kv.training.start_from_probe(model, toys.colours(6), verbose=False)
     assert familiar_of(model) is None
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from keras_vit.data.streams import opened
 from keras_vit.devices import cluster, collectives
 from keras_vit.devices.prefetch import Batches
-from keras_vit.models.novelty import familiar_of, set_familiar
 from keras_vit.training.engine import checks, logs
 from keras_vit.training.engine.checkpoints import Checkpoints, Plan, Progress
 from keras_vit.training.engine.feed import Feed
@@ -69,8 +68,6 @@ def fit(
     result = Result(trainee.result(), epochs, trainee.best.index(epochs), progress.probe)
     if monitoring.unknown:
         feed.learn_what_is_familiar(result.model, has_trained=bool(plan.steps and not progress.probe))
-    elif familiar_of(result.model):
-        set_familiar(result.model, None)
     result.report = feed.report(result.model) if monitoring.report else None
     changed = feed.learning.record(result.model)
     if run and not was_done:

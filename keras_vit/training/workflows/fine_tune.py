@@ -10,6 +10,7 @@ import keras
 from keras_vit import data
 from keras_vit.devices import collectives
 from keras_vit.models import describe
+from keras_vit.models.graph.classes import same_classes
 from keras_vit.models.graph.lookup import find_metadata
 from keras_vit.models.graph.stock import can_rebuild
 from keras_vit.probes import head
@@ -125,7 +126,12 @@ def _is_meant_to_train(model: keras.Model, train: data.Dataset, run_dir: Any) ->
         return True
     if run_dir is not None and Run(run_dir).read().record.get("kind") == "auto":
         return False  # The same call again, whose first time fitted the head.
-    return describe(model).class_names == train.class_names and not head.has_new_head(model)
+    names = describe(model).class_names
+    if not (names and same_classes(train.class_names, names)):
+        return False
+    # `auto` would fit a copy with a plain head, and leave this one as it is.
+    is_copied = names != train.class_names or bool(metadata and metadata.config.has_pre_logits)
+    return is_copied or not head.has_new_head(model)
 
 
 def quick_recipe(model: keras.Model, train: Any, options: Mapping[str, Any]) -> str:

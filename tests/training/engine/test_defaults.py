@@ -11,7 +11,7 @@ from keras_vit.probes.head import Probe
 from keras_vit.training import fine_tune
 from keras_vit.training.engine import feed
 from tests.training import jobs
-from tests.training.toys import NAMES, changed, classifier, colour_images, colours, weights_of
+from tests.training.toys import NAMES, SHALLOW, changed, classifier, colour_images, colours, weights_of
 
 HEAD = {"head/dense/kernel", "head/dense/bias"}
 
@@ -30,9 +30,12 @@ def test_with_no_setting_the_recipe_is_auto_and_the_given_model_is_a_classifier_
 
 
 @pytest.mark.one_backend
-@pytest.mark.parametrize("why", ["setting", "trained head", "frozen", "adapters", "one image a class"])
+@pytest.mark.parametrize(
+    "why", ["setting", "trained head", "frozen", "adapters", "pre-logits", "numbered", "one image a class"]
+)
 def test_a_model_that_is_meant_to_train_is_trained(why, monkeypatch):
-    model = classifier(new_head=why != "trained head")
+    model = classifier(SHALLOW["vit"].changed(pre_logits=why == "pre-logits"), new_head=why != "trained head")
+    model = kv.with_head(model, list("012")) if why == "numbered" else model
     if why == "frozen":
         kv.training.freeze_all_but_last(model, 0)
     model = kv.with_lora(model, 2) if why == "adapters" else model
