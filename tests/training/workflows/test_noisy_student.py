@@ -102,35 +102,35 @@ def test_multi_label_efficientnets_continue_after_a_kill_between_labelling_and_t
     options = dict(teacher=teacher, rounds=2, steps=2, batch_size=6, verbose=0)
     whole = noisy_student(model, train, POOL, **options)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(self_training, "fine_tune", lambda *_, **__: sys.exit())
+        patch.setattr(self_training, "engine", types.SimpleNamespace(train=lambda *_, **__: sys.exit()))
         noisy_student(model, train, POOL, run_dir=tmp_path, **options)
     continued = noisy_student(model, train, POOL, run_dir=tmp_path, **options)
     assert train.multi_label and all(whole.pseudo_labelled[1:])
     np.testing.assert_array_equal(jobs.weights(continued.model), jobs.weights(whole.model))
 
 
-def test_validation_images_among_the_unlabelled_draw_a_warning():
+def test_validation_images_among_the_unlabelled_leave_the_score():
     images = photos(8)
     train, val = (kv.data.from_arrays(images[i : i + 3], [0, 1, 2], class_names=NAMES) for i in (0, 3))
-    options = dict(teacher=linear(), rounds=1, steps=1, balance=False, verbose=0)
-    with pytest.warns(UserWarning, match="2 of 3 validation images .* among the unlabelled.*Take those out"):
-        noisy_student(linear, train, images[4:], val, **options)
+    options = dict(teacher=linear(trained=True), rounds=1, steps=1, balance=False, verbose=0)
+    report = noisy_student(linear, train, images[4:], val, **options).report
+    assert (report.images, report.left_out) == (1, 2)
 
 
 def test_each_student_is_a_fresh_noised_copy_and_teaches_the_next(monkeypatch):
     model, calls = classifier(), []
     before = weights_of(model)
 
-    def fine_tune(student, train, val, recipe, **options):
+    def train(student, images, val, recipe, **options):
         assert not changed(before, student)
-        calls.append((train.targets([len(train) - 1]).argmax(), options))
+        calls.append((images.targets([len(images) - 1]).argmax(), options))
         # This student calls everything the class of its round.
         student.get_layer("head").dense.bias.assign(9 * np.eye(3)[len(calls)])
         student.get_layer("head").dense.kernel.assign(
             np.full(student.get_layer("head").dense.kernel.shape, 1e-3)
         )
 
-    monkeypatch.setattr(self_training, "fine_tune", fine_tune)
+    monkeypatch.setattr(self_training, "engine", types.SimpleNamespace(train=train))
     noisy_student(model, colours(3), POOL, rounds=1, balance=False, drop_path_rate=0.3, verbose=0)
     noise = {"randaugment": kv.data.RandAugment(2, 9, "deit"), "dropout_rate": 0.1, "drop_path_rate": 0.3}
     assert not calls[0][1].keys() & noise.keys() and noise.items() <= calls[1][1].items()
@@ -147,12 +147,16 @@ def test_each_student_is_a_fresh_noised_copy_and_teaches_the_next(monkeypatch):
 def test_the_best_round_is_saved(scores, best, tmp_path, monkeypatch):
     students = []
 
-    def fine_tune(student, *_, **__):
+    def train(student, *_, **__):
         students.append(student)
         student.set_weights([each + len(students) for each in linear(trained=True).get_weights()])
-        return types.SimpleNamespace(history={"val_accuracy": [scores[len(students) - 1]]}, kept_epoch=0)
 
-    monkeypatch.setattr(self_training, "fine_tune", fine_tune)
+    def report_on(*_):
+        return types.SimpleNamespace(accuracy=scores[len(students) - 1])
+
+    monkeypatch.setattr(self_training, "engine", types.SimpleNamespace(train=train))
+    monkeypatch.setattr(self_training, "report_on", report_on)
+    monkeypatch.setattr(self_training, "report_files", lambda *_: {})
     options = dict(rounds=2, threshold=0, balance=False, run_dir=tmp_path, verbose=0)
     result = noisy_student(lambda _: linear(), colours(3), POOL, colours(3, seed=1), **options)
     assert result.best_round == best and result.model is students[best]
@@ -174,7 +178,7 @@ def test_the_best_round_is_saved(scores, best, tmp_path, monkeypatch):
     ],
 )
 def test_bad_arguments_are_refused_before_the_teacher_is_trained(options, message, monkeypatch):
-    monkeypatch.setattr(self_training, "fine_tune", pytest.fail)
+    monkeypatch.setattr(self_training, "engine", types.SimpleNamespace(train=pytest.fail))
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         noisy_student(**dict(model=linear, train=colours(3), unlabelled=POOL) | options)
 
