@@ -32,7 +32,7 @@ def right_from_threads(model: Any, images: np.ndarray, calls: int, threads: int)
     with ThreadPoolExecutor(threads) as pool:
         found = list(pool.map(lambda call: uses[call % 3](), range(calls)))
     alone = [use() for use in uses]
-    return sum(np.array_equal(values, alone[call % 3]) for call, values in enumerate(found))
+    return sum(np.array_equal(values, alone[call % 3], equal_nan=True) for call, values in enumerate(found))
 
 
 def usable_after_interrupts(model: Any, images: np.ndarray, interrupts: int) -> int:

@@ -84,11 +84,10 @@ def small_world(tmp_path, monkeypatch):
         lambda *args, steps_per_epoch, **more: fit(*args, steps_per_epoch=min(steps_per_epoch, 2), **more),
     )
 
-    for index, image in enumerate(colour_images(65)[0]):
-        Path("parts", CLASSES[index % 5]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(f"parts/{CLASSES[index % 5]}/{index}.png")
-    for name in ("photos", "new_photos", "test_photos"):
-        shutil.copytree("parts", name, ignore=lambda _, names: [n for n in names if n[0].isdigit()][2:])
+    for seed, (name, count) in enumerate(dict(parts=65, photos=10, new_photos=10, test_photos=10).items()):
+        for index, image in enumerate(colour_images(count, seed)[0]):
+            Path(name, CLASSES[index % 5]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(f"{name}/{CLASSES[index % 5]}/{index}.png")
     shutil.copytree(ROOT / "examples", "examples")
     save_quietly(release("ViTB16", ""), "ViT-B_16.npz", "npz")
 

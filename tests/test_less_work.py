@@ -99,7 +99,7 @@ def test_schedules_and_refusals():
     refused = {
         "pooled output": lambda: kv.with_features(merging, [0]),
         "one image size": lambda: kv.with_resolution(merging, None),
-        "no tokens": lambda: kv.with_token_merging(randomized(TINY_BIT), 1),
+        "needs a ViT": lambda: kv.with_token_merging(randomized(TINY_BIT), 1),
         "3 blocks": lambda: kv.with_token_merging(model, [1] * 4),
         "r=-1": lambda: kv.with_token_merging(model, [-1]),
         "no place on the grid": lambda: kv.inspection.attention_rollout(merging, X),

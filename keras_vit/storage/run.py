@@ -29,7 +29,7 @@ from keras_vit.storage.migrations import LaterFormat, stamped, upgrade
 MODEL, SETTINGS, IMAGES, RESULTS = "model.keras", "settings.json", "images.npz", "results.json"
 LOG, SPLIT, ROUNDS, REPORT = "log.csv", "split.csv", "rounds.json", "report.json"
 CHECKPOINTS, TENSORBOARD, EARLIER, FINE_TUNING = "checkpoints", "tensorboard", "earlier", "fine_tuning"
-LEARNED = "learned.npz"
+LEARNED, EVALUATION = "learned.npz", "evaluation"
 REPORT_FILES = (REPORT, "predictions.csv", "report.html")
 
 # By kind: the results, which `publish` writes, and the files that are rewritten as the run goes.
@@ -289,7 +289,10 @@ class Run(Folder):
         return [f"{folder}/{name}" for name in self.names_in(folder) if _IN_FOLDERS[folder].fullmatch(name)]
 
     def _next_earlier(self) -> str:
-        return f"{EARLIER}/{max(map(int, filter(str.isdecimal, self.names_in(EARLIER))), default=0) + 1}"
+        return f"{EARLIER}/{self._last_earlier() + 1}"
+
+    def _last_earlier(self) -> int:
+        return max(map(int, filter(str.isdecimal, self.names_in(EARLIER))), default=0)
 
     def _finish_publishing(self) -> None:
         """Each step can be repeated. Without whole settings, nothing was promised, and all is dropped."""
@@ -300,12 +303,21 @@ class Run(Folder):
             for name in (name for name in names if name.startswith(f"{EARLIER}/")):
                 self.move(f"{_STAGED}/{name}", name)
             self.read()
+            if MODEL in names:
+                self._put_evaluation_away()
             for name in _BESIDE_THE_MODEL:
                 if name in names or (name not in new["files"] and self._is_own(name)):
                     self.remove(name)
             for name in (name for name in (MODEL, *_BESIDE_THE_MODEL, SETTINGS) if name in names):
                 self.move(f"{_STAGED}/{name}", name)
         self.remove(_STAGED)
+
+    def _put_evaluation_away(self) -> None:
+        """What `evaluate` said of the model before goes where that model went."""
+        last = self._last_earlier()
+        for name in (f"{EVALUATION}/{each}" for each in REPORT_FILES):
+            if last and self.exists(name) and not self.exists(target := f"{EARLIER}/{last}/{name}"):
+                self.move(name, target)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[bool]:

@@ -28,8 +28,9 @@ def test_the_paper_scale_runs_cost_what_table_6_says():
 @pytest.mark.parametrize("study", list(tables.TABLES))
 def test_a_study_ends_in_its_plot_and_is_not_run_twice(study, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
-    images = kv.data.from_arrays(pixels((16, 16), 20), np.arange(20) % 2)
-    data = running.Data(images, images, images, images)
+    data = running.Data(
+        *(kv.data.from_arrays(pixels((16, 16), 20, seed=x), np.arange(20) % 2) for x in range(4))
+    )
     runs = [
         dataclasses.replace(
             tables.with_settings(run, epochs=1, batch_size=10), config=TINY_VIT, evaluations=1

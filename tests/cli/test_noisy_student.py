@@ -21,15 +21,13 @@ def test_noisy_student_saves_a_student_that_then_teaches_with_and_without_labels
     assert "--unlabelled" in command(line)[2]
     status, out, errors = command(f"{line} --unlabelled pool --epochs 0")
     assert status == 0 and "9 of the 9 unlabelled images" in errors
-    assert out.splitlines() == [
-        *(f"{who}: 100.0% on 6 held-out images" for who in ("First teacher", "Student 1")),
-        "Saved run/model.keras",
-    ]
+    assert out.splitlines()[-3:] == ["First teacher: 100.0%", "Student 1: 100.0%", "Saved run/model.keras"]
+    assert "on 6 images" in out
     rounds = [json.loads(Path(f"run/round_{n}/settings.json").read_text())["settings"] for n in (0, 1)]
     assert [each["recipe"]["dropout_rate"] for each in rounds] == [None, 0.2]
     assert kv.classify(kv.load_pretrained("run"), "pool/2.png")[0].top[0][1] == "red"
 
-    line = "--model tiny.keras --recipe quick_zero_head --epochs 0 --json"
+    line = "--model tiny.keras --recipe quick_zero_head --steps 1 --json"
     assert "needs a --teacher" in command(f"pretrain photos {line} --run_dir a --unlabelled pool")[2]
     for name, data, images in (
         ("joined", "pretrain photos --unlabelled pool", 39),

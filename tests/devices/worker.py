@@ -18,6 +18,7 @@ import keras
 import numpy as np
 
 from keras_vit import config, inference
+from keras_vit._utils.tensors import to_numpy
 from keras_vit.devices import cluster, collectives, seeds
 from keras_vit.training import feeding
 from tests.tiny import TINY_BIT, pixels, randomized
@@ -62,10 +63,13 @@ def outcome(action):
 def interrupted(model, folder, **options):
     """Send SIGTERM to the last process alone, after four steps, and then forget everything."""
     rank, count = collectives.rank_and_count()
+    start = [np.array(to_numpy(variable)) for variable in model.weights]
     stop = jobs.after_batches(8, jobs.terminate if rank == count - 1 else lambda: None)
     result = outcome(lambda: jobs.train_vit(model, run_dir=folder, callbacks=[stop], **options))
     for variable in [*model.variables, *model.optimizer.variables]:
         collectives.assign(variable, np.ones(variable.shape, variable.dtype))
+    for variable, value in zip(model.weights, start, strict=True):  # Other weights would be another run.
+        collectives.assign(variable, value)
     return result
 
 

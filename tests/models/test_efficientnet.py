@@ -46,7 +46,7 @@ def test_the_check_of_an_export_allows_for_a_backbone_in_mixed_precision(model):
 def test_filters_and_refusals(model):
     assert kv.inspection.filter_components(model, 4).shape == (4, 3, 3, 3)
     for action, message in [
-        (lambda: kv.with_token_merging(model, 2), "no tokens"),
+        (lambda: kv.with_token_merging(model, 2), "needs a ViT"),
         (lambda: kv.EfficientNet(TINY_EFFICIENTNET, include_top=False, pooling="token"), "needs tokens"),
         (lambda: kv.inspection.attention_rollout(model, IMAGES), "no keras_vit transformer"),
         (lambda: kv.training.train(model, kv.data.unlabelled(IMAGES), None, "mae"), "an EfficientNet"),

@@ -109,7 +109,9 @@ def test_training_names_the_classes_for_good(backbone, head, recipe, tmp_path):
     assert describe(saved).class_names == ("cat", "dog")
     assert describe(kv.load_pretrained(tmp_path, classes=["cat", "dog"])).class_names == ("cat", "dog")
     with pytest.raises(ValueError, match="does not know the class 'wolf'"):
-        kv.evaluation.report(saved, kv.data.from_arrays(X.astype("uint8"), ["dog", "wolf"] * 4))
+        kv.evaluation.report(
+            saved, kv.data.from_arrays(X.astype("uint8"), ["dog", "wolf"] * 4), score_seen=True
+        )
 
 
 @on_torch

@@ -237,7 +237,7 @@ def test_what_cannot_honour_it_refuses_by_name(way, tmp_path):
 
 @on_torch
 def test_bad_slots_are_named():
-    with pytest.raises(ValueError, match="are for ViTs and hybrids"):
+    with pytest.raises(ValueError, match="needs a ViT or a hybrid"):
         kv.BiT(TINY_BIT, block=Gained)
     with pytest.raises(TypeError, match="pass the class, not a layer"):
         kv.VisionTransformer(CONFIG, attention=Tempered(16, 2))

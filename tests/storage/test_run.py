@@ -86,6 +86,15 @@ def test_a_users_file_is_refused_and_overwrite_only_moves_it(tmp_path, name, edi
     assert versions(tmp_path) == {"new"} and (tmp_path / "earlier/1" / name).read_text() == "mine"
 
 
+def test_an_evaluation_goes_with_the_model_that_it_scored(tmp_path):
+    publish(tmp_path, "old")
+    (tmp_path / "evaluation").mkdir()
+    (tmp_path / "evaluation/report.json").write_text("old")
+    publish(tmp_path, "new")
+    assert not (tmp_path / "evaluation/report.json").exists()
+    assert (tmp_path / "earlier/1/evaluation/report.json").read_text() == "old"
+
+
 def test_another_kind_of_run_is_refused_or_moved_whole(tmp_path):
     publish(tmp_path, "old")
     (tmp_path / "notes.txt").write_text("mine")
