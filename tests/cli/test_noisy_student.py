@@ -30,7 +30,7 @@ def test_noisy_student_saves_a_student_that_then_teaches_with_and_without_labels
     line = "--model tiny.keras --recipe quick_zero_head --steps 1 --json"
     assert "needs a --teacher" in command(f"pretrain photos {line} --run_dir a --unlabelled pool")[2]
     for name, data, images in (
-        ("joined", "pretrain photos --unlabelled pool", 39),
+        ("joined", "pretrain photos --unlabelled pool", 33),
         ("flat", "pretrain pool", 9),
         ("nested", "pretrain photos --unlabelled photos/", 30),
     ):

@@ -164,7 +164,7 @@ def evaluation_batches(
         processes = worthwhile if worthwhile >= _LARGE_HOST_CORES // 2 else 0
     check_choice("pad", pad, (True, False))
     batches = _batches(make, steps, rows, workers, processes, images)
-    if not (pad or shard[1] > 1 or cluster.current().replicas > 1):
+    if not (pad or shard[1] > 1 or cluster.current().devices > 1):
         return batches.map(_without_padding).filter(lambda batch: len(batch[0]) > 0)
     if len(dataset) % batch_size or on_error == "skip":
         check_ignores_padding(model_or_spec)

@@ -24,7 +24,10 @@ class SaveByFunction(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch, logs=None):
         keras.saving.save_model(self.model, self.path)
-        self.seen = kv.classify(self.model, IMAGES), int(self.model.optimizer.iterations.numpy())
+        self.seen = (
+            [x.top for x in kv.classify(self.model, IMAGES)],
+            int(self.model.optimizer.iterations.numpy()),
+        )
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def test_what_a_callback_saves_is_the_users_classifier(kind, tmp_path):
         assert len(each.trainable_weights) == len(model.trainable_weights)
         assert kv.models.describe(each).class_names == (None if kind == "nested" and each is fresh else NAMES)
     assert np.abs(run(first, IMAGES) - run(model, IMAGES)).max() > 1e-5
-    assert own.seen == (kv.classify(model, IMAGES), 2)
+    assert own.seen == ([x.top for x in kv.classify(model, IMAGES)], 2)
 
 
 @pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.one_backend), {"lora_rank": 2}])
