@@ -183,10 +183,9 @@ def test_what_would_train_wrongly_is_refused_on_every_process(ran):
 
 
 def test_a_stopped_run_continues_on_one_device(ran, one_device):
-    model, _ = one_device
-    expected = jobs.weights(model)
+    expected = jobs.weights(one_device[0])
     for layout in ran[0].kernels:
-        jobs.train_vit(model, run_dir=ran[1] / f"{layout}_stopped", on_fresh_start=pytest.fail)
+        jobs.train_vit(model := jobs.vit(), run_dir=ran[1] / f"{layout}_stopped", on_fresh_start=pytest.fail)
         np.testing.assert_allclose(jobs.weights(model), expected, atol=1e-5, rtol=0, err_msg=layout)
 
 

@@ -98,14 +98,14 @@ def test_vtab_continues_task_by_task(data_dir, tmp_path, monkeypatch):
     assert resumed == kv.training.vtab(model, run_dir="run", **options | {"data_dir": tmp_path})
     with pytest.raises(ValueError, match=r"recipe\.steps was 2 and is now 3"):
         kv.training.vtab(model, run_dir="run", **options | {"steps": 3})
-    with pytest.raises(ValueError, match="model was"):
+    with pytest.raises(ValueError, match=r"model\.weights was"):
         kv.training.vtab(randomized(TINY_BIT, seed=1), run_dir="run", **options)
 
 
 def test_a_missing_manual_download_is_reported_before_any_training(tfds, tmp_path):
     with pytest.raises(OSError, match=r"task resisc45 has no data.*manual download"):
         kv.training.vtab(randomized(TINY_VIT), ["svhn", "resisc45"], data_dir=tmp_path)
-    with pytest.raises(ValueError, match="tasks='cifar' is not known"):
+    with pytest.raises(ValueError, match='tasks="cifar" is not known'):
         kv.training.vtab(randomized(TINY_VIT), ["cifar"])
 
 
@@ -177,7 +177,7 @@ def test_a_ledger_refuses_a_folder_that_is_not_its_own(tmp_path):
     with pytest.raises(ValueError, match=r"results\.json is damaged"), Ledger.at(tmp_path, "a", {}):
         pass
     (tmp_path / "settings.json").write_text("mine")
-    with pytest.raises(ValueError, match=r"settings\.json"), Ledger.at(tmp_path, "a", {}):
+    with pytest.raises(ValueError, match="would be overwritten"), Ledger.at(tmp_path, "a", {}):
         pass
     assert (tmp_path / "settings.json").read_text() == "mine"
 
@@ -185,7 +185,7 @@ def test_a_ledger_refuses_a_folder_that_is_not_its_own(tmp_path):
 def test_a_model_is_never_trained_twice():
     model, images = randomized(TINY_VIT), kv.data.from_arrays(np.zeros((5, 16, 16, 3), "uint8"), range(5))
     with pytest.raises(ValueError, match="must build a new one"):
-        kv.training.repeat(lambda: model, images, images, "finetune_vtab", **SHORT)
+        kv.training.repeat(lambda: model, images, images, "finetune_vtab", score_seen=True, **SHORT)
 
 
 def test_a_trial_is_not_called_the_vtab_score():
