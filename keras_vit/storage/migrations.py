@@ -174,9 +174,9 @@ def began_with(origin: list[str], compiled: Any, is_partly_random: bool) -> bool
 
 def kept_split(run: Any, train: Any, val: Any) -> tuple[Any, Any]:
     """`train` and `val`, unless the run began with format 1's split, which divided near-duplicates."""
-    plain: Any = getattr(val, "_plain_split", None)
+    plain, of_train = (getattr(part, "_plain_split", ()) for part in (val, train))
     old = run and run.settings.get("data", {}).get("val")
-    if not (plain and old) or getattr(train, "_plain_split", None) is not plain:
+    if of_train is not plain or not plain or not old:
         return train, val
     then = plain[0].with_classes(train.class_names), plain[1].with_classes(val.class_names)
     if run.record.get("old_hashes"):
