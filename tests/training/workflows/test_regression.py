@@ -161,6 +161,7 @@ def test_the_commands_from_a_german_table_to_an_int8_file(tmp_path, monkeypatch,
         ]
         is False
     )
+    pytest.importorskip("jax2onnx")
     command("export small.onnx --model=run --quantize=int8")
     for model in ("run", "small.onnx"):
         scores = json.loads(command(f"evaluate test.csv --model={model} --out={model[0]} --json"))
