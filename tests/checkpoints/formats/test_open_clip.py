@@ -4,12 +4,14 @@ import json
 import re
 
 import pytest
-import safetensors.torch
 
 import keras_vit as kv
 from keras_vit.checkpoints import CheckpointError, read
 from tests.checkpoints.peers import assert_agree, randomize, run_torch, timm, torch
 from tests.tiny import pixels
+
+# isort: split
+import safetensors.torch
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("ignore:.*It is read with")]
 
