@@ -29,7 +29,6 @@ from keras_vit.devices import collectives
 from keras_vit.evaluation import RegressionReport
 from keras_vit.layers.novelty import Familiar
 from keras_vit.models import describe
-from keras_vit.models.class_names import name_classes
 from keras_vit.models.graph.fingerprint import weights_hash
 from keras_vit.models.graph.lookup import has_layer
 from keras_vit.models.novelty import points_model, set_familiar
@@ -220,9 +219,7 @@ class _Steps:
 
     def _classifier(self, choice: Choice, among: np.ndarray) -> tuple[keras.Model, Sequence[np.ndarray]]:
         fitted = self.search.fit(choice, among)
-        model = self.backbones[choice.backbone].classifier(choice.taps, *fitted)
-        name_classes(model, self.images.data.class_names)
-        return model, fitted
+        return self.backbones[choice.backbone].classifier(choice.taps, *fitted), fitted
 
     def _learn_what_is_familiar(
         self, model: keras.Model, choice: Choice, fitted: Sequence[np.ndarray]

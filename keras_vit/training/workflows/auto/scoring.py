@@ -50,7 +50,7 @@ def on_training(
     # The small classes of one fold are all weakened and restored, and so compete more than they should.
     folds = images.folds(count * (2 if np.sum((spread > 1) & (spread < 10)) > 20 else 1), seed)
     answers, scored = search.held_out(folds), scorable
-    lacking = np.mean(np.bincount(folds)[folds[scorable]]) / len(folds)
+    lacking = _lacking(folds, scorable)
     result = images.report(answers[scorable], scorable)
     if (labels := images.data.values) is None:
         score, (variance, early, early_share) = result.accuracy, _from_thirds(images, search, scorable, seed)
@@ -98,6 +98,11 @@ def _scorable(images: Images, search: Search) -> tuple[np.ndarray, str]:
     return ~omitted, f" {problem}{allowed}" if omitted.any() else ""
 
 
+def _lacking(folds: np.ndarray, scored: np.ndarray) -> float:
+    """The mean share of all images that lies in a scored image's fold."""
+    return float(np.mean(np.bincount(folds)[folds[scored]]) / len(folds))
+
+
 def _lacking_of_own_class(search: Search, folds: np.ndarray, scored: np.ndarray) -> float:
     """The mean share of a scored image's class that lies in its fold."""
     classes, owners = search.targets.labels.values, search.targets.labels.owners()
@@ -121,7 +126,7 @@ def _from_thirds(images: Images, search: Search, scored: np.ndarray, seed: int) 
         right[others] += images.report(search.answers(~others), others).answers.right
     accuracy, differing = right[scored].mean() / 2, np.mean(right[scored] == 1)
     part = min(differing / (2 * accuracy * (1 - accuracy)), 1) if 0 < accuracy < 1 else 1
-    share = (1 - np.mean(np.bincount(thirds)[thirds[scored]]) / len(thirds)) / 2
+    share = (1 - _lacking(thirds, scored)) / 2
     return float(1 + part), float(accuracy), float(share)
 
 
@@ -137,7 +142,7 @@ def _values_from_thirds(
         answers[third, thirds != third] = search.answers(thirds == third)
     pairs = np.sort(_distances(answers, labels), axis=0)[:2, scored]
     part = min(pairs.var(axis=0, ddof=1).mean() / max(pairs.var(), 1e-30), 1)
-    share = (1 - np.mean(np.bincount(thirds)[thirds[scored]]) / len(thirds)) / 2
+    share = (1 - _lacking(thirds, scored)) / 2
     return float(1 + part), _closeness(pairs), float(share)
 
 

@@ -102,7 +102,7 @@ class Search:
         targets = Targets(type(targets.labels)(targets.labels.offsets, numbers), len(present))
         groups = calibration.distinct_groups(self._groups[chosen], weights)
         base, root = calibration.base_left_out(targets, weights, groups, everyone), np.sqrt(weights)[:, None]
-        wanted = root * (2 * targets.dense(everyone) - 1 - base)
+        wanted = root * (targets.wanted(everyone) - base)
 
         def error(kernel: np.ndarray) -> float:
             evidence = root * (left_out_by_kernel(kernel, targets, weights, groups) - base)
