@@ -3,12 +3,12 @@
 import math
 import warnings
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
 
 import keras_vit as kv
-from benchmarks import plain_fit
 from keras_vit.labels import imagenet_names, imagenet_wnids
 from tests.tiny import run
 
@@ -111,9 +111,13 @@ def test_later_families_embed_as_transformers_does(source, processor, kind, opti
 
 @pytest.mark.backends("torch")
 def test_plain_fit_starts_at_ln_10_and_halves_it(shared_data):
-    # A twelfth of the work of 224 px, at which benchmarks/plain_fit.py runs the same function on any backend.
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*no usable head")
-        first, *epochs = plain_fit.losses(shared_data / "cifar10.npz", side=64, epochs=6)
-    assert first == pytest.approx(math.log(10), abs=1e-5)
-    assert min(epochs) < first / 2
+        model = kv.ViTB16(weights="i21k", classes=10, input_shape=(64, 64, 3))
+    with np.load(shared_data / "cifar10.npz") as cifar:
+        x, y = kv.prepare(model, cifar["x_train"][:16]), cifar["y_train"][:16]
+    optimizer = keras.optimizers.SGD(0.1, momentum=0.9, global_clipnorm=1)
+    model.compile(optimizer, "sparse_categorical_crossentropy")
+    assert model.test_on_batch(x[:4], y[:4]) == pytest.approx(math.log(10), abs=1e-5)
+    losses = model.fit(x, y, batch_size=4, epochs=6, shuffle=False, verbose=0).history["loss"]
+    assert min(losses) < math.log(10) / 2

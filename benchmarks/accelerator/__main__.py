@@ -52,7 +52,7 @@ def check(backend: str, folder: str, small: bool) -> dict[str, Any]:
         on_cpu = start(stack, env | ON_THE_CPU, "accelerator.gradients", paths[1], cases, "float32")
         if on_device.wait() or on_cpu.wait():
             sys.exit(f"{backend} could not compute the gradients; its error is above.")
-        resumed = start(stack, env, "kill_and_resume", f"--kills={1 if small else 2}").wait() == 0
+        resumed = start(stack, env, "reliability.kill_and_resume", f"--kills={1 if small else 2}").wait() == 0
     found, reference = (dict(np.load(path)) for path in paths)
     errors, passed = {}, resumed
     for name, array in found.items():

@@ -17,8 +17,8 @@ from typing import Any
 
 from absl import app, flags
 
-from benchmarks.class_folders import write_folders
 from benchmarks.speed.case import BACKENDS
+from benchmarks.speed.class_folders import write_folders
 from benchmarks.speed.turns import ROUNDS, environment
 
 PHOTOS = flags.DEFINE_string("photos", None, "Files whose names begin with their class index.")

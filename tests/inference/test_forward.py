@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from benchmarks.threads_and_interrupts import right_from_threads, usable_after_interrupts
+from benchmarks.reliability.threads_and_interrupts import right_from_threads, usable_after_interrupts
 from keras_vit.inference.forward import _shared_sizes, forward
 from tests.tiny import TINY_VIT, pixels, randomized, run
 

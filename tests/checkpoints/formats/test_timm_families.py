@@ -299,7 +299,7 @@ def test_a_bare_dinov3_loads_with_the_config_that_its_refusal_asks_for(tmp_path)
 
 @one_backend
 def test_the_count_of_readable_entries(monkeypatch):
-    from benchmarks import timm_entries
+    from benchmarks.reliability import timm_entries
 
     known = [entry for entry in timm_entries.entries() if entry.split(".")[0] in timm_format.ARCHITECTURES]
     assert len(known) >= timm_entries.TARGET

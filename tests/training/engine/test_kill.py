@@ -8,6 +8,6 @@ from tests.training.launch import ROOT, launch
 # Five starts take minutes. Stopping and continuing are tested on each backend in test_fit.py.
 @pytest.mark.one_backend
 def test_a_run_killed_three_times_ends_with_the_same_weights(tmp_path):
-    output = launch([ROOT / "benchmarks" / "kill_and_resume.py", "--kills=3"], tmp_path)
+    output = launch([ROOT / "benchmarks/reliability/kill_and_resume.py", "--kills=3"], tmp_path)
     assert "3 kills {'checkpoint': 1, 'step': 1, 'model.keras': 1}" in output
     assert "weights equal bit for bit" in output

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.interval import ONE_SET, Task, measure
+from benchmarks.accuracy.interval import ONE_SET, Task, measure
 from keras_vit.probes.ridge import Targets, fit_ridge
 from keras_vit.training.workflows.auto import search as module
 from keras_vit.training.workflows.auto.search import Choice, Search

@@ -1,6 +1,6 @@
 """How often the 95% interval of `auto` holds the saved classifier's accuracy on new images.
 
-    OMP_NUM_THREADS=1 python -m benchmarks.interval [--draws=200] [TASK ...]
+    OMP_NUM_THREADS=1 python -m benchmarks.accuracy interval [--draws=200] [TASK ...]
 
 Features are drawn around a random centre for each class, and take the place of a backbone's.
 """

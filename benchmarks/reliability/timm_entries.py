@@ -1,6 +1,6 @@
 """How many pretrained entries of timm's ViT, DeiT and hybrid modules can be read. Nothing is downloaded.
 
-    python -m benchmarks.timm_entries
+    python -m benchmarks.reliability timm_entries
 
 An entry counts if the reader, given the entry's name and `pretrained_cfg`, accepts exactly the names and
 shapes of timm's own model on the meta device, and its config has that model's numerics and pooling.

@@ -1,6 +1,6 @@
-"""Prediction from many threads and under Ctrl-C, and its time beside Keras's own `predict_on_batch`.
+"""Whether prediction stays right when threads share a model, and after Ctrl-C.
 
-python -m benchmarks.threads_and_interrupts --calls 1000 --interrupts 100 --model ViTTi16
+python -m benchmarks.reliability threads_and_interrupts --calls 1000 --interrupts 100
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import signal
-import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,6 @@ from typing import Any
 import numpy as np
 
 import keras_vit as kv
-from keras_vit.inference.forward import forward
 
 
 def right_from_threads(model: Any, images: np.ndarray, calls: int, threads: int) -> int:
@@ -59,24 +57,11 @@ def usable_after_interrupts(model: Any, images: np.ndarray, interrupts: int) -> 
     return usable
 
 
-def time_over_keras(model: Any, count: int, turns: int = 15) -> float:
-    """The median time of `forward` over that of `predict_on_batch`, taken in turn."""
-    batch, ratios = np.zeros((count, *model.input_shape[1:]), "float32"), []
-    for _ in range(turns + 1):
-        start = time.perf_counter()
-        forward(model, batch, 32)
-        middle = time.perf_counter()
-        model.predict_on_batch(batch)
-        ratios.append((middle - start) / (time.perf_counter() - middle))
-    return statistics.median(ratios[1:])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=1000)
     parser.add_argument("--threads", type=int, default=8)
     parser.add_argument("--interrupts", type=int, default=100)
-    parser.add_argument("--model", help="A variant to time; by default the tiny model of the other checks.")
     args = parser.parse_args()
     config = kv.ViTConfig(
         image_size=(32, 32), patch_size=8, width=32, depth=2, heads=2, mlp_width=64, classes=3
@@ -84,11 +69,9 @@ def main() -> None:
     model, rng = kv.VisionTransformer(config), np.random.default_rng(0)
     model.set_weights([rng.normal(0, 0.3, weight.shape) for weight in model.weights])
     images = rng.integers(0, 256, (4, 32, 32, 3), "uint8")
-    timed = getattr(kv, args.model)(weights=None) if args.model else model
     results = {
         "right_calls": right_from_threads(model, images, args.calls, args.threads),
         "usable_after_interrupts": usable_after_interrupts(model, images, args.interrupts),
-        "time_over_keras": {count: round(time_over_keras(timed, count), 2) for count in (1, 8, 23)},
     }
     print(json.dumps(vars(args) | results))
 

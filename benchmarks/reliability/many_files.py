@@ -1,6 +1,6 @@
 """Time and peak memory of listing, `classify` and the training pipeline as the files multiply. Linux only.
 
-    python -m benchmarks.many_files --counts=10000,100000
+    python -m benchmarks.reliability many_files --counts=10000,100000
 
 Each measurement has its own process and a tiny model. The exit status is 1 if the time per file grows by
 half, or the memory by a tenth.
@@ -62,7 +62,7 @@ def main(_: list[str]) -> int:
                 Path(folder, str(number % 10), f"{number}.png").write_bytes(image.getvalue())
             written = count
             for job in JOBS:
-                line = [sys.executable, "-m", "benchmarks.many_files", f"--measure={job},{folder}"]
+                line = [sys.executable, __file__, f"--measure={job},{folder}"]
                 seconds, peak = json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
                 figures[job].append((seconds / count, peak))
                 print(

@@ -1,12 +1,14 @@
 """What `find_duplicates` joins in real sets, which altered copies and clips it finds, and how its time grows.
 
-python -m benchmarks.duplicates DATA [real features copies clips seconds], with the folder that
-docs/development.md describes. `features` downloads DINOv2-S, whose features help as they do in `auto`.
+    python -m benchmarks.accuracy duplicates DATA [real features copies clips seconds]
+
+docs/contributing.md describes the folder DATA. `features` downloads DINOv2-S, whose features help as they do
+in `auto`. Photos of one tile are known by their file numbers.
 """
 
+import argparse
 import io
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -140,6 +142,10 @@ def seconds(data: Path) -> None:
 
 if __name__ == "__main__":
     parts = {x.__name__: x for x in (real, features, copies, clips, seconds)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as os.environ["KERAS_VIT_CACHE"]:
-        for part in sys.argv[2:] or parts:
-            parts[part](Path(sys.argv[1]))
+        for part in args.parts:
+            parts[part](args.data)

@@ -1,23 +1,20 @@
-"""The input pipeline beside timm's loader, and its memory over ten times the data.
+"""The input pipeline beside timm's loader.
 
-    python benchmarks/input_pipeline.py --photos FOLDER_OF_JPEGS
+    python -m benchmarks.speed.input_pipeline --photos FOLDER_OF_JPEGS
 
 Speed is in images per CPU-second of all threads, so other work on the machine hardly changes it. Both
 sides deliver standardised float32 batches. timm runs in its cheapest form: in this process, so that
 nothing is sent between workers, and with its prefetcher, which standardises whole batches.
-The exit status is 1 if a training pipeline is slower than timm's or memory grows by over a tenth.
+The exit status is 1 if a training pipeline is slower than timm's.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
-import multiprocessing
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +24,11 @@ from keras_vit import data
 from keras_vit.config import Preprocessing
 
 PHOTOS = flags.DEFINE_string("photos", None, "A folder of photos, at any depth.", required=True)
-ROUNDS = flags.DEFINE_integer("rounds", 9, "Alternating measurements of each loader; 0 skips speed.")
+ROUNDS = flags.DEFINE_integer("rounds", 9, "Alternating measurements of each loader.", lower_bound=1)
 IMAGES = flags.DEFINE_integer("images", 500, "Images in one measurement.")
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 50, "Images in a batch.")
-FILES = flags.DEFINE_integer(
-    "files", 1000, "Memory is measured on this many files and ten times it; 0 skips it."
-)
 
 SIZE, CLASSES = 224, 10
-MAX_MEMORY_GROWTH = 1.1
 
 # Our preprocessing and augmentation (None evaluates), and the same in timm's words.
 CASES: dict[str, tuple[Preprocessing, data.Augmentation | None, dict[str, Any]]] = {
@@ -150,29 +143,9 @@ def compare_speed(folder: Path) -> bool:
     return met
 
 
-def peak_megabytes(folder: Path, files: int, batch_size: int) -> float:
-    """The peak memory of this process after listing a folder and training through it once."""
-    for _ in itertools.islice(our_batches(folder, "DeiT", batch_size), math.ceil(files / batch_size)):
-        pass
-    # Unlike getrusage, this does not count what the parent held before the process started.
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-
-
-def compare_memory(scratch: Path) -> bool:
-    peaks = []
-    for files in (FILES.value, 10 * FILES.value):
-        folder = link_photos(scratch / f"memory_{files}", files)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            peaks.append(fresh.submit(peak_megabytes, folder, files, BATCH_SIZE.value).result())
-        print(f"Peak memory over one epoch of {files:,} files: {peaks[-1]:.0f} MiB", flush=True)
-    return peaks[1] <= MAX_MEMORY_GROWTH * peaks[0]
-
-
 def main(_: list[str]) -> int:
     with tempfile.TemporaryDirectory() as scratch:
-        fast = not ROUNDS.value or compare_speed(link_photos(Path(scratch, "speed"), IMAGES.value))
-        flat = not FILES.value or compare_memory(Path(scratch))
-    return int(not (fast and flat))
+        return int(not compare_speed(link_photos(Path(scratch), IMAGES.value)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """How often a regression's 95% intervals hold its MAE and R² on new images: of a test set, and of `auto`.
 
-    OMP_NUM_THREADS=1 python -m benchmarks.regression_interval [--draws=200]
+    OMP_NUM_THREADS=1 python -m benchmarks.accuracy regression_interval [--draws=200]
 
 The label is linear in 64 random features, which take the place of a backbone's, plus noise.
 """

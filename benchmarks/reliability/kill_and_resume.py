@@ -1,6 +1,6 @@
 """Kill a training run with SIGKILL at random moments, restart it each time, and compare it with a whole run.
 
-    KERAS_BACKEND=jax python benchmarks/kill_and_resume.py --kills=20
+    KERAS_BACKEND=jax python -m benchmarks.reliability kill_and_resume --kills=20
 
 The run has dropout, stochastic depth, RandAugment, mixup, accumulation and Polyak averaging. The kills take
 turns: while a checkpoint is half written, somewhere in a step, and, one in six, during start-up. The last

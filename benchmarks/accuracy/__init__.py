@@ -1,0 +1,1 @@
+"""How far the scores, intervals and verdicts of a classifier can be trusted."""

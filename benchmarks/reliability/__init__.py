@@ -1,0 +1,1 @@
+"""Kills, threads, interrupts, many files and many checkpoints, at sizes that the tests cannot afford."""
