@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import os
 import sys
+from collections.abc import Iterator
 
 from absl import logging
+
+# Keras imports these, if installed, for sound files, plots and wrappers. That takes longer than Keras itself.
+_OPTIONAL = ("scipy.signal", "matplotlib", "cv2", "sklearn")
 
 
 def start(args: argparse.Namespace) -> None:
@@ -17,10 +22,15 @@ def start(args: argparse.Namespace) -> None:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if "run_dir" in args:  # The import then takes that run's backend, or one that can use the accelerator.
         os.environ["KERAS_VIT_RUN_DIR"] = "" if args.overwrite else args.run_dir
-    from keras_vit.storage.files import cache_folder
+    # Imports leave little garbage. Searching their objects for it, now and at exit, would take a second.
+    gc.disable()
+    with _hidden(*_OPTIONAL):
+        from keras_vit.storage.files import cache_folder
 
-    # isort: split
-    import keras
+        # isort: split
+        import keras
+    gc.freeze()
+    gc.enable()
 
     if keras.backend.backend() == "jax":
         _keep_compiled_programs(cache_folder())
@@ -31,6 +41,18 @@ def start(args: argparse.Namespace) -> None:
             _keep_keras_from_tensorflow()
 
 
+@contextlib.contextmanager
+def _hidden(*names: str) -> Iterator[None]:
+    """Inside, these modules seem not to be installed, unless they are loaded already."""
+    absent = [name for name in names if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
 def _keep_keras_from_tensorflow() -> None:
     """Keras imports an installed TensorFlow just to recognise its types, which takes seconds and is noisy.
 
@@ -39,12 +61,8 @@ def _keep_keras_from_tensorflow() -> None:
     import keras
     import numpy as np
 
-    if "tensorflow" not in sys.modules:
-        sys.modules["tensorflow"] = None  # type: ignore[assignment]
-        try:
-            keras.saving.serialize_keras_object(np.zeros(1))
-        finally:
-            del sys.modules["tensorflow"]
+    with _hidden("tensorflow"):
+        keras.saving.serialize_keras_object(np.zeros(1))
 
 
 def _keep_compiled_programs(folder: os.PathLike[str]) -> None:

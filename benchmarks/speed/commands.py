@@ -1,5 +1,6 @@
 """Whole jobs from start to exit, beside transformers, with the weights already downloaded.
 
+python -m benchmarks.speed.commands --photos=examples/cat.jpg --rounds=5
 python -m benchmarks.speed.commands --photos=imagenet/       # classify 250 JPEG files
 python -m benchmarks.speed.commands --data=cifar10.npz       # from a folder of 320 images to 94%
 """
@@ -7,7 +8,7 @@ python -m benchmarks.speed.commands --data=cifar10.npz       # from a folder of 
 from __future__ import annotations
 
 import json
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,13 +16,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from absl import app, flags
 
 from benchmarks.speed.case import BACKENDS
 from benchmarks.speed.class_folders import write_folders
 from benchmarks.speed.turns import ROUNDS, environment
 
-PHOTOS = flags.DEFINE_string("photos", None, "Files whose names begin with their class index.")
+PHOTOS = flags.DEFINE_string("photos", None, "A photo, or a folder of files named INDEX_*, by their class.")
 BACKEND = flags.DEFINE_enum("backend", "jax", BACKENDS, "Of our commands.")
 PROBE_IMAGES = flags.DEFINE_list("probe_images", "100,320", "Sizes of the probe's sample.")
 DATA = flags.DEFINE_string("data", None, "An .npz of {x,y}_{train,test} and class_names.")
@@ -36,20 +38,27 @@ def run(*arguments: object) -> tuple[float, Any]:
     return time.perf_counter() - began, json.loads(done.stdout)
 
 
+def _answers(results: list[Any]) -> str:
+    if len(results) == 1:
+        return f"class {results[0]['top'][0]['index']}"
+    right = sum(r["top"][0]["index"] == int(Path(r["source"]).name.split("_")[0]) for r in results)
+    return f"{right} of {len(results)} right"
+
+
 def time_classifying(photos: str) -> None:
     jobs = {
         "transformers pipeline": [*THEIRS, "classify", photos],
         "keras-vit classify": [*OURS, "classify", photos, "--json", "--quiet"],
     }
-    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    seconds: dict[str, list[tuple[float, float]]] = {name: [] for name in jobs}
     for round in range(ROUNDS.value or 2):
         for name in sorted(jobs, reverse=bool(round % 2)):
+            before = sum(os.times()[2:4])
             taken, results = run(*jobs[name])
-            seconds[name].append(taken)
-            right = sum(r["top"][0]["index"] == int(Path(r["source"]).name.split("_")[0]) for r in results)
-            print(f"{name}: {taken:.1f} s, {right} of {len(results)} right", flush=True)
-    theirs, ours = map(statistics.median, seconds.values())
-    print(f"Our time against theirs: {ours / theirs:.2f}")
+            seconds[name].append((taken, cpu := sum(os.times()[2:4]) - before))
+            print(f"{name}: {taken:.1f} s, {cpu:.1f} s of CPU time; {_answers(results)}", flush=True)
+    theirs, ours = map(np.array, seconds.values())
+    print("Our time against theirs: {:.2f}; in CPU time, {:.2f}".format(*np.median(ours / theirs, axis=0)))
 
 
 def time_fine_tuning(data: str, root: Path) -> None:

@@ -11,8 +11,8 @@ import transformers
 from PIL import Image
 
 
-def classify(folder: str) -> list[object]:
-    paths = sorted(map(str, Path(folder).iterdir()))
+def classify(photos: str) -> list[object]:
+    paths = sorted(map(str, Path(photos).iterdir())) if Path(photos).is_dir() else [photos]
     pipeline = transformers.pipeline("image-classification", "google/vit-base-patch16-224")
     indices = pipeline.model.config.label2id
     return [

@@ -152,10 +152,11 @@ def fresh_environment():
 
 
 @pytest.mark.backends("jax")
-def test_on_jax_a_command_starts_no_tensorflow_and_keeps_what_it_compiled(command):
+def test_on_jax_a_command_imports_only_what_it_needs_and_keeps_what_it_compiled(command):
     pytest.importorskip("tensorflow")
     code = (
-        "import atexit, sys; atexit.register(lambda: print('tensorflow' in sys.modules));"
+        "import atexit, gc, sys; unused = {'tensorflow', 'scipy.signal', 'matplotlib', 'cv2', 'sklearn'};"
+        "atexit.register(lambda: print(bool(unused & set(sys.modules)) or not gc.isenabled()));"
         "from keras_vit_cli.main import main; main('classify photos --model=tiny.keras --quiet'.split())"
     )
     environment = fresh_environment() | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
