@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import glob
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -24,6 +26,14 @@ def add_error_argument(parser: argparse.ArgumentParser) -> None:
         default="raise",
         help="stop at an unreadable image (the default), or skip it",
     )
+
+
+def expand_wildcards(args: argparse.Namespace) -> None:
+    """Windows' shells leave `*.jpg` to the program. No name there holds * or ?, but one may hold [."""
+    for flag in ("images", "tune"):
+        if sys.platform == "win32" and isinstance(paths := getattr(args, flag, None), list):
+            found = (sorted(glob.glob(os.path.expanduser(x).replace("[", "[[]"))) or [x] for x in paths)
+            setattr(args, flag, [path for each in found for path in each])
 
 
 def check_paths(paths: list[str]) -> None:

@@ -13,7 +13,7 @@ from typing import NoReturn
 from absl import app, logging
 from absl.flags import argparse_flags
 
-from keras_vit_cli import messages, startup
+from keras_vit_cli import image_flags, messages, startup
 
 COMMANDS = (
     *("classify", "embed", "predict", "finetune", "pretrain", "noisy_student"),
@@ -56,6 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
 def execute(args: argparse.Namespace, start: Callable[[argparse.Namespace], None] | None = None) -> int:
     """Run a parsed command and return its exit status. `start` follows the checks that need no Keras."""
     try:
+        image_flags.expand_wildcards(args)
         if args.check:
             args.check(args)
         if start:

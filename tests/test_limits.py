@@ -15,6 +15,7 @@ import pytest
 import keras_vit as kv
 from tests.checkpoints.samples import VIT, edit_json, random_checkpoint, save_quietly
 from tests.compatibility import stored
+from tests.systems import needs_links
 
 pytestmark = pytest.mark.one_backend
 
@@ -127,6 +128,7 @@ def test_a_member_named_like_a_path_stays_in_its_archive(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["checkpoints", "tensorboard", ".lock", "log.csv", "model.keras"])
+@needs_links
 def test_a_run_folder_cannot_link_its_writes_elsewhere(tmp_path, name):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (elsewhere / "00000001.npz").write_text("mine")
@@ -137,6 +139,7 @@ def test_a_run_folder_cannot_link_its_writes_elsewhere(tmp_path, name):
     assert [(path.name, path.read_text()) for path in elsewhere.iterdir()] == [("00000001.npz", "mine")]
 
 
+@needs_links
 def test_nor_can_a_study(tmp_path):
     (tmp_path / "study").mkdir()
     (tmp_path / "study/dtd").symlink_to(tmp_path)

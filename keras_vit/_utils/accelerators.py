@@ -12,7 +12,7 @@ import re
 import sys
 from pathlib import Path
 
-_ROOT = Path("/")
+_ROOT = Path(os.environ.get("SYSTEMDRIVE", "") + "/")
 # Google's other PCI devices are network cards and disks.
 _GOOGLE, _TPU_CHIPS = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 _NVIDIA_FILES = ("dev/nvidiactl", "dev/nvidia0", "usr/lib/wsl/lib/libcuda.so", "Windows/System32/nvcuda.dll")
@@ -26,7 +26,7 @@ _DRIVEN_BY = {
         "torch": "torch-cuda",
     },
     "AMD GPU": {"jax": r"jax-rocm\d+-plugin", "tensorflow": "tensorflow-rocm", "torch": "torch-hip"},
-    "Apple GPU": {"tensorflow": "tensorflow-metal", "torch": "torch"},
+    "Apple GPU": {"torch": "torch"},  # tensorflow-metal is older than the TensorFlow that we need.
 }
 _INSTALL = {
     "TPU": 'run pip install "jax[tpu]"',
@@ -55,11 +55,12 @@ def accelerator() -> str | None:
 def able_backends(kind: str) -> list[str]:
     """The installed backends that can drive that accelerator, the best first."""
     packages = _packages()
+    usable = packages.keys() - _unfit_plugins(packages)
     return [
         backend
         for backend, pattern in _DRIVEN_BY[kind].items()
         if importlib.util.find_spec(backend)
-        and any(re.fullmatch(pattern, name) for name in packages)
+        and any(re.fullmatch(pattern, name) for name in usable)
         and (backend != "jax" or os.environ.get("JAX_PLATFORMS") != "cpu")
     ]
 
@@ -78,8 +79,8 @@ def why_on_cpu(backend: str) -> str:
     """For a run on the CPU: what to do to get an accelerator."""
     if (kind := accelerator()) is None:
         return (
-            f"No accelerator was found. On a machine with an NVIDIA GPU, {_INSTALL['NVIDIA GPU']}; "
-            f"on a TPU VM, {_INSTALL['TPU']}."
+            f"No accelerator was found. On a machine with an NVIDIA GPU, {_install('NVIDIA GPU')}; "
+            f"on a TPU VM, {_install('TPU')}."
         )
     unused = f"This machine's {kind} is not used by {backend}."
     able = able_backends(kind)
@@ -91,16 +92,50 @@ def why_on_cpu(backend: str) -> str:
         return (
             f"{unused} Its packages are installed, so check the driver, and that no other program holds it."
         )
-    return f"{unused} No installed backend can drive it: {_INSTALL[kind]}, and leave KERAS_BACKEND unset."
+    return f"{unused} No installed backend can drive it: {_install(kind)}, and leave KERAS_BACKEND unset."
 
 
-def _packages() -> set[str]:
-    names = {re.sub(r"[_.]", "-", each.name or "").lower() for each in importlib.metadata.distributions()}
+def _install(kind: str) -> str:
+    packages = _packages()
+    for name, extra in _unfit_plugins(packages).items():
+        if re.fullmatch(_DRIVEN_BY[kind].get("jax", ""), name):
+            command = f'pip install "jax[{extra}]=={packages["jax"]}"'
+            return f"run {command}, since {name} {packages[name]} does not match that JAX"
+    if (kind, sys.platform) == ("NVIDIA GPU", "win32"):
+        return "install a CUDA build of torch, the only backend that has one for Windows"
+    return _INSTALL[kind]
+
+
+def _packages() -> dict[str, str]:
+    """The version of each, by name. Of two copies, that which Python would import."""
+    found = (each.metadata for each in reversed(list(importlib.metadata.distributions())))
+    versions = {re.sub(r"[_.]", "-", each["Name"] or "").lower(): each["Version"] for each in found}
     # torch's builds share one name, and importing it takes seconds.
     if (spec := importlib.util.find_spec("torch")) and spec.origin:
-        version = _text(Path(spec.origin).with_name("version.py"))
-        names |= {f"torch-{build}" for build in re.findall(r"(?m)^(cuda|hip)\b.*= ['\"]", version)}
-    return names
+        text = _text(Path(spec.origin).with_name("version.py"))
+        versions |= {f"torch-{build}": "" for build in re.findall(r"(?m)^(cuda|hip)\b.*= ['\"]", text)}
+    return versions
+
+
+def _unfit_plugins(packages: dict[str, str]) -> dict[str, str]:
+    """Those that an upgrade of JAX left behind, each with the extra of JAX that brings a fitting one."""
+    if not {"jax", "jaxlib"} <= packages.keys():
+        return {}
+    unfit = {
+        name: cuda[1]
+        for name, version in packages.items()
+        if (cuda := re.fullmatch(r"jax-(cuda\d+)-plugin", name))
+        and release(version) != release(packages["jaxlib"])
+    }
+    # A later libtpu than JAX asks for works, and Colab has one.
+    asked = re.search(r"libtpu==([\d.]+)", " ".join(importlib.metadata.requires("jax") or ()))
+    if asked and "libtpu" in packages and release(packages["libtpu"]) < release(asked[1]):
+        unfit["libtpu"] = "tpu"
+    return unfit
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _backend_of_run(run_dir: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Pick an installed backend when the user has chosen none. Runs before Keras is imported."""
+"""Pick an installed backend when the user has chosen none. Then import Keras, and check its version."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from keras_vit._utils.accelerators import backend_for_training
+from keras_vit._utils.accelerators import backend_for_training, release
 
 
 def _configured_backend() -> object:
@@ -37,4 +37,16 @@ def choose_backend() -> None:
     )
 
 
+def check_keras() -> None:
+    """pip upgrades the files, but not a Keras that a notebook has imported already."""
+    import keras
+
+    if release(keras.__version__) < (3, 15):
+        raise ImportError(
+            f"keras_vit needs Keras 3.15 or later, and this program has loaded {keras.__version__}. "
+            'Run pip install "keras>=3.15,<3.17"; in a notebook, then restart the runtime.'
+        )
+
+
 choose_backend()
+check_keras()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import csv
 import io
 import re
+import shlex
+import sys
 from collections.abc import Iterable, Sequence
 
 # Control characters, line separators, what reorders text, a file name's stray bytes, and what XML forbids.
@@ -62,3 +64,14 @@ def no_formula(text: str, prefix: str) -> str:
 def path_cell(path: object) -> str:
     """`name_cell` for a path, which stays the same path."""
     return name_cell(path, "./")
+
+
+def shell_word(text: str) -> str:
+    """`text` as one argument in this system's shells. On Windows, what no quotes make harmless becomes ?."""
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    if re.fullmatch(r"[\w./:=+-]+", text):
+        return text
+    # cmd knows only double quotes, and in those PowerShell would still run $(...).
+    harmless = re.sub(r'["`\u201c-\u201e]|\$(?=[\w({?^$])', "?", text)
+    return '"' + re.sub(r"(\\+)$", r"\1\1", harmless) + '"'

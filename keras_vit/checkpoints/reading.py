@@ -176,16 +176,27 @@ def _split_address(address: str) -> tuple[str, str | None]:
     return url, fragment.removeprefix("sha256=").lower() or None
 
 
+def _hub_id(source: object) -> re.Match[str] | None:
+    is_name = isinstance(source, str) and not source.endswith((*WEIGHT_SUFFIXES, ".json", ".zip", ".gz"))
+    return _HUB_ID.fullmatch(str(source)) if is_name and not os.path.exists(str(source)) else None
+
+
+def repository_of(source: object) -> HubRepository | None:
+    """That which `read` would take `source` from, for a look at its small files first."""
+    if (hub := _hub_id(source)) is None:
+        return None
+    release = release_at(hub["name"])
+    return HubRepository(hub["name"], hub["revision"] or (release.revision if release else None))
+
+
 def _read(source: str | os.PathLike[str], request: Request) -> Checkpoint:
     text, revision, sha256 = os.fspath(source), None, None
-    names_a_file = text.endswith((*WEIGHT_SUFFIXES, ".json", ".zip", ".gz"))
-    hub = _HUB_ID.fullmatch(text) if isinstance(source, str) and not names_a_file else None
     if text.startswith(("http://", "https://")):
         text, sha256 = _split_address(text)
     elif text and (path := Path(text).expanduser()).exists():
         with blaming(path):
             return _from(_interpret(_open_path(path), request), source=text)
-    elif hub:
+    elif hub := _hub_id(source):
         text, revision = hub["name"], hub["revision"]
     else:
         raise FileNotFoundError(

@@ -88,7 +88,8 @@ def _stamp(path: str) -> bytes | None:
         status = os.stat(path)
     except OSError:
         return None
-    if time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
+    changed = status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns  # There, ctime is its birth.
+    if time.time_ns() - changed < _SETTLED_NS:
         return None
     facts = path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return hashlib.sha256(ascii(facts).encode()).digest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import sys
@@ -181,6 +182,15 @@ def _choose_torch_gpu(process_id: int | None) -> None:
     rank = os.environ.get("KERAS_DISTRIBUTION_PROCESS_ID") if process_id is None else process_id
     if rank is not None and (gpus := torch.cuda.device_count()):
         os.environ.setdefault("LOCAL_RANK", str(int(rank) % gpus))
+
+
+def own_gpu() -> contextlib.AbstractContextManager[Any]:
+    """For a thread of a process under torchrun. torch starts each thread on the host's first GPU."""
+    if keras.backend.backend() != "torch" or "LOCAL_RANK" not in os.environ:
+        return contextlib.nullcontext()
+    import torch
+
+    return torch.cuda.device(int(os.environ["LOCAL_RANK"]) if torch.cuda.is_initialized() else -1)
 
 
 def check_keras_distributes_torch() -> None:

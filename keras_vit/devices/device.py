@@ -89,7 +89,7 @@ class Device:
 def current() -> Device:
     """The first of this process's devices."""
     platform = cluster.current().platform
-    if platform not in ("gpu", "tpu"):
+    if platform not in ("gpu", "tpu", "mps"):
         return Device(platform)
     ask = {"jax": _on_jax, "torch": _on_torch, "tensorflow": _on_tensorflow}[keras.backend.backend()]
     return ask(platform)
@@ -122,6 +122,8 @@ def _on_jax(platform: str) -> Device:
 def _on_torch(platform: str) -> Device:
     import torch
 
+    if platform == "mps":
+        return Device(platform, "Apple GPU", torch.mps.recommended_max_memory())
     # Other programs may hold a part of the GPU.
     memory = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
     capability = None if torch.version.hip else torch.cuda.get_device_capability()[0]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_vit._utils.text import path_cell
+from keras_vit._utils.text import path_cell, shell_word
 from keras_vit.evaluation import pages
 from keras_vit.evaluation.answers import Allowance
 from keras_vit.evaluation.metrics import Metrics
@@ -102,7 +101,8 @@ def _command(report: Metrics, model: Any, images: list[dict[str, Any]], flags: S
     except ValueError:  # Some paths are absolute, or on other drives.
         folder = ""
     is_named = os.path.basename(folder) and os.path.isdir(folder)
-    return shlex.join(["keras-vit", "classify", path_cell(folder) if is_named else "PHOTOS", *flags])
+    words = ["keras-vit", "classify", path_cell(folder) if is_named else "PHOTOS", *flags]
+    return " ".join(map(shell_word, words))
 
 
 def duplicate_sets(report: Metrics) -> list[list[int]]:

@@ -38,7 +38,9 @@ def constant(values: Any) -> Any:
     if _BACKEND != "torch" or _textbook or _splits_weights():
         return ops.convert_to_tensor(np.asarray(values, "float32"))
     on_host = torch.tensor(values) if isinstance(values, list) else torch.from_numpy(values)
-    return on_host.float().to(ops.zeros(()).device, non_blocking=True)
+    device = ops.zeros(()).device
+    # Only CUDA has read the source when this returns. Apple's GPU might read it after it is freed.
+    return on_host.float().to(device, non_blocking=device.type == "cuda")
 
 
 def _splits_weights() -> bool:
@@ -149,13 +151,15 @@ def gelu(x: Any, approximate: bool, training: bool = False) -> Any:
 
 
 def has_fused_attention(q: Any, bias: Any = None) -> bool:
-    """torch has it on every device. JAX has cuDNN's: on one GPU from Ampere on, in half precision."""
+    """torch has it on every device. JAX has cuDNN's: on GPUs from Ampere on, in half precision."""
     if _BACKEND != "jax":
         return _BACKEND == "torch"
     half, depth = keras.backend.standardize_dtype(q.dtype) in ("float16", "bfloat16"), q.shape[-1]
     # cuDNN does not take every shape of bias.
     fits = half and bias is None and depth % 8 == 0 and depth <= 128
-    return fits and not _textbook and keras.distribution.distribution() is None and _has_cudnn_attention()
+    if spread := keras.distribution.distribution():
+        fits &= not _splits_weights() and q.shape[0] % spread.device_mesh.devices.size == 0
+    return fits and not _textbook and _has_cudnn_attention()
 
 
 def _has_cudnn_attention() -> bool:
@@ -188,7 +192,14 @@ def _cudnn_attention(q: Any, k: Any, v: Any) -> Any:
 def fused_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:
     """Attention in one kernel, on `(batch, tokens, heads, depth)`."""
     if _BACKEND == "jax":
-        return _cudnn_attention(q, k, v)
+        import jax
+
+        if (spread := keras.distribution.distribution()) is None:
+            return _cudnn_attention(q, k, v)
+        # Each device calls the kernel on its own images, as a single GPU would.
+        mesh, rows = spread.device_mesh.backend_mesh, jax.sharding.PartitionSpec(spread.batch_dim_name)
+        on_each = jax.shard_map(_cudnn_attention, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+        return on_each(q, k, v)
     bias = None if bias is None else ops.cast(bias, q.dtype)
     if hasattr(q, "placements"):
         return ops.dot_product_attention(q, k, v, bias=bias, flash_attention=None if bias is None else False)

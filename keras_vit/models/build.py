@@ -37,6 +37,12 @@ def build(
 ) -> keras.Model:
     """The model that `metadata` describes, with the reference's initial values."""
     config, options = metadata.config, metadata.options
+    policy = keras.dtype_policies.get(dtype)
+    if getattr(config, "positions", None) == "rope" and policy.compute_dtype == "float16":
+        raise ValueError(
+            "DINOv3's activations overflow in float16, and its outputs would be NaN. Use mixed_bfloat16, or "
+            "float32 on a GPU that lacks bfloat16, such as a T4 or V100."
+        )
     size = (None, None) if options.dynamic_size else config.image_size
     images = (
         keras.Input((*size, config.channels), dtype="float32", name="images")
@@ -52,7 +58,7 @@ def build(
     # A counter keeps two models of one variant apart when they are nested in a third.
     name = name or _unique_name(variant_of(config) or family_name(config))
     model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, outputs, name=name)
-    if dtype is not None and keras.dtype_policies.get(dtype).name == "mixed_float16":
+    if dtype is not None and policy.name == "mixed_float16":
         # `compile` reads the model's own policy to decide on loss scaling.
         model.dtype_policy = dtype
     if input_tensor is None:

@@ -57,6 +57,7 @@ def onnx(path: Path) -> Opened:
 
 def openvino(path: Path) -> Opened:
     core = import_runtime("openvino").Core()
+    core.set_property({"ENABLE_MMAP": False})  # Windows cannot move or replace a mapped file.
     model = core.read_model(str(path))
     text = model.get_rt_info([KEY]).astype(str) if model.has_rt_info([KEY]) else None
     # On a CPU with bfloat16, OpenVINO would choose that by itself.
@@ -66,7 +67,8 @@ def openvino(path: Path) -> Opened:
 
 
 def litert(path: Path) -> Opened:
-    interpreter = require("ai_edge_litert.interpreter", "litert", "LiteRT").Interpreter(str(path))
+    runtime = require("ai_edge_litert.interpreter", "litert", "LiteRT")
+    interpreter = runtime.Interpreter(model_content=path.read_bytes())  # From a path, it would map the file.
     run, text = interpreter.get_signature_runner(), None
     (name,) = run.get_input_details()
     if zipfile.is_zipfile(path):

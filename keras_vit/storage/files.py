@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 # An offset, and the bytes there.
@@ -19,6 +20,12 @@ _ARCHIVES: dict[str, tuple[int, bytes | tuple[bytes, ...]]] = {
     "7z": (0, b"7z\xbc\xaf"),
     "RAR": (0, b"Rar!\x1a"),
 }
+# Windows' "access denied" and "sharing violation", and how long a virus scanner may keep a new file open.
+_OPEN_ELSEWHERE, _PATIENCE_SECONDS = (5, 32), 3.0
+
+
+class HeldOpenError(PermissionError):
+    """Windows neither replaces nor deletes a file that a program has open."""
 
 
 def cache_folder() -> Path:
@@ -32,6 +39,24 @@ def archive_kind(header: bytes) -> str | None:
     return next(
         (kind for kind, (offset, magic) in _ARCHIVES.items() if header.startswith(magic, offset)), None
     )
+
+
+def when_closed(path: str | os.PathLike[str], change: Callable[[], None]) -> None:
+    """Make a change to `path` that Windows refuses while the file is open, after a short wait if need be."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return change()
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _OPEN_ELSEWHERE:
+                raise
+            if time.monotonic() >= deadline:
+                raise HeldOpenError(f"{path} is read-only or open in another program; close it") from error
+        time.sleep(0.05)
+
+
+def replace(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
+    when_closed(target, lambda: os.replace(source, target))
 
 
 @contextlib.contextmanager
@@ -51,6 +76,6 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield temporary
         with open(temporary, "rb+") as file:
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from keras_vit._utils.extras import how_to_install
 from keras_vit._utils.options import option
-from keras_vit.storage.files import atomic_path
+from keras_vit.storage.files import atomic_path, replace, when_closed
 from keras_vit.storage.locks import Lease, LocalLock
 
 _PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial(\.\w+)?")
@@ -107,7 +107,7 @@ class Folder:
 
     def remove(self, name: str) -> None:
         with self._changing(name), contextlib.suppress(FileNotFoundError):
-            self._store.rm(self._path(name), recursive=True)
+            when_closed(name, lambda: self._store.rm(self._path(name), recursive=True))
 
     def remove_if_empty(self, name: str) -> None:
         if self.is_local:  # A store has no empty folders.
@@ -125,7 +125,7 @@ class Folder:
             return self.remove(name)
         with self._changing(target):
             os.makedirs(os.path.dirname(self._path(target)), exist_ok=True)
-            os.replace(self._path(name), self._path(target))
+            replace(self._path(name), self._path(target))
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:

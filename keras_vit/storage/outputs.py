@@ -7,6 +7,7 @@ edited, moved here, or written for something else is the user's, whatever it loo
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -18,7 +19,7 @@ from pathlib import Path
 import filelock
 
 from keras_vit._utils.options import option
-from keras_vit.storage.files import cache_folder
+from keras_vit.storage.files import cache_folder, replace, when_closed
 
 Location = str | os.PathLike[str]
 
@@ -97,7 +98,8 @@ class Output:
     def _claim(self) -> None:
         for path in filter(os.path.lexists, (self.folder / name for name in self._names)):
             status = path.lstat()
-            if self._claimed.get(path) == (state := (status.st_ino, status.st_size, status.st_ctime_ns)):
+            state = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if self._claimed.get(path) == state:
                 continue
             if path.is_dir():
                 raise FileExistsError(f"{path} is a folder, so nothing was written. Choose another path.")
@@ -119,7 +121,7 @@ class Output:
         self._claim()  # The work may have taken hours.
         earlier = [name for name in self._names if os.path.lexists(self.folder / name)]
         if len({*written, *earlier}) == len(written) == 1:
-            os.replace(new / written[0], self.folder / written[0])
+            replace(new / written[0], self.folder / written[0])
             return
         # No system renames several files at once. All the old ones leave before a new one comes, and the
         # first file leaves first and comes last, so a reader never finds a mixture.
@@ -131,11 +133,12 @@ class Output:
         try:
             for source, target in moves:
                 done.append((source, target))
-                os.replace(source, target)
+                shown = target if source.is_relative_to(old.parent) else source
+                when_closed(shown, functools.partial(os.replace, source, target))
         except BaseException:
             for source, target in reversed(done):
                 if not os.path.lexists(source):
-                    os.replace(target, source)
+                    replace(target, source)
             raise
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import os
 import re
+from pathlib import Path
 from typing import Unpack
 
 import keras
@@ -14,7 +15,9 @@ import numpy as np
 from keras_vit.checkpoints import CheckpointError, keras_file, list_pretrained
 from keras_vit.checkpoints.errors import blaming, brief
 from keras_vit.checkpoints.formats.transformers_families import TWO_TOWERS
-from keras_vit.checkpoints.reading import read_for, reopen
+from keras_vit.checkpoints.opening import config_in
+from keras_vit.checkpoints.reading import read_for, reopen, repository_of
+from keras_vit.checkpoints.sources.hub import Folder
 from keras_vit.config import VARIANTS, as_vit
 from keras_vit.models import Checkpoint
 from keras_vit.models.constructors import ModelArguments, activation_name, construct
@@ -64,6 +67,12 @@ def zero_shot(
         source = _release_of(source)
     if not isinstance(source, Checkpoint) and keras_file.find(source):
         raise _no_text_tower(source)
+    if repository := repository_of(source):  # Before the weights are downloaded.
+        with blaming(str(source)):
+            if config := config_in(repository):
+                if config.get("model_type", str) not in TWO_TOWERS:
+                    raise _no_text_tower(source)
+                _tokenizer_in(repository)
     image = source if isinstance(source, Checkpoint) else read_for(source, arguments)
     tower, tokenizer = _text_side(image)
     if tower.causal and (
@@ -112,14 +121,19 @@ def _text_side(image: Checkpoint) -> tuple[TextTower, Tokenizer]:
         if kind not in TWO_TOWERS or TOKENS not in content.tensors:
             raise _no_text_tower(source)
         tower = TextTower.read(content, kind, image.config.feature_width)
-        if (path := folder.find(list(FILES))) is None:
-            raise ValueError(
-                "it has no tokenizer.json or spiece.model. Put that of the model it was made from beside its "
-                "weights, in a folder."
-            )
-        if path.name == "vocab.json" and not folder.find(["merges.txt"]):
-            raise ValueError("it has a vocab.json and no merges.txt. Copy that file too.")
+        path = _tokenizer_in(folder)
     return tower, Tokenizer(path, kind)
+
+
+def _tokenizer_in(folder: Folder) -> Path:
+    if (path := folder.find(list(FILES))) is None:
+        raise ValueError(
+            "it has no tokenizer.json or spiece.model. Put that of the model it was made from beside its "
+            "weights, in a folder."
+        )
+    if path.name == "vocab.json" and not folder.find(["merges.txt"]):
+        raise ValueError("it has a vocab.json and no merges.txt. Copy that file too.")
+    return path
 
 
 def _token_ids(prompts: dict[str, list[str]], tokenizer: Tokenizer, length: int) -> list[list[int]]:

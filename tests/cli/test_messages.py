@@ -17,6 +17,7 @@ from PIL import Image
 import keras_vit as kv
 from keras_vit._utils.options import advice, option
 from keras_vit_cli.main import build_parser, execute
+from tests.systems import not_on_windows
 from tests.tiny import TINY_VIT, pixels, randomized
 
 ROOT = Path(__file__).parents[2]
@@ -166,6 +167,7 @@ def test_on_jax_a_command_imports_only_what_it_needs_and_keeps_what_it_compiled(
 
 
 @pytest.mark.backends("jax")
+@not_on_windows("way to send Ctrl-C to one process")
 def test_ctrl_c_ends_a_run_cleanly(command):
     line = (
         "finetune photos --model=tiny.keras --run_dir=run --steps=100000 --batch_size=2 --checkpoint_every=5"

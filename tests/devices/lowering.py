@@ -4,10 +4,15 @@ import dataclasses
 import inspect
 import json
 import re
+import types
+from unittest import mock
 
 import jax
+import numpy as np
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import keras_vit as kv
+from keras_vit.layers import backend_ops
 from keras_vit.training import feeding
 from tests.training.jobs import EVERY_OPTION
 from tests.training.toys import NAMES, SHALLOW, colours
@@ -59,9 +64,27 @@ def classifier(config):
     return build(dataclasses.replace(config, classes=3), class_names=NAMES)
 
 
+def cudnn_attention():
+    """Under data parallelism: the shapes that cuDNN gets, and the error with a stand-in for its kernel."""
+    kv.training.distribute("data", verbose=False)
+    q, k, v = np.random.default_rng(0).normal(size=(3, 8, 5, 2, 8)).astype(jax.numpy.bfloat16)
+    plain = jax.nn.dot_product_attention
+    with mock.patch.object(backend_ops, "_has_cudnn_attention", lambda: True):
+        assert backend_ops.has_fused_attention(q) and not backend_ops.has_fused_attention(q[:6])
+    with (
+        mock.patch.object(cudnn, "check_cudnn_version", lambda: 91200),
+        mock.patch.object(jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability="9.0")]),
+    ):
+        gradient = jax.jit(jax.grad(lambda q: backend_ops.fused_attention(q, k, v, None).max()))
+        text = gradient.trace(q).lower(lowering_platforms=("cuda",)).as_text()
+    with mock.patch.object(jax.nn, "dot_product_attention", lambda *a, implementation, **b: plain(*a, **b)):
+        error = abs(jax.jit(backend_ops.fused_attention)(q, k, v, None) - plain(q, k, v)).max()
+    return re.findall(r"@\"?__cudnn\$(\w+).* : \(tensor<(\w+)>", text), float(error)
+
+
 def main():
     feeding.KeepWeights._guard = lower_in_place_of_running
-    seen = {}
+    seen = {"cudnn": cudnn_attention()}
     for layout in ("data", "sharded", "tensor"):
         kv.training.distribute(layout, verbose=False)
         for family, (config, options) in FAMILIES.items():

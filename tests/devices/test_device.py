@@ -2,10 +2,13 @@
 
 import contextlib
 import types
+from random import Random
 
 import keras
+import numpy as np
 import pytest
 
+from keras_vit.data.augment.keras_layers import apply_layers
 from keras_vit.devices import cluster, device, precision
 from keras_vit.devices.device import Device
 
@@ -90,3 +93,27 @@ def test_tf32_is_set_for_the_block_only(allowed):
         assert precision.tf32_allowed() == (default if allowed is None else allowed)
         assert float(keras.ops.sum(keras.ops.matmul(keras.ops.ones((2, 2)), keras.ops.ones((2, 2))))) == 8
     assert precision.tf32_allowed() == default
+
+
+@pytest.mark.backends("torch")
+def test_an_apple_gpu_tells_its_memory(monkeypatch):
+    monkeypatch.setattr(cluster, "current", lambda: cluster.Cluster("torch", "mps", "data", 1, 1, 0, 1))
+    monkeypatch.setattr("torch.mps.recommended_max_memory", lambda: 2**33)
+    assert str(device.current()) == "Apple GPU with 8.0 GiB to use"
+
+
+@pytest.mark.backends("torch")
+def test_under_torchrun_augmentation_layers_run_on_the_gpu_of_their_process(monkeypatch):
+    current, seen = [0], []
+
+    @contextlib.contextmanager
+    def on(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
+    monkeypatch.setattr("torch.cuda.device", on)
+    apply_layers([lambda x: seen.append(current[-1]) or x], np.zeros((1, 2, 2, 3)), np.zeros(1), Random())
+    assert (seen, current) == ([3], [0])

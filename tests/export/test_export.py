@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -66,6 +67,8 @@ def test_onnx_from_this_backend_and_its_int8(model, onnx, tmp_path):
 def test_litert_and_openvino(model, onnx, tmp_path, name, runtime):
     pytest.importorskip(runtime)
     assert_classifies_alike(kv.export_model(model, tmp_path / name).path, model)
+    file, maps = kv.load_exported(tmp_path / name), Path("/proc/self/maps")  # Windows could not move it.
+    assert file and not (maps.exists() and str(tmp_path) in maps.read_text())
     assert runtime == "openvino" or b"Flex" not in (tmp_path / name).read_bytes()
 
 

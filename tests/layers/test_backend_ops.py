@@ -202,3 +202,13 @@ def test_prediction_on_torch_skips_keras_inside_blocks_but_not_hooks_dropout_or_
         assert not torch.equal(dropping(X, training=True), dropping(X))
         with pytest.raises(ValueError, match="incompatible"):
             model.get_layer("block_1")(torch.ones(2, 5, 7))
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(("kind", "waits"), [("mps", True), ("cuda", False)])
+def test_only_cuda_gets_a_constant_without_waiting(kind, waits, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(keras.ops, "zeros", lambda _: types.SimpleNamespace(device=torch.device(kind)))
+    monkeypatch.setattr(torch.Tensor, "to", lambda _, device, non_blocking: (device.type, not non_blocking))
+    assert backend_ops.constant([1.0]) == (kind, waits)

@@ -205,6 +205,13 @@ def test_token_pooling_needs_a_token():
             randomized(config, include_top=False, pooling="token")
 
 
+@pytest.mark.one_backend
+@pytest.mark.parametrize("dtype", ["float16", "mixed_float16"])
+def test_dinov3_refuses_float16(dtype):
+    with pytest.raises(ValueError, match="overflow in float16"):
+        kv.DINOv3S16(weights=None, dtype=dtype)
+
+
 def test_float16_gets_loss_scaling_from_a_plain_compile():
     model = kv.with_head(randomized(TINY_VIT, dtype="mixed_float16"), 2)
     model.compile("sgd", "sparse_categorical_crossentropy")

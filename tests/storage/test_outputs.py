@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from keras_vit.storage.outputs import Output
+from tests.systems import hold_open
 
 pytestmark = pytest.mark.one_backend
 NAMES = ["graph", "weights/a", "extra"]
@@ -89,3 +90,15 @@ def test_the_work_of_a_live_process_is_no_leftover(tmp_path):
         staged.write_text("a")
         write(tmp_path / "out", "b", ["graph"])
     assert contents(tmp_path / "out") == {"a": "a", "graph": "b"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_scanner_is_waited_for_and_a_file_that_stays_open_is_named(tmp_path, monkeypatch, name):
+    write(out := tmp_path / "out", "first")
+    with monkeypatch.context() as patch:
+        refused = hold_open(patch, out / name, tries=2)
+        write(out, "second")
+    hold_open(monkeypatch, out / name)
+    with pytest.raises(PermissionError, match=f"out.{name.replace('/', '.')} is .*open in another program"):
+        write(out, "third")
+    assert len(refused) == 2 and contents(out) == dict.fromkeys(NAMES, "second")

@@ -5,7 +5,6 @@ import csv
 import dataclasses
 import functools
 import itertools
-import os
 import signal
 import types
 
@@ -141,7 +140,7 @@ def after_batches(count, action):
 
 
 def terminate():
-    os.kill(os.getpid(), signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def weights(model):

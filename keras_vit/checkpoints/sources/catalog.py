@@ -1,4 +1,4 @@
-"""The released weights of releases.csv. What a tag points to never changes; add new tags instead."""
+"""The released weights of releases.csv. A tag keeps its source; add new tags instead."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ class Release:
         variant: The name of its constructor, such as `"ViTB16"`.
         tag: The value of `weights=` that loads it.
         source: A repository on the Hugging Face Hub, or the URL of a file.
-        revision: The repository's commit, where it is pinned.
+        revision: The repository's commit. Only `verified` entries are pinned; the others load the cached
+            copy, or else what the repository's main branch holds that day.
         sha256: The hash of the file of weights, where it is pinned.
         license: The identifier of its licence, such as `"apache-2.0"`.
         image_size: The side of its input, in pixels.

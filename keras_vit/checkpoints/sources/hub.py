@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from pathlib import Path
 from keras_vit.checkpoints.errors import CheckpointError
 from keras_vit.checkpoints.formats.content import CONFIG, WEIGHTS
 from keras_vit.checkpoints.sources.download import has_hash
+from keras_vit.storage.files import atomic_path, cache_folder
 
 
 class Folder:
@@ -62,7 +65,7 @@ class HubRepository(Folder):
 
         names = [name for name in names if name in self.hashes] or names
         cached = {}
-        if self.revision is None or re.fullmatch(r"[0-9a-f]{40}", self.revision):
+        if self.revision is None or re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.revision):
             # A path, None if unknown, or a marker if the file is known not to exist.
             look_up = huggingface_hub.try_to_load_from_cache
             cached = {name: look_up(self.name, name, revision=self.revision) for name in names}
@@ -124,18 +127,41 @@ class HubRepository(Folder):
                 "holds the checkpoint."
             ) from error
 
+    def _blob_name(self, path: Path) -> str:
+        """Without symbolic links, as is usual on Windows, the cache forgets it, so the hub is asked once."""
+        import huggingface_hub
+
+        if path.is_symlink():
+            return os.path.basename(os.readlink(path))
+        kept = cache_folder() / "blob_names" / self.name / path.parent.name / path.name
+        if kept.is_file():
+            return kept.read_text("utf-8")
+        name = ""
+        with contextlib.suppress(Exception):  # A cached file still loads offline, or from a read-only cache.
+            url = huggingface_hub.hf_hub_url(self.name, path.name, revision=self.revision)
+            name = huggingface_hub.get_hf_file_metadata(url, library_name="keras_vit").etag or ""
+            with atomic_path(kept) as partial:
+                partial.write_text(name, "utf-8")
+        return name
+
     def _verify(self, path: Path) -> None:
         """The hub checks only the length of a plain download. It names a large file's blob by its SHA-256."""
-        blob = path.parent / os.readlink(path) if path.is_symlink() else path
-        sha256 = self.hashes.get(path.name) or (
-            blob.name if re.fullmatch(r"[0-9a-f]{64}", blob.name) else None
-        )
-        if not sha256 or has_hash(path, sha256):
+        sha256 = self.hashes.get(path.name) or self._blob_name(path)
+        if not re.fullmatch(r"[0-9a-f]{64}", sha256) or _is_whole(path, sha256):
             return
         # Other libraries share the cache, so only the hub's own client changes it.
         self._download(path.name, again=True)
-        if not has_hash(path, sha256):
+        if not _is_whole(path, sha256):
             raise CheckpointError(
                 f"{path.name} of {self.name} does not have the SHA-256 hash {sha256}, even after a new "
                 "download: it is damaged on the way, or was replaced at its source. Try again later."
             )
+
+
+def _is_whole(path: Path, sha256: str) -> bool:
+    """A SHA-256 repository names its small files by git's hash, which also covers a header."""
+    if has_hash(path, sha256):
+        return True
+    as_git = hashlib.sha256(b"blob %d\0" % path.stat().st_size)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: as_git).hexdigest() == sha256

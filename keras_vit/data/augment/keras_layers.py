@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_vit._utils.tensorflow_import import import_tensorflow
 from keras_vit._utils.tensors import to_numpy
+from keras_vit.devices.cluster import own_gpu
 
 # Layers keep their random state in variables, which workers would race for.
 _LOCK = threading.RLock()
@@ -22,7 +23,7 @@ def apply_layers(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Pass a batch through `layers`, seeded from `rng` so that a resumed run draws the same."""
     shape = images.shape
-    with _LOCK:
+    with _LOCK, own_gpu():
         for layer in layers:
             if isinstance(layer, keras.layers.Pipeline | keras.Sequential):
                 images, targets = apply_layers(layer.layers, images, targets, rng)

@@ -57,7 +57,9 @@ class InProcesses(grain.IterDataset):
         # Writing to shared memory that is full kills a process, and Docker's default is 64 MB.
         needed = 2 * _IN_FLIGHT * self.processes * self.item_bytes
         roomy = not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free > needed
-        options = grain.experimental.DatasetOptions(min_shm_size=2**16 if roomy else sys.maxsize)
+        # Windows frees shared memory with its last handle, which the worker closes before we open ours.
+        shares = roomy and sys.platform != "win32"
+        options = grain.experimental.DatasetOptions(min_shm_size=2**16 if shares else sys.maxsize)
         worker = iter(
             grain.experimental.WithOptionsIterDataset(made, options).mp_prefetch(
                 grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=1),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import sys
 from typing import Any
@@ -75,10 +76,10 @@ def _prepare(builder: Any, name: str, data_dir: Name | None) -> None:
     with contextlib.suppress(ImportError):  # Some builders do without it.
         import_tensorflow("TFDS", "tfds")
     try:
-        # ArrayRecord can be written to a disk only, and TFDS's own prepared copies are TFRecord.
-        remote = "://" in builder.data_dir
-        hosted = not remote and tfds.core.utils.gcs_utils.is_dataset_on_gcs(builder.info.full_name)
-        writer = _builder(name, data_dir, file_format="tfrecord" if remote or hosted else "array_record")
+        # TFDS brings ArrayRecord on Linux only. It needs a disk, and TFDS's own prepared copies are TFRecord.
+        can_write = importlib.util.find_spec("array_record") and "://" not in builder.data_dir
+        plain = not can_write or tfds.core.utils.gcs_utils.is_dataset_on_gcs(builder.info.full_name)
+        writer = _builder(name, data_dir, file_format="tfrecord" if plain else "array_record")
         with contextlib.redirect_stdout(sys.stderr):
             writer.download_and_prepare()
     except ImportError as error:

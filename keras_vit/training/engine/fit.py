@@ -51,6 +51,9 @@ def fit(
     with _leaving_the_model_usable(trainee, manifest, checkpoints):
         if was_done:
             console.say(f"{run} holds this run, finished; nothing is left to train.")
+            with collectives.together():
+                if run and collectives.is_chief():
+                    logs.complete(run, progress.rows)
         else:
             if stored:
                 console.say(f"Continuing {run} from step {progress.step}.")

@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from tqdm import tqdm
 
 from keras_vit._utils.extras import require
+from keras_vit.storage.files import HeldOpenError
 from keras_vit.storage.folder import Folder
 from keras_vit.storage.run import LOG, TENSORBOARD
 
@@ -59,10 +60,10 @@ class LogFiles:
     def __init__(self, folder: Folder, tensorboard: bool) -> None:
         self._folder = folder
         self._events = _Events(folder) if tensorboard and _has_tensorboard() else None
-        self._written = -math.inf
+        self._due = -math.inf
 
     def write(self, rows: list[Row], *, now: bool = False) -> None:
-        if not now and time.monotonic() - self._written < 5:
+        if not now and time.monotonic() < self._due:
             return
         text = io.StringIO()
         columns = dict.fromkeys(itertools.chain(_POSITION, *rows))
@@ -70,10 +71,29 @@ class LogFiles:
         writer.writeheader()
         for row in rows:
             writer.writerow({name: v if name in _POSITION else f"{v:.7g}" for name, v in row.items()})
-        self._folder.write(LOG, text.getvalue().encode())
         if self._events:
             self._events.write(rows)
-        self._written = time.monotonic()
+        try:
+            self._folder.write(LOG, text.getvalue().encode())
+            self._due = time.monotonic() + 5
+        except OSError as error:
+            if not isinstance(error.__cause__, HeldOpenError):
+                raise
+            self._due = time.monotonic() + 120  # Each try waits for the file.
+            warnings.warn(
+                f"{error.__cause__} to let it catch up. The run goes on; if it ends first, the same command "
+                "again completes the log.",
+                stacklevel=2,
+            )
+
+
+def complete(folder: Folder, rows: list[Row]) -> None:
+    """For a finished run, whose log another program may have held open to the end."""
+    if folder.exists(LOG):
+        with folder.open(LOG) as file:
+            written = file.read().count(b"\n") - 1
+        if written < len(rows):
+            LogFiles(folder, tensorboard=False).write(rows)
 
 
 def _has_tensorboard() -> bool:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-import shlex
 import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from keras_vit._utils.options import spelled_by
-from keras_vit._utils.text import escaped
+from keras_vit._utils.text import escaped, shell_word
 from keras_vit.data import Augmentation
 from keras_vit.devices.device import is_out_of_memory
 from keras_vit.training.recipes.recipe import Recipe
@@ -82,7 +81,7 @@ def command_line(
 def _typed(value: Any) -> str:
     if isinstance(value, list | tuple):
         value = ",".join(map(str, value))
-    return "none" if value is None else shlex.quote(str(value))
+    return "none" if value is None else shell_word(str(value))
 
 
 def _use_less_memory(flags: Collection[str]) -> str:

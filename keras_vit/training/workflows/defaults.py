@@ -66,9 +66,8 @@ def _accumulate(recipe: Recipe, config: Config, available: int | None, teacher: 
         images = _PIXELS_AT_A_TIME // math.prod(config.image_size)
         return memory.fewest_batches(recipe.batch_size, where.replicas, images)
     shards = {"data": 1, "sharded": where.devices, "tensor": where.devices // where.replicas}[where.layout]
-    need = memory.footprint(
-        config, recipe, weight_shards=shards, fused_attention=where.backend == "torch", teacher=teacher
-    )
+    fused = where.backend == "torch" and where.platform != "mps"  # Apple's kernel is for prediction only.
+    need = memory.footprint(config, recipe, weight_shards=shards, fused_attention=fused, teacher=teacher)
     # All processes must cut a step alike.
     available = int(collectives.gather(available).min())
     if not (images := need.images_in(available)):

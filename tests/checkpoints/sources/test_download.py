@@ -3,7 +3,6 @@
 import concurrent.futures
 import hashlib
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -132,5 +131,5 @@ def test_a_killed_download_leaves_neither_a_bad_file_nor_a_stale_lock(server, ur
         wait_for(lambda: begun.is_set() or process.poll() is not None)
         process.kill()
     go_on.set()
-    assert process.returncode == -signal.SIGKILL and "R50+ViT.npz" not in cached(tmp_path)
+    assert begun.is_set() and process.returncode and "R50+ViT.npz" not in cached(tmp_path)
     assert read(url).config == VIT and cached(tmp_path) == ["R50+ViT.npz"]

@@ -11,6 +11,7 @@ from keras_vit.checkpoints.reading import read_release
 from keras_vit.checkpoints.sources import catalog
 from keras_vit.config import VARIANTS
 from keras_vit.labels import imagenet_names
+from keras_vit.text import zero_shot
 from tests.checkpoints.samples import VIT, assert_same_arrays, edit_json, random_checkpoint, save_quietly
 
 pytestmark = pytest.mark.one_backend
@@ -28,7 +29,8 @@ def publish(server, tmp_path):
         edit(folder)
         for file in folder.iterdir():
             body = file.read_bytes()
-            etag = (hashlib.sha1 if file.suffix == ".json" else hashlib.sha256)(body).hexdigest()
+            in_git = hashlib.new("sha1" if len(revision) == 40 else "sha256", b"blob %d\0" % len(body) + body)
+            etag = (in_git if file.suffix == ".json" else hashlib.sha256(body)).hexdigest()
             for path in (f"/{NAME}/resolve/{name}/{file.name}" for name in ("main", revision)):
                 server.files[path] = body
                 server.headers[path] = {"X-Repo-Commit": revision, "ETag": f'"{etag}"'}
@@ -38,14 +40,20 @@ def publish(server, tmp_path):
     return commit
 
 
-@pytest.mark.parametrize("format", ["timm", "transformers"])
-def test_a_cached_repository_needs_no_request(server, publish, format):
-    publish(FIRST, format=format)
+@pytest.fixture(params=["links", "no links, as on Windows"])
+def either_cache(request, monkeypatch):
+    if request.param != "links":
+        monkeypatch.setattr("huggingface_hub.file_download.are_symlinks_supported", lambda *_, **__: False)
+
+
+@pytest.mark.parametrize(("format", "commit"), [("timm", FIRST), ("transformers", FIRST), ("timm", "3" * 64)])
+def test_a_cached_repository_needs_no_request(server, publish, either_cache, format, commit):
+    publish(commit, format=format)
     first = read(NAME)
-    assert (first.provenance.source, first.provenance.revision) == (NAME, FIRST)
+    assert (first.provenance.source, first.provenance.revision) == (NAME, commit)
     server.requests.clear()
     assert_same_arrays(read(NAME).arrays, random_checkpoint(VIT).arrays)
-    assert read(f"{NAME}@{FIRST}").config == first.config
+    assert read(f"{NAME}@{commit}").config == first.config
     assert server.requests == []
 
 
@@ -83,7 +91,7 @@ def test_a_named_branch_is_looked_up_again(publish, monkeypatch):
     assert (read(f"{NAME}@main").config.classes, read(f"{NAME}@{FIRST}").config.classes) == (7, 5)
 
 
-def test_a_damaged_download_is_fetched_again(server, publish):
+def test_a_damaged_download_is_fetched_again(server, publish, either_cache):
     publish(FIRST)
     path = f"/{NAME}/resolve/{FIRST}/model.safetensors"
     server.faults[path] = lambda stream, body: stream.write(body[:-4] + b"oops")
@@ -91,7 +99,7 @@ def test_a_damaged_download_is_fetched_again(server, publish):
     assert server.requests.count(("GET", path)) == 2
 
 
-def test_nothing_is_deleted_from_the_shared_cache(server, publish, tmp_path, monkeypatch):
+def test_nothing_is_deleted_from_the_shared_cache(server, publish, either_cache, tmp_path, monkeypatch):
     sha256 = publish(FIRST)
     path = f"/{NAME}/resolve/{FIRST}/model.safetensors"
     whole, server.files[path] = server.files[path], server.files[path][:-4] + b"oops"
@@ -168,3 +176,12 @@ def test_a_refused_optional_file_is_not_taken_for_an_absent_one(server, publish)
     server.missing = lambda path: (403, {}) if path.endswith("preprocessor_config.json") else missing(path)
     with pytest.raises(OSError, match=r"preprocessor_config\.json of someone/vit cannot be fetched"):
         read(NAME)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("siglip", "has no tokenizer.json"), ("vit", "no text tower")])
+def test_zero_shot_asks_for_the_text_side_before_the_weights(server, publish, monkeypatch, kind, cause):
+    monkeypatch.setattr("keras_vit.text.classifier.tokenizers_library", lambda: None)
+    publish(FIRST, edit=lambda folder: edit_json(folder / "config.json", model_type=kind))
+    with pytest.raises(CheckpointError, match=cause):
+        zero_shot(NAME, ["cat", "dog"])
+    assert not any("safetensors" in path for _, path in server.requests)

@@ -24,7 +24,7 @@ from keras_vit.data import (
     from_folder,
     training_batches,
 )
-from keras_vit.data.pipeline import batches
+from keras_vit.data.pipeline import batches, workers
 
 pytestmark = pytest.mark.one_backend
 
@@ -65,6 +65,19 @@ def test_evaluation_in_processes_with_little_shared_memory(photos, monkeypatch):
     options = dict(batch_size=4, uint8=True)
     threads = evaluation_batches(photos, InputSpec(96), **options)
     assert_same(evaluation_batches(photos, InputSpec(96), processes=1, **options), threads)
+
+
+@pytest.mark.parametrize("system", ["win32", "linux"])
+def test_on_windows_batches_come_through_pipes(system, monkeypatch):
+    def stop(_, options):
+        raise StopIteration(options.min_shm_size)
+
+    monkeypatch.setattr(workers, "sys", SimpleNamespace(platform=system, maxsize=sys.maxsize))
+    monkeypatch.setattr(workers, "signal", None)
+    monkeypatch.setattr("grain.experimental.WithOptionsIterDataset", stop)
+    with pytest.raises(StopIteration) as stopped:
+        workers.InProcesses(int, 1, 1, 0, 1).start(range(1))
+    assert (stopped.value.value == sys.maxsize) == (system == "win32")
 
 
 def test_a_worker_has_the_parents_limits_and_its_error_names_the_file(photos, monkeypatch):

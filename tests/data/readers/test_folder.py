@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import shutil
+import sys
 import unicodedata
 import zlib
 
@@ -20,6 +21,7 @@ from keras_vit.data import (
 )
 from keras_vit.data.leaks import Seen
 from keras_vit.training.workflows.job_data import JobData
+from tests.systems import WINDOWS, needs_links
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("error")]
 
@@ -35,7 +37,8 @@ def write(root, names):
 
 
 def listed(data, root):
-    return {os.path.relpath(data.source(i), root): data.class_names[data.labels[i]] for i in range(len(data))}
+    names = (os.path.relpath(data.source(i), root).replace(os.sep, "/") for i in range(len(data)))
+    return {name: data.class_names[label] for name, label in zip(names, data.labels, strict=True)}
 
 
 def by_folder(names, level=0):
@@ -48,7 +51,8 @@ def test_hidden_and_foreign_files_change_nothing(tmp_path):
     write(tmp_path, ["dog/.ipynb_checkpoints/1-checkpoint.png", ".DS_Store"])
     for name in ("README.txt", "cat/Thumbs.db", "dog/1.xml"):
         (tmp_path / name).write_text("not an image")
-    os.mkfifo(tmp_path / "cat" / "pipe.png")
+    if not WINDOWS:
+        os.mkfifo(tmp_path / "cat" / "pipe.png")
     data = from_folder(tmp_path)
     assert listed(data, tmp_path) == by_folder(CLEAN)
     assert data.class_names == ("cat", "dog") and data.fingerprint() == clean.fingerprint()
@@ -60,7 +64,7 @@ def test_any_extension_nesting_and_alphabet(tmp_path):
         "猫/2024/may/b.jpeg",
         "собака/no extension",
         "собака/c.png.download",
-        "собака/\udcff.png",
+        "собака/\udcff.png" if sys.platform == "linux" else "собака/😀.png",
     ]
     data = from_folder(write(tmp_path, names))
     assert listed(data, tmp_path) == by_folder(names)
@@ -73,6 +77,7 @@ def test_accents_from_macos_match_typed_ones(tmp_path):
     assert from_folder(tmp_path, class_names=["thé", "café"]).labels.tolist() == [1, 0]
 
 
+@needs_links
 def test_links_are_followed_but_not_in_circles(tmp_path):
     root = write(tmp_path / "data", ["cat/1.png"])
     write(tmp_path, ["elsewhere/1.png", "single.png"])
@@ -169,6 +174,7 @@ def test_given_classes_fix_the_order_and_are_checked(tmp_path):
         from_folder(tmp_path, class_names=["cat", "bird"])
 
 
+@needs_links
 def test_unreadable_files_are_named_or_skipped_and_counted(tmp_path):
     write(tmp_path, CLEAN)
     (tmp_path / "cat/cut.png").write_bytes((tmp_path / "cat/1.png").read_bytes()[:60])

@@ -1,6 +1,7 @@
 """Preparing, with builders of local images and a bucket in memory. Nothing here is downloaded."""
 
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -66,6 +67,13 @@ def test_of_several_callers_one_prepares(preparations, tmp_path, capsys):
     open_three_at_once(tmp_path)
     assert len(preparations) == 1 and list(tmp_path.glob("shades/1.0.0/*.array_record-*"))
     assert "Waiting for another process to prepare 'shades'" in capsys.readouterr().err
+
+
+def test_without_array_record_as_on_windows_and_macos(preparations, tmp_path, monkeypatch):
+    pytest.importorskip("tensorflow")
+    monkeypatch.setitem(sys.modules, "array_record", None)
+    assert_whole(from_tfds("shades", data_dir=tmp_path))
+    assert list(tmp_path.glob("shades/1.0.0/*.tfrecord-*"))
 
 
 def test_after_a_failure_the_next_caller_prepares(shades, tmp_path):

@@ -13,6 +13,7 @@ from keras_vit.devices import collectives
 from keras_vit.training import Diverged
 from keras_vit.training.engine import interrupts
 from keras_vit.training.optim.optimizers import AdamW
+from tests.systems import not_on_windows
 from tests.training import jobs
 
 BACKEND = keras.backend.backend()
@@ -132,6 +133,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path, monkeypatch)
     assert not (tmp_path / "checkpoints").exists() and jobs.weights(model).any()
 
 
+@not_on_windows("interval timer")
 def test_interrupts_at_any_moment_of_training_or_validation_leave_a_usable_model():
     model, rng = averaging(), np.random.default_rng(0)
     options = dict(accumulate=2, steps_per_epoch=2, checkpoint_every=None)

@@ -1,7 +1,6 @@
 """What a run does to its folder, and what it refuses."""
 
 import json
-import resource
 import sys
 import zipfile
 
@@ -15,6 +14,7 @@ from keras_vit.storage import locks
 from keras_vit.storage.folder import Folder
 from keras_vit.training import Diverged
 from keras_vit.training.engine import loop
+from tests.systems import hold_open
 from tests.training import jobs
 
 pytestmark = pytest.mark.one_backend
@@ -105,6 +105,7 @@ def test_a_second_run_in_the_folder_is_refused_and_the_first_goes_on(tmp_path, e
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path):
+    resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     fill = jobs.after_batches(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1])))
     try:
@@ -343,3 +344,15 @@ def test_a_run_that_lost_its_lease_writes_nothing_more(bucket):
         jobs.train_linear(run_dir="bucket://b/run", callbacks=[take_over])
     assert bucket.ls("b/run/checkpoints", detail=False) == ["/b/run/checkpoints/00000002.npz"]
     assert bucket.exists("b/run/.lock")
+
+
+def test_a_log_that_a_spreadsheet_holds_open_stops_no_run_and_is_completed_later(tmp_path, monkeypatch):
+    log = tmp_path / "log.csv"
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="log.csv .*open in another program"):
+        hold_open(patch, log)
+        jobs.train_linear(run_dir=tmp_path)
+    short = log.read_bytes()
+    jobs.train_linear(run_dir=tmp_path, on_fresh_start=pytest.fail)
+    jobs.train_linear(run_dir=tmp_path / "free")
+    whole = (tmp_path / "free/log.csv").read_bytes()
+    assert short.count(b"\n") < log.read_bytes().count(b"\n") == whole.count(b"\n")

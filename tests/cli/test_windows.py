@@ -1,0 +1,39 @@
+"""What Windows' shells leave to a program, or read otherwise."""
+
+import argparse
+import types
+
+import pytest
+
+from keras_vit._utils import text
+from keras_vit_cli import image_flags
+
+pytestmark = pytest.mark.one_backend
+WINDOWS = types.SimpleNamespace(platform="win32")
+
+
+@pytest.mark.parametrize(
+    ("word", "typed"),
+    [
+        ("--top=1", "--top=1"),
+        (r"C:\my photos\été", r'"C:\my photos\été"'),
+        ("R&D", '"R&D"'),
+        ("a,b", '"a,b"'),
+        ("", '""'),
+        ("photos\\", r'"photos\\"'),
+        (r"\\host\c$\a", r'"\\host\c$\a"'),
+        ('$(calc)`"', '"?(calc)??"'),
+    ],
+)
+def test_a_printed_argument_suits_cmd_and_powershell(word, typed, monkeypatch):
+    monkeypatch.setattr(text, "sys", WINDOWS)
+    assert text.shell_word(word) == typed
+
+
+def test_wildcards_are_expanded(tmp_path, monkeypatch):
+    monkeypatch.setattr(image_flags, "sys", WINDOWS)
+    monkeypatch.chdir(tmp_path)
+    for name in ("b.jpg", "a.jpg", "c[1].png", "c1.png"):
+        (tmp_path / name).touch()
+    image_flags.expand_wildcards(args := argparse.Namespace(images=["*.jpg", "c[1].png", "*.gif"], tune=None))
+    assert args.images == ["a.jpg", "b.jpg", "c[1].png", "*.gif"]
