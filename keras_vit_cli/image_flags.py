@@ -50,12 +50,13 @@ def check_images(args: argparse.Namespace) -> None:
 
 
 def say_images(args: argparse.Namespace) -> None:
+    from keras_vit._utils.text import counted
     from keras_vit.data.any_images import count_images
 
     if not args.quiet:
         count = count_images(args.images)
         where = f" in {args.images[0]}" if len(args.images) == 1 and os.path.isdir(args.images[0]) else ""
-        messages.say(f"Found {messages.count(count or 0, 'image')}{where}.")
+        messages.say(f"Found {counted(count or 0, 'image')}{where}.")
 
 
 def any_readable(results: Iterable[Any]) -> Iterator[Any]:

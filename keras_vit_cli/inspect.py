@@ -49,6 +49,7 @@ def run(args: argparse.Namespace) -> None:
     import keras_vit as kv
     from keras_vit import inspection
     from keras_vit._utils.checks import whole_number
+    from keras_vit._utils.text import counted
     from keras_vit.inspection import plots
     from keras_vit.models.graph.lookup import has_layer
     from keras_vit.storage.outputs import Output, is_ours
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
     model_flags.expect_no_head()
     model = model_flags.open_model(args)
     if not args.quiet:
-        messages.say(f"Found {messages.count(len(photos), 'image')}, and drawing {len(drawn):,}.")
+        messages.say(f"Found {counted(len(photos), 'image')}, and drawing {len(drawn):,}.")
     is_vit = has_layer(model, kv.layers.TransformerBlock)
     result: dict[str, Any] = {"figures": [], "photos": []}
 

@@ -5,10 +5,6 @@ from __future__ import annotations
 import sys
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def say(message: object) -> None:
     """Print one line, with any control character in a name shown as text."""
     print("".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(message)), file=sys.stderr)

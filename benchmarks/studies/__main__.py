@@ -20,8 +20,8 @@ from keras_vit._utils.checks import check_choice
 from keras_vit.devices import collectives
 from keras_vit.inspection import plots
 from keras_vit.storage.folder import Folder
+from keras_vit.storage.run import Run
 from keras_vit.training.engine import manifest
-from keras_vit.training.engine.continuing import stored_settings
 from keras_vit.training.workflows.results import Ledger
 
 
@@ -32,7 +32,7 @@ def run_study(
     sets = {name: part and part.fingerprint() for name, part in vars(data).items()}
     rows: figures.Rows = [{"name": run.name, "series": run.series, "seeds": []} for run in runs]
     # A folder may hold other runs than these, but a run that it has must be the same.
-    known, wanted = stored_settings(run_dir).get("runs", {}), {run.name: run for run in runs}
+    known, wanted = Run(run_dir).read().settings.get("runs", {}), {run.name: run for run in runs}
     settings = manifest.plain({"data": sets, "runs": known | wanted})
     with Ledger.at(run_dir, study, settings, added=[f"runs.{n}" for n in wanted if n not in known]) as ledger:
         # Seed by seed, so that a study cut short has whole curves.

@@ -56,6 +56,13 @@ def check_positive(name: str, value: Any) -> Any:
     return value
 
 
+def check_number(name: str, value: Any, most: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= most or math.isinf(value):
+        limits = "of at least 0" if most == math.inf else f"from 0 to {most}"
+        raise ValueError(f"{option(name, value)} must be a number {limits}.")
+    return float(value)
+
+
 def one_of(*choices: object) -> Any:
     """A check for `Annotated`, where a `Literal` would be too strict for the callers' types."""
     return functools.partial(check_choice, choices=choices)
@@ -73,6 +80,8 @@ Rate = Annotated[float, check_rate]
 Share = Annotated[float, check_share]
 Flag = Annotated[bool, one_of(True, False)]
 Positive = Annotated[float, check_positive]
+NonNegative = Annotated[float, check_number]
+Fraction = Annotated[float, functools.partial(check_number, most=1)]
 Size = Annotated[tuple[int, int], height_and_width]
 _types_of = functools.cache(functools.partial(get_type_hints, include_extras=True))
 

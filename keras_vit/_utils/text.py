@@ -26,6 +26,10 @@ def percent(share: float, digits: int = 1) -> str:
     return f"{share:.{digits}%}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * int(number != 1)}"
+
+
 def as_number(value: float, digits: int = 7) -> str:
     """To that many significant digits, and with an exponent only if it is huge or tiny."""
     text = f"{value:.{digits}g}"

@@ -193,9 +193,8 @@ def _matched(train: Dataset, test: Dataset) -> Dataset:
 def _support_sets(labels: np.ndarray, shots: Sequence[int], seeds: int) -> dict[int, list[np.ndarray]]:
     """For each number of shots and each seed, the rows that the reference would draw."""
     classes, counts = np.unique(labels, return_counts=True)
-    supports: dict[int, list[np.ndarray]] = {
-        whole_number("shots", k): [] for k in np.atleast_1d(shots).tolist()
-    }
+    shots = [whole_number("shots", k) for k in np.atleast_1d(shots).tolist()]
+    supports: dict[int, list[np.ndarray]] = {k: [] for k in shots}
     if not supports:
         raise ValueError(f"{option('shots')} is empty; give the numbers of images per class to try.")
     if max(supports) > counts.min():

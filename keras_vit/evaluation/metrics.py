@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit._utils.checks import whole_number
-from keras_vit._utils.text import escaped, percent
+from keras_vit._utils.text import counted, escaped, percent
 from keras_vit.data import Dataset
 from keras_vit.evaluation import thresholds
 from keras_vit.evaluation.answers import LEVEL, Allowance, Answers
@@ -102,9 +102,8 @@ class Metrics:
 
     def _when_sure(self, min_confidence: float | None) -> dict[str, Any]:
         """The figures of the answers that `classify` gives with that `min_confidence`; of none for `None`."""
-        kept = self.known & (
-            self.answers.confidence >= (np.inf if min_confidence is None else min_confidence)
-        )
+        least = np.inf if min_confidence is None else min_confidence
+        kept = self.known & (self.answers.confidence >= least)
         right, (labels, predictions, hits) = self.answers.right[kept], self._counts(kept)
         return {
             "min_confidence": min_confidence,
@@ -161,17 +160,13 @@ class Metrics:
         totals = ("images", "left_out", "multi_label", "accuracy", "top5_accuracy", "balanced_accuracy")
         predicted, correct = self._found
         shares = {key: getattr(self, key) for key in ("precision", "recall", "f1")}
-        counts = {
-            "support": self.support,
-            "missed": self.support - correct,
-            "false_alarms": predicted - correct,
-        }
+        counts = {"support": self.support, "missed": self.support - correct}
+        counts["false_alarms"] = predicted - correct
         classes = [
-            {
-                "name": name,
-                **{key: float(each[i]) if self.support[i] else None for key, each in shares.items()},
-            }
-            | {**{key: int(each[i]) for key, each in counts.items()}, "thresholds": self._trade_off(i)}
+            {"name": name}
+            | {key: float(each[i]) if self.support[i] else None for key, each in shares.items()}
+            | {key: int(each[i]) for key, each in counts.items()}
+            | {"thresholds": self._trade_off(i)}
             for i, name in enumerate(self.class_names)
         ]
         return {
@@ -212,27 +207,33 @@ class Metrics:
             precision, recall, f1 = (percent(each[i]) for each in (self.precision, self.recall, self.f1))
             lines.append(f"{name:{width}}  {precision:>9}  {recall:>6}  {f1:>6}  {self.support[i]:6}")
         lines += [f"and {left_out:,} more, none with a lower f1"] * (left_out > 0)
-        total, groups = _accuracy(self.accuracy, self.interval), len(np.unique(self.groups))
+        total = _accuracy(self.accuracy, self.interval)
         if self.top5_accuracy is not None and len(self.class_names) > 5:
             total += f", top-5 {percent(self.top5_accuracy)}"
-        grouped = f" in {groups:,} group{'s' * (groups > 1)}" * (groups < self.images)
         total += "" if self.balanced_accuracy is None else f", balanced {percent(self.balanced_accuracy)}"
-        total += f", on {self.images:,} images{grouped}"
-        unscored = f"left out: {self.left_out:,} that the model learned from, or their twins or groups"
-        lines += ["", *[unscored] * bool(self.left_out)]
+        total += f", {on_images(self.groups)}"
+        notes = left_out_line(self.left_out)
         if self.unknown is not None:
-            lines += [f"called unknown: {np.sum(~self.known):,} ({percent(self.unknown)})"]
+            notes += f"called unknown: {np.sum(~self.known):,} ({percent(self.unknown)})\n"
         if self.min_confidence is not None:
             sure = self._when_sure(self.min_confidence)
             total += f"\nat least {self.min_confidence} sure: {sure['right']:,} right of {sure['answered']:,}"
             total += f", {_accuracy(sure['accuracy'], sure['interval'])}" if sure["answered"] else ""
-        return "\n".join([*lines, total])
+        return "\n".join([*lines, "", notes + total])
 
     def __str__(self) -> str:
         return self.summary()
 
 
+def on_images(groups: np.ndarray) -> str:
+    count = len(np.unique(groups))
+    return f"on {len(groups):,} images" + f" in {counted(count, 'group')}" * (count < len(groups))
+
+
+def left_out_line(count: int) -> str:
+    return f"left out: {count:,} that the model learned from, or their twins or groups\n" * bool(count)
+
+
 def _accuracy(share: float, interval: Any) -> str:
-    return (
-        f"accuracy {percent(share)} ({LEVEL:.0%} interval {percent(interval[0])} to {percent(interval[1])})"
-    )
+    low, high = map(percent, interval)
+    return f"accuracy {percent(share)} ({LEVEL:.0%} interval {low} to {high})"

@@ -29,16 +29,12 @@ class Pictures:
         self.jpeg = functools.cache(self._jpeg)
 
     def photo(self, index: int) -> Image.Image | None:
-        channels, white = (
-            (self.spec.channels, self.spec.preprocessing.pixel_max) if self.spec else (None, None)
-        )
         if self.data is None:
             return None
+        channels = None if self.spec is None else 3 if self.spec.channels == 1 else self.spec.channels
+        white = None if self.spec is None else self.spec.preprocessing.pixel_max
         try:
-            raw = self.data.raw(index)
-            pixels = decode(
-                raw, 3 if channels == 1 else channels, min_side=_LARGEST, pixel_max=white or "own"
-            )
+            pixels = decode(self.data.raw(index), channels, min_side=_LARGEST, pixel_max=white or "own")
         except ImageError:  # The figures stand, also if a file has gone since it was scored.
             return None
         if isinstance(pixels, np.ndarray):  # Of other numbers of bands, the first are shown.

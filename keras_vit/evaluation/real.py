@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_vit.data import Dataset
-from keras_vit.inference.loop import Output, iter_outputs
-from keras_vit.models import ModelDescription, describe
+from keras_vit.inference.loop import iter_outputs
+from keras_vit.models import describe
 from keras_vit.models.graph.classes import match_classes
 
 
@@ -34,9 +34,7 @@ def real_accuracy(
     kv.evaluation.real_accuracy(kv.ViTB16(), kv.data.imagenet_real("imagenet/val", "real.json"))
     ```
     """
-    dataset, described = labelled_images(dataset), describe(model)
-    outputs = iter_outputs(model, described.input, dataset, batch_size, progress=progress)
-    return share_among_labels(described, dataset, outputs)
+    return share_among_labels(model, labelled_images(dataset), batch_size, progress=progress)
 
 
 def labelled_images(dataset: Dataset) -> Dataset:
@@ -46,12 +44,12 @@ def labelled_images(dataset: Dataset) -> Dataset:
     return dataset.subset(dataset.label_counts() > 0)
 
 
-def share_among_labels(model: ModelDescription, dataset: Dataset, scores: Iterable[Output]) -> float:
-    """ReaL's rule on the model's `scores` for each image of `dataset`."""
-    model.check_classifier()
-    model.check_trained()
-    right, columns = 0, match_classes(dataset.class_names, model.class_names, model.classes)
-    for index, output in enumerate(scores):
+def share_among_labels(model: keras.Model, dataset: Dataset, batch_size: int, **how: Any) -> float:
+    """ReaL's rule on every image of `dataset`. `how` is for `iter_outputs`."""
+    (described := describe(model)).check_classifier()
+    described.check_trained()
+    right, columns = 0, match_classes(dataset.class_names, described.class_names, described.classes)
+    for index, output in enumerate(iter_outputs(model, described.input, dataset, batch_size, **how)):
         assert output.values is not None
         right += output.values.argmax() in columns[np.flatnonzero(dataset.targets([index])[0])]
     return right / len(dataset)

@@ -15,6 +15,7 @@ from keras_vit._utils.text import as_number, as_table, name_cell, path_cell
 from keras_vit.data import Dataset, find_duplicates
 from keras_vit.evaluation import pages, report_files
 from keras_vit.evaluation.answers import LEVEL, Allowance, student
+from keras_vit.evaluation.metrics import left_out_line, on_images
 
 _PICTURES, _MOST_CHARTS, _MOST_POINTS, _WORST_LISTED = 12, 12, 1000, 100
 Interval = tuple[float, float]
@@ -150,18 +151,13 @@ class RegressionReport:
 
     def summary(self) -> str:
         """A table for a terminal, with a row for each column. `print` shows this too."""
-        rows, grouped = (
-            [("column", *(x for key in ("mae", "r2") for x in (key, f"{LEVEL:.0%} interval")))],
-            "",
-        )
+        interval = f"{LEVEL:.0%} interval"
+        rows: list[Sequence[str]] = [("column", "mae", interval, "r2", interval)]
         for each in self.columns:
             mae, r2 = (each["mae"], *each["mae_interval"]), (each["r2"], *each["r2_interval"])
             texts = [as_number(x, 4) for x in mae], [f"{x:.3f}" for x in r2]
             rows.append((each["name"], *(x for a, b, c in texts for x in (a, f"{b} to {c}"))))
-        if (groups := self.groups.max() + 1) < self.images:
-            grouped = f" in {groups:,} group{'s' * int(groups > 1)}"
-        unscored = f"left out: {self.left_out:,} that the model learned from, or their twins or groups\n"
-        return f"{as_table(rows)}\n\n{unscored * bool(self.left_out)}on {self.images:,} images{grouped}"
+        return f"{as_table(rows)}\n\n{left_out_line(self.left_out)}{on_images(self.groups)}"
 
     def __str__(self) -> str:
         return self.summary()
@@ -195,12 +191,10 @@ class RegressionReport:
         ]
         values = report.to_dict() | {"interval_level": LEVEL, "note": note, "worst": worst}
         photos = pages.Pictures(self.dataset, model)
-        shown = {
-            "pictures": [photos.jpeg(each["index"]) for each in worst[:_PICTURES]],
-            "cropped": photos.cropped,
-        }
-        page = functools.partial(pages.fill, "regression.html.jinja", values, charts=self._charts(), **shown)
-        return report_files.write_files(output, values, facts or {}, self._rows(), page)
+        pictures = [photos.jpeg(each["index"]) for each in worst[:_PICTURES]]
+        shown = {"charts": self._charts(), "pictures": pictures, "cropped": photos.cropped}
+        page = functools.partial(pages.fill, "regression.html.jinja", values, **shown)
+        return report_files.write(output, values, facts or {}, self._rows(), page)
 
     def _charts(self) -> list[dict[str, Any]]:
         """Predicted against true, as shares of axes with round ticks. The worst images are always drawn."""
@@ -209,9 +203,8 @@ class RegressionReport:
         for points in pairs.swapaxes(0, 1)[:_MOST_CHARTS]:
             least = (np.ptp(points) or abs(points).max() or 1) / 4
             step = next(x for x in 10 ** np.floor(np.log10(least)) * np.array([1, 2, 5, 10]) if x >= least)
-            ticks = step * np.arange(
-                first := points.min() // step, max(-(-points.max() // step), first + 1) + 1
-            )
+            first, last = points.min() // step, -(-points.max() // step)
+            ticks = step * np.arange(first, max(last, first + 1) + 1)
             charts.append({"ticks": ticks.tolist(), "points": ((points - ticks[0]) / np.ptp(ticks)).tolist()})
         return charts
 
@@ -219,12 +212,8 @@ class RegressionReport:
         data, ranks, kinds = self.dataset, np.argsort(self.worst) + 1, ("label", "prediction", "error")
         titles = [f"{kind}_{name}" for name in data.class_names for kind in kinds]
         yield "image", *(kinds if len(titles) == 3 else map(name_cell, titles)), "error_rank", "group"
-        for index, triples in enumerate(zip(self._labels, self.predictions, self.errors, strict=True)):
-            cells = (
-                x
-                for a, *rest in zip(*triples, strict=True)
-                for x in (float(a), *(float(f"{b:.8g}") for b in rest))
-            )
+        for index, columns in enumerate(np.stack([self._labels, self.predictions, self.errors], axis=-1)):
+            cells = (x for a, b, c in columns.tolist() for x in (a, float(f"{b:.8g}"), float(f"{c:.8g}")))
             group = "" if data.groups is None else data.group_names[data.groups[index]]
             yield path_cell(data.source(index)), *cells, int(ranks[index]), name_cell(group)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,34 +14,16 @@ from keras_vit.evaluation import report_page
 from keras_vit.evaluation.answers import LEVEL
 from keras_vit.evaluation.metrics import Metrics
 from keras_vit.storage.outputs import Location, Output
+from keras_vit.storage.run import REPORT_FILES
 
 FORMAT = 1
 
 
 def claim(folder: Location, overwrite: bool, inputs: Iterable[Location | None] = ()) -> Output:
-    return Output(
-        folder, ("report.html", "report.json", "predictions.csv"), "an evaluation", overwrite, inputs
-    )
+    return Output(folder, REPORT_FILES[::-1], "an evaluation", overwrite, inputs)  # The page first.
 
 
 def write(
-    report: Metrics,
-    output: Output,
-    model: Any,
-    heat_maps: int,
-    note: str,
-    facts: Mapping[str, Any],
-    flags: Sequence[str],
-) -> Path:
-    images = _images(report)
-    values = _values(report, images, note)
-    page = functools.partial(
-        report_page.render, report, values, images, model=model, heat_maps=heat_maps, flags=flags
-    )
-    return write_files(output, values, facts, _rows(report, images), page)
-
-
-def write_files(
     output: Output,
     values: Mapping[str, Any],
     facts: Mapping[str, Any],
@@ -67,7 +48,7 @@ def write_files(
     return output.folder / "report.html"
 
 
-def _images(report: Metrics) -> list[dict[str, Any]]:
+def entries_of(report: Metrics) -> list[dict[str, Any]]:
     """What is said of each image, wherever it is listed."""
     answers = report.answers
 
@@ -88,7 +69,7 @@ def _images(report: Metrics) -> list[dict[str, Any]]:
     ]
 
 
-def _values(report: Metrics, images: list[dict[str, Any]], note: str) -> dict[str, Any]:
+def values_of(report: Metrics, images: list[dict[str, Any]], note: str) -> dict[str, Any]:
     bins, sets = report.answers.calibration(), report_page.duplicate_sets(report)
     gap = sum(each["images"] * abs(each["accuracy"] - each["confidence"]) for each in bins)
     copies = [[images[index]["image"] for index in each] for each in sets]
@@ -104,7 +85,7 @@ def _values(report: Metrics, images: list[dict[str, Any]], note: str) -> dict[st
     }
 
 
-def _rows(report: Metrics, images: list[dict[str, Any]]) -> Iterator[Sequence[object]]:
+def rows_of(report: Metrics, images: list[dict[str, Any]]) -> Iterator[Sequence[object]]:
     def cell(names: str | list[str]) -> str:
         return name_cell(names) if isinstance(names, str) else "|".join(map(name_cell, names))
 

@@ -25,10 +25,10 @@ def render(
     report: Metrics,
     values: Mapping[str, Any],
     images: list[dict[str, Any]],
-    facts: Mapping[str, Any],
     model: Any,
     heat_maps: int,
     flags: Sequence[str],
+    facts: Mapping[str, Any],
 ) -> str:
     """`values` are those of `report.json`, and `images` has an entry for each image."""
     answers, data = report.answers, report.dataset
@@ -67,9 +67,8 @@ def render(
     # A class without images has no F1, and sorts last. It is listed for its false alarms.
     present = np.flatnonzero([each["support"] + each["false_alarms"] for each in values["classes"]])
     weakest = present[np.argsort(report.f1[present], kind="stable")]
-    unknown = (
-        [] if report.distances is None else np.argsort(-report.distances)[: np.sum(~report.known)].tolist()
-    )
+    farthest = [] if report.distances is None else np.argsort(-report.distances).tolist()
+    unknown = farthest[: np.sum(~report.known)]
     return pages.fill(
         "report.html.jinja",
         values,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit._utils.checks import whole_number
-from keras_vit._utils.options import option
+from keras_vit._utils.checks import check_share, whole_number
 from keras_vit.data import Dataset, find_duplicates
 from keras_vit.data.labels import SparseLabels
-from keras_vit.evaluation import report_files
+from keras_vit.evaluation import report_files, report_page
 from keras_vit.evaluation.answers import Answers
 from keras_vit.evaluation.metrics import Metrics
 from keras_vit.inference.api import confidence_in
@@ -88,7 +88,7 @@ class Report(Metrics):
         """
         if not (isinstance(dataset, Dataset) and dataset.labelled and len(dataset)):
             raise ValueError(f"dataset must be a labelled data set from keras_vit.data, not {dataset!r:.80}.")
-        check_threshold(threshold)
+        check_share("threshold", threshold)
         rows, shape = np.asarray(probabilities), (len(dataset), len(dataset.class_names))
         if rows.shape != shape:
             raise ValueError(f"probabilities has the shape {rows.shape}, but {dataset!r} needs {shape}.")
@@ -161,13 +161,11 @@ class Report(Metrics):
         ```
         """
         heat_maps = whole_number("heat_maps", heat_maps, minimum=0)
-        output = report_files.claim(folder, overwrite)
-        return report_files.write(self.with_duplicates(), output, model, heat_maps, note, facts or {}, flags)
-
-
-def check_threshold(threshold: float) -> None:
-    if not 0 < threshold < 1:
-        raise ValueError(f"{option('threshold', threshold)} must be above 0 and below 1.")
+        output, report = report_files.claim(folder, overwrite), self.with_duplicates()
+        images = report_files.entries_of(report)
+        values = report_files.values_of(report, images, note)
+        page = functools.partial(report_page.render, report, values, images, model, heat_maps, flags)
+        return report_files.write(output, values, facts or {}, report_files.rows_of(report, images), page)
 
 
 class Tally:
@@ -206,18 +204,6 @@ class Tally:
         )
         answers = Answers(labels, predictions, *map(np.array, columns))
         support = np.bincount(labels.values, minlength=len(self.names))
-        accuracy, top5 = (
-            int(answers.right.sum()) / images,
-            None if self.multi_label else self.in_top5 / images,
-        )
-        return Report(
-            self.names,
-            self.multi_label,
-            images,
-            accuracy,
-            top5,
-            support,
-            answers,
-            dataset,
-            threshold=threshold,
-        )
+        top5 = None if self.multi_label else self.in_top5 / images
+        scores = images, int(answers.right.sum()) / images, top5, support
+        return Report(self.names, self.multi_label, *scores, answers, dataset, threshold=threshold)

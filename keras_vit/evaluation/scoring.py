@@ -11,14 +11,14 @@ import keras
 import numpy as np
 from tqdm import tqdm
 
-from keras_vit._utils.checks import whole_number
+from keras_vit._utils.checks import check_share, whole_number
 from keras_vit._utils.options import advice, option
 from keras_vit.data import Dataset, class_checks, learned
 from keras_vit.data.labels import preview
 from keras_vit.data.leaks import Seen
 from keras_vit.data.streams import Stream, is_stream, opened
 from keras_vit.evaluation.regression import RegressionReport
-from keras_vit.evaluation.result import Report, Tally, check_threshold
+from keras_vit.evaluation.result import Report, Tally
 from keras_vit.inference.api import check_probability, measuring_view, probabilities
 from keras_vit.inference.forward import forward
 from keras_vit.inference.loop import Output, iter_outputs
@@ -68,7 +68,7 @@ def report(
             "report needs one labelled data set from keras_vit.data, tf.data or grain, or a torch loader, "
             f"not {dataset!r:.80}."
         )
-    check_threshold(threshold)
+    check_share("threshold", threshold)
     check_probability("min_confidence", min_confidence)
     described, count = describe(model), len(dataset) if isinstance(dataset, Dataset) else 0
     if count and dataset.regression:
@@ -81,38 +81,28 @@ def report(
         class_checks.check_order(described, dataset)
         seen = Seen() if score_seen else learned.seen_by(model, scored=dataset)
         dataset = dataset.subset(learned.new_images(seen, dataset, together=False))
-    result = score(model, dataset, threshold, whole_number("batch_size", batch_size), progress)
-    result = dataclasses.replace(result, left_out=count and count - len(dataset))
-    return (
-        dataclasses.replace(result, min_confidence=min_confidence) if isinstance(result, Report) else result
-    )
+    result = score(model, dataset, whole_number("batch_size", batch_size), threshold, progress=progress)
+    if isinstance(result, Report):
+        result = dataclasses.replace(result, min_confidence=min_confidence)
+    return dataclasses.replace(result, left_out=count and count - len(dataset))
 
 
 def score(
-    model: keras.Model,
-    dataset: Any,
-    threshold: float,
-    batch_size: int,
-    progress: bool,
-    together: bool = False,
+    model: keras.Model, dataset: Any, batch_size: int, threshold: float = 0.5, **how: Any
 ) -> Report | RegressionReport:
-    """`report` on every image. With `together`, every process calls this."""
+    """`report` on every image. `how` is for `iter_outputs`."""
     (described := describe(model)).check_trained()
     if isinstance(dataset, Dataset) and dataset.regression:
-        found = iter_outputs(
-            model, described.input, dataset, batch_size, progress=progress, together=together
-        )
+        found = iter_outputs(model, described.input, dataset, batch_size, **how)
         named = dataset.with_classes(described.class_names or dataset.class_names)
         return RegressionReport(named, np.array([output.values for output in found]))
     border = math.log(threshold / (1 - threshold)) if described.output == "logits" else threshold
     view, measures = measuring_view(model)
     if isinstance(dataset, Dataset):
-        outputs = iter_outputs(
-            view, described.input, dataset, batch_size, progress=progress, together=together
-        )
+        outputs = iter_outputs(view, described.input, dataset, batch_size, **how)
         names, kinds, rows = _from_dataset(described, dataset, outputs)
     else:
-        names, kinds, rows = _from_stream(view, described, dataset, batch_size, progress)
+        names, kinds, rows = _from_stream(view, described, dataset, batch_size, how.get("progress", False))
     distances = []
     tallies = [Tally(names, kind, border) for kind in kinds if not kind or described.multi_label is not False]
     for values, truth in rows if tallies else ():
@@ -123,9 +113,8 @@ def score(
         for tally in tallies:
             scores = row.astype("float64")
             if described.output == "logits":
-                scores = probabilities(
-                    scores, bool(tally.multi_label or described.multi_label or len(row) == 1)
-                )
+                apart = bool(tally.multi_label or described.multi_label or len(row) == 1)
+                scores = probabilities(scores, apart)
             if len(row) < len(names):
                 # One sigmoid decides between two classes; the threshold moves the border between them.
                 tally.add(np.array([border, row[0]]), np.array([1 - scores[0], scores[0]]), truth)
@@ -135,9 +124,8 @@ def score(
         way = advice('classifier_activation="sigmoid"', "keras-vit finetune --multi_label")
         raise ValueError(f"The data is multi-label and the model is not; build it with {way}.")
     decides = tallies[0].multi_label or described.classes == 1
-    result = tallies[0].result(
-        dataset if isinstance(dataset, Dataset) else None, threshold if decides else None
-    )
+    images = dataset if isinstance(dataset, Dataset) else None
+    result = tallies[0].result(images, threshold if decides else None)
     return dataclasses.replace(result, distances=np.array(distances)) if measures else result
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,9 +22,7 @@ from keras_vit.models.views import embedding_model
 from keras_vit.runtimes import Exported
 
 # Each view compiles once, so it is kept for as long as its model lives.
-_VIEWS: weakref.WeakKeyDictionary[keras.Model, dict[tuple[str, bool], keras.Model]] = (
-    weakref.WeakKeyDictionary()
-)
+_VIEWS: MutableMapping[keras.Model, dict[tuple[Any, ...], keras.Model]] = weakref.WeakKeyDictionary()
 _VIEWING = threading.Lock()
 
 
@@ -146,8 +144,7 @@ def iter_classify(
         threshold: Give only classes with at least this probability.
         batch_size: How many images are read and run at once.
         min_confidence: Mark a less confident answer as `unsure`. A report gives the value for an accuracy.
-        on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
-            counts such images in a warning.
+        on_error: As for `classify`: `"skip"` gives an unreadable image a result with an `error`.
         progress: Show a progress bar.
 
     Yields:
@@ -169,9 +166,8 @@ def iter_classify(
     names = described.class_names or tuple(map(str, range(described.classes)))
     apart = bool(described.multi_label) or described.classes == 1
     view, measures = measuring_view(model)
-    for output in iter_outputs(
-        view, described.input, images, batch_size, on_error=on_error, progress=progress
-    ):
+    outputs = iter_outputs(view, described.input, images, batch_size, on_error=on_error, progress=progress)
+    for output in outputs:
         if output.values is None:
             yield Classification(output.source, error=output.error)
             continue
@@ -242,8 +238,7 @@ def iter_predict(
         model: Any Keras model of images with one output, or the result of `load_exported`.
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         batch_size: How many images are read and run at once.
-        on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
-            counts such images in a warning.
+        on_error: As for `classify`: `"skip"` gives an unreadable image a result with an `error`.
         progress: Show a progress bar.
 
     Yields:
@@ -312,8 +307,7 @@ def iter_embed(
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         layer: The layer to read, as for `embed`.
         batch_size: How many images are read and run at once.
-        on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
-            counts such images in a warning.
+        on_error: As for `classify`: `"skip"` gives an unreadable image a result with an `error`.
         progress: Show a progress bar.
         grid: Give each patch's vector.
 
@@ -364,10 +358,7 @@ def measuring_view(model: Any) -> tuple[Any, bool]:
     if not (familiar := novelty.familiar_of(model)):
         return model, False
     with _VIEWING:
-        key, views = (
-            (f"{familiar.task} {familiar.body} {familiar.limit}", False),
-            _VIEWS.setdefault(model, {}),
-        )
+        key, views = (familiar.task, familiar.body, familiar.limit), _VIEWS.setdefault(model, {})
         if key not in views:
             views[key] = novelty.with_distance(model, familiar)
         return views[key], True

@@ -34,12 +34,8 @@ def outputs_of(
     """`cached_outputs` of the view of `model` that `name` stands for. Without a `folder`, nothing is kept."""
     spec = InputSpec.of(model)
     if folder is not None:
-        how |= {
-            "folder": folder,
-            "model_key": f"{fingerprint(model)} {name}",
-            "digests": content_digests(data),
-        }
-        return cached_outputs(view, spec, data, batch_size, **how)
+        how |= {"model_key": f"{fingerprint(model)} {name}", "digests": content_digests(data)}
+        return cached_outputs(view, spec, data, batch_size, folder=folder, **how)
     outputs = enumerate(iter_outputs(view, spec, data, batch_size, **how))
     return ((position, output.values) for position, output in outputs if output.values is not None)
 
@@ -53,9 +49,8 @@ def cached_outputs(
     folder: Folder | None,
     model_key: str,
     digests: Sequence[bytes],
-    on_error: str = "raise",
-    progress: bool | str = False,
     together: bool = False,
+    **how: Any,
 ) -> Generator[tuple[int, np.ndarray]]:
     """The position and the float32 vector of each readable image, in any order. Copies are run once.
 
@@ -63,6 +58,7 @@ def cached_outputs(
         folder: That of the `Cache`.
         model_key: All that decides what `model` makes of its input.
         digests: From `reading.content_digests`.
+        how: Like `together`, for `iter_outputs`.
     """
     first: dict[bytes, int] = {}
     copies = collections.defaultdict(list)
@@ -83,16 +79,8 @@ def cached_outputs(
         # Hosts may see different files, and all must run the same batches.
         positions = np.flatnonzero(collectives.gather(missing).any(axis=0) if together else missing)
         keys, saves = [digests[i] for i in positions.tolist()], not together or collectives.is_chief()
-        outputs = iter_outputs(
-            model,
-            spec,
-            data.subset(positions),
-            batch_size,
-            on_error=on_error,
-            progress=progress,
-            together=together,
-            digests=keys,
-        )
+        uncached = data.subset(positions)
+        outputs = iter_outputs(model, spec, uncached, batch_size, together=together, digests=keys, **how)
         # Not to the loop's end, where it would count the skipped images among the uncached ones alone.
         for key, output in zip(keys, outputs, strict=False):
             if output.values is not None:

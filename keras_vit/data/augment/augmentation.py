@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import numbers
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
-from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.checks import Count, Flag, Fraction, Whole, check_choice, check_fields, check_number
 from keras_vit._utils.options import option
 from keras_vit.config.preprocessing import Interpolation
 from keras_vit.data.augment.randaugment import RandAugment, randaugment
@@ -61,42 +60,32 @@ class Augmentation:
     ```
     """
 
-    quarter_turns: bool = False
+    quarter_turns: Flag = False
     crop: bool | Literal["inception", "resize", "pad"] = True
-    min_crop_area: float = 0.05
+    min_crop_area: Fraction = 0.05
     crop_sampler: Literal["torchvision", "tensorflow", "proportional"] = "torchvision"
-    crop_margin: int | None = None
+    crop_margin: Whole | None = None
     interpolation: Interpolation | None = None
-    flip: bool | None = True
-    vertical_flip: bool = False
+    flip: Flag | None = True
+    vertical_flip: Flag = False
     randaugment: RandAugment | None = None
-    erasing: float = 0.0
+    erasing: Fraction = 0.0
     mixup: float = 0.0
     cutmix: float = 0.0
     layers: tuple[Any, ...] = ()
-    repeats: int = 1
+    repeats: Count = 1
 
     def __post_init__(self) -> None:
         check_choice("crop", self.crop, (True, False, "inception", "resize", "pad"))
-        check_choice("crop_sampler", self.crop_sampler, ("torchvision", "tensorflow", "proportional"))
-        check_choice("flip", self.flip, (True, False, None))
-        for name in ("quarter_turns", "vertical_flip"):
-            check_choice(name, getattr(self, name), (True, False))
-        check_choice("interpolation", self.interpolation, (None, *get_args(Interpolation)))
-        for name, limit in (("min_crop_area", 1), ("erasing", 1), ("mixup", 100), ("cutmix", 100)):
-            value = getattr(self, name)
-            if not isinstance(value, numbers.Real) or not 0 <= float(value) <= limit:
-                raise ValueError(f"{option(name, value)} must be a number from 0 to {limit}.")
-        if self.crop_margin is not None:
-            object.__setattr__(self, "crop_margin", whole_number("crop_margin", self.crop_margin, minimum=0))
-        object.__setattr__(self, "repeats", whole_number("repeats", self.repeats))
+        for name in ("mixup", "cutmix"):
+            check_number(name, getattr(self, name), most=100)
         if not isinstance(self.randaugment, RandAugment | None):
             raise ValueError(
                 f"{option('randaugment', self.randaugment)} must be None or a RandAugment(layers, magnitude)."
             )
         if not isinstance(self.layers, tuple | list) or not all(map(callable, self.layers)):
             raise ValueError(f"{option('layers', self.layers)} must be a list of Keras layers.")
-        object.__setattr__(self, "layers", tuple(self.layers))
+        check_fields(self)
 
 
 def training_spec(spec: InputSpec, augmentation: Augmentation) -> InputSpec:
@@ -215,9 +204,8 @@ def _random_crop(pixels: Pixels, spec: InputSpec, augmentation: Augmentation, rn
         return crop(pixels, _placed(spec.size, size_of(pixels), rng))
     if augmentation.crop == "pad":
         margin = min(spec.size) // 4 if margin is None else margin
-        pixels = pad(
-            fit(pixels, spec), Box(-(margin // 2), -(margin // 2), height + margin, width + margin), 0
-        )
+        ground = Box(-(margin // 2), -(margin // 2), height + margin, width + margin)
+        pixels = pad(fit(pixels, spec), ground, 0)
         return crop(pixels, _placed(spec.size, size_of(pixels), rng))
     sample = tensorflow_inception_box if augmentation.crop_sampler == "tensorflow" else inception_box
     # A model that crops photos never sees them out of proportion.

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from PIL import Image, ImageEnhance, ImageOps
 
-from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.checks import Whole, check_fields
 from keras_vit._utils.options import option
 
 _ENHANCERS: dict[str, Callable[[Image.Image], Any]] = {
@@ -47,13 +47,12 @@ class RandAugment:
     ```
     """
 
-    layers: int = 2
+    layers: Whole = 2
     magnitude: float = 10
     style: Literal["big_vision", "deit"] = "big_vision"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "layers", whole_number("layers", self.layers, minimum=0))
-        check_choice("style", self.style, tuple(OPERATIONS))
+        check_fields(self)
         limit = 10 if self.style == "deit" else 30
         if not isinstance(self.magnitude, numbers.Real) or not 0 <= self.magnitude <= limit:
             raise ValueError(
@@ -91,9 +90,8 @@ def apply_operation(
         threshold = 256 - int(256 * level) if deit else int(256 * level)
         return _look_up(image, [value if value < threshold else 255 - value for value in range(256)])
     if name == "SolarizeAdd":
-        return _look_up(
-            image, [min(value + int(110 * level), 255) if value < 128 else value for value in range(256)]
-        )
+        added = int(110 * level)
+        return _look_up(image, [min(value + added, 255) if value < 128 else value for value in range(256)])
 
     fill = tuple(min(round(255 * value), 255) if deit else 128 for value in mean)
     resample = Image.Resampling.BICUBIC if deit else Image.Resampling.NEAREST

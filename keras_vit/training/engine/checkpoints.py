@@ -21,7 +21,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit._utils.checks import whole_number
+from keras_vit._utils.checks import Count, Whole, check_fields
 from keras_vit._utils.extras import require
 from keras_vit._utils.options import option
 from keras_vit._utils.tensors import spans_hosts, to_numpy
@@ -44,14 +44,13 @@ _Reader = Callable[[int, keras.Variable], None]
 class Plan:
     """The length of a run. A step is one update, from `accumulate` batches of `batch_size` images."""
 
-    steps: int
-    steps_per_epoch: int
-    batch_size: int
-    accumulate: int
+    steps: Whole
+    steps_per_epoch: Count
+    batch_size: Count
+    accumulate: Count
 
     def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            object.__setattr__(self, name, whole_number(name, value, minimum=0 if name == "steps" else 1))
+        check_fields(self)
 
     def ends_epoch(self, step: int) -> bool:
         return step % self.steps_per_epoch == 0 or step == self.steps
@@ -128,11 +127,8 @@ class Checkpoints:
 
     def note(self, error: Exception) -> None:
         """Remember an error that the user can mend only by a change. It needs no other process."""
-        name = (
-            _OUT_OF_MEMORY
-            if device.is_out_of_memory(error)
-            else isinstance(error, ImageError) and _UNREADABLE
-        )
+        name = _UNREADABLE if isinstance(error, ImageError) else None
+        name = _OUT_OF_MEMORY if device.is_out_of_memory(error) else name
         if name and self.has_saved and not self._folder.exists(path := f"{CHECKPOINTS}/{name}"):
             self._folder.write(path, json.dumps(dataclasses.asdict(self._plan)).encode())
 
@@ -191,10 +187,8 @@ class Checkpoints:
         variables, optimizer = state_of(self._model), inner_optimizer(self._model)
         if (plan.accumulate > 1) == (self._plan.accumulate > 1):
             return variables
-        first = len(variables) - sum(
-            v.name not in ("iteration", "learning_rate") for v in optimizer.variables
-        )
-        moments = optimizer._moments[0]
+        slots = sum(v.name not in ("iteration", "learning_rate") for v in optimizer.variables)
+        first, moments = len(variables) - slots, optimizer._moments[0]
         if plan.accumulate == 1:
             return variables[:first] + variables[first + len(moments) :]
         # A moment has the sum's shape and comes later, so its own array replaces the sum's.

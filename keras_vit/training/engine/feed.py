@@ -7,13 +7,13 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
 
 from keras_vit import data, layers
-from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.checks import Whole, check_fields, whole_number
 from keras_vit._utils.options import option
 from keras_vit.data import learned
 from keras_vit.data.learned import Learning
@@ -39,13 +39,12 @@ class Reading:
     """How a data set's images are decoded."""
 
     workers: int | None
-    processes: int
-    on_error: str
+    processes: Whole
+    on_error: Literal["raise", "skip"]
     uint8: bool
 
     def __post_init__(self) -> None:
-        check_choice("on_error", self.on_error, ("raise", "skip"))
-        whole_number("processes", self.processes, minimum=0)
+        check_fields(self)
 
 
 @dataclasses.dataclass
@@ -136,7 +135,7 @@ class Feed:
             return None
         if isinstance(val, Stream):
             alone = collectives.rank_and_count()[1] == 1
-            return score(model, val.pipeline, 0.5, self.batch_size, False) if alone else None
+            return score(model, val.pipeline, self.batch_size) if alone else None
         assert val.dataset
         size = min(self.batch_size, _MOST_SCORED_AT_ONCE)
         new = np.ones(len(val.dataset), bool) if self.score_seen else self._new
@@ -164,7 +163,7 @@ class Feed:
         if starts_head and steps:
             batch_statistics.measure(view, self.batches, self.batch_size)
         images = recipe.probe_images if starts_head else head.MIRRORED_IMAGES
-        probe = head.Probe.of(view, self._images_of(train, images), images, self.batch_size, self._talks_here)
+        probe = head.Probe.of(view, self._images_of(train, images), images, self.batch_size, self.talks)
         self._probe = None if steps else probe
         if asks_flips:
             progress.flips = bool(collectives.gather(probe.survives_mirroring())[0])
@@ -190,21 +189,14 @@ class Feed:
             novelty.learn_from_probe(model, self._probe)
         elif self.train.labelled or self.train.dataset:
             train = head.sample(self._images_of(self.train, images or novelty.SAMPLE), novelty.SAMPLE, images)
-            val = (
-                head.sample(self._images_of(self.scored, novelty.SAMPLE), novelty.SAMPLE)
-                if self.scored
-                else None
-            )
-            novelty.learn(model, train, val, size, has_trained=has_trained, talk=self._talks_here)
+            val = self._images_of(self.scored, novelty.SAMPLE) if self.scored else None
+            val = val and head.sample(val, novelty.SAMPLE)
+            novelty.learn(model, train, val, size, has_trained=has_trained, talk=self.talks)
 
     def _images_of(self, source: Source, count: int | None) -> data.Dataset:
         names = self.described.class_names or map(str, range(self.described.classes))
         return source.for_probe(count, names, bool(source.multi_label or self.described.multi_label))
 
-    @property
-    def _talks_here(self) -> bool:
-        return self.talks and collectives.is_chief()
-
     def _say(self, text: str) -> None:
-        if self._talks_here:
+        if self.talks:
             print(text, file=sys.stderr)

@@ -25,12 +25,7 @@ from keras_vit.training.engine.validation import take_averages
 def fit(
     trainee: Trainee, feed: Feed, plan: Plan, monitoring: Monitoring, manifest: Manifest | None = None
 ) -> Result:
-    """Train, and return the result of all the run's starts. Without a `manifest`, no files are kept.
-
-    Raises:
-        Diverged: The loss or the weights stopped being finite.
-        SystemExit, KeyboardInterrupt: After the checkpoint that SIGTERM or Ctrl-C asks for.
-    """
+    """Train, and return the result of all the run's starts. Without a `manifest`, no files are kept."""
     model, run = trainee.compiled, manifest and manifest.run
     checks.check_batch_size(plan.batch_size, plan.accumulate)
     checks.check_model(model)

@@ -45,7 +45,7 @@ def settle_rule(
         # A teacher gets the student's pixels.
         taught = None if teacher is None else find_metadata(teacher)
         rule = dataclasses.replace(rule, pixel_max=(taught and taught.preprocessing.pixel_max) or level)
-        if talk and collectives.is_chief():
+        if talk:
             kept = option("pixel_max", rule.pixel_max)
             print(f"The images have more than 8 bits. The model keeps {kept} as white.", file=sys.stderr)
     if rule != before:

@@ -77,9 +77,8 @@ def check_regression(train: Any, val: Any, recipe: Recipe, teacher: Any) -> None
         raise ValueError(
             f"Only one of train and val has numbers; read both with {option('regression', True)}."
         )
-    if val is not None and match_columns(val.class_names, train.class_names) != [
-        *range(len(val.class_names))
-    ]:
+    in_order = list(range(len(train.class_names)))
+    if val is not None and match_columns(val.class_names, train.class_names) != in_order:
         raise ValueError("train and val have their columns in different orders; read both alike.")
     for_classes = {
         "teacher": teacher is not None,

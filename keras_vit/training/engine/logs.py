@@ -15,6 +15,7 @@ import time
 import warnings
 from collections.abc import Mapping
 
+import numpy as np
 from tqdm import tqdm
 
 from keras_vit._utils.extras import require
@@ -24,7 +25,8 @@ from keras_vit.storage.run import LOG, TENSORBOARD
 
 Row = dict[str, float]
 _POSITION = ("step", "epoch")
-_SHARES_OF_TIME = ("input_wait", "flops_utilization")
+# These are averaged over seconds, and the others over steps.
+_OVER_TIME = ("images_per_second", "input_wait", "flops_utilization")
 
 
 def is_validated(row: Row) -> bool:
@@ -40,15 +42,10 @@ def epoch_summaries(rows: list[Row]) -> list[Row]:
         summary = {name: value for name, value in members[-1].items() if name not in _POSITION}
         for name in summary:
             if len(members) > 1 and name != "learning_rate" and all(name in row for row in members):
-                pairs = [(n, row[name]) for n, row in zip(lengths, members, strict=True)]
-                if name == "images_per_second":
-                    summary[name] = sum(lengths) / sum(n / speed for n, speed in pairs)
-                    continue
-                if name in _SHARES_OF_TIME:
-                    pairs = [
-                        (n / r["images_per_second"], r[name]) for n, r in zip(lengths, members, strict=True)
-                    ]
-                summary[name] = sum(n * value for n, value in pairs) / sum(n for n, _ in pairs)
+                weights = lengths
+                if name in _OVER_TIME:
+                    weights = [n / row["images_per_second"] for n, row in zip(lengths, members, strict=True)]
+                summary[name] = float(np.average([row[name] for row in members], weights=weights))
         summaries.append(summary)
         start = members[-1]["step"]
     return summaries

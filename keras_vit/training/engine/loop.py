@@ -86,7 +86,8 @@ class Supervisor(keras.callbacks.Callback):
     def __post_init__(self) -> None:
         super().__init__()
         self.compiled = self.trainee.compiled  # Reading `self.model` copies JAX's state into the variables.
-        self.callbacks = user_callbacks.seeing_the_classifier(self.monitoring.callbacks, self.trainee)
+        given = self.monitoring.callbacks
+        self.callbacks = [*given, user_callbacks.Link(given, self.trainee)] if given else []
         self.best, self.checkpoint_every = self.trainee.best, self.monitoring.checkpoint_every
         self._cluster = cluster.current()
         self._batch = self._first_batch = self.progress.step * self.plan.accumulate
@@ -229,9 +230,8 @@ class Supervisor(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.progress.rows:  # The figures that the user's callbacks added.
             row = self.progress.rows[-1]
-            row |= {
-                k: float(v) for k, v in (logs or {}).items() if k not in row and isinstance(v, numbers.Real)
-            }
+            added = {name: value for name, value in (logs or {}).items() if name not in row}
+            row |= {name: float(value) for name, value in added.items() if isinstance(value, numbers.Real)}
         self._publish()
         self._save_due |= self._saved_early and bool(self.callbacks)
         if self.progress.step < self.plan.steps and not self.compiled.stop_training:
@@ -311,21 +311,17 @@ class Supervisor(keras.callbacks.Callback):
         rows, plan, step = self.progress.rows, self.plan, self.progress.step
         steps = step - (rows[-1]["step"] if rows else 0)
         rate, self._rate = self._scheduled_rate() if self._rate is None else self._rate, None
-        if steps:
-            seconds = max(time.monotonic() - self._row_began, 1e-9)
-            speed = steps * plan.accumulate * plan.batch_size / seconds
-            peak = self.trainee.peak_images_per_second
-            rows.append(
-                {
-                    "step": step,
-                    "epoch": math.ceil(step / plan.steps_per_epoch),
-                    **{name: float(value) for name, value in figures.items() if np.ndim(value) == 0},
-                    "learning_rate": self._current_rate() if rate is None else rate,
-                    "images_per_second": speed,
-                    "input_wait": (self._input.waited - self._waited) / seconds,
-                    **({"flops_utilization": speed / peak} if peak else {}),
-                }
-            )
+        if not steps:
+            return
+        seconds = max(time.monotonic() - self._row_began, 1e-9)
+        row: logs.Row = {"step": step, "epoch": math.ceil(step / plan.steps_per_epoch)}
+        row |= {name: float(value) for name, value in figures.items() if np.ndim(value) == 0}
+        row["learning_rate"] = self._current_rate() if rate is None else rate
+        row["images_per_second"] = steps * plan.accumulate * plan.batch_size / seconds
+        row["input_wait"] = (self._input.waited - self._waited) / seconds
+        if peak := self.trainee.peak_images_per_second:
+            row["flops_utilization"] = row["images_per_second"] / peak
+        rows.append(row)
 
     def _publish(self) -> None:
         if self.progress.rows:
@@ -407,12 +403,8 @@ class Supervisor(keras.callbacks.Callback):
             raise self._diverged("The weights stopped being finite", step)
 
     def _diverged(self, what: str, step: int) -> Diverged:
-        saved = self.checkpoints and self.checkpoints.has_saved
-        kept = (
-            f" The last checkpoint is untouched; new settings need a new {option('run_dir')}."
-            if saved
-            else ""
-        )
+        saved = bool(self.checkpoints and self.checkpoints.has_saved)
+        kept = f" The last checkpoint is untouched; new settings need a new {option('run_dir')}." * saved
         return Diverged(
             f"{what} at step {step}, so training stopped. Lower the learning rate, lengthen the "
             f"warm-up or clip the gradients, and check that the images are finite.{kept}"

@@ -75,7 +75,7 @@ def report_on(model: keras.Model, val: Dataset, new: Any, on_error: str, batch_s
     if on_error == "skip":
         skipped = unreadable(images, describe(model).input)
         images = images.subset(~np.isin(np.arange(len(images)), list(skipped)))
-    found = score(model, images, 0.5, even_batch_size(len(images), batch_size), False, together=True)
+    found = score(model, images, even_batch_size(len(images), batch_size), together=True)
     return dataclasses.replace(found, left_out=left_out)
 
 

@@ -12,10 +12,12 @@ from keras_vit import data
 from keras_vit._utils.options import option
 from keras_vit.config import variant_of
 from keras_vit.data.learned import Learning
+from keras_vit.devices import collectives
 from keras_vit.models import describe
 from keras_vit.models.graph.lookup import find_metadata
+from keras_vit.storage.migrations import kept_split
 from keras_vit.storage.run import Run
-from keras_vit.training.engine.continuing import kept_settings, kept_split, stored_settings
+from keras_vit.training.engine.continuing import continued, kept_settings
 from keras_vit.training.engine.feed import Feed, Reading
 from keras_vit.training.engine.fit import fit
 from keras_vit.training.engine.input_rule import settle_rule
@@ -110,21 +112,21 @@ def train(
             f"{option('checkpoint_every')} and tensorboard write to the run folder; pass {option('run_dir')}."
         )
     overrides = overrides if "augmentation" in overrides else usual_settings(recipe, train) | overrides
-    recipe = _recipe_for(model, recipe, **kept_settings(run_dir, recipe, overrides) | overrides)
-    monitoring = Monitoring(
-        callbacks, checkpoint_every, tensorboard, verbose, report and val is not None, unknown
-    )
+    begun, talks = continued(run_dir, overwrite), verbose != 0 and collectives.is_chief()
+    recipe = _recipe_for(model, recipe, **kept_settings(begun, recipe, overrides) | overrides)
+    report = report and val is not None
+    monitoring = Monitoring(callbacks, checkpoint_every, tensorboard, verbose, report, unknown)
     described = describe(model)
-    train, val = kept_split(None if overwrite else run_dir, train, val)
+    train, val = kept_split(begun, train, val)
     sources = open_sources(train, val, described, recipe, teacher, overrides)
-    images, stored = sources["train"], stored_settings(None if overwrite else run_dir)
-    if settle_rule(model, images.dataset or images, verbose != 0, teacher, stored):
+    images = sources["train"].dataset or sources["train"]
+    if settle_rule(model, images, talks, teacher, begun.settings if begun else {}):
         described = describe(model)
         sources = open_sources(train, val, described, recipe, teacher, overrides)
     # A Functional model casts its input on the device; another may not.
     reading = Reading(workers, processes, on_error, uint8=isinstance(model, keras.Function))
     learning = Learning(model, sources["train"].dataset if recipe.objective == "labels" else None, teacher)
-    feed = Feed(sources, described, recipe, reading, seed, class_weights, verbose != 0, learning, score_seen)
+    feed = Feed(sources, described, recipe, reading, seed, class_weights, talks, learning, score_seen)
     plan = feed.plan(validate_every)
     with (
         Trainee.by_recipe(described, model, teacher, recipe, sources, feed.seed) as trainee,

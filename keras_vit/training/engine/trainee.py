@@ -78,9 +78,8 @@ class Trainee:
                     scaled = ScaledHead(view, known.values) if known and known.values is not None else None
                     compiled = _compiled(view, described, recipe, sources, teacher, scaled)
                 keeps_best = bool(recipe.keep_best or recipe.patience)
-                best = BestEpoch(
-                    (compiled if scaled else view).weights, recipe.metric, recipe.patience, keeps_best
-                )
+                weights = (compiled if scaled else view).weights
+                best = BestEpoch(weights, recipe.metric, recipe.patience, keeps_best)
                 peak, names = _peak_speed(view, recipe, teacher), known.class_names if known else ()
                 yield cls(model, view, compiled, best, teacher, peak, names, scaled, flags)
         finally:
@@ -122,9 +121,8 @@ def _flags_of(*models: keras.Model | None) -> list[tuple[Any, str, Any]]:
     found: list[tuple[Any, str]] = []
     for model in filter(None, models):
         # Layers first, since setting a layer's flag sets its variables'.
-        found += [
-            (x, "trainable") for x in (*find_layers(model, keras.layers.BatchNormalization), *model.weights)
-        ]
+        found += [(layer, "trainable") for layer in find_layers(model, keras.layers.BatchNormalization)]
+        found += [(variable, "trainable") for variable in model.weights]
         found += [(block, "remat") for block in blocks_of(model)]
         found += [(norm, "average_decay") for norm in batch_statistics.norms_of(model)]
     return [(each, name, getattr(each, name)) for each, name in found]

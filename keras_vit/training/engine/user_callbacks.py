@@ -46,15 +46,8 @@ def acts_on_batches(callback: keras.callbacks.Callback) -> bool:
     )
 
 
-def seeing_the_classifier(
-    callbacks: Sequence[keras.callbacks.Callback], trainee: Trainee
-) -> list[keras.callbacks.Callback]:
-    """`callbacks`, and after them one that gives them the user's model."""
-    return [*callbacks, _Link(callbacks, trainee)] if callbacks else []
-
-
-class _Link(keras.callbacks.Callback):
-    """Keeps the user's model in step with the view, copying only when a callback looks at it."""
+class Link(keras.callbacks.Callback):
+    """Comes after `callbacks` and gives them the user's model, which it updates only when one looks at it."""
 
     async_safe = True  # It reads nothing of a step, so the loop need not wait for one.
 
@@ -108,9 +101,9 @@ class _Link(keras.callbacks.Callback):
 class _Classifier:
     """The user's model with the weights of the moment, and the optimiser, metrics and flags of the fit."""
 
-    _link: _Link
+    _link: Link
 
-    def __init__(self, link: _Link) -> None:
+    def __init__(self, link: Link) -> None:
         object.__setattr__(self, "_link", link)
 
     def __getattribute__(self, name: str) -> Any:

@@ -20,9 +20,8 @@ class Objective(keras.Model):
     def __init__(self, arguments: dict[str, Any]) -> None:
         super().__init__(**{"dtype": "float32"} | arguments["kwargs"])
         kind = arguments["__class__"]
-        for name, value in checked(
-            kind.__init__, {key: arguments[key] for key in arguments_of(kind)}
-        ).items():
+        given = {name: arguments[name] for name in arguments_of(kind)}
+        for name, value in checked(kind.__init__, given).items():
             setattr(self, name, value)
 
     def get_config(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_vit._utils.checks import Fraction, Positive
 from keras_vit.data import InputSpec
 from keras_vit.layers.backend_ops import constant
 from keras_vit.models.logits import logits_of, logits_of_each_head
@@ -51,18 +52,13 @@ class Distiller(Objective):
         student: keras.Model,
         teacher: keras.Model,
         kind: Literal["hard", "soft"] = "hard",
-        weight: float = 0.5,
-        temperature: float = 1.0,
+        weight: Fraction = 0.5,
+        temperature: Positive = 1.0,
         multi_label: bool = False,
         labelled: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(locals())
-        if not 0 <= weight <= 1 or not temperature > 0:
-            raise ValueError(
-                f"The distillation weight, {weight!r}, must be from 0 to 1, and the temperature, "
-                f"{temperature!r}, above 0."
-            )
         self._given, self._wanted = InputSpec.of(student), InputSpec.of(teacher)
         self._heads, self._teacher_logits = logits_of_each_head(student), logits_of(teacher)
         self._check_pair()
@@ -82,9 +78,8 @@ class Distiller(Objective):
             )
 
     def call(self, images: Any, training: bool = False) -> Any:
-        heads = [
-            ops.cast(head, "float32") for head in keras.tree.flatten(self._heads(images, training=training))
-        ]
+        outputs = keras.tree.flatten(self._heads(images, training=training))
+        heads = [ops.cast(head, "float32") for head in outputs]
         logits = sum(heads) / len(heads)
         if not training:
             return logits

@@ -12,9 +12,8 @@ from keras_vit._utils.checks import check_rate
 
 class _CrossEntropy(keras.losses.Loss):
     def __init__(self, label_smoothing: float = 0.0, **kwargs: Any) -> None:
-        check_rate("label_smoothing", label_smoothing)
         super().__init__(**kwargs)
-        self.label_smoothing = label_smoothing
+        self.label_smoothing = check_rate("label_smoothing", label_smoothing)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         # Keras copies the batch's size to the GPU to divide by it, which makes torch wait in every step.

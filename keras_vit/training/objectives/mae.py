@@ -8,11 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit._utils.checks import (
-    Flag,
-    Share,
-    whole_number,
-)
+from keras_vit._utils.checks import Count, Flag, Share
 from keras_vit._utils.options import option
 from keras_vit._utils.tensors import Tensor
 from keras_vit.config import Config, ViTConfig, as_vit
@@ -38,7 +34,7 @@ def kept_patches(config: ViTConfig, mask_rate: float) -> int:
 
 def decoder_config(config: ViTConfig, width: int, depth: int) -> ViTConfig:
     """The authors' decoder for that encoder: plain blocks, with heads of 32 channels."""
-    if whole_number("decoder_width", width) % _HEAD_WIDTH:
+    if width % _HEAD_WIDTH:
         raise ValueError(
             f"{option('decoder_width', width)} must be a multiple of {_HEAD_WIDTH}, the width of a head."
         )
@@ -47,7 +43,7 @@ def decoder_config(config: ViTConfig, width: int, depth: int) -> ViTConfig:
         patch_size=1,
         classes=0,
         width=width,
-        depth=whole_number("decoder_depth", depth),
+        depth=depth,
         heads=width // _HEAD_WIDTH,
         mlp_width=4 * width,
         gelu=config.gelu,
@@ -88,8 +84,8 @@ class MaskedAutoencoder(PatchObjective):
         self,
         backbone: keras.Model,
         mask_rate: Share = 0.75,
-        decoder_width: int = 512,
-        decoder_depth: int = 8,
+        decoder_width: Count = 512,
+        decoder_depth: Count = 8,
         normalize_targets: Flag = True,
         **kwargs: Any,
     ) -> None:
@@ -101,7 +97,7 @@ class MaskedAutoencoder(PatchObjective):
         # The rescaled image, and what the first block is given: the tokens and any rotation.
         graph, layer = graph_of(backbone), backbone.get_layer
         self.embedding = graph.view([graph.calls[0].output, *graph[layer("block_0")].inputs], "embedding")
-        decoder, policy = decoder_config(config, decoder_width, decoder_depth), policy_of(backbone)
+        decoder, policy = decoder_config(config, self.decoder_width, self.decoder_depth), policy_of(backbone)
         with keras.name_scope("decoder"):
             self.decoder_embedding = _dense(decoder_width, dtype=policy, name="decoder_embedding")
             self.decoder_embedding.build((None, config.width))

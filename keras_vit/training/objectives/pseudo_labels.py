@@ -197,9 +197,8 @@ def with_pseudo_labels(
     # Not the scores themselves, whose last digit may differ on the machine that resumes a run.
     identity = hash_of(pool.fingerprint(), weights_hash(teacher.weights), selection)
     note = migrations.pseudo_label_note(pool, teacher, selection)
-    return _WithPseudoLabels(
-        train, repeats, pool, rows, guesses, identity, note, seen_by(teacher, together=True)
-    )
+    taught_by = seen_by(teacher, together=True)
+    return _WithPseudoLabels(train, repeats, pool, rows, guesses, identity, note, taught_by)
 
 
 def scores_of(
@@ -215,9 +214,8 @@ def scores_of(
     described, view = describe(teacher), logits_of(teacher)
     described.check_trained("teacher")
     how: dict[str, Any] = {"on_error": on_error, "progress": verbose and "Teacher", "together": True}
-    rows = outputs_of(
-        teacher, view, "logits", images, even_batch_size(len(images), batch_size), cache_dir, **how
-    )
+    size = even_batch_size(len(images), batch_size)
+    rows = outputs_of(teacher, view, "logits", images, size, cache_dir, **how)
     # Half precision, because millions of images times a thousand classes stay in memory.
     scores = np.full((len(images), described.classes), -1, "float16")
     for position, logits in rows:

@@ -29,9 +29,8 @@ class ScaledHead:
         self._mean, self._deviation = values.mean(axis=0), values.std(axis=0)
         # The squared error curves with the number of features, and the recipes' rates would overshoot.
         self._scale = self._deviation / math.sqrt(max(body.outputs[0].shape[-1] / 8, 1))
-        self._dense = keras.layers.Dense(
-            len(self._mean), None, True, "zeros", dtype="float32", name="scaled_head"
-        )
+        columns = values.shape[1]
+        self._dense = keras.layers.Dense(columns, None, True, "zeros", dtype="float32", name="scaled_head")
         outputs = self._dense(body.outputs[0]) * self._scale.astype("float32") + self._mean.astype("float32")
         self._trained = keras.Model(body.inputs[0], outputs)
         self._dense.trainable = head.head_layers(model)[0].kernel.trainable
@@ -55,7 +54,5 @@ class ScaledHead:
         """A head that was never trained starts at the mean."""
         if not head.has_new_head(self._model):
             own = head.head_layers(self._model)[0]
-            for variable, value in zip(
-                self._dense.weights, (to_numpy(own.kernel), to_numpy(own.bias) - self._mean), strict=True
-            ):
-                variable.assign((value / self._scale).astype("float32"))
+            self._dense.kernel.assign((to_numpy(own.kernel) / self._scale).astype("float32"))
+            self._dense.bias.assign(((to_numpy(own.bias) - self._mean) / self._scale).astype("float32"))

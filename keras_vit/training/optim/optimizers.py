@@ -16,7 +16,7 @@ import keras
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from keras_vit._utils.checks import check_rate, whole_number
+from keras_vit._utils.checks import check_number, check_rate, whole_number
 from keras_vit._utils.options import option
 from keras_vit._utils.tensors import to_numpy
 
@@ -50,8 +50,6 @@ class _Optimizer(keras.optimizers.Optimizer):
         for argument in unknown:
             hint = f"; use {_KERAS_SPELLINGS[argument]}=" if argument in _KERAS_SPELLINGS else ""
             raise ValueError(f"{type(self).__name__} has no argument {argument!r}{hint}.")
-        if not 0 <= weight_decay < math.inf:
-            raise ValueError(f"{option('weight_decay', weight_decay)} must be a number of at least 0.")
         if clip_norm is not None and not clip_norm > 0:
             raise ValueError(f"{option('clip_norm', clip_norm)} must be above 0, or None for no clipping.")
         if polyak is not None:
@@ -60,7 +58,7 @@ class _Optimizer(keras.optimizers.Optimizer):
         super().__init__(learning_rate=learning_rate if scheduled else float(learning_rate), name=name)
         self.schedule: Any = learning_rate if scheduled else None
         # The base class would act on an attribute called `weight_decay` as well.
-        self.decay_rate = float(weight_decay)
+        self.decay_rate = check_number("weight_decay", weight_decay)
         self.decayed = decayed
         self.clip_norm = clip_norm
         self.accumulate = whole_number("accumulate", accumulate)
@@ -268,10 +266,9 @@ class AdamW(_Optimizer):
         epsilon: float = 1e-8,
         **options: Any,
     ) -> None:
-        check_rate("beta_1", beta_1)
-        check_rate("beta_2", beta_2)
         super().__init__(learning_rate, **options)
-        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.beta_1, self.beta_2 = check_rate("beta_1", beta_1), check_rate("beta_2", beta_2)
+        self.epsilon = epsilon
 
     def _direction(self, gradient: Any, index: int) -> Any:
         means, squares = self._moments
@@ -310,9 +307,8 @@ class Momentum(_Optimizer):
     def __init__(
         self, learning_rate: float | LearningRateSchedule = 0.01, momentum: float = 0.9, **options: Any
     ) -> None:
-        check_rate("momentum", momentum)
         super().__init__(learning_rate, **options)
-        self.momentum = momentum
+        self.momentum = check_rate("momentum", momentum)
 
     def _direction(self, gradient: Any, index: int) -> Any:
         trace = ops.multiply(self._moments[0][index], self.momentum) + gradient

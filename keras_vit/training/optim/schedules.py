@@ -9,11 +9,7 @@ from typing import Any, Literal
 import keras
 from keras import ops
 
-from keras_vit._utils.checks import (
-    Count,
-    Whole,
-    check_fields,
-)
+from keras_vit._utils.checks import Count, NonNegative, Whole, check_fields
 from keras_vit._utils.options import option
 
 Decay = Literal["cosine", "linear", "constant"]
@@ -41,12 +37,12 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
     ```
     """
 
-    peak_rate: float
+    peak_rate: NonNegative
     steps: Count
     warmup_steps: Whole = 0
     decay: Decay = "cosine"
-    start_rate: float = 0.0
-    end_rate: float = 0.0
+    start_rate: NonNegative = 0.0
+    end_rate: NonNegative = 0.0
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -55,10 +51,6 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
                 f"{option('warmup_steps', self.warmup_steps)} exceeds {option('steps', self.steps)}, which "
                 "includes the warm-up."
             )
-        for name in ("peak_rate", "start_rate", "end_rate"):
-            if not 0 <= (rate := getattr(self, name)) < math.inf:
-                raise ValueError(f"{name}={rate!r} must be a number of at least 0.")
-            setattr(self, name, float(rate))
 
     def __call__(self, step: Any) -> Any:
         step = ops.cast(ops.convert_to_tensor(step), "float32")

@@ -217,11 +217,8 @@ _BY_VARIANT: dict[tuple[str, str | None], dict[str, Any]] = {
 
 def usual_settings(recipe: str | Recipe, train: Any) -> dict[str, Any]:
     """What the data changes in our own recipes. A crop would falsify a size, a count or a position."""
-    return (
-        {"crop": False}
-        if recipe in ("quick", "quick_zero_head") and getattr(train, "regression", False)
-        else {}
-    )
+    is_ours = recipe in ("quick", "quick_zero_head")
+    return {"crop": False} if is_ours and getattr(train, "regression", False) else {}
 
 
 def get_recipe(recipe: str | Recipe, variant: str | None = None, **overrides: Any) -> Recipe:

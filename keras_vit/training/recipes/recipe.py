@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, get_args
 
@@ -15,7 +14,18 @@ import keras
 import numpy as np
 
 from keras_vit import layers
-from keras_vit._utils.checks import check_choice, check_rate, height_and_width, whole_number
+from keras_vit._utils.checks import (
+    Count,
+    Flag,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rate,
+    Whole,
+    check_fields,
+    height_and_width,
+    whole_number,
+)
 from keras_vit._utils.options import option
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.config import Config, ViTConfig
@@ -30,13 +40,10 @@ from keras_vit.training.optim.schedules import Decay, WarmupDecay
 _Config = TypeVar("_Config", bound=Config)
 Metric = Literal["auto", "accuracy", "balanced_accuracy", "f1", "loss"]
 
-RATES = ("dropout_rate", "drop_path_rate", "patch_dropout_rate")
 # Fields of the model's config that hold for the length of a run.
-FOR_THE_RUN = (*RATES, "frozen_statistics")
+FOR_THE_RUN = ("dropout_rate", "drop_path_rate", "patch_dropout_rate", "frozen_statistics")
 # Giving one of a pair drops the other.
 _ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_fraction"))
-# With the largest value of each.
-_ABOVE_ZERO = {"clip_norm": math.inf, "temperature": math.inf, "layer_decay": 1}
 _METRICS_OF = {"masked_patches": ("auto", "accuracy", "loss"), "mae": ("auto", "loss")}
 
 
@@ -108,59 +115,60 @@ class Recipe:
     """
 
     name: str = "custom"
-    steps: int | None = None
-    epochs: int | None = None
-    batch_size: int = 512
-    accumulate: int = 1
+    steps: Whole | None = None
+    epochs: Whole | None = None
+    batch_size: Count = 512
+    accumulate: Count = 1
 
     optimizer: Literal["adamw", "momentum"] = "adamw"
-    learning_rate: float = 1e-3
+    learning_rate: NonNegative = 1e-3
     decay: Decay = "cosine"
-    warmup_steps: int | None = None
-    warmup_fraction: float | None = None
-    start_rate: float = 0.0
-    end_rate: float = 0.0
-    weight_decay: float = 0.0
-    beta_2: float = 0.999
-    clip_norm: float | None = None
-    polyak: float | None = None
+    warmup_steps: Whole | None = None
+    warmup_fraction: Rate | None = None
+    start_rate: NonNegative = 0.0
+    end_rate: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+    beta_2: Rate = 0.999
+    clip_norm: Positive | None = None
+    polyak: Rate | None = None
 
-    keep_best: bool = False
-    patience: int | None = None
+    keep_best: Flag = False
+    patience: Count | None = None
     metric: Metric = "auto"
 
     loss: Literal["auto", "softmax", "sigmoid"] = "auto"
-    label_smoothing: float = 0.0
+    label_smoothing: Rate = 0.0
     augmentation: Augmentation = field(default_factory=lambda: Augmentation(flip=None))
-    probe: bool = False
+    probe: Flag = False
     probe_images: int | None = None
     objective: Literal["labels", "masked_patches", "mae"] = "labels"
-    mask_rate: float = 0.5
-    decoder_width: int = 512
-    decoder_depth: int = 8
-    normalize_targets: bool = True
+    mask_rate: Rate = 0.5
+    decoder_width: Count = 512
+    decoder_depth: Count = 8
+    normalize_targets: Flag = True
     distillation: Literal["hard", "soft"] = "hard"
-    distillation_weight: float = 0.5
-    temperature: float = 1.0
+    distillation_weight: Fraction = 0.5
+    temperature: Positive = 1.0
 
     image_size: int | tuple[int, int] | None = None
     architecture: Mapping[str, Any] = field(default_factory=dict)
-    dropout_rate: float | None = None
-    drop_path_rate: float | None = None
-    patch_dropout_rate: float | None = None
+    dropout_rate: Rate | None = None
+    drop_path_rate: Rate | None = None
+    patch_dropout_rate: Rate | None = None
 
-    layer_decay: float | None = None
-    last_blocks: int | None = None
-    lora_rank: int = 0
-    frozen_statistics: bool | None = None
-    remat: bool = False
+    layer_decay: Positive | None = None
+    last_blocks: Whole | None = None
+    lora_rank: Whole | None = 0
+    frozen_statistics: Flag | None = None
+    remat: Flag = False
     precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] | None = None
-    tf32: bool | None = None
+    tf32: Flag | None = None
 
-    sweep_rates: tuple[float, ...] = ()
+    sweep_rates: Sequence[float] = ()
     held_out: float = 0.1
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if (self.steps is None) == (self.epochs is None):
             raise ValueError(
                 f"Give one of steps and epochs, not {option('steps', self.steps)} and "
@@ -168,60 +176,26 @@ class Recipe:
             )
         if self.warmup_steps is not None and self.warmup_fraction is not None:
             raise ValueError(f"Give {option('warmup_steps')} or warmup_fraction, not both.")
-        for name in ("steps", "epochs", "warmup_steps", "last_blocks", "lora_rank"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum=0))
-        if self.patience is not None:
-            object.__setattr__(self, "patience", whole_number("patience", self.patience))
         if self.probe_images is not None:
             whole_number("probe_images", self.probe_images, minimum=2)
-        if whole_number("batch_size", self.batch_size) % whole_number("accumulate", self.accumulate):
+        if self.batch_size % self.accumulate:
             raise ValueError(
                 f"{option('accumulate', self.accumulate)} must divide "
                 f"{option('batch_size', self.batch_size)}."
             )
-        for name in ("warmup_fraction", "polyak", "label_smoothing", *RATES):
-            if getattr(self, name) is not None:
-                check_rate(name, getattr(self, name))
-        for name in ("learning_rate", "start_rate", "end_rate", "weight_decay"):
-            if not isinstance(value := getattr(self, name), numbers.Real) or not 0 <= float(value) < math.inf:
-                raise ValueError(f"{name}={value!r} must be a number of at least 0.")
-        for name, limit in _ABOVE_ZERO.items():
-            value = getattr(self, name)
-            optional = value is None and getattr(Recipe, name) is None
-            if not optional and not (isinstance(value, numbers.Real) and 0 < float(value) <= limit):
-                most = "" if limit == math.inf else f" and at most {limit}"
-                raise ValueError(f"{name}={value!r} must be a number above 0{most}.")
-        if not isinstance(weight := self.distillation_weight, numbers.Real) or not 0 <= float(weight) <= 1:
-            raise ValueError(f"{option('distillation_weight', weight)} must be a number from 0 to 1.")
+        if (self.layer_decay or 0) > 1:
+            raise ValueError(f"{option('layer_decay', self.layer_decay)} must be at most 1.")
         if self.image_size is not None:
             height_and_width("image_size", self.image_size)
-        check_rate("mask_rate", self.mask_rate)
-        check_rate("beta_2", self.beta_2)
-        for name in ("decoder_width", "decoder_depth"):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
-        check_choice("normalize_targets", self.normalize_targets, (True, False))
-        check_choice("remat", self.remat, (True, False))
-        check_choice("frozen_statistics", self.frozen_statistics, (None, True, False))
         if self.patch_dropout_rate and self.objective == "masked_patches":
             raise ValueError("Masked patch prediction needs every patch; leave out patch_dropout_rate.")
         if self.patch_dropout_rate and self.objective == "mae":
             raise ValueError("MAE drops patches itself; set mask_rate, and leave out patch_dropout_rate.")
-        check_choice("optimizer", self.optimizer, ("adamw", "momentum"))
-        check_choice("decay", self.decay, get_args(Decay))
-        check_choice("loss", self.loss, ("auto", "softmax", "sigmoid"))
-        check_choice("probe", self.probe, (True, False))
-        check_choice("objective", self.objective, ("labels", "masked_patches", "mae"))
-        check_choice("keep_best", self.keep_best, (True, False))
-        check_choice("metric", self.metric, get_args(Metric))
         if self.metric not in _METRICS_OF.get(self.objective, get_args(Metric)):
             raise ValueError(
                 f"{option('objective', self.objective)} has no {option('metric', self.metric)}; pass "
                 f"{option('metric', 'loss')}."
             )
-        check_choice("distillation", self.distillation, ("hard", "soft"))
-        check_choice("precision", self.precision, (None, "float32", "mixed_bfloat16", "mixed_float16"))
-        check_choice("tf32", self.tf32, (None, True, False))
         if not isinstance(self.augmentation, Augmentation):
             raise ValueError(
                 f"{option('augmentation', self.augmentation)} must be a keras_vit.data.Augmentation."
@@ -261,9 +235,7 @@ class Recipe:
 
     def total_steps(self, images: int) -> int:
         """The number of steps in a run on a data set with that many `images`."""
-        return (
-            self.steps if self.steps is not None else (self.epochs or 0) * math.ceil(images / self.batch_size)
-        )
+        return self.steps or (self.epochs or 0) * math.ceil(images / self.batch_size)
 
     def make_schedule(self, steps: int) -> WarmupDecay:
         """The learning-rate schedule for a run of `steps` updates."""

@@ -14,16 +14,17 @@ import keras
 from keras_vit._utils.accelerators import why_on_cpu
 from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.options import option
-from keras_vit._utils.text import escaped
+from keras_vit._utils.text import counted, escaped
 from keras_vit.config import Config, variant_of
 from keras_vit.data import VTAB_TASKS, Dataset, RandAugment, splits
 from keras_vit.devices import cluster, collectives
 from keras_vit.loading import load_pretrained
 from keras_vit.models import cost, metadata_of
 from keras_vit.models.graph.lookup import find_metadata
+from keras_vit.storage.migrations import kept_split
 from keras_vit.storage.run import MODEL, Run
 from keras_vit.training.engine import train as engine
-from keras_vit.training.engine.continuing import kept_split, stored_recipe, stored_settings
+from keras_vit.training.engine.continuing import continued, stored_recipe
 from keras_vit.training.objectives.pseudo_labels import with_pseudo_labels
 from keras_vit.training.recipes.presets import get_recipe, usual_settings
 from keras_vit.training.recipes.recipe import Recipe
@@ -191,7 +192,7 @@ class _Runner:
         self.data = job_data.JobData(path, job.validation, job.seed, job_data.reader_options(job.options))
         self.folder = Run(job.run_dir, "auto" if self.is_auto else job.workflow, job.overwrite)
         self.outcome = functools.partial(Outcome, os.path.join(job.run_dir, MODEL))
-        self.continued = None if job.overwrite else job.run_dir
+        self.continued = continued(job.run_dir, job.overwrite)
         self.options = self._given(*_SHARED, *_OWN[job.workflow])
         self.options |= {"run_dir": job.run_dir, "seed": job.seed, "overwrite": job.overwrite}
         self.options |= {"verbose": 0 if job.quiet else "auto"}
@@ -231,7 +232,7 @@ class _Runner:
             how: dict[str, Any] = {"cache_dir": self.folder.place("labels"), "verbose": self._talks}
             how |= self._given("on_error")
             labelled, train = len(train), with_pseudo_labels(train, job.unlabelled, teacher, **how)
-            self._say(f"The teacher labelled {plan.count(len(train) - labelled, 'more image')}.")
+            self._say(f"The teacher labelled {counted(len(train) - labelled, 'more image')}.")
         for line in plan.lines(recipe, len(train), model, stored_recipe(self.continued) is not None):
             self._say(line)
         if processes := self.options["processes"]:
@@ -245,7 +246,7 @@ class _Runner:
         return self.outcome(result, train, val, recipe)
 
     def _open_data(self) -> job_data.Parts:
-        job, stored = self.job, stored_settings(self.continued)
+        job, stored = self.job, self.continued.settings if self.continued else {}
         if job.workflow == "train" and job.unlabelled and stored and not stored.get("teacher"):
             self.folder.refuse(f"{self.folder} holds a run that had no teacher.")
         if self.recipe.objective != "labels":
@@ -292,7 +293,7 @@ class _Runner:
             self._say(why_on_cpu(where.backend))
         self.options.setdefault("processes", defaults.processes(recipe, images))
         teacher = find_metadata(self.options["teacher"]) if self.job.teacher else None
-        stored = stored_recipe(self.continued)
+        stored = stored_recipe(continued(self.job.run_dir, self.job.overwrite, fine_tuning=True))
         return defaults.for_device(recipe, config, self.settings, stored, teacher.config if teacher else None)
 
     def _given(self, *names: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,22 +17,14 @@ from keras_vit import data
 from keras_vit._utils.options import option
 from keras_vit.data import splits
 from keras_vit.data.images.find import TABLES
-from keras_vit.data.readers.options import LABEL_FILE_OPTIONS
+from keras_vit.data.readers.options import Options
 from keras_vit.data.readers.own_splits import own_splits, training_part
 from keras_vit.data.readers.tfds_prepare import is_prepared_folder
 from keras_vit.models import describe
 from keras_vit.storage.migrations import FORMER_HELD_OUT, has_labels_of
 
 Parts = tuple[data.Dataset, data.Dataset | None]
-OPTIONS = (
-    *LABEL_FILE_OPTIONS,
-    "group_pattern",
-    "class_names",
-    "multi_label",
-    "data_dir",
-    "split",
-    "on_error",
-)
+OPTIONS = (*(x.name for x in dataclasses.fields(Options) if x.name != "scoring"), "data_dir", "split")
 
 
 def reader_options(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,9 +53,8 @@ class JobData:
             for each in (share, FORMER_HELD_OUT) if held_out else (None,):
                 with contextlib.suppress(ValueError):
                     train, val = self._read(each, images)
-                    if held_out in (
-                        len(x or ()) for x in (val, val and val._plain_split and val._plain_split[1])
-                    ):
+                    plain = val and val._plain_split and val._plain_split[1]
+                    if held_out in (len(val or ()), len(plain or ())):
                         return train, val
         return self._read(share if self.validation is None else self.validation or None, images)
 
@@ -123,10 +115,7 @@ class JobData:
         return not any(entry.is_dir() or entry.suffix.lower() in (*TABLES, ".txt") for entry in visible)
 
     def _read(self, validation: float | str | None, stored_images: int = 0) -> Parts:
-        def read(**changes: Any) -> Parts:
-            return data.open_source(
-                self.path, validation=validation, seed=self.seed, **self.options | changes
-            )
+        read = functools.partial(data.open_source, self.path, validation, self.seed, **self.options)
 
         # `train` passes over damaged images itself. Dropping them here would change the split whenever one
         # more goes bad, so that is left for rows that name no file, and for runs that began by dropping.

@@ -42,11 +42,7 @@ def footprint(
         config: The model, at the size and with the dropout that it is trained with.
         recipe: Its precision, optimiser, `remat` and what it freezes count; its batch does not.
         weight_shards: The devices over which the layout splits the weights and the optimiser's state.
-        fused_attention: Whether attention is sure to keep no array of tokens by tokens.
-
-    Example:
-        footprint(VARIANTS["ViTB16"], get_recipe("deit", precision="mixed_bfloat16")).images_in(16 * 2**30)
-    """
+        fused_attention: Whether attention is sure to keep no array of tokens by tokens."""
     size = 2 if (recipe.precision or "").startswith("mixed") else 4
     encoder, *decoders = trained_parts(config, recipe)
     blocks = _blocks(encoder, size, fused_attention)
@@ -115,9 +111,8 @@ def _blocks(config: Config, size: int, fused_attention: bool) -> list[_Block]:
     inside = config.width * (7 * size + 16) + (6 if config.swiglu else 4) * size * config.mlp_width
     if config.attention_dropout_rate or not fused_attention:
         inside += pairs * (4 + size)
-    masks = (2 * config.width + config.mlp_width if config.dropout_rate else 0) + (
-        pairs if config.attention_dropout_rate else 0
-    )
+    masks = 2 * config.width + config.mlp_width if config.dropout_rate else 0
+    masks += pairs if config.attention_dropout_rate else 0
     block = _Block(tokens * (inside + masks * size), tokens * (config.width * size + masks))
     stem = _resnet_blocks(config.stem, config.image_size, size) if config.stem else []
     for count, inputs in token_layers(config) if config.tokens_to_token else ():

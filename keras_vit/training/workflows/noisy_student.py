@@ -20,9 +20,10 @@ from keras_vit.models import describe, metadata_of
 from keras_vit.models.graph.fingerprint import weights_hash
 from keras_vit.models.graph.lookup import has_own_head
 from keras_vit.models.surgery import with_config
+from keras_vit.storage.migrations import kept_split
 from keras_vit.storage.run import LEARNED, ROUNDS, Run
 from keras_vit.training.engine import train as engine
-from keras_vit.training.engine.continuing import kept_split
+from keras_vit.training.engine.continuing import continued
 from keras_vit.training.engine.result import report_files, report_on
 from keras_vit.training.engine.trainee import seeded
 from keras_vit.training.objectives import pseudo_labels
@@ -39,15 +40,7 @@ _RANDAUGMENT = data.RandAugment(2, 9, "deit")
 
 @dataclasses.dataclass(frozen=True)
 class Rounds:
-    """What `noisy_student` returns. The lists begin with the first teacher, and then have each student.
-
-    Attributes:
-        model: That of the best round, or without validation images the last student.
-        best_round: Its place in the lists. Of equally good rounds it is the latest.
-        accuracies: On the validation images, or `None` without any.
-        pseudo_labelled: How many different unlabelled images each model was trained on.
-        report: The `Report` of `model` on the validation images, or `None` without any.
-    """
+    """What `noisy_student` returns, and describes. Of equally good rounds the latest is the best."""
 
     model: keras.Model
     accuracies: list[float | None]
@@ -57,11 +50,7 @@ class Rounds:
 
     def to_dict(self) -> dict[str, Any]:
         """All but the model and its report, as JSON values."""
-        return {
-            "accuracies": self.accuracies,
-            "pseudo_labelled": self.pseudo_labelled,
-            "best_round": self.best_round,
-        }
+        return {name: getattr(self, name) for name in ("accuracies", "pseudo_labelled", "best_round")}
 
 
 def noisy_student(
@@ -126,7 +115,7 @@ def noisy_student(
         raise ValueError("train and val must be labelled data sets; read them with keras_vit.data.")
     if train.regression:
         raise ValueError("Noisy Student picks images by their classes' probabilities; a regression has none.")
-    train, val = kept_split(None if options.get("overwrite") else run_dir, train, val)
+    train, val = kept_split(continued(run_dir, options.get("overwrite")), train, val)
     if not callable(model):
         raise ValueError(f"model must be a keras_vit model or a function that builds one, not {model!r}.")
     if teacher is not None:
@@ -183,9 +172,8 @@ def noisy_student(
                     announce(f"Round {number} of {rounds}: the student also learns {kept}.", options)
                 place = {"run_dir": run and run.place(f"round_{number}"), "seed": seed + number}
                 settings: dict[str, Any] = (noised if count else options) | place | {"report": False}
-                engine.train(
-                    student, images, val, recipe or quick_recipe(student, images, options), **settings
-                )
+                chosen = recipe or quick_recipe(student, images, options)
+                engine.train(student, images, val, chosen, **settings)
             reports.append(report := scored(student))
             counts.append(count)
             teacher = student

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from keras_vit._utils.options import option
+from keras_vit._utils.text import counted
 from keras_vit.devices import cluster, device, precision
 from keras_vit.models import cost, metadata_of
 from keras_vit.models.graph.lookup import policy_of
@@ -20,22 +21,18 @@ _TOO_MANY_EPOCHS = 1000
 _MANY_FLOPS = 1e13
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def lines(recipe: Recipe, images: int, model: keras.Model, continued: bool) -> Iterator[str]:
     """The length of the run, its batches, its precision, and on a CPU how long it will take."""
     steps, found, where = recipe.total_steps(images), device.current(), cluster.current()
     yield (
-        f"Recipe {recipe.name}: {count(steps, 'step')} of {recipe.batch_size:,} images, "
+        f"Recipe {recipe.name}: {counted(steps, 'step')} of {recipe.batch_size:,} images, "
         f"{_epochs(recipe, images):,.1f} epochs, at a learning rate of {recipe.learning_rate:g}."
     )
     numbers = recipe.precision or policy_of(model).name
     if found.has("tf32"):
         with precision.using_tf32(recipe.tf32):
             numbers += " with TF32" if precision.tf32_allowed() else " without TF32"
-    at_a_time = count(recipe.batch_size // recipe.accumulate // where.replicas, "image")
+    at_a_time = counted(recipe.batch_size // recipe.accumulate // where.replicas, "image")
     yield (
         f"Each device ({found}) takes {at_a_time} at a time ({option('accumulate', recipe.accumulate)}), "
         f"in {numbers}{', as the run began' * continued}."

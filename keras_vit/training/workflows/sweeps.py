@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import os
@@ -21,8 +22,9 @@ from keras_vit.config import variant_of
 from keras_vit.data import Dataset
 from keras_vit.models import metadata_of
 from keras_vit.models.graph.lookup import has_own_head
+from keras_vit.storage.migrations import kept_split
 from keras_vit.training.engine import train as engine
-from keras_vit.training.engine.continuing import kept_settings, kept_split
+from keras_vit.training.engine.continuing import continued, kept_settings
 from keras_vit.training.engine.loop import Diverged
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.recipes.recipe import Recipe
@@ -96,11 +98,9 @@ def sweep(
     learning_rate = kv.training.sweep(make_model, train, "quick").best_rate
     ```
     """
-    options = kept_settings(options.get("run_dir"), recipe, options) | options
-    base = get_recipe(recipe)
-    rates = [
-        float(rate) for rate in (options.pop("sweep_rates", base.sweep_rates) if rates is None else rates)
-    ]
+    begun, base = continued(options.get("run_dir"), options.get("overwrite")), get_recipe(recipe)
+    options = kept_settings(begun, recipe, options) | options
+    rates = list(map(float, options.pop("sweep_rates", base.sweep_rates) if rates is None else rates))
     if not rates or "learning_rate" in options:
         raise ValueError(
             f"Give the learning rates to try with {base.name!r} as rates=[...], and no "
@@ -108,21 +108,18 @@ def sweep(
         )
     if not isinstance(held_out, Dataset):
         train, held_out = train.split(base.held_out if held_out is None else held_out, seed)
-    train, held_out = kept_split(
-        None if options.get("overwrite") else options.get("run_dir"), train, held_out
-    )
+    train, held_out = kept_split(begun, train, held_out)
     scores = {}
     for rate in rates:
         try:
-            scores[rate] = _score(
-                make_model, train, held_out, recipe, f"rate_{rate:g}", seed, learning_rate=rate, **options
-            )
+            settings: dict[str, Any] = _inside(options, f"rate_{rate:g}") | {"learning_rate": rate}
+            scores[rate] = train_new_model(make_model, train, held_out, recipe, seed, **settings)[1]
         except Diverged:
             warnings.warn(f"Training diverged at the learning rate {rate:g}, which is skipped.", stacklevel=2)
     if not scores:
         raise Diverged(f"Training diverged at every learning rate of {rates}; try lower ones.")
-    best = max(scores, key=lambda rate: (scores[rate][0], -scores[rate][1]))
-    return Sweep({rate: scores[rate][0] if rate in scores else math.nan for rate in rates}, best)
+    best = max(scores, key=lambda rate: (scores[rate]["val_accuracy"], -scores[rate]["val_loss"]))
+    return Sweep({rate: scores[rate]["val_accuracy"] if rate in scores else math.nan for rate in rates}, best)
 
 
 def repeat(
@@ -161,24 +158,17 @@ def repeat(
     """
     if not isinstance(test, Dataset):
         raise ValueError(f"test must be a keras_vit data set, not a {type(test).__name__}.")
-    options = kept_settings(options.get("run_dir"), recipe, options) | options
+    begun = continued(options.get("run_dir"), options.get("overwrite"))
+    options = kept_settings(begun, recipe, options) | options
     seeds = range(seed, seed + whole_number("runs", runs))
-    return Runs(tuple(_score(make_model, train, test, recipe, f"seed_{s}", s, **options)[0] for s in seeds))
+    run = functools.partial(train_new_model, make_model, train, test, recipe)
+    return Runs(tuple(run(s, **_inside(options, f"seed_{s}"))[1]["val_accuracy"] for s in seeds))
 
 
-def _score(
-    make_model: Callable[[], keras.Model],
-    train: Dataset,
-    test: Dataset,
-    recipe: str | Recipe,
-    folder: str,
-    seed: int,
-    run_dir: str | os.PathLike[str] | None = None,
-    **options: Any,
-) -> tuple[float, float]:
-    run_dir = None if run_dir is None else os.path.join(run_dir, folder)
-    _, figures = train_new_model(make_model, train, test, recipe, seed, run_dir, **options)
-    return figures["val_accuracy"], figures["val_loss"]
+def _inside(options: dict[str, Any], folder: str) -> dict[str, Any]:
+    """`options` for the run in that folder of their `run_dir`."""
+    run_dir = options.get("run_dir")
+    return options | {"run_dir": None if run_dir is None else os.path.join(run_dir, folder)}
 
 
 def train_new_model(

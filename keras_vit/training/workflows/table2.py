@@ -15,10 +15,7 @@ from keras_vit._utils.checks import check_choice, whole_number
 from keras_vit._utils.text import as_table
 from keras_vit.config import VARIANTS, variant_of
 from keras_vit.evaluation import real
-from keras_vit.inference.loop import iter_outputs
-from keras_vit.models import describe
 from keras_vit.models.graph.lookup import find_metadata
-from keras_vit.training.engine.continuing import kept_settings
 from keras_vit.training.workflows import transfer
 from keras_vit.training.workflows.sweeps import Runs, sweep, train_new_model
 from keras_vit.training.workflows.vtab import open_tasks, vtab
@@ -54,33 +51,25 @@ class TableRow:
     rates: dict[str, float]
     published: str
 
-    def _paper(self, column: str) -> float | None:
-        return dict(zip(COLUMNS, PUBLISHED[self.published], strict=False)).get(column)
+    @property
+    def _paper(self) -> dict[str, float]:
+        return dict(zip(COLUMNS, PUBLISHED[self.published], strict=False))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values; accuracies, the paper's too, are from 0 to 1."""
+        paper = {name: round(percent / 100, 4) for name, percent in self._paper.items()}
         columns = {
-            name: runs.to_dict()
-            | {
-                "learning_rate": self.rates.get(name),
-                "published": (p := self._paper(name)) and round(p / 100, 4),
-            }
+            name: runs.to_dict() | {"learning_rate": self.rates.get(name), "published": paper.get(name)}
             for name, runs in self.columns.items()
         }
         return {"published_row": self.published, "columns": columns}
 
     def __str__(self) -> str:
-        return as_table(
-            [
-                ("top-1, %", *self.columns),
-                ("this model", *self.columns.values()),
-                (
-                    f"paper, {self.published}",
-                    *(f"{p:.2f}" if p else "-" for p in map(self._paper, self.columns)),
-                ),
-                ("learning rate", *(self.rates.get(name, "-") for name in self.columns)),
-            ]
-        )
+        paper = {name: f"{percent:.2f}" for name, percent in self._paper.items()}
+        rows: dict[str, dict[str, Any]] = {"this model": self.columns}
+        rows |= {f"paper, {self.published}": paper, "learning rate": self.rates}
+        cells = [(title, *(row.get(name, "-") for name in self.columns)) for title, row in rows.items()]
+        return as_table([("top-1, %", *self.columns), *cells])
 
 
 def table2(
@@ -134,10 +123,7 @@ def table2(
     recipes = {name: f"finetune_{name.rstrip('01')}" for name in _SOURCES}
     if not row.startswith("B/"):  # Table 5 stays at 384 px, without averaging.
         recipes["imagenet"] = "finetune_imagenet_polyak"
-    given, options = (
-        options,
-        transfer.AS_PUBLISHED | kept_settings(run_dir, "finetune_cifar", options) | options,
-    )
+    given, options = options, transfer.as_published(run_dir, "finetune_cifar", options)
     trained = [name for name in _SOURCES if name in names or (name == "imagenet" and "real" in names)]
 
     def make_model(name: str) -> Any:
@@ -158,9 +144,7 @@ def table2(
         )
         scores = {name: figures["val_accuracy"]}
         if name == "imagenet":
-            described = describe(tuned)
-            outputs = iter_outputs(tuned, described.input, reassessed, 64, together=True)
-            scores["real"] = real.share_among_labels(described, reassessed, outputs)
+            scores["real"] = real.share_among_labels(tuned, reassessed, 64, together=True)
         return scores
 
     rates: dict[str, float] = {}
@@ -175,9 +159,8 @@ def table2(
             name: data.from_tfds(_SOURCES[name], validation="test", data_dir=data_dir) for name in waiting
         }
         if "imagenet" in waiting:
-            reassessed = real.labelled_images(
-                transfer.first_images(data.imagenet_real(data_dir=data_dir), test_images)
-            )
+            reassessed = transfer.first_images(data.imagenet_real(data_dir=data_dir), test_images)
+            reassessed = real.labelled_images(reassessed)
         if "vtab" in names and waiting:
             open_tasks(list(data.VTAB_TASKS), False, data_dir)
 

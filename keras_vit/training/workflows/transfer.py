@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,15 +18,20 @@ from keras_vit.models.graph.fingerprint import settings_of, weights_hash
 from keras_vit.models.graph.lookup import find_layers, find_metadata
 from keras_vit.models.surgery import with_head
 from keras_vit.storage import migrations
-from keras_vit.storage.run import Run
+from keras_vit.storage.run import Run, RunDir
 from keras_vit.training.engine import manifest
+from keras_vit.training.engine.continuing import continued, kept_settings
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.workflows.results import Ledger
 from keras_vit.training.workflows.sweeps import recipe_and_options
 
 Start: TypeAlias = keras.Model | Callable[[Sequence[str]], keras.Model]
-# A published protocol scores its whole test set, also any twins of its training images.
-AS_PUBLISHED = {"score_seen": True, "unknown": False}
+
+
+def as_published(run_dir: RunDir | None, recipe: str | Recipe, options: dict[str, Any]) -> dict[str, Any]:
+    """A published protocol scores its whole test set, also any twins of its training images."""
+    kept = kept_settings(continued(run_dir, options.get("overwrite")), recipe, options)
+    return {"score_seen": True, "unknown": False} | kept | options
 
 
 def classifier(start: Start, class_names: Sequence[str]) -> keras.Model:
@@ -46,7 +50,7 @@ def classifier(start: Start, class_names: Sequence[str]) -> keras.Model:
     return start(class_names)
 
 
-def kept_start(start: Start, run_dir: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> Start:
+def kept_start(start: Start, run_dir: RunDir | None, options: Mapping[str, Any]) -> Start:
     """`start`, whose new heads keep its centre crop if the suite in `run_dir` began so."""
     metadata = find_metadata(start) if isinstance(start, keras.Model) else None
     if not metadata or run_dir is None or options.get("overwrite"):
@@ -67,7 +71,7 @@ def open_ledger(
     protocol: str,
     start: Start,
     recipes: Mapping[str, str | Recipe],
-    run_dir: str | os.PathLike[str] | None,
+    run_dir: RunDir | None,
     keep_models: bool,
     options: dict[str, Any],
     **settings: Any,
@@ -81,13 +85,10 @@ def open_ledger(
         settings["frozen_weights"] = frozen
     described = {name: recipe_and_options(model, recipe, options)[0] for name, recipe in recipes.items()}
     identity = manifest.described(model) | {"weights": weights_hash(model.weights)}
-    values = manifest.plain(
-        {"model": identity, "class_weights": options.get("class_weights")} | described | settings
-    )
+    values = {"model": identity, "class_weights": options.get("class_weights")} | described | settings
     overwrite = options.get("overwrite", False)
-    return Ledger.at(
-        run_dir, protocol, values, keep_models, overwrite, model=model, layers=settings_of(model)
-    )
+    hashed: dict[str, Any] = {"model": model, "layers": settings_of(model)}
+    return Ledger.at(run_dir, protocol, manifest.plain(values), keep_models, overwrite, **hashed)
 
 
 def chosen(argument: str, given: Sequence[str] | None, choices: Sequence[str]) -> list[str]:

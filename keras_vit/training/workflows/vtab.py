@@ -12,7 +12,6 @@ from typing import Any
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.text import as_table
 from keras_vit.data import VTAB_TASKS, Dataset, from_vtab
-from keras_vit.training.engine.continuing import kept_settings
 from keras_vit.training.recipes.recipe import Recipe
 from keras_vit.training.workflows import transfer
 from keras_vit.training.workflows.sweeps import Runs, train_new_model
@@ -128,7 +127,7 @@ def vtab(
     """
     names = transfer.chosen("tasks", tasks, list(VTAB_TASKS))
     seeds = range(seed, seed + whole_number("runs", runs))
-    options = transfer.AS_PUBLISHED | kept_settings(run_dir, recipe, options) | options
+    options = transfer.as_published(run_dir, recipe, options)
     settings = {"tuning": tuning, "test_images": test_images}
 
     def run(name: str, train: Dataset, test: Dataset, seed: int, folder: str | None) -> float:

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
-from keras_vit.training.engine.continuing import kept_settings, stored_recipe
+from keras_vit.training.engine.continuing import continued, kept_settings, stored_recipe
 from keras_vit.training.optim.optimizers import AdamW
 from tests.tiny import pixels, randomized
 from tests.training import jobs
@@ -27,7 +27,7 @@ def test_a_released_run_of_a_paper_recipe_continues_with_its_own_crop(tmp_path):
     assert preset.augmentation.crop_sampler == "tensorflow"
     for recipe in ("finetune_pets", preset, preset.replace(name="mine")):
         for run_dir in (folder, tmp_path):  # The second is a sweep's.
-            assert kept_settings(run_dir, recipe, {}) == {"crop_sampler": "torchvision"}
+            assert kept_settings(continued(run_dir), recipe, {}) == {"crop_sampler": "torchvision"}
     with pytest.raises(ValueError, match=r"crop_sampler was .* and is now 'tensorflow'"):
         released.train(folder, crop_sampler="tensorflow")
     np.testing.assert_allclose(released.train(folder), np.load(released.FOLDER / "weights.npy"), atol=1e-5)
@@ -61,10 +61,10 @@ def test_a_run_keeps_what_was_chosen_for_it_and_refuses_another_choice(photos, t
     folder, chosen = tmp_path / "run", dict(accumulate=2, tf32=False)
     with pytest.raises(ZeroDivisionError):
         train(photos, folder, callbacks=[jobs.after_batches(1, lambda: 1 / 0)], accumulate=4)
-    assert stored_recipe(folder) is None  # Nothing was saved, so nothing binds.
+    assert stored_recipe(continued(folder)) is None  # Nothing was saved, so nothing binds.
     with pytest.raises(SystemExit):
         train(photos, folder, stop_after=2, **chosen)
-    assert kept_settings(folder, "quick_zero_head", {"batch_size": 4}) == chosen
+    assert kept_settings(continued(folder), "quick_zero_head", {"batch_size": 4}) == chosen
     for name, value in dict(accumulate=1, tf32=True).items():
         with pytest.raises(ValueError, match=f"recipe.{name} was {chosen[name]} and is now {value}"):
             train(photos, folder, **{name: value})
@@ -73,8 +73,15 @@ def test_a_run_keeps_what_was_chosen_for_it_and_refuses_another_choice(photos, t
     settings = json.loads((folder / "settings.json").read_text())
     settings["settings"]["recipe"]["precision"] = "mixed_bfloat16"
     (folder / "settings.json").write_text(json.dumps(settings))
-    assert kept_settings(folder, "quick_zero_head", {})["precision"] == "mixed_bfloat16"
-    assert "precision" not in kept_settings(folder, "quick_zero_head", {"precision": "float32"})
+    assert kept_settings(continued(folder), "quick_zero_head", {})["precision"] == "mixed_bfloat16"
+    assert "precision" not in kept_settings(continued(folder), "quick_zero_head", {"precision": "float32"})
+
+
+def test_a_run_that_overwrites_another_takes_none_of_its_choices(photos, tmp_path):
+    train(photos, tmp_path / "run", flip=True, accumulate=2, tf32=False, seed=1)
+    np.testing.assert_array_equal(train(photos, tmp_path / "run", overwrite=True), train(photos, None))
+    recipe = stored_recipe(continued(tmp_path / "run"))
+    assert (recipe["augmentation"]["flip"], recipe["accumulate"], recipe["tf32"]) == (None, 1, None)
 
 
 def test_a_damaged_held_out_file_is_reported_before_any_training(photos, tmp_path):
