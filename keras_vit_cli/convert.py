@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from keras_vit_cli import model_flags, zero_shot_flags
+from keras_vit_cli.data_flags import add_flags
 from keras_vit_cli.output import add_overwrite_argument, print_json, printable
 
+_FORMATS = ("npz", "timm", "transformers", "keras")
 _FORMAT_OF_SUFFIX = {".npz": "npz", ".keras": "keras"}
 
 
@@ -19,16 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="SOURCE", help="a checkpoint, a hub id, a run folder, or a variant such as ViTB16"
     )
     parser.add_argument("output", metavar="OUTPUT", help="a file for npz and keras, a folder for the others")
-    parser.add_argument(
-        "--format",
-        choices=("npz", "timm", "transformers", "keras"),
-        help="the format to write; not needed if OUTPUT ends in .npz or .keras",
-    )
-    parser.add_argument("--weights", help="a variant's weights: a tag or a checkpoint (default: imagenet)")
-    parser.add_argument(
-        "--image_size",
-        type=model_flags.image_size,
-        help="a new input size, such as 384 or 256x512; the position embeddings are resized",
+    add_flags(
+        parser,
+        format=(_FORMATS, "the format to write; not needed if OUTPUT ends in .npz or .keras"),
+        weights=(str, "a variant's weights: a tag or a checkpoint (default: imagenet)"),
+        image_size=(model_flags.image_size, "a new input size, such as 384 or 256x512"),
     )
     model_flags.add_checkpoint_arguments(parser)
     zero_shot_flags.add_arguments(parser)

@@ -10,14 +10,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from keras_vit_cli import image_flags, model_flags, output, predict
+from keras_vit_cli import data_flags, image_flags, model_flags, output, predict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     predict.add_image_arguments(parser, weights="i21k")
-    parser.add_argument(
-        "--layer", default="pre_logits", help="the layer to read, such as block_5 (default: the head's input)"
-    )
+    data_flags.add_flags(parser, layer=model_flags.LAYER)
+    parser.set_defaults(layer="pre_logits")
     parser.add_argument("--grid", action="store_true", help="give a grid with a vector for each patch")
     parser.add_argument("--out", help="an .npz file for the arrays `features` and `sources`")
     output.add_overwrite_argument(parser)

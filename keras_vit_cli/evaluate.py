@@ -118,12 +118,9 @@ def run(args: argparse.Namespace) -> None:
     if out is None:
         output.print_result(report, args.json)
         return
-    facts = {
-        "data": args.data,
-        "model": local.resolve().name if local.exists() else without_secrets(args.model),
-    }
+    name = local.resolve().name if local.exists() else without_secrets(args.model)
     how = {} if dataset.regression else {"flags": model_flags.as_typed(args, model)}
-    page = report.save(out, model, facts=facts, overwrite=args.overwrite, **how)
+    page = report.save(out, model, facts={"data": args.data, "model": name}, overwrite=args.overwrite, **how)
     if args.json:
         output.print_json(report.to_dict() | {"report": str(page)})
     else:

@@ -24,15 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--shots", type=_numbers, default=[1, 5, 10], help="training images per class (default: 1,5,10)")
     add("--seeds", type=int, default=3, help="random samples for each number of shots (default: %(default)s)")
-    add(
-        "--layer", default="pre_logits", help="the layer to read, such as block_5 (default: the head's input)"
-    )
+    data_flags.add_flags(parser, layer=model_flags.LAYER)
     add("--cache_dir", help="a folder that keeps the features for later runs")
     add("--split", help="the split of a TFDS data set to sample the training images from")
     model_flags.add_model_arguments(parser, weights="i21k")
     image_flags.add_reading_arguments(parser)
     data_flags.add_arguments(parser)
-    parser.set_defaults(renamed={"validation": "test"})
+    parser.set_defaults(layer="pre_logits", renamed={"validation": "test"})
 
 
 def run(args: argparse.Namespace) -> None:

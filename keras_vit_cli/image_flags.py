@@ -10,22 +10,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from keras_vit_cli import messages
+from keras_vit_cli.data_flags import add_flags
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--batch_size", type=int, default=32, help="images that the model gets at once (default: %(default)s)"
-    )
+    add_flags(parser, batch_size=(int, "images that the model gets at once (default: %(default)s)"))
+    parser.set_defaults(batch_size=32)
     add_error_argument(parser)
 
 
 def add_error_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--on_error",
-        choices=("raise", "skip"),
-        default="raise",
-        help="stop at an unreadable image (the default), or skip it",
-    )
+    add_flags(parser, on_error=(("raise", "skip"), "stop at an unreadable image (the default), or skip it"))
+    parser.set_defaults(on_error="raise")
 
 
 def expand_wildcards(args: argparse.Namespace) -> None:

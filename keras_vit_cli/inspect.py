@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_vit_cli import image_flags, messages, model_flags, output
+from keras_vit_cli.data_flags import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,19 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "best class)",
     )
     add("--renormalize", action="store_true", help="leave attention to the class token out of the distances")
-    add("--vit", help="the name of one ViT, in a model that holds several")
-    add(
-        "--format",
-        choices=("png", "jpg", "svg", "pdf"),
-        default="png",
-        help="the figures' file format (default: %(default)s)",
+    add_flags(
+        parser,
+        vit=(str, "the name of one ViT, in a model that holds several"),
+        format=(("png", "jpg", "svg", "pdf"), "the figures' file format (default: %(default)s)"),
+        max_figures=(int, "the most photos to draw; attention distances use all (default: %(default)s)"),
     )
-    add(
-        "--max_figures",
-        type=int,
-        default=16,
-        help="the most photos to draw; attention distances use all of them (default: %(default)s)",
-    )
+    parser.set_defaults(format="png", max_figures=16)
 
 
 def check(args: argparse.Namespace) -> None:
@@ -72,6 +67,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.quiet:
         messages.say(f"Found {counted(len(photos), 'image')}, and drawing {len(drawn):,}.")
     is_vit = has_layer(model, kv.layers.TransformerBlock)
+    white = kv.models.describe(model).input.preprocessing.pixel_max
     result: dict[str, Any] = {"figures": [], "photos": []}
 
     def write(figure: Any, name: str) -> str:
@@ -84,13 +80,9 @@ def run(args: argparse.Namespace) -> None:
     for photo, name in zip(tqdm(drawn, unit="photo", disable=args.quiet, leave=False), names, strict=True):
         grids = _maps(model, photo, is_vit, args)
         maps = {title: inspection.on_photo(model, photo, grid) for title, grid in grids.items()}
-        figure = plots.overlay(
-            photo, maps, Path(photo).name, pixel_max=kv.models.describe(model).input.preprocessing.pixel_max
-        )
-        path = write(figure, name)
-        result["photos"].append(
-            {"source": photo, "figure": path, "maps": {k: v.tolist() for k, v in grids.items()}}
-        )
+        path = write(plots.overlay(photo, maps, Path(photo).name, pixel_max=white), name)
+        listed = {title: grid.tolist() for title, grid in grids.items()}
+        result["photos"].append({"source": photo, "figure": path, "maps": listed})
     write(plots.filters(inspection.filter_components(model, vit=args.vit)), "filters")
     if is_vit:
         if inspection.encoder.encoder_of(model, args.vit).positions is not None:
@@ -108,11 +100,9 @@ def _maps(model: Any, photo: str, is_vit: bool, args: argparse.Namespace) -> dic
     import keras_vit as kv
     from keras_vit._utils.text import percent
 
-    maps = (
-        {"attention rollout": kv.inspection.attention_rollout(model, photo, vit=args.vit)[0]}
-        if is_vit
-        else {}
-    )
+    maps = {}
+    if is_vit:
+        maps["attention rollout"] = kv.inspection.attention_rollout(model, photo, vit=args.vit)[0]
     described = kv.models.describe(model)
     names = described.class_names or ()
     wanted: dict[str, str | int] = {

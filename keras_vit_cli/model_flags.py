@@ -10,6 +10,7 @@ from typing import Any
 from keras_vit_cli import zero_shot_flags
 from keras_vit_cli.data_flags import add_flags
 
+LAYER = str, "the layer to read, such as block_5 (default: the head's input)"
 _CHANGES = ("weights", "image_size", "resize", "pixel_max", "key", "heads", "pooling", "merge_tokens")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+from typing import Any
 
 from keras_vit_cli import output
 
@@ -25,42 +26,24 @@ def run(args: argparse.Namespace) -> None:
         check_choice("variant", args.variant, tuple(VARIANTS))
     costs = {name: kv.models.cost(VARIANTS[name]) for name in ([args.variant] if args.variant else VARIANTS)}
     if args.json:
-        output.print_json(
-            [
-                {
-                    "variant": name,
-                    **dataclasses.asdict(cost),
-                    "releases": [dataclasses.asdict(release) for release in kv.list_pretrained(name)],
-                }
-                for name, cost in costs.items()
-            ]
-        )
+        output.print_json([_as_json(name, cost, kv.list_pretrained(name)) for name, cost in costs.items()])
     elif args.variant and (releases := kv.list_pretrained(args.variant)):
-        output.print_table(
-            ("weights", "size", "classes", "top-1", "verified", "licence", "source"),
-            (
-                (
-                    r.tag,
-                    r.image_size,
-                    r.classes,
-                    r.accuracy or "",
-                    "yes" if r.verified else "no",
-                    r.license + _RESTRICTED * r.restricted,
-                    r.source,
-                )
-                for r in releases
-            ),
-        )
+        header = ("weights", "size", "classes", "top-1", "verified", "licence", "source")
+        output.print_table(header, map(_release_row, releases))
     else:
-        tags = {
-            name: " ".join(r.tag + _RESTRICTED * r.restricted for r in kv.list_pretrained(name))
-            or "(none released)"
-            for name in costs
-        }
-        output.print_table(
-            ("variant", "parameters", "GFLOPs", "weights"),
-            (
-                (name, f"{c.parameters / 1e6:.1f}M", f"{c.flops / 1e9:.1f}", tags[name])
-                for name, c in costs.items()
-            ),
-        )
+        rows = (_variant_row(name, cost, kv.list_pretrained(name)) for name, cost in costs.items())
+        output.print_table(("variant", "parameters", "GFLOPs", "weights"), rows)
+
+
+def _as_json(name: str, cost: Any, releases: Any) -> dict[str, Any]:
+    return {"variant": name, **dataclasses.asdict(cost), "releases": list(map(dataclasses.asdict, releases))}
+
+
+def _release_row(r: Any) -> tuple[object, ...]:
+    verified, licence = "yes" if r.verified else "no", r.license + _RESTRICTED * r.restricted
+    return r.tag, r.image_size, r.classes, r.accuracy or "", verified, licence, r.source
+
+
+def _variant_row(name: str, cost: Any, releases: Any) -> tuple[object, ...]:
+    tags = " ".join(r.tag + _RESTRICTED * r.restricted for r in releases) or "(none released)"
+    return name, f"{cost.parameters / 1e6:.1f}M", f"{cost.flops / 1e9:.1f}", tags

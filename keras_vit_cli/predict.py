@@ -8,6 +8,8 @@ from typing import Any
 
 from keras_vit_cli import image_flags, model_flags, output
 
+check = image_flags.check_images
+
 
 def add_image_arguments(parser: argparse.ArgumentParser, weights: str = "imagenet") -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files or folders")
@@ -19,10 +21,6 @@ def add_image_arguments(parser: argparse.ArgumentParser, weights: str = "imagene
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_image_arguments(parser)
     parser.set_defaults(needs_head=True)
-
-
-def check(args: argparse.Namespace) -> None:
-    image_flags.check_images(args)
 
 
 def results_of(

@@ -61,10 +61,8 @@ def wanted(args: argparse.Namespace) -> bool:
     if args.classes is not None or getattr(args, "zero_shot", False):
         return True
     if args.template or args.sigmoid:
-        flag, other = (
-            "--template" if args.template else "--sigmoid",
-            " or --zero_shot" * ("zero_shot" in args),
-        )
+        flag = "--template" if args.template else "--sigmoid"
+        other = " or --zero_shot" * ("zero_shot" in args)
         raise ValueError(f"{flag} is for a zero-shot classifier; add --classes{other}, or drop it.")
     return False
 

@@ -51,15 +51,7 @@ def iter_images(images: Any, channels: int = 3) -> Iterator[tuple[str | int, Any
 
 
 def count_images(images: Any, channels: int = 3) -> int | None:
-    """Count the images that `iter_images` will yield.
-
-    Args:
-        images: As in `iter_images`.
-        channels: The model's channels, which tell one image of many channels from a greyscale batch.
-
-    Returns:
-        The number, or `None` for a stream that counting would use up.
-    """
+    """How many `iter_images` will yield, or `None` for a stream that counting would use up."""
     if isinstance(images, Dataset):
         return len(images)
     if _is_array(images):

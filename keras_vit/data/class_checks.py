@@ -64,7 +64,9 @@ def check_order(model: ModelDescription, data: Dataset, role: str = "model") -> 
     """Refuse to match folders by position if libraries would number them differently."""
     ours, numbers = data.class_names, tuple(map(str, range(model.classes)))
     has_names = model.class_names == ours or model.class_names not in (None, (), numbers)
-    if has_names or len(ours) != model.classes or not data._has_guessed_order or ours != sorted_names(ours):
+    if has_names or len(ours) != model.classes or ours != sorted_names(ours):
+        return
+    if not getattr(data._parts()[0].store, "has_guessed_order", False):
         return
     naturally = sorted(
         ours, key=lambda x: [int(p) if p.isdecimal() else p for p in re.split(r"(\d+)", x.lower())]

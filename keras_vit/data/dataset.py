@@ -100,10 +100,8 @@ class Dataset:
             columns = zip(self.class_names[:10], self.values.T, strict=False)
             ranges = ", ".join(f"{name!r} from {x.min():.7g} to {x.max():.7g}" for name, x in columns)
             return f"{images} with {ranges}{self.origin and f'; from {self.origin}'}"
-        counts = [
-            f"{name!r} {count:,}"
-            for name, count in zip(self.class_names[:10], self.class_counts(), strict=False)
-        ]
+        shown = zip(self.class_names[:10], self.class_counts(), strict=False)
+        counts = [f"{name!r} {count:,}" for name, count in shown]
         if more := len(self.class_names) - len(counts):
             counts[-1] += f" and {more:,} more"
         kind, origin = ", multi-label" * self.multi_label, self.origin and f"; from {self.origin}"
@@ -197,10 +195,8 @@ class Dataset:
             raise ValueError(f"A regression has no classes to weigh; leave out {option('class_weights')}.")
         balanced = isinstance(class_weights, str) and class_weights == "balanced"
         per_class = 1 / self.class_counts().clip(1) if balanced else self._per_class(class_weights)
-        sizes = self._labels.sizes()
-        weights = np.bincount(self._labels.owners(), per_class[self._labels.values], len(self)) / sizes.clip(
-            1
-        )
+        labels, sizes = self._labels, self._labels.sizes()
+        weights = np.bincount(labels.owners(), per_class[labels.values], len(self)) / sizes.clip(1)
         if balanced and sizes.any():
             weights /= weights[sizes > 0].mean()
         return np.where(sizes > 0, weights, 1).astype(np.float32)
@@ -417,18 +413,10 @@ class Dataset:
             return self.groups
         return found if self._groups is None else self._groups.joined(Groups(found, ("",) * len(self))).ids
 
-    @property
-    def _has_guessed_order(self) -> bool:
-        return getattr(self._store, "has_guessed_order", False)
-
     def _replace(self, **changes: Any) -> Dataset:
-        kept: dict[str, Any] = {
-            "labels": self._labels,
-            "rows": self._rows,
-            "groups": self._groups,
-            "values": self.values,
-        }
-        kept |= {name: getattr(self, name) for name in ("class_names", "multi_label", "labelled", "origin")}
+        kept: dict[str, Any] = {"labels": self._labels, "rows": self._rows, "groups": self._groups}
+        for name in ("class_names", "multi_label", "labelled", "origin", "values"):
+            kept[name] = getattr(self, name)
         return Dataset(self._store, **kept | changes)
 
     def _row(self, index: int) -> int:
@@ -451,25 +439,16 @@ class Dataset:
         return np.where(positions < 0, positions + len(self), positions)
 
     def _per_class(self, class_weights: Any) -> np.ndarray:
-        classes = len(self.class_names)
+        names, classes = self.class_names, len(self.class_names)
         if isinstance(class_weights, dict):
-            unknown = [
-                key for key in class_weights if key not in self.class_names and key not in range(classes)
-            ]
-            if unknown:
+            if unknown := [key for key in class_weights if key not in names and key not in range(classes)]:
                 raise ValueError(
-                    f"{option('class_weights')} names {preview(unknown)}, not among "
-                    f"{preview(self.class_names)}."
+                    f"{option('class_weights')} names {preview(unknown)}, not among {preview(names)}."
                 )
-            class_weights = [
-                class_weights.get(n, class_weights.get(i, 1)) for i, n in enumerate(self.class_names)
-            ]
+            class_weights = [class_weights.get(n, class_weights.get(i, 1)) for i, n in enumerate(names)]
         values = np.asarray(class_weights)
-        if (
-            values.dtype.kind not in "iuf"
-            or values.shape != (classes,)
-            or not (np.isfinite(values) & (values >= 0)).all()
-        ):
+        has_one_each = values.dtype.kind in "iuf" and values.shape == (classes,)
+        if not (has_one_each and (np.isfinite(values) & (values >= 0)).all()):
             raise ValueError(
                 f'{option("class_weights", class_weights)} must be "balanced", a dict, '
                 f"or {classes} numbers of at least 0."

@@ -104,18 +104,16 @@ def _links(signatures: np.ndarray, features: np.ndarray | None, new: np.ndarray)
     blocks = np.array_split(signatures, count // 1024 + 1)
     outlines = np.concatenate([[likeness.outlines(x, view) for view in views] for x in blocks], axis=1)
     even = outlines[0, :, ::2, ::2]  # With its transpose, the same in every orientation.
-    left, right, rough, far = _nearest(
-        even + even.swapaxes(1, 2), lambda rows: _compared(outlines[:, rows]), 0.2
-    )
+    even = even + even.swapaxes(1, 2)
+    left, right, rough, far = _nearest(even, lambda rows: _compared(outlines[:, rows]), 0.2)
     left, right = (each[(rough < 0.8) & (new[left] | new[right])] for each in (left, right))
     found = distances(left, right)
     if features is not None:
         points = features - features.mean(axis=0)
         points /= np.linalg.norm(points, axis=1, keepdims=True) + 1e-9
         one, other, rough, _ = _nearest(points, lambda rows: points[rows] @ points[rows].T, 1e-6)
-        one, other = (
-            np.concatenate([x[rough < 0.15], y[rough < 0.15]]) for x, y in ((one, other), (other, one))
-        )
+        one, other = one[rough < 0.15], other[rough < 0.15]
+        one, other = np.append(one, other), np.append(other, one)
         left, right = np.append(left, one), np.append(right, other)
         found = np.append(found, distances(one, other, _VIEWS) / 1.5)
     left, right, found = (each[found < 2 * _RATIO * _USUAL] for each in (left, right, found))
@@ -198,9 +196,8 @@ def _unchained(count: int, left: np.ndarray, right: np.ndarray, ratios: np.ndarr
     """
     limits = np.full(count, _RATIO)
     while True:
-        roots, wider = (
-            components(count, left[x], right[x]) for x in (ratios < limits[left], ratios < 2 * limits[left])
-        )
+        masks = ratios < limits[left], ratios < 2 * limits[left]
+        roots, wider = (components(count, left[mask], right[mask]) for mask in masks)
         size = np.bincount(roots)[roots]
         chained = (size > _NEIGHBOUR) & (np.bincount(wider)[wider] > 1.1 * size) & (limits > _RATIO / 2)
         if not chained.any():

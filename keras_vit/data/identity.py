@@ -34,9 +34,8 @@ def digest(raw: Any) -> bytes:
         facts = raw.mode, raw.size, raw.getpalette(), raw.info.get("transparency"), raw.getexif().tobytes()
         raw = repr(facts).encode() + raw.tobytes()
     elif hasattr(raw, "read"):
-        start, content = raw.tell(), raw.read()
-        raw.seek(start)
-        raw = content
+        raw.seek(0)  # As `decode` does.
+        return hashlib.file_digest(raw, "sha256").digest()
     elif not isinstance(raw, bytes | bytearray):
         array = to_numpy(raw)
         raw = repr((array.shape, array.dtype)).encode() + array.tobytes()
@@ -61,9 +60,8 @@ def digests_of(raw: Callable[[int], Any], positions: range, are_files: bool) -> 
         size = min(_BLOCK, len(missing) // 32 + 1)
         blocks = [missing[start : start + size] for start in range(0, len(missing), size)]
         read = pool.map(lambda block: [_read(raw, positions[index]) for index in block], blocks)
-        shown = tqdm(
-            itertools.chain.from_iterable(read), "Hashing images", len(missing), delay=5, disable=None
-        )
+        digests = itertools.chain.from_iterable(read)
+        shown = tqdm(digests, "Hashing images", len(missing), delay=5, disable=None)
         for each, index in zip(shown, missing, strict=True):
             found[index] = each
             if any(each) and (stamp := stamps[index]):

@@ -55,9 +55,8 @@ class SparseLabels:
         starts = self.offsets[rows]
         sizes = self.offsets[rows + 1] - starts
         offsets = np.concatenate([[0], np.cumsum(sizes)])
-        return SparseLabels(
-            offsets, self.values[np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])]
-        )
+        places = np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
+        return SparseLabels(offsets, self.values[places])
 
     def merged(self, groups: np.ndarray) -> SparseLabels:
         """One row for each group, with the labels of all its rows. `groups` numbers them from 0."""
@@ -138,12 +137,9 @@ def spellings(labels: Iterable[str], known: Sequence[str] = ()) -> dict[str, str
 
     def plain(name: str) -> str:
         name = unicodedata.normalize("NFKC", name).strip()
-        # Among letters to recognise, A and a are two classes.
-        return (
-            re.sub(r"(?<=[^\W\d])([ _-]+(?=[^\W\d])|\.$)", " ", name.casefold()).strip()
-            if len(name) > 1
-            else name
-        )
+        if len(name) <= 1:  # Among letters to recognise, A and a are two classes.
+            return name
+        return re.sub(r"(?<=[^\W\d])([ _-]+(?=[^\W\d])|\.$)", " ", name.casefold()).strip()
 
     counts, exact = collections.Counter(labels), set(known)
     usual = {plain(name): name for name in [*sorted(counts, key=lambda x: (counts[x], x)), *known]}

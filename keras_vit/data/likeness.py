@@ -74,12 +74,8 @@ def distances(whole: np.ndarray, part: np.ndarray, views: np.ndarray) -> np.ndar
         maps -= (step[:, 1:] / step[:, :1].clip(0.3)).reshape(count, 2, 3).clip(-0.08, 0.08)
     # A crop shows finer detail than the whole, and has lost more of the coarse.
     scales = np.abs(maps[:, [0, 1], [1, 2]]).T.clip(0.5)[..., None, None]
-    y, x = (
-        waves
-        * (SHAPE[0] * scales - _FREQUENCIES).clip(0, 1)
-        * _gain(_FREQUENCIES / scales)
-        / _gain(_FREQUENCIES)
-    )
+    kept = (SHAPE[0] * scales - _FREQUENCIES).clip(0, 1)
+    y, x = waves * kept * _gain(_FREQUENCIES / scales) / _gain(_FREQUENCIES)
     pair = warped, y @ part @ x.swapaxes(1, 2)
     first, second = (_unit(_softened(each.reshape(weights.shape)) * weights**0.5) for each in pair)
     # Even so it fits less well, by about its scale.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import math
 import os
@@ -90,7 +89,7 @@ def content_digests(dataset: Indexed) -> list[bytes]:
 
     def one(_: int, raw: Any) -> bytes:
         with snapshot(raw) as copy:
-            return _digest(copy)
+            return digest(copy)
 
     return [os.urandom(32) if isinstance(x, ImageError) else x for _, x in map_images(one, dataset)]
 
@@ -100,15 +99,8 @@ def unchanged(raw: Any, expected: bytes) -> Iterator[Any]:
     """A `snapshot` with that digest, so that what is decoded is what was hashed."""
     with snapshot(raw) as copy:
         yield copy
-        if _digest(copy) != expected:
+        if digest(copy) != expected:
             raise ValueError("it changed while the images were being read; run the same command again")
-
-
-def _digest(copy: Any) -> bytes:
-    if not hasattr(copy, "read"):
-        return digest(copy)
-    copy.seek(0)
-    return hashlib.file_digest(copy, "sha256").digest()
 
 
 def unreadable(
@@ -116,11 +108,10 @@ def unreadable(
 ) -> dict[int, ImageError]:
     """The error of each image that cannot be decoded, by position: for a model's `spec`, or for any model."""
     white: White = spec.preprocessing.pixel_max if spec else "own"
+    channels = spec.channels if spec else channels
 
     def check(index: int, raw: Any) -> None:
-        decode(
-            raw, spec.channels if spec else channels, min_side=1, name=dataset.source(index), pixel_max=white
-        )
+        decode(raw, channels, min_side=1, name=dataset.source(index), pixel_max=white)
 
     return {index: error for index, (_, error) in enumerate(map_images(check, dataset)) if error}
 

@@ -56,12 +56,7 @@ class Stream(Source):
         name: What to call the pipeline in messages.
 
     Attributes:
-        labelled, multi_label: As the first batch shows.
-
-    Example:
-        for images, targets, weights in Stream(loader, InputSpec.of(model), classes=10):
-            model.predict_on_batch(images)
-    """
+        labelled, multi_label: As the first batch shows."""
 
     def __init__(self, source: Any, spec: InputSpec, classes: int, name: str = "The data") -> None:
         self.pipeline, self.spec, self._classes, self.name = source, spec, classes, name
@@ -228,13 +223,9 @@ class Stream(Source):
         if images.shape[1:] != (*spec.size, spec.channels):
             images = np.stack([prepare_one_of_many(image, spec) for image in images])
         else:
-            if (
-                images.dtype.kind != "f" and images.dtype != np.uint8
-            ):  # 16 bits are scaled, and others checked.
-                white = spec.preprocessing.pixel_max
-                images = np.stack(
-                    [to_array(decode(x, spec.channels, pixel_max=white)) for x in images], dtype="float32"
-                )
+            if images.dtype.kind != "f" and images.dtype != np.uint8:  # To scale 16 bits, and check others.
+                decoded = (decode(x, spec.channels, pixel_max=spec.preprocessing.pixel_max) for x in images)
+                images = np.stack(list(map(to_array, decoded)), dtype="float32")
             if spec.rescale or images.dtype != np.uint8:
                 images = rescale_in_place(images.astype(np.float32), spec)
         if weights is not None and np.size(weights) != count:
@@ -284,10 +275,8 @@ def _cut(chunks: Iterator[Batch], batch_size: int, shard: tuple[int, int]) -> It
                 images, targets, weights = images[batch_size:], targets[batch_size:], weights[batch_size:]
             held, count = [(images, targets, weights)], len(images)
     if count:
-        images, targets, weights = (
-            np.pad(part, [(0, batch_size - count)] + [(0, 0)] * (part.ndim - 1))[own] for part in joined()
-        )
-        yield images, targets, weights
+        padded = [np.pad(x, [(0, batch_size - count)] + [(0, 0)] * (x.ndim - 1)) for x in joined()]
+        yield padded[0][own], padded[1][own], padded[2][own]
 
 
 @contextlib.contextmanager

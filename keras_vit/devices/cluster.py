@@ -216,10 +216,8 @@ def _use_mesh(layout: Layout, group: int, tpu: str | None) -> None:
                 f"{option('tensor_devices', group)} does not divide the number of devices, {count}; "
                 f"change it or use {option('layout', 'data')}."
             )
-        axes = [sharding.BATCH, sharding.MODEL]
-        chosen = sharding.TensorParallel(
-            keras.distribution.DeviceMesh((count // group, group), axes, devices)
-        )
+        shape, axes = (count // group, group), [sharding.BATCH, sharding.MODEL]
+        chosen = sharding.TensorParallel(keras.distribution.DeviceMesh(shape, axes, devices))
     elif count > 1 and layout == "sharded":
         chosen = sharding.FullySharded(keras.distribution.DeviceMesh((count,), [sharding.BATCH], devices))
     elif count > 1:

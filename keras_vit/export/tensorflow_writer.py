@@ -15,8 +15,7 @@ from pathlib import Path
 
 import keras
 
-from keras_vit._utils.extras import require
-from keras_vit._utils.tensorflow_import import import_tensorflow
+from keras_vit._utils.extras import import_tensorflow, require
 from keras_vit.layers.backend_ops import textbook_forms
 from keras_vit.models.graph.stock import refuse_own_layers
 from keras_vit.models.novelty import with_unknown

@@ -12,8 +12,7 @@ from types import ModuleType
 
 import numpy as np
 
-from keras_vit._utils.extras import require
-from keras_vit._utils.tensorflow_import import import_tensorflow
+from keras_vit._utils.extras import import_tensorflow, require
 from keras_vit.runtimes.description import FILE, KEY, UNKNOWN, Description
 
 Run = Callable[[np.ndarray], list[np.ndarray]]

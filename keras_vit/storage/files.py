@@ -64,10 +64,6 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a hidden path beside `path`, with its suffix, that replaces it if the block succeeds.
 
     A reader sees the old content or the new, never a part.
-
-    Example:
-        with atomic_path("run/model.keras") as temporary:
-            model.save(temporary)
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -92,9 +92,8 @@ class Folder:
         self._store.invalidate_cache()
         if not self.is_folder(name):
             return []
-        return sorted(
-            p.rstrip("/").rpartition("/")[2] for p in self._store.ls(self._path(name), detail=False)
-        )
+        paths = self._store.ls(self._path(name), detail=False)
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def files_in(self, name: str) -> list[str]:
         """Those at any depth, or `name` itself if it is a file, by their names within this folder."""

@@ -143,9 +143,8 @@ def with_new_hashes(record: Values, wanted: Values, **inputs: Any) -> Values:
     if (teacher := inputs.get("teacher")) and stored.get("teacher") == _few_weights(teacher):
         stored["teacher"] = wanted["teacher"]
     if isinstance(model := stored.get("model"), dict):
-        stored["model"] = model | {
-            name: wanted["model"].get(name) for name in ("own_layers", "code", "layers")
-        }
+        unrecorded = ("own_layers", "code", "layers")
+        stored["model"] = model | {name: wanted["model"].get(name) for name in unrecorded}
         if "preprocessing" in model and "preprocessing" in wanted["model"]:
             old, new = model["preprocessing"], wanted["model"]["preprocessing"]
             same = {"round_long_side": new["round_long_side"], "resize": new["resize"]}
@@ -197,11 +196,8 @@ def data_hash(dataset: Any, sizes: Sequence[str] = ()) -> tuple[str, int]:
     changed = 0
     with ThreadPoolExecutor(64) as pool:
         sampled = rows[:: max(-(-len(rows) // 1024), 1)].tolist()
-        for signature, size in zip(
-            pool.map(functools.partial(_signature, known.store), sampled),
-            [*sizes, *[""] * 1024],
-            strict=False,
-        ):
+        signatures = pool.map(functools.partial(_signature, known.store), sampled)
+        for signature, size in zip(signatures, [*sizes, *[""] * 1024], strict=False):
             then = signature.rpartition(b":")[0] + f":{size}".encode() if size else signature
             changed += then != signature
             digest.update(then)
@@ -281,9 +277,8 @@ def _model_hash(layers: Iterable[Any], model: Any) -> str:
             config = _without(metadata["config"], _CONFIGS[metadata["family"]])
             if config.get("stem"):
                 config["stem"] = _without(config["stem"], _CONFIGS["resnet"])
-            rule = _without(
-                metadata["preprocessing"] | {"round_long_side": False, "resize": None}, _PREPROCESSING
-            )
+            rule = metadata["preprocessing"] | {"round_long_side": False, "resize": None}
+            rule = _without(rule, _PREPROCESSING)
             each = each | {"metadata": metadata | dict(format_version=1, config=config, preprocessing=rule)}
         elif isinstance(each, dict):
             each = _without(each, defaults)

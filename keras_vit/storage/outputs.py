@@ -38,12 +38,7 @@ class Output:
             those that this one does not write.
         purpose: What writes them, in words, such as "classify".
         overwrite: Replace files that are not ours.
-        inputs: Paths that the work reads. They count as the user's, whoever wrote them.
-
-    Example:
-        with Output("out", ["a.xml", "a.bin"], "export").writing() as stage:
-            ...  # Write stage / "a.xml" and stage / "a.bin".
-    """
+        inputs: Paths that the work reads. They count as the user's, whoever wrote them."""
 
     def __init__(
         self,

@@ -253,15 +253,11 @@ class Run(Folder):
     def _obstacle(self) -> tuple[str, list[str]] | None:
         """Why this run may not write here, and the files that are in its way if it is not the whole run."""
         if not self.record and self._inside(CHECKPOINTS):
-            problem = (
-                f"{self.address(SETTINGS)} is missing or damaged, so no run can be matched to {CHECKPOINTS}/."
-            )
-            return problem, [*self._inside(CHECKPOINTS), *filter(self.exists, [SETTINGS])]
-        if self.record.get("kind", self.kind) != self.kind and self.has_work:
-            return (
-                f'{self} holds a run of the kind "{self.record["kind"]}", and this one is "{self.kind}".',
-                [],
-            )
+            problem = f"is missing or damaged, so no run can be matched to {CHECKPOINTS}/."
+            in_the_way = [*self._inside(CHECKPOINTS), *filter(self.exists, [SETTINGS])]
+            return f"{self.address(SETTINGS)} {problem}", in_the_way
+        if (kind := self.record.get("kind", self.kind)) != self.kind and self.has_work:
+            return f'{self} holds a run of the kind "{kind}", and this one is "{self.kind}".', []
         wanted = [*self._results, *self._working, *[SETTINGS] * (not self.record)]
         if foreign := [name for name in wanted if self.exists(name) and not self._is_own(name)]:
             cause = "was changed since the run wrote it" if self._is_listed(foreign[0]) else "exists"

@@ -5,7 +5,7 @@ from PIL import Image
 
 import keras_vit as kv
 from tests.tiny import randomized
-from tests.training.toys import SHALLOW
+from tests.training.toys import SHALLOW, colours
 
 pytestmark = pytest.mark.one_backend
 
@@ -26,3 +26,9 @@ def test_a_model_without_names_needs_an_order_that_no_library_disputes(names, am
             kv.evaluation.report(model, kv.data.from_folder(tmp_path))
     else:
         assert kv.evaluation.report(model, kv.data.from_folder(tmp_path)).accuracy == declared.accuracy
+
+
+def test_a_teacher_without_names_takes_data_that_has_pseudo_labels():
+    teacher, train = randomized(dataclasses.replace(SHALLOW["vit"], classes=3)), colours(3)
+    once = kv.training.with_pseudo_labels(train, train, teacher, verbose=False)
+    assert len(kv.training.with_pseudo_labels(once, train, teacher, verbose=False)) == 9

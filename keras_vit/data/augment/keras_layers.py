@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit._utils.tensorflow_import import import_tensorflow
+from keras_vit._utils.extras import import_tensorflow
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.devices.cluster import own_gpu
 
@@ -28,9 +28,8 @@ def apply_layers(
             if isinstance(layer, keras.layers.Pipeline | keras.Sequential):
                 images, targets = apply_layers(layer.layers, images, targets, rng)
             else:
-                images, targets = (
-                    np.array(to_numpy(x), np.float32) for x in _apply(layer, images, targets, rng)
-                )
+                changed = _apply(layer, images, targets, rng)
+                images, targets = (np.array(to_numpy(x), np.float32) for x in changed)
     if images.shape != shape:
         raise ValueError(
             f"The augmentation layers turned images of shape {shape[1:]} into {images.shape[1:]}; "

@@ -31,9 +31,8 @@ def draw_mix(augmentation: Augmentation, size: tuple[int, int], rng: Random) -> 
         centre, reach = rng.randrange(side), int(side * side_fraction) // 2
         spans.append(slice(max(centre - reach, 0), min(centre + reach, side)))
     # The border may cut the box, so the share comes from what is left of it.
-    return Mix(
-        1 - math.prod(span.stop - span.start for span in spans) / math.prod(size), (spans[0], spans[1])
-    )
+    pasted = math.prod(span.stop - span.start for span in spans)
+    return Mix(1 - pasted / math.prod(size), (spans[0], spans[1]))
 
 
 def mix_images(mix: Mix, image: np.ndarray, partner: np.ndarray, out: np.ndarray) -> None:

@@ -274,11 +274,8 @@ def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
     detail = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-    return (
-        detail
-        if type(error) in (ValueError, NotImplementedError)
-        else f"it is truncated or damaged ({detail})"
-    )
+    is_plain = type(error) in (ValueError, NotImplementedError)
+    return detail if is_plain else f"it is truncated or damaged ({detail})"
 
 
 def _turned(image: Image.Image) -> Image.Image:

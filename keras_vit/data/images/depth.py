@@ -91,11 +91,8 @@ class ScaleCheck:
             if max(high, -low) > self._STANDARDISED:
                 self.settled = True
             elif low < 0 or high > 0:  # Black is zero on either scale.
-                self._since, self._low, self._high = (
-                    self._since or 1,
-                    min(self._low, low),
-                    max(self._high, high),
-                )
+                self._since = self._since or 1
+                self._low, self._high = min(self._low, low), max(self._high, high)
         if self._since >= self.ENOUGH:
             self.finish()
 

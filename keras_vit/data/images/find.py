@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import unicodedata
@@ -71,12 +72,11 @@ def walk_images(folder: str, outside: tuple[str, ...] = (), strict: bool = True)
             yield entry.path
         elif os.path.isdir(entry):
             yield from walk_images(entry.path, (*outside, real), strict)
-        elif not stems & {entry.name, entry.name.removesuffix(suffix_of(entry.name))} and _converter(
-            entry.path
-        ):
+        elif stems.isdisjoint({entry.name, entry.name.removesuffix(suffix_of(entry.name))}):
             if strict:
                 refuse_unreadable([entry.path])
-            yield entry.path
+            elif _converter(entry.path):
+                yield entry.path
 
 
 def is_image(entry: os.DirEntry[str]) -> bool:
@@ -110,16 +110,16 @@ def refuse_unreadable(paths: Sequence[str]) -> None:
 def _converter(path: str) -> str | None:
     if (suffix := suffix_of(path).lower()) in IMAGE_SUFFIXES or suffix in UNREADABLE:
         return UNREADABLE.get(suffix)
-    is_dicom = (
-        os.path.basename(path) != "DICOMDIR" and os.path.isfile(path) and _start_of(path)[128:] == b"DICM"
-    )
-    return UNREADABLE[".dcm"] if is_dicom else None
+    may_be_dicom = os.path.basename(path) != "DICOMDIR" and os.path.isfile(path)
+    return UNREADABLE[".dcm"] if may_be_dicom and _start_of(path)[128:] == b"DICM" else None
 
 
 def masks_among(paths: Sequence[str]) -> set[str]:
     """Those in `masks/` beside `images/`, or named like the mask of another image of their top folder."""
-    parents = {os.path.dirname(path) for path in paths}
-    folders = {tuple(x.split(os.sep)[:depth]) for x in parents for depth in range(1, x.count(os.sep) + 2)}
+    above: dict[str, set[tuple[str, ...]]] = {}
+    for parent in set(map(os.path.dirname, paths)):
+        above[parent] = set(itertools.accumulate((name,) for name in parent.split(os.sep)))
+    folders = set().union(*above.values())
     with_images = {folder[:-1] for folder in folders if _IMAGES.fullmatch(folder[-1])}
     # At the top, mask/ beside no_mask/ is a class, unless it repeats the classes.
     repeating = {folder[:1] for folder in folders if len(folder) == 2 and folder[1:] in folders}
@@ -127,11 +127,7 @@ def masks_among(paths: Sequence[str]) -> set[str]:
     sure = {x for x in named if x[:-1] in with_images or x in repeating}
 
     def under(tops: set[tuple[str, ...]]) -> set[str]:
-        return {
-            x
-            for x in parents
-            if any(tuple(x.split(os.sep)[:n]) in tops for n in range(1, x.count(os.sep) + 2))
-        }
+        return {parent for parent, own in above.items() if not own.isdisjoint(tops)}
 
     def key(path: str) -> tuple[str, str]:
         return path.partition(os.sep)[0], _MASK_ENDING.sub("", os.path.splitext(os.path.basename(path))[0])
@@ -139,9 +135,8 @@ def masks_among(paths: Sequence[str]) -> set[str]:
     certain, likely = under(sure), under({x for x in named if len(x) > 1})
     suspects = {x for x in paths if os.path.dirname(x) in likely or _MASK_ENDING.search(x.rpartition(".")[0])}
     photos = {key(path) for path in paths if path not in suspects} if suspects else set()
-    return {x for x in suspects if key(x) in photos} | {
-        x for x in paths if certain and os.path.dirname(x) in certain
-    }
+    in_folders = {x for x in paths if os.path.dirname(x) in certain} if certain else set()
+    return in_folders | {x for x in suspects if key(x) in photos}
 
 
 def refuse_archive(path: str) -> None:

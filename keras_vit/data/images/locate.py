@@ -43,9 +43,8 @@ class FileFinder:
             if part == "..":
                 found = [os.path.join(above, part) for above in found]
             elif part != ".":
-                found = [
-                    x for above in found for x in _exact(self._listing(above).get(_folded(part), []), part)
-                ]
+                listed = (self._listing(above).get(_folded(part), []) for above in found)
+                found = [path for paths in listed for path in _exact(paths, part)]
         return sorted(path for path in found if os.path.isfile(os.path.join(self.root, path)))
 
     def _list(self, folder: str) -> dict[str, list[str]]:
@@ -99,9 +98,8 @@ class EndingFinder(FileFinder):
             parts = path.split(os.sep)
             for start in range(len(parts)):
                 _enter(index, "/".join(parts[start:]), path)
-        return index, {
-            name for x in set(map(os.path.dirname, paths)) for name in _folded(x).split(os.sep) if name
-        }
+        parents = set(map(os.path.dirname, paths))
+        return index, {name for parent in parents for name in _folded(parent).split(os.sep) if name}
 
 
 def file_finders(path: str, root: str | os.PathLike[str] | None) -> list[FileFinder]:

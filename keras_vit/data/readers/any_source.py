@@ -18,7 +18,7 @@ from keras_vit.data.readers.folder import listing, read_folder, split_folder, un
 from keras_vit.data.readers.options import NONE, Options, Path, refuse_label_file_options
 from keras_vit.data.readers.own_splits import has_labels, label_files, matched
 from keras_vit.data.readers.tfds_prepare import is_prepared_folder, open_builder
-from keras_vit.data.splits import choose, split_if_asked
+from keras_vit.data.splits import choose
 
 _TFDS_NAME = re.compile(r"[A-Za-z]\w*(/[\w=,.+-]+)?(:[\d*.]+)?")
 
@@ -112,11 +112,9 @@ def open_train_and_test(
     """`open_source` for scoring: a folder's own `test/` also takes the place of a fraction."""
     is_fraction = isinstance(test, float) and 0 < test < 1
     train, val = open_source(text, None if is_fraction else test, **options)
-    return (
-        split_if_asked(train, test, options.get("seed", 0))
-        if isinstance(test, float) and val is None
-        else (train, val)
-    )
+    if isinstance(test, float) and val is None:
+        return train.split(test, options.get("seed", 0))
+    return train, val
 
 
 def open_test_set(text: str | os.PathLike[str], split: str | None = None, **options: Any) -> Dataset:

@@ -143,16 +143,12 @@ def _store_of(images: Any) -> MemoryStore:
 
 
 def _listed(images: Iterable[Any]) -> list[Any]:
-    # An open file cannot be read again each epoch, nor by two workers.
-    listed = [
-        x.read()
-        if hasattr(x, "read")
-        else to_numpy(x)
-        if hasattr(x, "shape") and not isinstance(x, str)
-        else x
-        for x in images
-    ]
-    if not listed:
+    def kept(image: Any) -> Any:
+        if hasattr(image, "read"):  # An open file cannot be read again each epoch, nor by two workers.
+            return image.read()
+        return to_numpy(image) if hasattr(image, "shape") and not isinstance(image, str) else image
+
+    if not (listed := list(map(kept, images))):
         raise ValueError("images is empty; a data set needs at least one image.")
     return listed
 
@@ -173,9 +169,8 @@ def _with_values(store: Store, labels: Any, class_names: Sequence[str] | None, g
     if (empty := np.isnan(values).any(axis=1)).all() or (abs(values) > LARGEST_VALUE).any():
         raise ValueError(f"labels must be numbers within ±{LARGEST_VALUE:g}; NaN leaves an image out.")
     note = left_out("labels", "images without a label", [store.name(int(i)) for i in np.flatnonzero(empty)])
-    dataset = Dataset(
-        store, SparseLabels.none(len(store)), names, origin=note and f"arrays{note}", values=values
-    )
+    origin = note and f"arrays{note}"
+    dataset = Dataset(store, SparseLabels.none(len(store)), names, origin=origin, values=values)
     return dataset.with_groups(groups).subset(~empty)
 
 

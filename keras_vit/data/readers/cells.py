@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import itertools
 import json
 import re
 from typing import Any
@@ -121,21 +122,15 @@ def predicted(table: Table, labels: list[Labels]) -> list[Labels]:
         rows_of[image].append(row)
     # The probabilities of classes that exclude each other add up to 1 at most.
     is_sure = any(sum(as_flag(scores[row]) for row in rows) > 1.01 for rows in rows_of.values())
-    if (
-        multi_label is None
-        and not is_sure
-        and any(len({labels[x] for x in each}) > 1 for each in rows_of.values())
-    ):
-        readings = [
-            f"{option('multi_label', True)} if so",
-            f"{option('multi_label', False)} if only the first is",
-        ]
+    differ = any(len({labels[row] for row in rows}) > 1 for rows in rows_of.values())
+    if multi_label is None and differ and not is_sure:
+        readings = [f"{option('multi_label', True)} if so"]
+        readings.append(f"{option('multi_label', False)} if only the first is")
         raise table.ambiguous("whether each of an image's rows is a label", readings)
     result: list[Labels] = [None] * len(labels)
     for rows in rows_of.values():
-        names = tuple(
-            name for row in rows[: 1 if multi_label is False else None] for name in labels[row] or ()
-        )
+        read = rows[:1] if multi_label is False else rows
+        names = tuple(name for row in read for name in labels[row] or ())
         result[rows[0]] = names if names or not errors[rows[0]] else None
     return result
 
@@ -144,10 +139,8 @@ def without_absent(table: Table, columns: list[int], labels: list[Labels]) -> li
     """Open Images also has a row for each label that an image was found not to have."""
     images, declared = table.cells(table.image), [c for c in table.titled(_PRESENCE) if c not in columns]
     for column in declared:
-        marks = zip(table.cells(column), labels, strict=True)
-        labels = [
-            () if x not in MISSING and (as_flag(x) <= 0 or _ABSENT.fullmatch(x)) else y for x, y in marks
-        ]
+        absent = (x not in MISSING and (as_flag(x) <= 0 or _ABSENT.fullmatch(x)) for x in table.cells(column))
+        labels = [() if is_absent else row for is_absent, row in zip(absent, labels, strict=True)]
     count = len(set(images))
     if not declared and not table.titled(_BOX) and len(set(zip(images, labels, strict=True))) > count:
         for column in (c for c in table.others if c not in columns and table.flag_share([c]) == 1):
@@ -183,12 +176,8 @@ def _names_in(value: Any) -> list[str]:
     """The labels in a labelling tool's JSON, such as `{"choices": ["cat"]}`. Keys are never labels."""
     if isinstance(value, list):
         each = [_names_in(item) for item in value]
-        votes = {
-            frozenset(x)
-            for x, item in zip(each, value, strict=True)
-            if x and isinstance(item, dict) and "result" in item
-        }
-        if len(votes) > 1:
+        are_votes = (isinstance(item, dict) and "result" in item for item in value)
+        if len({frozenset(names) for names in itertools.compress(each, are_votes) if names}) > 1:
             raise ValueError("The annotators disagree.")
         return [name for names in each for name in names]
     if not isinstance(value, dict):
@@ -219,11 +208,8 @@ def _separators(table: Table, columns: list[int], cells: list[str], explained: b
         for name, each in recur.items():
             is_open = several and not explained and (multi_label or any(each))
             is_tags = name in tags and (multi_label or 2 * len(tags) >= len(recur))
-            if (
-                several or any(each)
-                if mark == ","
-                else is_open or is_tags or name.replace(" ", "").isdecimal()
-            ):
+            spaces_divide = is_open or is_tags or name.replace(" ", "").isdecimal()
+            if (several or any(each)) if mark == "," else spaces_divide:
                 readings = [f"{option('separator', mark)} for several"]
                 readings.append(f"{option('separator', found[0] if found else ';')} for one")
                 raise table.ambiguous(f"whether {name[:200]!r} is one label or several", readings)

@@ -99,10 +99,9 @@ class LabelFile:
         self.options, self.table = options, (table := Table([os.path.expanduser(x) for x in paths], options))
         parents = [os.path.dirname(found[0]) if found else "" for found in table.files]
         splits = splits_in_paths(parents, os.path.basename(paths[0]))
+        which = slice(1) if in_class_folders else slice(-1, None)
         folders = [
-            tuple(x for x in parent.split(os.sep) if x and x != split)[
-                slice(1) if in_class_folders else slice(-1, None)
-            ]
+            tuple(x for x in parent.split(os.sep) if x and x != split)[which]
             for parent, split in itertools.zip_longest(parents, splits)
         ]
         self.columns = [] if options.regression else table.label_columns(in_class_folders)
@@ -111,11 +110,8 @@ class LabelFile:
         self.class_names: Sequence[str] | None
         if options.regression:
             self.columns, self.value_names = values.value_columns(table)
-            self.values, self.class_names, self.by_folder = (
-                values.read_values(table, self.columns),
-                None,
-                False,
-            )
+            self.values = values.read_values(table, self.columns)
+            self.class_names, self.by_folder = None, False
             # As text, a row's numbers go through the checks of any label.
             self.labels = [None if "nan" in x else (x,) for x in map(str, self.values.tolist())]
         elif not self.by_folder:
@@ -177,9 +173,8 @@ class LabelFile:
         """`from_csv`'s result. With `held_out`, the file's own validation or test rows come unasked."""
         options = self.options
         if isinstance(validation, str | os.PathLike) and os.path.isfile(os.path.expanduser(validation)):
-            return matched(
-                self.sets(None, seed), LabelFile([validation], options.for_validation()).sets(None, 0)
-            )
+            train = self.sets(None, seed)
+            return matched(train, LabelFile([validation], options.for_validation()).sets(None, 0))
         rows, val, fraction = self.splits.choose(validation, held_out, options.scoring)
         is_dealt = (fraction or held_out) and not (val or options.scoring)
         if is_dealt and self.group and options.group_column is None and not options.regression:
@@ -197,11 +192,8 @@ class LabelFile:
         if (multi_label := options.multi_label) is None:
             multi_label = any(len(labels or ()) > 1 for labels in self.labels)
             empty = [names[row] for row in listed if self.may_be_empty and self.labels[row] == ()]
-            if (
-                empty
-                and not (multi_label or options.scoring)
-                and set(self.columns) & set(table.titled(LABELS))
-            ):
+            is_plural = set(self.columns) & set(table.titled(LABELS))
+            if empty and is_plural and not (multi_label or options.scoring):
                 readings = [f"{option('multi_label', True)} if it has none of the classes"]
                 readings.append(f"{option('multi_label', False)} to leave it out as not yet labelled")
                 raise table.ambiguous(f"why {empty[0]!r} has no label", readings)

@@ -80,9 +80,8 @@ def from_folder(  # type: ignore[misc]
     train, val = kv.data.from_folder("parts/", validation=0.2, group_pattern=r"part(\d+)_")
     ```
     """
-    return read_folder(
-        folder, validation, seed, Options.of(class_names=class_names, on_error=on_error, **options)
-    )
+    checked = Options.of(class_names=class_names, on_error=on_error, **options)
+    return read_folder(folder, validation, seed, checked)
 
 
 def read_folder(
@@ -95,7 +94,7 @@ def read_folder(
     if file or not own:
         source = file or ClassFolders(root, options)
         if not named or source.splits.rows(named, may_be_none=True) or (file and not os.path.isdir(named)):
-            return _checked(source.sets(validation, seed, held_out), source, options)
+            return _checked(source.sets(validation, seed, held_out), source)
         train, other = source.sets(None, seed), _inside_repeat(_existing(named))
     else:
         if validation is None and len(own) > 1 and not held_out:
@@ -106,22 +105,24 @@ def read_folder(
             )
         source = listing(own["train"], options)
         if not isinstance(chosen := choose(validation, own, escaped(root), held_out), str):
-            return _checked(source.sets(chosen, seed, held_out), source, options)
+            return _checked(source.sets(chosen, seed, held_out), source)
         train = source.sets(None, seed)
         other = chosen if named is None else split_folder(root, named) or _inside_repeat(_existing(named))
     if os.path.realpath(other) == os.path.realpath(root if file else own.get("train", root)):
         raise ValueError(
             f"{escaped(other)} is the training folder too; validate on another, or on a fraction."
         )
-    return _checked(
-        matched(train, listing(other, options.for_validation()).sets(None, seed)), source, options
-    )
+    val = listing(other, options.for_validation()).sets(None, seed)
+    return _checked(matched(train, val), source)
 
 
-def _checked(sets: Any, source: LabelFile | ClassFolders, options: Options) -> Any:
+def _checked(sets: Any, source: LabelFile | ClassFolders) -> Any:
     names = (sets[0] if isinstance(sets, tuple) else sets).class_names
-    if isinstance(source, ClassFolders) and options.class_names is None and len(names) == 1:
-        raise source.one_class(names[0])
+    if isinstance(source, ClassFolders) and source.options.class_names is None and len(names) == 1:
+        raise ValueError(
+            f"{escaped(source.root)} holds one class only; add a folder for another or, if the classes are "
+            f"inside {escaped(os.path.join(source.root, names[0]))}, pass that.{_hint_at_lists(source.root)}"
+        )
     return sets
 
 
@@ -207,10 +208,8 @@ class ClassFolders:
             raise ValueError(f"{escaped(root)} holds {holds}.{_hint_at_lists(root)}")
         classes, splits = self._read_folders(set(parents))
         spelt = spellings((classes[x] for x in parents), options.class_names or ())
-        collector, where = (
-            LabelCollector(),
-            {x: f"The folder {escaped(os.path.join(root, x))}" for x in classes},
-        )
+        collector = LabelCollector()
+        where = {parent: f"The folder {escaped(os.path.join(root, parent))}" for parent in classes}
         for parent in parents:
             collector.add([spelt[classes[parent]]], where[parent])
         empty = {x.name for x in entries if os.path.isdir(x)} - {path.split(os.sep)[0] for path in found}
@@ -257,12 +256,6 @@ class ClassFolders:
                 "folders for the second."
             )
         return classes, dict(zip(parts, splits, strict=False))
-
-    def one_class(self, name: str) -> ValueError:
-        return ValueError(
-            f"{escaped(self.root)} holds one class only; add a folder for another or, if the classes are "
-            f"inside {escaped(os.path.join(self.root, name))}, pass that.{_hint_at_lists(self.root)}"
-        )
 
     def sets(self, validation: float | Path | None, seed: int, held_out: bool = False) -> Any:
         train, val, fraction = self.splits.choose(validation, held_out, self.options.scoring)

@@ -6,9 +6,9 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
-from keras_vit._utils.checks import check_choice
+from keras_vit._utils.checks import Flag, check_choice, check_fields
 from keras_vit._utils.options import option
 from keras_vit.data.labels import check_class_names
 
@@ -36,26 +36,23 @@ class Options:
     """As `from_csv` describes them. A set that is only for `scoring` may have one image of each class."""
 
     class_names: Sequence[str] | None = None
-    multi_label: bool | None = None
-    on_error: str = "raise"
+    multi_label: Flag | None = None
+    on_error: Literal["raise", "skip"] = "raise"
     root: Path | None = None
     image_column: Column | None = None
     label_columns: Column | Sequence[Column] | None = None
     separator: str | None = None
     encoding: str | None = None
-    uncertain: str | None = None
+    uncertain: Literal["negative", "positive", "skip"] | None = None
     split_column: Column | None = None
     group_column: Column | None = None
     group_pattern: str | None = None
     regression: bool | None = None
-    decimal: str | None = None
+    decimal: Literal[".", ","] | None = None
     scoring: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("on_error", self.on_error, ("raise", "skip"))
-        check_choice("multi_label", self.multi_label, (None, True, False))
-        check_choice("uncertain", self.uncertain, (None, "negative", "positive", "skip"))
-        check_choice("decimal", self.decimal, (None, ".", ","))
+        check_fields(self)
         check_regression(self.regression, self.multi_label)
         object.__setattr__(self, "regression", self.regression or None)
         if self.decimal and not self.regression:

@@ -98,9 +98,8 @@ def splits_in_paths(parents: Sequence[str], file: str = "") -> list[str]:
     A label `file` that is named for a split overrules the folders.
     """
     parts = {parent: parent.split(os.sep) for parent in parents}
-    shared = sum(
-        1 for _ in itertools.takewhile(lambda x: len(set(x)) == 1, zip(*parts.values(), strict=False))
-    )
+    levels = map(set, zip(*parts.values(), strict=False))
+    shared = len(list(itertools.takewhile(lambda names: len(names) == 1, levels)))
     roles = {name: role_of(name) for each in parts.values() for name in each[shared:] if role_of(name)[0]}
     # The other words must agree, as in `own_splits`, and valid/ beside invalid/ is no split.
     kinds = collections.Counter(rest for _, rest in {(role, tuple(rest)) for role, rest in roles.values()})
@@ -187,9 +186,8 @@ class RowSplits:
     def note(self, rows: Sequence[int]) -> str:
         """Which of the rows these are, for `Dataset.summary`."""
         values = sorted({self._splits[row] for row in rows})
-        return f", the {len(rows):,} of {len(self._splits):,} marked {preview(values)}" * (
-            len(self._roles) > 1
-        )
+        note = f", the {len(rows):,} of {len(self._splits):,} marked {preview(values)}"
+        return note if len(self._roles) > 1 else ""
 
 
 def matched(train: Dataset, val: Dataset | float | None, seed: int = 0) -> Any:

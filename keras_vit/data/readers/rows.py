@@ -10,7 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import charset_normalizer
@@ -98,10 +98,8 @@ def _csv(name: str, text: str, delimiter: str) -> Iterator[Row]:
         for values in reader:
             # A cell that may have swallowed rows keeps the line breaks that show it.
             if cells := _cells(values):
-                yield (
-                    line,
-                    [x if "\n" in x and delimiter in x else c for x, c in zip(values, cells, strict=False)],
-                )
+                pairs = zip(values, cells, strict=False)
+                yield line, [raw if "\n" in raw and delimiter in raw else cell for raw, cell in pairs]
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"Cannot read line {line} of {name} ({error}); close its quote.") from error
@@ -209,5 +207,4 @@ def _parquet(paths: Sequence[str]) -> Rows:
                 images[key][row], record[key] = value, f"row {row + 1}"
             elif key in named:
                 record[key] = [named[key].get(x, x) for x in (value if isinstance(value, list) else [value])]
-    rows = _records(list(enumerate(records, 1)))
-    return Rows(rows.rows, rows.header, images=images, classes=classes)
+    return replace(_records(list(enumerate(records, 1))), images=images, classes=classes)

@@ -151,10 +151,8 @@ class Table:
         """Split off the header and choose the image column, if the images are where `finder` looks."""
         read = self.read
         for line, cells in read.rows if read.delimiter else ():
-            swallowed = (
-                x for c in cells if "\n" in c and read.delimiter in c for x in re.split("[\n,;\t|]", c)
-            )
-            if any(finder.is_name(x.strip(' "')) for x in swallowed):
+            long = (cell for cell in cells if "\n" in cell and read.delimiter in cell)
+            if any(finder.is_name(x.strip(' "')) for cell in long for x in re.split("[\n,;\t|]", cell)):
                 raise ValueError(
                     f"A cell on line {line} of {self.name} takes in other rows; close its quote."
                 )
@@ -252,9 +250,8 @@ class Table:
         values = self.cells(folds[0]) if folds and wanted != NONE else []
         is_coded = len(set(values)) > 1 and _SPLIT.fullmatch(self.title(folds[0])) and not self.splits
         splits = self.splits or (in_paths if wanted is None else []) or [""] * len(self.rows)
-        return RowSplits(
-            self.name, splits, labelled, values, bool(values and (wanted is not None or is_coded))
-        )
+        needs_fold = bool(values and (wanted is not None or is_coded))
+        return RowSplits(self.name, splits, labelled, values, needs_fold)
 
     def group_column(self, labels: Sequence[int]) -> list[int]:
         if self.options.group_column is not None or self.options.group_pattern is not None:

@@ -8,9 +8,8 @@ import os
 import sys
 from typing import Any
 
-from keras_vit._utils.extras import how_to_install, require
+from keras_vit._utils.extras import how_to_install, import_tensorflow, require
 from keras_vit._utils.options import option
-from keras_vit._utils.tensorflow_import import import_tensorflow
 from keras_vit.data.readers.tfds_index import filesystem
 from keras_vit.storage.locks import run_once
 

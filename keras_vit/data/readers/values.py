@@ -64,11 +64,8 @@ def value_columns(table: Table) -> tuple[list[int], tuple[str, ...]]:
     if not columns:
         # With a stray word or with units it is still such a column, so that the error can name the line.
         texts = {c: _filled(table, [c]) for c in table.others if c not in aside}
-        columns = [
-            c
-            for c, each in texts.items()
-            if 2 * sum(bool(_AMOUNT.fullmatch(x)) for x in each) >= len(each) > 0
-        ]
+        amounts = {c: sum(bool(_AMOUNT.fullmatch(x)) for x in each) for c, each in texts.items()}
+        columns = [c for c, each in texts.items() if 2 * amounts[c] >= len(each) > 0]
         columns = [c for c in table.titled(LABEL, LABELS) if c in columns] or columns
         _refuse_ids(table, columns)
     if not columns or not (table.header or table.named or len(table.others) == 1):

@@ -11,7 +11,7 @@ from PIL import Image
 import keras_vit as kv
 from keras_vit.data import ImageError, from_arrays, load_image
 from keras_vit.data.images.decode import decode
-from keras_vit.data.white_level import find_white_level
+from keras_vit.training.engine.input_rule import find_white_level
 from keras_vit_cli.main import build_parser, execute
 
 pytestmark = pytest.mark.one_backend
