@@ -1,29 +1,21 @@
 site_name: keras_vit
 site_description: The Vision Transformer for Keras 3, on JAX, TensorFlow and PyTorch
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
+exclude_docs: "*.py"
 nav:
   - index.md
-  - Tutorials: [tutorials/first-classifier.md, tutorials/build-a-vit.md, choosing.md]
-  - Models: [models.md, weights.md, families.md, efficientnet.md, checkpoints.md, own-block.md]
-  - Using a model: [prediction.md, zero-shot.md, inspection.md, export.md, commands.md]
-  - Data: [data.md, label-files.md, tfds.md, input-pipeline.md, limits.md]
-  - Training:
-      - auto.md
-      - fine-tuning.md
-      - regression.md
-      - recipes.md
-      - custom-training.md
-      - distillation.md
-      - self-supervised.md
-      - runs.md
-      - training-at-scale.md
-  - Scores and studies: [evaluation.md, benchmarks.md, paper.md, studies.md]
-  - Measurements: [performance.md, validation.md]
+  - Tutorials: [tutorials/first-classifier.md, tutorials/build-a-vit.md]
+  - Making a classifier: [choosing.md, data.md, training.md, scores.md]
+  - Using it: [prediction.md, export.md, inspection.md]
+  - Changing a model: [models.md, checkpoints.md]
+  - Training at length: [recipes.md, own-training.md, runs.md]
+  - Our work: [paper.md, measurements.md, contributing.md]
   - Reference:
-      - api.md
+      - reference/commands.md
+      - reference/weights.md
+      - reference/recipes.md
       - reference/constructors.md
       - reference/kv.md
       - reference/inference.md
@@ -34,10 +26,7 @@ nav:
       - reference/checkpoints.md
       - reference/models.md
       - reference/layers.md
-  - development.md
 validation:
-  omitted_files: warn
-  unrecognized_links: warn
   anchors: warn
 markdown_extensions:
   - admonition
@@ -46,6 +35,7 @@ markdown_extensions:
   - toc: {permalink: true}
 plugins:
   - search
+  - macros: {module_name: docs/reference/tables, render_by_default: false, on_error_fail: true, on_undefined: strict}
   - mkdocstrings:
       handlers:
         python:

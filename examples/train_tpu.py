@@ -5,7 +5,7 @@ With no flags it fine-tunes B/16 from ImageNet-21k on CIFAR-10, as the paper doe
     python examples/train_tpu.py --data=photos/ --model=ViTTi16 --weights=none --run_dir=gs://bucket/run
 
 Each flag is a field or an option of `kv.training.Job`, so a new one, such as weight_decay, takes one line.
-docs/commands.md has the commands for a TPU pod and for several GPUs.
+docs/runs.md has the commands for a TPU pod and for several GPUs.
 """
 
 import os
@@ -47,7 +47,7 @@ flags.DEFINE_float("pixel_max", None, "White in 16-bit or float files. Default: 
 flags.DEFINE_string("split", None, "The TFDS split to train on.")
 flags.DEFINE_string("data_dir", None, "TFDS's folder. Default: TFDS_DATA_DIR, or ~/tensorflow_datasets.")
 for name in [*COLUMNS, "group_pattern", "class_names", "separator", "uncertain", "root", "encoding"]:
-    flags.DEFINE_string(name, None, "As for keras-vit finetune; see its --help, or docs/commands.md.")
+    flags.DEFINE_string(name, None, "As for keras-vit finetune; see its --help.")
 
 
 def main(argv: list[str]) -> None:

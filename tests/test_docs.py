@@ -6,6 +6,7 @@ Code after `<!-- not run: reason -->` has only its names and flags checked.
 
 import ast
 import functools
+import importlib.util
 import re
 import shlex
 import shutil
@@ -20,7 +21,7 @@ from keras_vit.config import VARIANTS, ViTConfig
 from keras_vit.text.classifier import DEFAULT_SOURCE
 from keras_vit.training.engine import train
 from keras_vit_cli.main import build_parser, execute
-from tests.checkpoints.samples import random_checkpoint, save_quietly
+from tests.checkpoints.samples import random_checkpoint
 from tests.training.toys import colour_images
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +40,21 @@ def commands(code):
     return [shlex.split(part, comments=True)[1:] for part in parts if part.strip().startswith("keras-vit ")]
 
 
+@functools.cache
+def known_flags():
+    """Those of our commands, and of `torchrun`."""
+    parsers = build_parser()._subparsers._group_actions[0].choices.values()
+    return {"nnodes", "node_rank", "master_addr"}.union(*(each.get_default("flags") for each in parsers))
+
+
+@pytest.mark.one_backend
+def test_the_manual_is_short_and_all_in_the_menu():
+    pages = [*PAGES, *ROOT.glob("docs/tutorials/*.md")]
+    assert sum(len(page.read_text("utf-8").split()) for page in pages) <= 22_000
+    listed = re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text("utf-8"))
+    assert {ROOT / "docs" / name for name in listed} == set(ROOT.glob("docs/**/*.md"))
+
+
 @pytest.mark.one_backend
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_names_flags_and_links_exist(page):
@@ -50,8 +66,12 @@ def test_names_flags_and_links_exist(page):
             ast.parse(code)
         for command in commands(code):
             build_parser().parse_args(command)
-    for path in re.findall(r"\b(?:benchmarks|examples|tests)/[\w/]+\.py", text):
+    for path in re.findall(r"\b(?:benchmarks|docs|examples|keras_vit|tests)/[\w/]+\.py", text):
         assert (ROOT / path).exists()
+    for module in re.findall(r"-m (benchmarks(?:\.\w+)+)", text):
+        assert importlib.util.find_spec(module)
+    for flag in re.findall(r"`--(\w+)", text):
+        assert flag in known_flags() or page.name in ("measurements.md", "paper.md")
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / link if link else page
         assert target.exists()
@@ -63,7 +83,7 @@ def test_names_flags_and_links_exist(page):
 @pytest.fixture
 def small_world(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for number, name in enumerate(("ViTB16", "ViTS16", "ViTL16"), 1):
+    for number, name in enumerate(("ViTB16", "ViTS16", "ViTL16", "DINOv2S14"), 1):
         tiny = ViTConfig(patch_size=32, width=8, depth=2, heads=2, mlp_width=8 * number)
         monkeypatch.setitem(VARIANTS, name, tiny)
     release = functools.cache(lambda variant, tag: random_checkpoint(VARIANTS[variant]))
@@ -88,8 +108,9 @@ def small_world(tmp_path, monkeypatch):
         for index, image in enumerate(colour_images(count, seed)[0]):
             Path(name, CLASSES[index % 5]).mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(f"{name}/{CLASSES[index % 5]}/{index}.png")
+    rows = (f"{path},{index / 7}\n" for index, path in enumerate(sorted(Path("parts").glob("*/*"))))
+    Path("sizes.csv").write_text("image,thickness\n" + "".join(rows))
     shutil.copytree(ROOT / "examples", "examples")
-    save_quietly(release("ViTB16", ""), "ViT-B_16.npz", "npz")
 
 
 def prepare_run_folder(code):
@@ -118,9 +139,10 @@ def prepare_run_folder(code):
     ],
 )
 def test_the_code_runs(page, language, small_world):
-    if page.name in ("export.md", "zero-shot.md"):
+    if page.name == "export.md":
         pytest.importorskip("onnxscript")
     if any(re.search(r"zero_shot|--classes", code) for _, code, runs in blocks(page) if runs):
+        pytest.importorskip("transformers")
         from tests.text import two_towers
 
         two_towers.write("siglip", Path(DEFAULT_SOURCE))  # A path that exists wins over a hub id.

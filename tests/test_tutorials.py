@@ -36,7 +36,7 @@ def test_a_tutorial_runs_and_prints_the_shapes_that_it_shows(page, tmp_path, mon
     monkeypatch.setattr(keras.Model, "fit", lambda *args, **more: fit(*args, **more | {"epochs": 1}))
     names = {}
     for kind, code in cells(page):
-        if kind == "code":
+        if kind == "code" and not code.startswith("%pip"):
             exec(compile(code, page.name, "exec"), names)
     # Only these do not depend on the weights.
     fixed = [line for line in capsys.readouterr().out.splitlines() if line.endswith(")") and "%" not in line]

@@ -22,7 +22,7 @@ jobs:
             3.11
       - run: .ci/run
         env:
-          # The real test images are not in the repository; see docs/development.md.
+          # The real test images are not in the repository; see docs/contributing.md.
           KERAS_VIT_TEST_DATA: none
 
   systems:

@@ -1,1 +1,1 @@
-"""Speed beside other libraries. docs/performance.md has the commands, the method and the results."""
+"""Speed beside other libraries. docs/measurements.md has the results."""

@@ -1,4 +1,4 @@
-"""The quickest form of each operation on each backend. docs/performance.md has the measurements."""
+"""The quickest form of each operation on each backend."""
 
 from __future__ import annotations
 
