@@ -14,7 +14,7 @@ from keras_vit_cli.data_flags import add_flags
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, batch_size=(int, "images that the model gets at once (default: %(default)s)"))
+    add_flags(parser, batch_size=(int, "the most images to run at once (default: %(default)s)"))
     parser.set_defaults(batch_size=32)
     add_error_argument(parser)
 

@@ -55,5 +55,5 @@ def test_a_recipe_lists_what_is_not_the_default(macros):
 def test_the_commands_list_their_own_flags(macros):
     found = sections(macros["commands"]())
     assert tuple(found) == COMMANDS
-    assert "| `--batch_size` | images that the model gets at once (default: 32) |" in found["classify"]
+    assert "| `--batch_size` | the most images to run at once (default: 32) |" in found["classify"]
     assert not re.search("--help|--logtostderr|%\\(|%%", "".join(found.values()))

@@ -103,7 +103,7 @@ def classify(
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         top: The most classes to give for an image; `None` for no limit.
         threshold: Give only classes with at least this probability, as suits a multi-label model.
-        batch_size: How many images are read and run at once.
+        batch_size: The most images that are read and run at once.
         min_confidence: Mark a less confident answer as `unsure`. A report gives the value for an accuracy.
         on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a result with an `error`, and
             counts such images in a warning.
@@ -142,7 +142,7 @@ def iter_classify(
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         top: The most classes to give for an image; `None` for no limit.
         threshold: Give only classes with at least this probability.
-        batch_size: How many images are read and run at once.
+        batch_size: The most images that are read and run at once.
         min_confidence: Mark a less confident answer as `unsure`. A report gives the value for an accuracy.
         on_error: As for `classify`: `"skip"` gives an unreadable image a result with an `error`.
         progress: Show a progress bar.
@@ -210,7 +210,7 @@ def predict(
     Args:
         model: Any Keras model of images with one output, or the result of `load_exported`.
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
-        batch_size: How many images are read and run at once.
+        batch_size: The most images that are read and run at once.
         on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a row of NaN, so that the rows
             stay in the images' order, and counts such images in a warning.
         progress: Show a progress bar.
@@ -237,7 +237,7 @@ def iter_predict(
     Args:
         model: Any Keras model of images with one output, or the result of `load_exported`.
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
-        batch_size: How many images are read and run at once.
+        batch_size: The most images that are read and run at once.
         on_error: As for `classify`: `"skip"` gives an unreadable image a result with an `error`.
         progress: Show a progress bar.
 
@@ -271,7 +271,7 @@ def embed(
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         layer: `"pre_logits"` is the head's input, whether or not the model has that layer. Any other layer's
             name, such as `"block_5"` or `"encoder_norm"`, gives its class token, or else its mean patch.
-        batch_size: How many images are read and run at once.
+        batch_size: The most images that are read and run at once.
         on_error: `"raise"` stops at an unreadable image. `"skip"` gives it a row of NaN, so that the rows
             stay in the images' order, and counts such images in a warning.
         progress: Show a progress bar.
@@ -306,7 +306,7 @@ def iter_embed(
         model: A Keras classifier or backbone, or an exported backbone from `load_exported`.
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         layer: The layer to read, as for `embed`.
-        batch_size: How many images are read and run at once.
+        batch_size: The most images that are read and run at once.
         on_error: As for `classify`: `"skip"` gives an unreadable image a result with an `error`.
         progress: Show a progress bar.
         grid: Give each patch's vector.

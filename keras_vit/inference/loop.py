@@ -19,7 +19,12 @@ from keras_vit.data import Dataset, ImageError, InputSpec, iter_images
 from keras_vit.data.any_images import count_images
 from keras_vit.data.images.preprocess import prepare_one_of_many
 from keras_vit.data.reading import Source, map_images, unchanged
+from keras_vit.devices import cluster
 from keras_vit.inference.forward import forward
+from keras_vit.layers import PatchEmbedding
+
+# Eight images of 224 pixels. Larger arrays leave a CPU's cache, and each is paged in anew from the system.
+_CPU_PATCHES = 1600
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ def iter_outputs(
         digests: What each image held when it was hashed. One that has changed counts as unreadable.
     """
     check_choice("on_error", on_error, ("raise", "skip"))
-    batch_size = limit = whole_number("batch_size", batch_size)
+    batch_size = limit = quickest_batch_size(model, spec, batch_size)
     if (total := count_images(images, spec.channels)) and not together:
         batch_size = even_batch_size(total, batch_size)
         # A shape of its own repays compiling only over several batches.
@@ -105,6 +110,15 @@ def iter_outputs(
                     )
     if skipped:
         warnings.warn(f"Skipped {skipped:,} of {seen:,} images that could not be read.", stacklevel=2)
+
+
+def quickest_batch_size(model: keras.Model, spec: InputSpec, limit: int) -> int:
+    """`limit` on an accelerator. On a CPU, DINOv2-S takes up to half as long again in batches of 32."""
+    limit = whole_number("batch_size", limit)
+    if not isinstance(model, keras.Model) or cluster.current().platform != "cpu":
+        return limit
+    side = max([16, *(layer.patch_size for layer in model.layers if isinstance(layer, PatchEmbedding))])
+    return min(limit, max(_CPU_PATCHES * side**2 // math.prod(spec.size), 1))
 
 
 def even_batch_size(images: int, limit: int) -> int:

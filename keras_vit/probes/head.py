@@ -14,7 +14,7 @@ from keras_vit._utils.checks import whole_number
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.data import Dataset, class_checks
 from keras_vit.inference.forward import forward
-from keras_vit.inference.loop import even_batch_size, iter_outputs, iter_prepared
+from keras_vit.inference.loop import even_batch_size, iter_outputs, iter_prepared, quickest_batch_size
 from keras_vit.models import describe
 from keras_vit.models.graph.calls import graph_of, steps_of
 from keras_vit.models.graph.lookup import (
@@ -114,7 +114,7 @@ class Probe:
             raise ValueError("The probe needs labels, and the data has none; give it labelled images.")
         body = before_head(model)
         data = sample(data, _MAX_IMAGES, None if images is None else whole_number("images", images, 2))
-        size = even_batch_size(len(data), batch_size)
+        size = even_batch_size(len(data), quickest_batch_size(body, describe(model).input, batch_size))
         return cls(model, body, *outputs_on(body, model, data, size, talk and "Probe"), size)
 
     def start_head(self, class_weights: Any) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 import keras_vit as kv
 from benchmarks.reliability.threads_and_interrupts import right_from_threads, usable_after_interrupts
+from keras_vit.devices import cluster
 from keras_vit.inference.forward import _shared_sizes, forward
 from tests.tiny import TINY_VIT, pixels, randomized, run
 
@@ -52,6 +53,27 @@ def test_a_first_ctrl_c_waits_for_the_batch_and_a_second_does_not(presses, finis
     with pytest.raises(KeyboardInterrupt):
         kv.classify(small(Watch(press), keras.layers.Softmax()), X[0])
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler and seen == finished
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.parametrize(
+    ("platform", "side", "patch", "batch"),
+    [
+        ("cpu", 224, 14, 8),
+        ("cpu", 224, 32, 16),
+        ("cpu", 704, 16, 1),
+        ("cpu", 32, 4, 16),
+        ("gpu", 224, 14, 16),
+    ],
+)
+def test_a_cpu_gets_few_large_images_at_once(platform, side, patch, batch, monkeypatch):
+    here, traced = dataclasses.replace(cluster.current(), platform=platform), []
+    monkeypatch.setattr(cluster, "current", lambda: here)
+    layers = Watch(lambda x: traced.append(len(x))), kv.layers.PatchEmbedding(2, patch)
+    model = keras.Sequential([keras.Input((side, side, 3)), *layers, keras.layers.GlobalAveragePooling1D()])
+    images = pixels((side, side), count=2 if batch == 1 else 16)
+    np.testing.assert_allclose(kv.predict(model, images), run(model, images), rtol=1e-3, atol=1e-2)
+    assert traced[0] == batch
 
 
 @pytest.mark.backends("jax")
