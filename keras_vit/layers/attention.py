@@ -10,7 +10,7 @@ from keras import ops
 from keras_vit._utils.checks import Count
 from keras_vit._utils.options import option
 from keras_vit.layers import backend_ops, initializers
-from keras_vit.layers.backend_ops import reshape, shape, transpose
+from keras_vit.layers.backend_ops import matmul, reshape, shape, transpose
 from keras_vit.layers.base import Composite, Shapes, dense_shapes
 from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.lora import LowRank
@@ -187,14 +187,14 @@ class Attention(Composite):
             for dense in (self.key, self.value)
         )
         q = q[:, 0] * depth**-0.5
-        wanted = transpose(ops.matmul(transpose(q, (1, 0, 2)), transpose(key, (1, 2, 0))), (1, 0, 2))
-        logits = ops.cast(ops.matmul(wanted, transpose(tokens, (0, 2, 1))), "float32")
+        wanted = transpose(matmul(transpose(q, (1, 0, 2)), transpose(key, (1, 2, 0))), (1, 0, 2))
+        logits = ops.cast(matmul(wanted, transpose(tokens, (0, 2, 1))), "float32")
         if self.qkv_bias:
             # The softmax ignores this, but optimisers expect a gradient for every weight.
             shift = q * reshape(ops.cast(self.key.bias, q.dtype), (self.heads, depth))
             logits = logits + ops.cast(ops.sum(shift, axis=-1, keepdims=True), "float32")
         pooled = backend_ops.weighted_mean(logits if bias is None else logits + bias[:, 0], tokens)
-        mixed = ops.matmul(transpose(pooled, (1, 0, 2)), transpose(value, (1, 0, 2)))
+        mixed = matmul(transpose(pooled, (1, 0, 2)), transpose(value, (1, 0, 2)))
         mixed = reshape(transpose(mixed, (1, 0, 2)), (-1, self.width))
         return mixed + ops.cast(self.value.bias, q.dtype) if self.qkv_bias else mixed
 

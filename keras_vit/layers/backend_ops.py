@@ -64,11 +64,20 @@ def transpose(x: Any, axes: tuple[int, ...]) -> Any:
     return x.permute(axes) if _is_torch(x) else ops.transpose(x, axes)
 
 
+def matmul(a: Any, b: Any) -> Any:
+    return a @ b if _is_torch(a) and _is_torch(b) and a.dtype == b.dtype else ops.matmul(a, b)
+
+
+def _is_float32(layer: keras.layers.Layer, x: Any) -> bool:
+    """On torch, for the layer and its input. Such a layer is not quantised either."""
+    return _is_torch(x) and x.dtype is torch.float32 and layer.dtype_policy.name == "float32"
+
+
 def needs_no_checks(layer: keras.layers.Layer, x: Any) -> bool:
     """Whether `layer.call(x)` may stand in for `layer(x)`: it predicts in float32 on torch, without hooks."""
-    if not _is_torch(x) or torch.is_grad_enabled() or layer._forward_hooks or layer._forward_pre_hooks:
+    if not _is_float32(layer, x) or torch.is_grad_enabled():
         return False
-    return layer.built and layer.dtype_policy.name == "float32" and is_plain(layer, x)
+    return layer.built and not (layer._forward_hooks or layer._forward_pre_hooks) and is_plain(layer, x)
 
 
 def call_own(part: keras.layers.Layer, x: Any, **arguments: Any) -> Any:
@@ -115,14 +124,12 @@ def on_cpu(*backends: str) -> bool:
 
 def is_plain(dense: keras.layers.Layer, x: Any) -> bool:
     """Whether `x @ dense.kernel + dense.bias` may stand in for `dense(x)`."""
-    return not (
-        _textbook
-        or "call" in vars(dense)
-        or dense.quantization_mode
-        or dense.activity_regularizer
-        or dense.compute_dtype != keras.backend.standardize_dtype(x.dtype)
-        or hasattr(x, "placements")
-        or (_BACKEND == "torch" and _splits_weights())
+    if _textbook or "call" in vars(dense) or dense.activity_regularizer or hasattr(x, "placements"):
+        return False
+    if _BACKEND == "torch" and _splits_weights():
+        return False
+    return _is_float32(dense, x) or (
+        not dense.quantization_mode and dense.compute_dtype == keras.backend.standardize_dtype(x.dtype)
     )
 
 
@@ -143,6 +150,10 @@ def gelu(x: Any, approximate: bool, training: bool = False) -> Any:
         return cpu_gradients.recomputed(gelu, approximate)(x)
     if _BACKEND == "torch":
         if _is_torch(x) and not x.requires_grad:
+            if approximate and x.is_cpu and x.dtype is torch.float32:
+                # (1 + tanh(u)) / 2 is sigmoid(2u), and torch's tanh takes twice as long as all of this.
+                factor = (8 / np.pi) ** 0.5
+                return x.mul_(x.new_tensor(factor).addcmul(x, x, value=0.044715 * factor).mul_(x).sigmoid_())
             return torch.ops.aten.gelu_(x, approximate="tanh" if approximate else "none")
     elif not approximate and (_BACKEND == "tensorflow" or (x.dtype == "float32" and not _textbook)):
         # The backends' own use erfc, which onnxruntime lacks. It is slower too, but better in half precision.

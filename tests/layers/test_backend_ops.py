@@ -112,6 +112,15 @@ def test_cudnn_attention_trains_with_a_class_token_from_ampere_on(capability, re
 
 
 @pytest.mark.backends("torch")
+def test_the_sigmoid_form_of_gelu_is_as_exact_as_torchs_own():
+    import torch
+
+    x = torch.cat([torch.linspace(-12, 12, 10_001), torch.tensor([-1e30, 1e30])])
+    exact = torch.nn.functional.gelu(x.double(), approximate="tanh")
+    np.testing.assert_allclose(backend_ops.gelu(x, approximate=True), exact, rtol=2e-7, atol=3e-7)
+
+
+@pytest.mark.backends("torch")
 def test_dropout_draws_what_keras_would_without_reading_its_seed_from_the_device(monkeypatch):
     import torch
 
