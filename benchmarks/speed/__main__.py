@@ -33,6 +33,7 @@ BATCHES = flags.DEFINE_integer(
     "batches", None, "In one timed call; by default 1, and 30 with an accelerator."
 )
 TORCH_COMPILE = flags.DEFINE_bool("torch_compile", False, "Use torch.compile in every case on torch.")
+CPU_TIME = flags.DEFINE_bool("cpu_time", False, "Count CPU time, on a busy machine; use with taskset -c 0.")
 for _flag, _known in ((WORK, ("predict", "train")), (BACKEND_NAMES, BACKENDS), (LIBRARIES, _LIBRARIES)):
     flags.register_validator(
         _flag.name, lambda names, known=_known: set(names or ()) <= set(known), f"use {', '.join(_known)}"
@@ -52,7 +53,7 @@ def cases_of(family: str, work: str, **shared: Any) -> list[Case]:
     asked = LIBRARIES.value or (_LIBRARIES if turns.PEER_PYTHON.value else (*TORCH_PEERS, OURS))
     batch_size = TRAIN_BATCH_SIZE.value if work == "train" else BATCH_SIZE.value
     shared |= {"batch_size": batch_size, "precision": PRECISION.value, "torch_compile": TORCH_COMPILE.value}
-    shared["batches"] = BATCHES.value or (30 if turns.has_accelerator() else 1)
+    shared |= {"batches": BATCHES.value or (30 if turns.has_accelerator() else 1), "cpu_time": CPU_TIME.value}
     return [
         Case(library, backend, work, **shared)
         for library in _PEERS_HAVE[family]

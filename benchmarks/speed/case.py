@@ -23,19 +23,13 @@ class Case:
     batch_size: int
     folder: str
     precision: str = "float32"
-    merge_tokens: int = 0
-    onnx: str | None = None
     torch_compile: bool = False
     batches: int = 1
+    cpu_time: bool = False
 
     @property
     def name(self) -> str:
-        merging = f", r={self.merge_tokens}" if self.merge_tokens else ""
-        return f"{self.library}, {'int8 ONNX' if self.onnx else self.backend}{merging}"
-
-    @property
-    def exact(self) -> bool:
-        return not (self.merge_tokens or self.onnx)
+        return f"{self.library}, {self.backend}"
 
 
 @dataclass
@@ -48,7 +42,6 @@ class Result:
     first_call: float = 0.0
     error: float | None = None
     peak_bytes: int = 0
-    right: int | None = None
     rates: dict[int, float] = field(default_factory=dict)
     single_rates: dict[int, float] = field(default_factory=dict)
     matrix_flops: dict[int, float] = field(default_factory=dict)
@@ -58,7 +51,7 @@ class Result:
         return statistics.median(self.rates.values())
 
     def to_dict(self) -> dict[str, object]:
-        case = dataclasses.asdict(self.case) | {"onnx": bool(self.case.onnx)}
+        case = dataclasses.asdict(self.case)
         del case["folder"]
         return dataclasses.asdict(self) | {"case": case}
 

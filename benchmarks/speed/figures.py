@@ -48,18 +48,3 @@ def against_resolution(rows: Rows, path: Path) -> None:
     memory.set(xlabel="Input size, px", ylabel="Peak memory, GB", ylim=(0, None))
     speed.legend(fontsize=7)
     figure.savefig(path, dpi=110)
-
-
-def accuracy_against_speed(rows: Rows, path: Path) -> None:
-    figure = Figure((7.5, 3.8), layout="constrained")
-    axes = figure.subplots(
-        subplot_kw={"xlabel": "Speed, against transformers in float32", "ylabel": "Photos right"}
-    )
-    for row in (row for row in rows if row["to_transformers"]):
-        point = row["to_transformers"], row["right"]
-        axes.plot(*point, "s" if row["case"]["onnx"] else "o", color=_colour(row))
-        offset = (0, 7 if row["case"]["library"] == OURS else -13)
-        axes.annotate(row["name"], point, offset, textcoords="offset points", ha="center", fontsize=8)
-    axes.margins(0.18)
-    axes.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    figure.savefig(path, dpi=110)

@@ -25,8 +25,6 @@ _COLUMNS = {
     "to_transformers": ("To transformers", "{:.2f}"),
     "to_keras_peer": ("To Keras peer", "{:.2f}"),
     "single_to_keras_peer": ("The same, batch 1", "{:.2f}"),
-    "to_exact": ("To our exact", "{:.2f}"),
-    "right": ("Photos right", "{}"),
 }
 
 
@@ -37,15 +35,12 @@ def summarize(results: list[Result], facts: dict[str, Any]) -> list[dict[str, An
         case, rates = result.case, result.rates.values()
         alike = [r for r in results if (r.device == "CPU") == (result.device == "CPU")]
         peaks = [statistics.median(r.matrix_flops.values()) for r in alike if r.matrix_flops]
-        peers = [r for r in alike if r.case.library != OURS and r.case.exact]
+        peers = [r for r in alike if r.case.library != OURS]
         rivals = [r for r in peers if r.case.library in KERAS_PEERS and r.case.backend == case.backend]
         against = {
             "to_best_peer": peers,
             "to_transformers": [r for r in peers if r.case.library == "transformers"],
             "to_keras_peer": rivals if case.library == OURS else [],
-            "to_exact": [
-                r for r in alike if r.case.library == case.library == OURS and r.case.exact > case.exact
-            ],
         }
         row: dict[str, Any] = {
             "name": case.name,
@@ -61,7 +56,7 @@ def summarize(results: list[Result], facts: dict[str, Any]) -> list[dict[str, An
             for key in ("to_best_peer", "to_keras_peer"):
                 singles = (ratio(result.single_rates, r.single_rates) for r in against[key])
                 row[f"single_{key}"] = min(singles, default=None)
-        if peaks and case.exact:
+        if peaks:
             flops = facts["own_flops" if case.library == OURS else "flops"]
             row["share_of_peak"] = flops * (3 if case.work == "train" else 1) * result.rate / max(peaks)
             row["matrix_peak_gflops"] = max(peaks) / 1e9

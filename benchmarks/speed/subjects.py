@@ -40,13 +40,6 @@ def open_subject(case: Case) -> Subject:
 
         if torch.cuda.is_available():  # TF32, as JAX and TensorFlow use unasked.
             torch.set_float32_matmul_precision("high")
-    if case.onnx:
-        import onnxruntime
-
-        session = onnxruntime.InferenceSession(case.onnx, providers=["CPUExecutionProvider"])
-        name = session.get_inputs()[0].name
-        convert: Any = np.asarray if case.library == OURS else _channels_first
-        return Subject(convert, lambda x: session.run(None, {name: x})[0])
     return _on_torch(case) if case.library in ("transformers", "timm") else _on_keras(case)
 
 
@@ -130,8 +123,7 @@ def _ours(case: Case) -> Any:
     import keras_vit as kv
 
     source = next(path for name in ("transformers", "timm") if (path := Path(case.folder, name)).exists())
-    model = kv.load_pretrained(source, classifier_activation=None)
-    return kv.with_token_merging(model, case.merge_tokens) if case.merge_tokens else model
+    return kv.load_pretrained(source, classifier_activation=None)
 
 
 def _keras_hub(case: Case) -> Any:

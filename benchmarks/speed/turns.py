@@ -40,8 +40,8 @@ def environment(backend: str) -> dict[str, str]:
     return os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | settings
 
 
-def write_weights(folder: Path, backend: str, *model_size_and_tag: object) -> dict[str, Any]:
-    command = [sys.executable, "-m", "benchmarks.speed.weights", str(folder), *map(str, model_size_and_tag)]
+def write_weights(folder: Path, backend: str, model: str, size: int) -> dict[str, Any]:
+    command = [sys.executable, "-m", "benchmarks.speed.weights", str(folder), model, str(size)]
     subprocess.run(command, env=environment(backend), check=True)
     return json.loads((folder / "facts.json").read_text())
 
@@ -52,7 +52,7 @@ class Process:
         self.case, self.log = case, tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self.child: Any = subprocess.Popen(
             [python, "-m", "benchmarks.speed.worker", json.dumps(dataclasses.asdict(case))],
-            env=environment(case.backend if case.backend != "onnxruntime" else "numpy"),
+            env=environment(case.backend),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
@@ -97,7 +97,7 @@ def _together(case: Case, weight_bytes: int) -> int:
     return max(1, int(memory // (10**9 + weight_bytes * (7 if case.work == "train" else 3))))
 
 
-def measure(cases: list[Case], weight_bytes: int, photos: str | None = None) -> list[Result]:
+def measure(cases: list[Case], weight_bytes: int) -> list[Result]:
     """Time cases of one model and one kind of work. The first is the reference for the others' outputs."""
     results, reference = [Result(case) for case in cases], list[Any]()
     size = _together(cases[0], weight_bytes)
@@ -105,13 +105,11 @@ def measure(cases: list[Case], weight_bytes: int, photos: str | None = None) -> 
         range(ROUNDS.value or (1 if size >= len(cases) else 3)), range(0, len(cases), size)
     ):
         with contextlib.ExitStack() as stack:
-            _measure_group(stack, results[start : start + size], reference, photos)
+            _measure_group(stack, results[start : start + size], reference)
     return results
 
 
-def _measure_group(
-    stack: contextlib.ExitStack, results: list[Result], reference: list[Any], photos: str | None
-) -> None:
+def _measure_group(stack: contextlib.ExitStack, results: list[Result], reference: list[Any]) -> None:
     def start(result: Result) -> tuple[Result, Process]:
         process = stack.enter_context(contextlib.closing(Process(result.case)))
         process.answer()
@@ -124,9 +122,9 @@ def _measure_group(
         facts = process.ask("warm_up")
         outputs = facts.pop("outputs")
         vars(result).update(facts)
-        if result.case.exact and reference:
+        if reference:
             check(result, outputs, reference)
-        elif result.case.exact:
+        else:
             reference.extend(outputs)
         logging.info("%s is ready to %s", result.case.name, result.case.work)
     for turn in itertools.islice(_turn_numbers, TURNS.value):
@@ -135,8 +133,5 @@ def _measure_group(
             result.rates[turn] = process.ask("rate")
             if case.work == "predict":
                 result.single_rates[turn] = process.ask("single_rate")
-            if case.library == OURS and case.exact:
+            if case.library == OURS:
                 result.matrix_flops[turn] = process.ask("matrix_flops", result.device)
-    for result, process in group:
-        if photos and result.right is None:
-            result.right = process.ask("right", photos)

@@ -30,12 +30,8 @@ def random_checkpoint(model: str, size: int) -> kv.models.Checkpoint:
     return kv.models.Checkpoint(config, arrays)
 
 
-def main(folder: str, model: str, size: str, weights: str | None = None) -> None:
-    checkpoint = (
-        kv.checkpoints.reading.read_release(model, weights)
-        if weights
-        else random_checkpoint(model, int(size))
-    )
+def main(folder: str, model: str, size: str) -> None:
+    checkpoint = random_checkpoint(model, int(size))
     config = checkpoint.config
     hybrid = isinstance(config, kv.ViTConfig) and config.stem is not None
     dinov2 = model.startswith("DINOv2")

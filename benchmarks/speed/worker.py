@@ -7,21 +7,13 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from benchmarks.speed import devices
 from benchmarks.speed.case import Case
 from benchmarks.speed.subjects import open_subject
-
-
-def seconds(call: Callable[[], Any]) -> float:
-    began = time.perf_counter()
-    call()
-    return time.perf_counter() - began
 
 
 class Worker:
@@ -32,6 +24,12 @@ class Worker:
         )
         self.y = rng.integers(0, 1000, case.batch_size)
 
+    def _seconds(self, call: Callable[[], Any]) -> float:
+        clock = time.process_time if self.case.cpu_time else time.perf_counter
+        began = clock()
+        call()
+        return clock() - began
+
     def _step(self, x: np.ndarray, y: np.ndarray) -> Any:
         if self.case.work == "predict":
             return self.subject.predict(x)
@@ -40,9 +38,9 @@ class Worker:
 
     def warm_up(self) -> dict[str, Any]:
         """The outputs to check: logits, or the first loss and what one update takes off it."""
-        began = time.perf_counter()
-        first = self._step(self.x, self.y)
-        first_call, second = time.perf_counter() - began, self._step(self.x, self.y)
+        outputs: list[Any] = []
+        first_call = self._seconds(lambda: outputs.append(self._step(self.x, self.y)))
+        first, second = outputs[0], self._step(self.x, self.y)
         if self.case.work == "predict":
             self.subject.predict(self.x[:1])
         if self.case.batches > 1:
@@ -63,24 +61,14 @@ class Worker:
 
     def rate(self) -> float:
         x, y = (np.concatenate([each] * self.case.batches) for each in (self.x, self.y))
-        return len(x) / seconds(lambda: self._step(x, y))
+        return len(x) / self._seconds(lambda: self._step(x, y))
 
     def single_rate(self) -> float:
-        return 1 / min(seconds(lambda: self.subject.predict(self.x[:1])) for _ in range(2))
+        return 1 / min(self._seconds(lambda: self.subject.predict(self.x[:1])) for _ in range(2))
 
     def matrix_flops(self, device: str) -> float:
         product, flops = devices.matrix_product(self.case.backend, device, self.case.precision)
-        return flops / min(seconds(product) for _ in range(3))
-
-    def right(self, folder: str) -> int:
-        """How many photos get the class that their name begins with; singly, as int8 scales by batch."""
-        right = 0
-        for path in Path(folder).iterdir():
-            with Image.open(path) as photo:
-                pixels = photo.convert("RGB").resize((self.case.size,) * 2, Image.Resampling.BILINEAR)
-            scores = self.subject.predict(self.subject.convert(np.asarray(pixels, "float32")[None]))
-            right += int(scores.argmax()) == int(path.name.split("_")[0])
-        return right
+        return flops / min(self._seconds(product) for _ in range(3))
 
 
 def main() -> None:
