@@ -54,3 +54,5 @@ def check_config(config: Config) -> None:
     at_most("layers", config.depth, BLOCKS)
     at_most("patches", config.tokens.patches, TOKENS)
     at_most("features", config.width, WIDTH)
+    if config.joined:
+        check_config(config.joined)

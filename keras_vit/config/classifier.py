@@ -21,6 +21,8 @@ from keras_vit.config.fields import tagged
 
 # Among a config's `taps`: what the head reads in a model that has none.
 OWN_FEATURES = "pre_logits"
+# What the names of a `joined` backbone's layers begin with.
+JOINED = "joined_"
 
 
 @dataclass(frozen=True)
@@ -94,4 +96,6 @@ class ClassifierConfig:
 
     def backbone(self) -> Self:
         """A copy without the layers that only a classifier has."""
-        return self.without_head().changed(taps=(), projection_width=None, normalize_features=False)
+        return self.without_head().changed(
+            taps=(), joined=None, projection_width=None, normalize_features=False
+        )

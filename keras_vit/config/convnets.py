@@ -76,6 +76,7 @@ class ResNetConfig(ConvNetConfig):
     """
 
     family: ClassVar[str] = "resnet"
+    joined: ClassVar[None] = None
     noun: ClassVar[str] = "a BiT ResNet"
 
     units: tuple[Count, ...] = tagged((3, 4, 6, 3), "structure")
@@ -179,6 +180,7 @@ class EfficientNetConfig(ConvNetConfig):
     """
 
     family: ClassVar[str] = "efficientnet"
+    joined: ClassVar[None] = None
     noun: ClassVar[str] = "an EfficientNet"
     resnet: ClassVar[None] = None
 

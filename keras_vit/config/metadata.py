@@ -12,7 +12,6 @@ from keras_vit._utils.checks import (
     check_fields,
     one_of,
 )
-from keras_vit.config.convnets import ResNetConfig
 from keras_vit.config.preprocessing import Preprocessing
 from keras_vit.config.variants import CONFIGS, Config
 from keras_vit.storage.migrations import stamped, upgrade
@@ -118,13 +117,15 @@ class Metadata:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Metadata:
         values = upgrade("model", values, "This model")
-        config = dict(values["config"])
-        if config.get("stem"):
-            config["stem"] = ResNetConfig(**config["stem"])
         return cls(
-            config=CONFIGS[values["family"]](**config),
+            config=_config(values["family"], **values["config"]),
             preprocessing=Preprocessing(**values["preprocessing"]),
             class_names=values["class_names"],
             provenance=Provenance(**values["provenance"]),
             options=Options(**values["options"]),
         )
+
+
+def _config(family: str, **values: Any) -> Config:
+    inner = {"stem": "resnet", "joined": "vit"}
+    return CONFIGS[family](**values | {x: _config(inner[x], **values[x]) for x in inner if values.get(x)})

@@ -85,6 +85,8 @@ class ViTConfig(ClassifierConfig):
         token_width: The size of the tokens inside that stem.
         performer_dropout_rate: The dropout rate inside a `"performer"` stem.
         qk_scale: The factor on the blocks' attention logits; by default `(width / heads) ** -0.5`.
+        joined: A second ViT, whose `taps` the head reads in front of this one's. It sees the same image, and
+            the names of its layers begin with `joined_`.
 
     Example:
 
@@ -130,6 +132,7 @@ class ViTConfig(ClassifierConfig):
     token_width: TokenWidth = tagged(64, "option")
     performer_dropout_rate: Rate = tagged(0.1, "training")
     qk_scale: Positive | None = tagged(None, "numerics")
+    joined: ViTConfig | None = tagged(None, "option")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -144,6 +147,11 @@ class ViTConfig(ClassifierConfig):
         self._check_head()
         self._check_stem()
         self._check_positions()
+        if self.joined:
+            if self.joined.joined or not (self.taps and self.joined.taps):
+                raise ValueError("joined needs taps in both configs, and can have no joined of its own.")
+            shared = ("image_size", "channels", "dropout_rate", "drop_path_rate", "attention_dropout_rate")
+            vars(self)["joined"] = self.joined.without_head().changed(**{x: vars(self)[x] for x in shared})
         self.check_size(self.image_size)
 
     def _check_head(self) -> None:
@@ -189,6 +197,8 @@ class ViTConfig(ClassifierConfig):
         """Refuse images that the patches do not cover, unless their edge is to be dropped."""
         if not self.drop_edge or min(size) < self.stride:
             check_divisible(size, self.stride)
+        if self.joined:
+            self.joined.check_size(size)
 
     def backbone(self) -> Self:
         """A copy without the layers that only a classifier has."""

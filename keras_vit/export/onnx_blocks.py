@@ -15,6 +15,7 @@ import numpy as np
 from keras_vit import layers
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.export.onnx_nodes import Nodes
+from keras_vit.models.graph.lookup import blocks_of, is_joined
 from keras_vit.models.graph.stock import is_as_built
 
 # The options of a block that are written below, or that change nothing in the export of a ViT.
@@ -26,14 +27,14 @@ _KNOWN = {
 
 
 class _Placeholder(keras.layers.Layer):
-    """Becomes one `Asinh` node in every converter."""
+    """Becomes one `Asinh` node in every converter, or `Sinh`: they may interleave two backbones' nodes."""
 
     def __init__(self, block: layers.TransformerBlock) -> None:
         super().__init__(name=block.name, dtype="float32")
         self.output_tokens = block.output_tokens
 
     def call(self, x: Any, training: bool = False) -> Any:
-        x = keras.ops.arcsinh(x)
+        x = keras.ops.sinh(x) if is_joined(self) else keras.ops.arcsinh(x)
         return x[:, : self.output_tokens] if self.output_tokens else x
 
 
@@ -41,7 +42,7 @@ def blocks_to_write(model: keras.Model) -> list[layers.TransformerBlock]:
     """The blocks of one of our ViTs, if they are plain; none otherwise, as with RoPE."""
     if not is_as_built(model) or any(isinstance(layer, layers.RotaryPositions) for layer in model.layers):
         return []
-    blocks = [layer for layer in model.layers if isinstance(layer, layers.TransformerBlock)]
+    blocks = [block for block in blocks_of(model) if isinstance(block, layers.TransformerBlock)]
     return blocks if all(block.get_config().keys() <= _KNOWN for block in blocks) else []
 
 
@@ -52,12 +53,12 @@ def with_placeholders(model: keras.Model, blocks: list[layers.TransformerBlock])
 
 
 def fill_placeholders(proto: Any, blocks: list[layers.TransformerBlock]) -> None:
-    nodes, left = Nodes(proto, "blocks"), list(enumerate(blocks))
+    nodes, left = Nodes(proto, "blocks"), list(blocks)
 
     def visit(node: Any) -> None:
-        if node.op_type == "Asinh":
-            index, block = left.pop(0)
-            node.op_type, node.input[0] = "Identity", _block(nodes, block, node.input[0], f"block_{index}")
+        if node.op_type in ("Asinh", "Sinh"):
+            left.remove(block := next(x for x in left if is_joined(x) == (node.op_type == "Sinh")))
+            node.op_type, node.input[0] = "Identity", _block(nodes, block, node.input[0], block.name)
 
     nodes.rewrite(visit)
 

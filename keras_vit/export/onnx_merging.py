@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_vit.export.onnx_blocks import blocks_to_write
 from keras_vit.export.onnx_nodes import Nodes
-from keras_vit.models.graph.lookup import metadata_of
+from keras_vit.models.graph.lookup import is_joined, metadata_of
 
 _FLOAT = 1  # ONNX's number for float32.
 # The share of the patches that is left after each of these shares of the blocks, from gentle to harsh.
@@ -30,7 +30,7 @@ _LADDER = (
 
 def schedules(model: keras.Model) -> dict[tuple[int, ...], float]:
     """Counts for `merged`, and the share of the work that each leaves. None if the model cannot merge."""
-    blocks = blocks_to_write(model)
+    blocks = _merging_blocks(model)
     # Nearest neighbours cannot tell whether a grid has kept its detail.
     if len(blocks) < 2 or len(model.outputs) > 1 or len(model.outputs[0].shape) > 2:
         return {}
@@ -62,7 +62,7 @@ def merged(graph: Any, model: keras.Model, counts: Sequence[int], guided: bool =
     config, proto = metadata.config, copy.deepcopy(graph)
     n, prefix, tokens = Nodes(proto, "merging"), config.tokens.prefix, config.tokens.count
     guided = guided and config.has_class_token and (metadata.options.pooling or config.pooling) == "token"
-    blocks = {f"block_{index}": (index, block) for index, block in enumerate(blocks_to_write(model))}
+    blocks = {f"block_{index}": (index, block) for index, block in enumerate(_merging_blocks(model))}
     whole = {f"{name}/output" for name, (_, block) in blocks.items() if not block.output_tokens}
     sizes, places, places_after = "", "", dict[str, str]()
 
@@ -90,6 +90,10 @@ def merged(graph: Any, model: keras.Model, counts: Sequence[int], guided: bool =
 
     n.rewrite(visit)
     return proto
+
+
+def _merging_blocks(model: keras.Model) -> list[Any]:
+    return [block for block in blocks_to_write(model) if not is_joined(block)]
 
 
 def _take(n: Nodes, x: str, indices: str) -> str:

@@ -24,7 +24,7 @@ def attention_maps(
     Args:
         model: A keras_vit ViT or hybrid, or a Keras model that contains one.
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
-        vit: The name of the ViT to inspect, if the model holds several.
+        vit: The name of the ViT to inspect, if the model holds several; `"joined"` for a second backbone.
         batch_size: How many images the model gets at once.
 
     Returns:
@@ -49,7 +49,7 @@ def iter_attention_maps(
     Args:
         model: A keras_vit ViT or hybrid, or a Keras model that contains one.
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
-        vit: The name of the ViT to inspect, if the model holds several.
+        vit: The name of the ViT to inspect, if the model holds several; `"joined"` for a second backbone.
         batch_size: How many images the model gets at once.
 
     Yields:
@@ -79,7 +79,7 @@ def attention_rollout(
     Args:
         model: A keras_vit ViT or hybrid, or a Keras model that contains one.
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
-        vit: The name of the ViT to inspect, if the model holds several.
+        vit: The name of the ViT to inspect, if the model holds several; `"joined"` for a second backbone.
         batch_size: How many images the model gets at once.
 
     Returns:
@@ -110,7 +110,7 @@ def attention_distance(
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         renormalize: Leave out the attention to the class token and scale the rest to sum to 1. Otherwise that
             attention counts as a distance of zero. The paper does not say which it did.
-        vit: The name of the ViT to inspect, if the model holds several.
+        vit: The name of the ViT to inspect, if the model holds several; `"joined"` for a second backbone.
         batch_size: How many images the model gets at once.
 
     Returns:
@@ -123,7 +123,7 @@ def attention_distance(
     ```
     """
     encoder = encoder_of(model, vit)
-    height, width = covered_size(vit_in(model, vit), encoder.size)
+    height, width = covered_size(vit_in(model, vit), encoder.size, vit)
     stride = height / encoder.tokens.grid[0], width / encoder.tokens.grid[1]
     reduce = functools.partial(
         mean_distance, grid=encoder.tokens.grid, stride=stride, renormalize=renormalize

@@ -8,8 +8,7 @@ import numpy as np
 from keras_vit import layers
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.tensors import to_numpy
-from keras_vit.inspection.encoder import encoder_of, vit_in
-from keras_vit.models.graph.lookup import find_layers
+from keras_vit.inspection.encoder import encoder_of, layers_of, vit_in
 
 
 def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.ndarray:
@@ -17,7 +16,7 @@ def position_similarity(model: keras.Model, *, vit: str | None = None) -> np.nda
 
     Args:
         model: A keras_vit ViT or hybrid, or a Keras model that contains one.
-        vit: The name of the ViT to inspect, if the model holds several.
+        vit: The name of the ViT to inspect, if the model holds several; `"joined"` for a second backbone.
 
     Returns:
         The cosine similarities, `(rows, columns, rows, columns)`.
@@ -47,7 +46,7 @@ def filter_components(model: keras.Model, count: int = 28, *, vit: str | None = 
     Args:
         model: A Keras model of images.
         count: How many components to give. There are fewer if the model has too few filters.
-        vit: The name of the ViT to inspect, if the model holds several.
+        vit: The name of the ViT to inspect, if the model holds several; `"joined"` for a second backbone.
 
     Returns:
         An array of `(count, height, width, channels)`. Each component has length 1, and its largest entry is
@@ -62,7 +61,7 @@ def filter_components(model: keras.Model, count: int = 28, *, vit: str | None = 
     count = whole_number("count", count)
     source = model if vit is None else vit_in(model, vit)
     kinds = (layers.PatchEmbedding, layers.ResNetRoot, layers.ConvNorm, keras.layers.Conv2D)
-    if (layer := next(find_layers(source, kinds), None)) is None:
+    if (layer := next(iter(layers_of(source, kinds, vit)), None)) is None:
         raise ValueError(
             f"The model {model.name!r} has no patch embedding or convolution to read filters from."
         )

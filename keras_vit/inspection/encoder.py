@@ -16,8 +16,11 @@ from keras_vit.config import as_vit
 from keras_vit.config.classifier import TokenLayout
 from keras_vit.config.metadata import Metadata
 from keras_vit.data import InputSpec
-from keras_vit.models.graph.lookup import find_layers, has_layer, is_headless, metadata_of
+from keras_vit.models.graph.lookup import find_layers, has_layer, is_headless, is_joined, metadata_of
 from keras_vit.models.graph.stock import holders, refuse_own_layers
+
+# The name by which the second backbone of a joined model is inspected.
+SECOND = "joined"
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,14 @@ def scaled_to_one(maps: np.ndarray) -> np.ndarray:
     return (maps / np.where(peaks > 0, peaks, 1)).astype("float32")
 
 
-def covered_size(model: keras.Model, size: tuple[int, int]) -> tuple[int, int]:
+def layers_of(model: keras.Model, kind: Any, name: str | None) -> list[Any]:
+    """Of a joined model, those of the first backbone, or of the second if `name` is `SECOND`."""
+    return [each for each in find_layers(model, kind) if is_joined(each) == (name == SECOND)]
+
+
+def covered_size(model: keras.Model, size: tuple[int, int], name: str | None = None) -> tuple[int, int]:
     """The part of an input of that size that the patches cover: all of it, but for a dropped edge."""
-    found = find_layers(model, layers.PatchEmbedding) if isinstance(model, keras.Model) else ()
+    found = layers_of(model, layers.PatchEmbedding, name) if isinstance(model, keras.Model) else ()
     side = next((layer.patch_size for layer in found if layer.drop_edge), 1)
     return size[0] // side * side, size[1] // side * side
 
@@ -64,7 +72,7 @@ def vit_in(model: keras.Model, name: str | None) -> keras.Model:
     if not has_layer(model, layers.TransformerBlock):
         raise ValueError(f"The model {model.name!r} holds no keras_vit transformer; pass a ViT or a hybrid.")
     found = list(holders(model, layers.TransformerBlock))
-    matching = [each for each in found if name in (None, each.name)]
+    matching = [x for x in found if name in (None, x.name, SECOND if any(map(is_joined, x.layers)) else None)]
     if len(matching) != 1:
         names = ", ".join(repr(each.name) for each in found)
         raise ValueError(f"{option('vit', name)} does not pick one of the model's ViTs; use one of {names}.")
@@ -77,24 +85,27 @@ def encoder_of(model: keras.Model, name: str | None, reads_attention: bool = Tru
         watched = find_layers(vit, (layers.TransformerBlock, layers.AttentionPooling))
         names = "block_", "pooling", *(layer.name for layer in watched)
         refuse_own_layers(vit, "Attention and class maps", "they would show our layer's attention", names)
-    blocks = [layer for layer in vit.layers if isinstance(layer, layers.TransformerBlock)]
+    blocks = [layer for layer in layers_of(vit, layers.TransformerBlock, name) if layer in vit.layers]
     if any(isinstance(block, layers.MergingBlock) for block in blocks):
         raise ValueError(
             "Merged tokens have no place on the grid; inspect "
             + advice("with_token_merging(model, 0).", "the model without token merging.")
         )
     ours = any(isinstance(layer, layers.Preprocessor) for layer in vit.layers)
-    tokens, size = _declared_layout(model, metadata_of(vit)) if ours else _layout_by_hand(model, vit)
+    tokens, size = _declared_layout(model, metadata_of(vit), name) if ours else _layout_by_hand(model, vit)
     both = any(layer.mode == "token_avg" for layer in find_layers(vit, layers.TokenPooling))
     if ours and metadata_of(vit).config.taps:  # The head reads the patches, and any class token.
-        tokens, both = dataclasses.replace(tokens, read=0), has_layer(vit, layers.ClassToken)
-    positions = (layer for layer in find_layers(vit, layers.PositionEmbedding) if layer.kind != "none")
-    poolings = list(find_layers(vit, layers.AttentionPooling))[:1]
+        tokens, both = dataclasses.replace(tokens, read=0), bool(layers_of(vit, layers.ClassToken, name))
+    positions = (layer for layer in layers_of(vit, layers.PositionEmbedding, name) if layer.kind != "none")
+    poolings = layers_of(vit, layers.AttentionPooling, name)[:1]
     return Encoder(tokens, blocks, poolings, next(positions, None), size, both)
 
 
-def _declared_layout(model: keras.Model, metadata: Metadata) -> tuple[TokenLayout, tuple[int, int]]:
-    config, options = as_vit(metadata.config), metadata.options
+def _declared_layout(
+    model: keras.Model, metadata: Metadata, name: str | None
+) -> tuple[TokenLayout, tuple[int, int]]:
+    config = as_vit((name == SECOND and metadata.config.joined) or metadata.config)
+    options = metadata.options
     size, grid, read = config.image_size, config.grid, config.tokens.read
     if options.dynamic_size and (size := InputSpec.of(model).size) != config.image_size:
         grid = grid[0] * size[0] // config.image_size[0], grid[1] * size[1] // config.image_size[1]

@@ -14,15 +14,16 @@ from keras import ops
 from keras_vit import layers
 from keras_vit.inference.forward import forward
 from keras_vit.inference.loop import iter_prepared
-from keras_vit.inspection.encoder import encoder_of, scaled_to_one, vit_in
+from keras_vit.inspection.encoder import SECOND, encoder_of, scaled_to_one, vit_in
 from keras_vit.inspection.relevance import grad_cam
 from keras_vit.inspection.watching import (
     gradients_at,
     intercepting,
     observing,
 )
+from keras_vit.layers.interpolation import interpolation_matrix
 from keras_vit.models import describe
-from keras_vit.models.graph.lookup import has_layer
+from keras_vit.models.graph.lookup import blocks_of, has_layer, is_joined
 from keras_vit.models.logits import logits_of
 
 # From a batch of one image and a weight for each logit, to a map of `(rows, columns)`.
@@ -53,8 +54,11 @@ def direct_effects(model: keras.Model) -> Method:
     2024). A term is the gradient of a factor of 1 on it. That gradient follows only the residual path and
     enters no branch, which spares most of the backward pass.
     """
-    encoder, logits = encoder_of(model, None), logits_of(model)
-    entrances = [norm for block in encoder.blocks for norm in (block.attention_norm, block.mlp_norm)]
+    names = (None, SECOND) if any(map(is_joined, blocks_of(model))) else (None,)
+    encoders, logits = [encoder_of(model, name) for name in names], logits_of(model)
+    blocks = [block for encoder in encoders for block in encoder.blocks]
+    entrances = [norm for block in blocks for norm in (block.attention_norm, block.mlp_norm)]
+    ends = np.cumsum([0, *(encoder.tokens.count for encoder in encoders)]).tolist()
     norms = [each for each in vit_in(model, None).layers if isinstance(each, keras.layers.LayerNormalization)]
 
     def linear(index: int, call: Callable[..., Any], x: Any) -> Any:
@@ -63,9 +67,10 @@ def direct_effects(model: keras.Model) -> Method:
         y, shift = call(x), norms[index].beta if norms[index].center else 0.0
         return (y - shift) * ops.cast(spread / ops.stop_gradient(spread), y.dtype) + shift
 
-    def score(factors: Any, batch: Any, weights: Any) -> Any:
+    def score(every_factor: Any, batch: Any, weights: Any) -> Any:
         def masks(block: layers.TransformerBlock, x: Any, _: Any) -> dict[str, Any]:
-            if tuple(x.shape[:2]) != (1, encoder.tokens.count):
+            factors = every_factor[ends[is_joined(block)] : ends[is_joined(block) + 1]]
+            if tuple(x.shape[:2]) != (1, factors.shape[0]):
                 raise ValueError("The model does not call its ViT on the image as it is.")
             # A block takes them for its dropout masks, which it scales up.
             return {
@@ -74,7 +79,7 @@ def direct_effects(model: keras.Model) -> Method:
             }
 
         with (
-            observing(encoder.blocks, masks),
+            observing(blocks, masks),
             intercepting(entrances, lambda _, call, x: ops.stop_gradient(call(x))),
             intercepting(norms, linear),
         ):
@@ -83,9 +88,14 @@ def direct_effects(model: keras.Model) -> Method:
     gradient = _gradient_function(logits, score)
 
     def method(batch: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        terms = gradient(np.ones(encoder.tokens.count, "float32"), batch, weights)[encoder.tokens.prefix :]
-        # What every patch adds says nothing of where the evidence is.
-        return (terms - np.median(terms)).reshape(encoder.tokens.grid)
+        every_term, total = gradient(np.ones(ends[-1], "float32"), batch, weights), np.zeros(1)
+        for encoder, terms in zip(encoders, np.split(every_term, ends[1:-1]), strict=True):
+            # What every patch adds says nothing of where the evidence is.
+            terms = terms[encoder.tokens.prefix :] - np.median(terms[encoder.tokens.prefix :])
+            grids = zip(encoder.tokens.grid, encoders[0].tokens.grid, strict=True)
+            rows, columns = (interpolation_matrix(a, b, "bilinear") * a / b for a, b in grids)
+            total = total + rows @ terms.reshape(encoder.tokens.grid) @ columns.T
+        return total
 
     return method
 

@@ -46,7 +46,7 @@ def class_map(
         model: Any Keras classifier of images.
         images: A path, a folder, a PIL image, an array of 0..255 pixels, a data set, or a list of those.
         classes: A class index or name, or one for each image. By default it is each image's best class.
-        vit: The name of the ViT to inspect, if the model holds several.
+        vit: The name of the ViT to inspect, if the model holds several; `"joined"` for a second backbone.
         batch_size: How many images the model gets at once.
 
     Returns:

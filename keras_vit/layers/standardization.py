@@ -8,13 +8,13 @@ from keras_vit.layers.base import Composite
 
 
 class Standardization(Composite):
-    """`(features - mean) * scale` on `(batch, width)`, with a fixed value of each for every feature.
+    """`(features - mean) * scale` on `(batch, ..., width)`, with a fixed value of each for every feature.
 
     They start at 0 and 1, and training leaves them alone. Folded into the head instead, they would leave it
     with inputs that neither gradient descent nor int8 can handle.
 
     Call arguments:
-        features: `(batch, width)`.
+        features: `(batch, ..., width)`.
 
     Returns:
         A tensor of the same shape.

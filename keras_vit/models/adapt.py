@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from keras_vit._utils.options import option
 from keras_vit.config import Config, ViTConfig, as_vit
+from keras_vit.config.classifier import JOINED
+from keras_vit.config.metadata import Provenance
 from keras_vit.layers.initializers import lecun
 from keras_vit.layers.interpolation import interpolation_matrix
 from keras_vit.models.shapes import weight_shapes
@@ -42,8 +45,9 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
             return lambda: np.full(shape, name.endswith("scale"), "float32")
         if name.startswith("pre_logits/") and name not in before:
             return lambda: lecun().array(shape) if name.endswith("kernel") else np.zeros(shape, "float32")
-        if name.startswith("position_embedding/") and name in before:
-            return lambda: _resize_positions(name, arrays[name], as_vit(old), as_vit(config))
+        if name.removeprefix(JOINED).startswith("position_embedding/") and name in before:
+            pair = (as_vit(x.joined if x.joined and name.startswith(JOINED) else x) for x in (old, config))
+            return functools.partial(_resize_positions, name, arrays, *pair)
         if name == next(iter(after)) and name in before and config.channels != old.channels:
             return lambda: _fit_channels(arrays[name], config.channels, standardized=name.startswith("root/"))
         if before.get(name) != shape:
@@ -75,6 +79,30 @@ def with_new_head(checkpoint: Checkpoint, config: Config, partly: bool = False) 
     return dataclasses.replace(adapt(checkpoint, config, True, partly), preprocessing=rule)
 
 
+def join(first: Checkpoint, second: Checkpoint) -> Checkpoint:
+    """Two ViTs with taps as one, with a zero head."""
+    config = dataclasses.replace(as_vit(first.config), joined=as_vit(second.config))
+    mean, deviation, own_mean, own_deviation = (
+        np.array(x) for each in (first, second) for x in (each.preprocessing.mean, each.preprocessing.std)
+    )
+    shapes = weight_shapes(config)
+    new = {
+        name: np.full(shape, name.endswith("scale"), "float32")
+        for name, shape in shapes.items()
+        if name.startswith(("standardization/", *_HEADS))
+    }
+    new[f"{JOINED}pixels/mean"] = ((own_mean - mean) / deviation).astype("float32")
+    new[f"{JOINED}pixels/scale"] = (deviation / own_deviation).astype("float32")
+    new |= {JOINED + name: second.arrays[name] for name in second.arrays if JOINED + name in shapes}
+    one, other = first.provenance, second.provenance
+    provenance = Provenance(
+        source=" + ".join(filter(None, (one.public_source, other.public_source))),
+        license=" AND ".join(dict.fromkeys(filter(None, (one.license, other.license)))) or None,
+        tag="joined",
+    )
+    return dataclasses.replace(with_arrays(first, config, new), provenance=provenance)
+
+
 def with_class_order(checkpoint: Checkpoint, names: tuple[str, ...]) -> Checkpoint | None:
     """The checkpoint with its head in the order of `names`; `None` unless those are its own classes."""
     own = tuple(checkpoint.class_names or ())
@@ -89,7 +117,8 @@ def with_class_order(checkpoint: Checkpoint, names: tuple[str, ...]) -> Checkpoi
     return dataclasses.replace(with_arrays(checkpoint, checkpoint.config, arrays), class_names=names)
 
 
-def _resize_positions(name: str, table: np.ndarray, old: ViTConfig, new: ViTConfig) -> np.ndarray:
+def _resize_positions(name: str, arrays: Mapping[str, Any], old: ViTConfig, new: ViTConfig) -> np.ndarray:
+    table: np.ndarray = arrays[name]
     before, after = (config.position_grid or config.grid for config in (old, new))
     if before == after and old.tokens.positioned == new.tokens.positioned:
         return table

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from keras_vit._utils.tensors import Tensor
+from keras_vit.config.classifier import JOINED
 from keras_vit.layers import MergingBlock
 
 # From one of our layers, not yet built, to the layer that takes its place.
@@ -46,6 +47,18 @@ class Maker:
             return self.outputs[layer.name]
 
         return call
+
+
+class Joined(Maker):
+    """Makes the layers of a `joined` backbone, through the model's own maker."""
+
+    def __init__(self, outer: Maker) -> None:
+        super().__init__(outer.dtype)
+        self._outer = outer
+
+    def __call__(self, kind: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+        layer = self._outer(kind, JOINED + name, *args, **kwargs)
+        return lambda *inputs, **named: self.outputs.setdefault(name, layer(*inputs, **named))
 
 
 class Plan(Maker):

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit import layers
 from keras_vit._utils.tensors import Tensor, to_numpy
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.layers.novelty import Familiar, Novelty, Unknown
@@ -68,10 +67,7 @@ def _view(model: keras.Model, end: Callable[[Tensor, Tensor], Tensor]) -> keras.
         # Pretrained features are compared by their angle. A model that was cut before its last block has
         # only taps, of very different sizes, and those are compared as they are standardised.
         if own and OWN_FEATURES in own.config.taps:
-            taps = next(
-                call.inputs[0] for call in graph.calls if isinstance(call.step, layers.Standardization)
-            )
-            features = taps[:, -own.config.feature_width :]
+            features = graph[model.get_layer("standardization")].inputs[0][:, -own.config.feature_width :]
         if not own or OWN_FEATURES in (own.config.taps or [OWN_FEATURES]):
             features = keras.layers.UnitNormalization(dtype="float32")(features)
         view = graph.view(end(graph.outputs[0], ops.cast(features, "float32")), f"{model.name}_novelty")

@@ -18,7 +18,7 @@ from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.config.fields import names_with_role
 from keras_vit.config.metadata import Options
 from keras_vit.layers.base import Composite
-from keras_vit.models.adapt import adapt, with_new_head
+from keras_vit.models.adapt import adapt, join, with_new_head
 from keras_vit.models.build import assemble
 from keras_vit.models.constructors import (
     Classes,
@@ -143,14 +143,24 @@ def with_features(model: keras.Model, blocks: Sequence[int | str]) -> keras.Mode
     return _rebuild(model, adapt(checkpoint, checkpoint.config.backbone()), options)
 
 
-def with_taps(model: keras.Model, taps: Sequence[str]) -> keras.Model:
-    """The classifier with a zero head that reads `taps` (see the config), and no blocks behind the last."""
-    checkpoint, options = _take_apart(model)
-    config, last = checkpoint.config.changed(taps=tuple(taps)), taps[-1].partition("/")[0]
-    config = config if last == OWN_FEATURES else config.ending_at(last)
-    merging = options.token_merging[: config.depth]
-    new = dataclasses.replace(adapt(checkpoint, config, new_head=True), class_names=checkpoint.class_names)
+def with_taps(
+    model: keras.Model, taps: Sequence[str], joined: tuple[keras.Model, Sequence[str]] | None = None
+) -> keras.Model:
+    """The classifier with a zero head that reads `taps` (see the config), and no blocks behind the last.
+
+    `joined` is a second ViT and its taps.
+    """
+    new, options = _tapped(model, taps), metadata_of(model).options
+    new = join(new, _tapped(*joined)) if joined else new
+    merging = options.token_merging[: new.config.depth]
     return _rebuild(model, new, dataclasses.replace(options, token_merging=merging))
+
+
+def _tapped(model: keras.Model, taps: Sequence[str]) -> Checkpoint:
+    checkpoint, last = _take_apart(model)[0], taps[-1].partition("/")[0]
+    config = checkpoint.config.changed(taps=tuple(taps))
+    config = config if last == OWN_FEATURES else config.ending_at(last)
+    return dataclasses.replace(adapt(checkpoint, config, new_head=True), class_names=checkpoint.class_names)
 
 
 def with_lora(model: keras.Model, rank: int = 8, alpha: float | None = None) -> keras.Model:
@@ -215,7 +225,7 @@ def with_token_merging(
 ) -> keras.Model:
     """Copy a ViT and make it faster, and slightly less accurate, by merging similar tokens (ToMe).
 
-    The copy has the same weights and needs no training.
+    The copy has the same weights and needs no training. A `joined` backbone keeps its tokens.
 
     Args:
         model: A keras_vit ViT or hybrid. It is left unchanged.

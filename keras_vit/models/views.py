@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from keras_vit.models.graph.lookup import (
     find_metadata,
     has_own_head,
     is_headless,
+    is_joined,
     last_step,
     metadata_of,
 )
@@ -63,7 +65,7 @@ def taps_model(model: keras.Model, chosen: Sequence[str]) -> tuple[keras.Model, 
     graph = graph_of(model)
     outputs, own = {call.step.name: call.output for call in graph.calls}, head_input(graph)
     view = graph.view(
-        taps.joined(chosen, outputs, own, metadata_of(model).config, Maker()), f"{model.name}_taps"
+        taps.side_by_side(chosen, outputs, own, metadata_of(model).config, Maker()), f"{model.name}_taps"
     )
     view.jit_compile, outputs[OWN_FEATURES] = model.jit_compile, own
     return view, {tap: keras.tree.flatten(outputs[tap.partition("/")[0]])[0].shape[-1] for tap in chosen}
@@ -85,6 +87,7 @@ def embedding_model(model: keras.Model, layer: str, grid: bool = False) -> keras
             "keras.Input."
         )
     graph = graph_of(model)
+    graph = dataclasses.replace(graph, calls=[call for call in graph.calls if not is_joined(call.step)])
     usable = {
         call.step.name: call
         for call in graph.calls

@@ -33,7 +33,7 @@ _CONFIGS: dict[str, Values] = {
     "efficientnet": _HEAD,
     "resnet": _HEAD | {"max_pooling": False},
     "vit": _HEAD
-    | dict(layer_scale=None, drop_edge=False, registers=0, embedding_norm=False, swiglu=False)
+    | dict(joined=None, layer_scale=None, drop_edge=False, registers=0, embedding_norm=False, swiglu=False)
     | dict(projection_width=None, normalize_features=False, position_grid=None, rope_base=100.0)
     | dict(final_norm=True, tokens_to_token=None, token_width=64, performer_dropout_rate=0.1, qk_scale=None),
 }

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from keras_vit import layers
+from keras_vit.config.classifier import JOINED
 from keras_vit.config.metadata import Metadata
 from keras_vit.layers.base import overrides
 from keras_vit.layers.residual import ResidualBlock
@@ -88,7 +89,7 @@ def blocks_of(model: keras.Model) -> list[ResidualBlock]:
 
     Returns:
         The layers in order: a ViT's transformer blocks, a ResNet's units or an EfficientNet's blocks. A
-        hybrid has its ResNet's units and then its transformer blocks.
+        hybrid has its ResNet's units and then its transformer blocks, and a `joined` backbone's come last.
 
     Example:
 
@@ -97,12 +98,18 @@ def blocks_of(model: keras.Model) -> list[ResidualBlock]:
         block.trainable = False
     ```
     """
-    return list(find_layers(model, ResidualBlock))
+    return sorted(find_layers(model, ResidualBlock), key=is_joined)
+
+
+def is_joined(layer: Any) -> bool:
+    """Whether it belongs to the second backbone of a joined model."""
+    return bool(layer.name.startswith(JOINED))
 
 
 def main_blocks(model: keras.Model) -> list[ResidualBlock]:
     """The blocks by which depth is counted: a hybrid's ResNet is part of its embedding."""
-    return list(find_layers(model, layers.TransformerBlock)) or blocks_of(model)
+    blocks = blocks_of(model)
+    return [each for each in blocks if isinstance(each, layers.TransformerBlock)] or blocks
 
 
 def last_step(model: keras.Model, nested: bool = True) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+
 import keras
 
 from keras_vit._utils.checks import whole_number
 from keras_vit._utils.options import option
-from keras_vit.models.graph.lookup import find_layers, main_blocks
+from keras_vit.models.graph.lookup import find_layers, is_joined, main_blocks
 
 
 def layer_rate_scales(model: keras.Model, decay: float) -> dict[str, float]:
@@ -37,7 +39,7 @@ def layer_rate_scales(model: keras.Model, decay: float) -> dict[str, float]:
 def early_layers(model: keras.Model, last_blocks: int) -> list[keras.layers.Layer]:
     """The layers before the last blocks."""
     distances = _distances(model)
-    blocks = len(main_blocks(model))
+    blocks = max(collections.Counter(map(is_joined, main_blocks(model))).values())
     if whole_number("last_blocks", last_blocks, minimum=0) > blocks:
         raise ValueError(
             f"{option('last_blocks', last_blocks)}, but the model has {blocks}; ask for at most that."
@@ -70,10 +72,13 @@ def _distances(model: keras.Model) -> list[tuple[keras.layers.Layer, int]]:
             f"The model {model.name!r} has no keras_vit blocks to count layers by; leave out "
             f"{option('layer_decay')} and {option('last_blocks')}."
         )
-    distance, found = len(blocks) + 1, []
-    for layer in find_layers(model):
-        distance -= layer in blocks
-        found.append((layer, distance))
-        if layer is blocks[-1]:
-            distance = 0
+    found = []
+    for joined in (False, True):
+        own = [block for block in blocks if is_joined(block) == joined]
+        distance = len(own) + 1
+        for layer in (each for each in find_layers(model) if is_joined(each) == joined):
+            distance -= layer in own
+            found.append((layer, distance))
+            if layer in own[-1:]:
+                distance = 0
     return found

@@ -120,7 +120,11 @@ def _blocks(config: Config, size: int, fused_attention: bool) -> list[_Block]:
         if config.tokens_to_token == "transformer" and not fused_attention:
             kept += count * (4 + size)
         stem.append(_Block(count * kept // 2, count * kept))  # `remat` does not reach this stem.
-    return stem + [block] * config.depth
+    return (
+        stem
+        + [block] * config.depth
+        + (_blocks(config.joined, size, fused_attention) if config.joined else [])
+    )
 
 
 def _efficientnet_blocks(config: EfficientNetConfig, size: int) -> list[_Block]:
