@@ -144,7 +144,7 @@ def run(name: str, args: argparse.Namespace) -> dict:
         "interval": tested.report.interval,
         "images": tested.report.images,
         "reported": trained.report.accuracy,
-        "backbone": trained.choice["backbone"],
+        "backbone": " and ".join(x["backbone"] for x in (trained.choice, trained.choice.get("joined")) if x),
         "minutes": [_minutes(out / f"{step}.seconds") for step in ("train", "test")],
     }
     (out / "score.new").write_text(json.dumps(found))

@@ -26,12 +26,12 @@ def add_model_arguments(
     image_size_default: str = "the model's",
     several: str = "",
 ) -> None:
-    listed = f"; with {several}, a list to choose from, such as ViTB16,DINOv2S14,ViTB16:siglip"
+    listed = f"; with {several}, a list to choose from and join (default: ViTB16,DINOv2S14)"
     parser.add_argument(
         "--model",
-        default="ViTB16",
+        default=None if several else "ViTB16",
         help="a variant that keras-vit models lists, a run folder, a checkpoint or a Hugging Face Hub id "
-        f"(default: %(default)s){listed if several else ''}",
+        f"(default: ViTB16){listed if several else ''}",
     )
     parser.add_argument(
         "--weights",

@@ -93,10 +93,18 @@ def new_images(seen: Seen, dataset: Dataset, together: bool = True) -> np.ndarra
 class Learning:
     """What a run teaches `model`, on top of what it knows. Every process makes one, before the run."""
 
-    def __init__(self, model: keras.Model, data: Dataset | None, teacher: keras.Model | None = None) -> None:
-        self._before = set(lineage.marks(model.weights))
+    def __init__(
+        self,
+        model: keras.Model,
+        data: Dataset | None,
+        teacher: keras.Model | None = None,
+        *joined: keras.Model,
+    ) -> None:
+        self._before = {mark for each in (model, *joined) for mark in lineage.marks(each.weights)}
         self._data = data
-        self.inherited = seen_by(model, teacher, together=True) | ((data and data._taught_by) or Seen())
+        self.inherited = seen_by(model, teacher, *joined, together=True) | (
+            (data and data._taught_by) or Seen()
+        )
 
     @functools.cached_property
     def seen(self) -> Seen:

@@ -16,16 +16,21 @@ _CPU_INFO = Path("/proc/cpuinfo")
 _CPU_FLAGS = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"avx512_fp16", "amx_fp16"}}
 
 
+def _cpu_has(dtype: str) -> bool:
+    return _CPU_INFO.exists() and not _CPU_FLAGS[dtype].isdisjoint(_CPU_INFO.read_text().split())
+
+
+def cpu_prefers_bfloat16() -> bool:
+    """Whether the model runs on a CPU, and faster in bfloat16. JAX gains nothing from it there."""
+    return keras.backend.backend() != "jax" and device.current().platform == "cpu" and _cpu_has("bfloat16")
+
+
 def warn_if_slower(dtype: str) -> None:
     """Warn if computing in `dtype` has to be emulated here."""
     if dtype not in _CPU_FLAGS:
         return
     found = device.current()
-    if found.platform == "cpu":
-        emulated = not _CPU_INFO.exists() or _CPU_FLAGS[dtype].isdisjoint(_CPU_INFO.read_text().split())
-    else:
-        emulated = found.has(dtype) is False
-    if emulated:
+    if not _cpu_has(dtype) if found.platform == "cpu" else found.has(dtype) is False:
         warnings.warn(
             f"This {found.platform.upper()} has no {dtype} matrix instructions that keras_vit can find, "
             "so mixed precision will probably be slower than float32. "

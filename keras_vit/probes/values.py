@@ -33,12 +33,14 @@ def value_head(
             features, Values(values - mean), weights, least, None, penalty * len(deviation), groups
         )
         error, slopes = scaled_error(ridge.left_out, values - mean, groups)
-        fits.append((error, slopes * ridge.kernel, slopes * ridge.bias + mean))
+        fits.append((error.mean(), slopes * ridge.kernel, slopes * ridge.bias + mean))
     return min(fits, key=lambda fit: fit[0])[1:]
 
 
-def scaled_error(left_out: np.ndarray, values: np.ndarray, groups: np.ndarray) -> tuple[float, np.ndarray]:
-    """The mean share of a column's variance that is unexplained, and each column's best scale for `left_out`.
+def scaled_error(
+    left_out: np.ndarray, values: np.ndarray, groups: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's squared error in units of the variance, and each column's best scale for `left_out`.
 
     Only what the features add to the other groups' mean is scaled, so a column that they know nothing of
     gets that mean.
@@ -49,5 +51,5 @@ def scaled_error(left_out: np.ndarray, values: np.ndarray, groups: np.ndarray) -
     slopes = (evidence * wanted).sum(axis=0) / np.square(evidence).sum(axis=0).clip(1e-300)
     # A head of zeros would count as one that was never trained.
     slopes = slopes.clip(1e-3, _MAX_SLOPE)
-    errors = np.square(wanted - slopes * evidence).sum(axis=0) / np.square(wanted).sum(axis=0).clip(1e-300)
-    return float(errors.mean()), slopes
+    errors = np.square(wanted - slopes * evidence) / np.square(wanted).mean(axis=0).clip(1e-300)
+    return errors.mean(axis=1), slopes

@@ -49,8 +49,8 @@ def fine_tune(
     weights, pass `kv.with_head(model, train.class_names, regression=True)`.
 
     Args:
-        model: A classifier for the data's classes. For `"auto"`, any keras_vit model, or a list to choose
-            from.
+        model: A classifier for the data's classes. For `"auto"`, any keras_vit model, or a list. It then
+            compares each alone and each two ViTs joined, and takes the cheaper unless the gain is clear.
         train: The training images: a data set from `kv.data`, or a pipeline of your own as for `train`.
         val: The validation images. `"auto"` needs none, and uses them only for its score.
         recipe: A `Recipe`, a name from `RECIPES`, or `"auto"`.

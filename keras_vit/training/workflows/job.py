@@ -65,7 +65,8 @@ class Job:
     Args:
         run_dir: The run folder. The same job continues a stopped run.
         data: A folder, a label file or a TFDS name. The suites read their own.
-        model: The name of a variant, a run folder, a checkpoint or a Hugging Face Hub id.
+        model: The name of a variant, a run folder, a checkpoint or a Hugging Face Hub id. By default it is
+            `"ViTB16"`, and for `"auto"` the list `"ViTB16,DINOv2S14"`.
         weights: For a variant: a tag, a checkpoint, or `"none"`. By default `"i21k"`, or else its first tag.
         recipe: A name from `RECIPES`, or `"auto"`. By default it is that of `fine_tune`, or the suite's.
         workflow: `"train"`, `"noisy_student"`, `"vtab"` or `"table2"`.
@@ -89,7 +90,7 @@ class Job:
 
     run_dir: str
     data: str | None = None
-    model: str = "ViTB16"
+    model: str | None = None
     weights: str | None = None
     recipe: str | None = None
     workflow: Literal["train", "noisy_student", "vtab", "table2"] = "train"
@@ -174,7 +175,9 @@ class _Runner:
         self.name = job.recipe or _default_recipe(job, self.settings)
         self.is_auto = job.workflow == "train" and (job.recipe == "auto" or self._leaves_it_to_auto())
         self.recipe = get_recipe("quick" if self.is_auto else self.name, **self.settings)
-        self.models = NamedModel.among({**job.options, "model": job.model, "weights": job.weights}).each()
+        both = self.is_auto and not (job.weights or job.options.get("from_text"))
+        model = job.model or "ViTB16" + ",DINOv2S14" * both
+        self.models = NamedModel.among({**job.options, "model": model, "weights": job.weights}).each()
         if not self.is_auto and (len(self.models) > 1 or job.options.get("cache_dir")):
             raise ValueError(
                 f"Several models, and a {option('cache_dir')}, are for {option('recipe', 'auto')}; add it, "
@@ -262,7 +265,11 @@ class _Runner:
     def _auto(self) -> Outcome:
         train, val = self.data.for_auto()
         models = [each.open(**head_for(train)) for each in self.models]
-        if not self.job.recipe and len(models) == 1 and not suits_auto(models[0], train, val):
+        if (
+            not self.job.recipe
+            and (len(models) == 1 or not self.job.model)
+            and not suits_auto(models[0], train, val)
+        ):
             self.folder = Run(self.job.run_dir, "train", self.job.overwrite)
             return self._train()
         self._say(f"Training on {train.summary()}.")

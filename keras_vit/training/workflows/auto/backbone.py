@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import math
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit import layers
-from keras_vit.config import variant_of
+from keras_vit.config import Preprocessing, variant_of
 from keras_vit.config.classifier import OWN_FEATURES
+from keras_vit.config.metadata import Options
 from keras_vit.data import Dataset, InputSpec, class_checks
+from keras_vit.devices.precision import cpu_prefers_bfloat16
 from keras_vit.inference.cached import cached_outputs
-from keras_vit.models import describe, metadata_of, surgery
+from keras_vit.models import cost, describe, metadata_of, surgery
 from keras_vit.models.class_names import name_classes
 from keras_vit.models.graph.fingerprint import fingerprint
-from keras_vit.models.graph.lookup import main_blocks
-from keras_vit.models.graph.stock import can_rebuild
+from keras_vit.models.graph.lookup import main_blocks, policy_of
+from keras_vit.models.graph.stock import can_rebuild, is_as_built
 from keras_vit.models.views import taps_model
 from keras_vit.probes import head
 from keras_vit.storage.cache import Folder
@@ -30,6 +33,32 @@ from keras_vit.training.engine.batch_statistics import norms_of
 from keras_vit.training.engine.input_rule import settle_rule
 
 _MAX_BYTES_IN_MEMORY = 2**29
+# Below this many multiply-adds an image, half precision saves nothing.
+_MACS_FOR_BFLOAT16 = 10**9
+
+
+def backbones_of(models: Sequence[keras.Model], data: Dataset, talk: bool) -> list[Backbone]:
+    """ViTs that could be joined but for their resizing filters all get the bicubic one.
+
+    On CIFAR-100, enlarging bilinearly costs DINOv2 7 points and B/16 over one.
+    """
+    models = [_prepared(model, data, talk) for model in models]
+    rules = {model: rule for model in models if (rule := _pixels_of(model))}
+    plain: dict[str, Any] = {
+        "interpolation": "bicubic",
+        "antialias": True,
+        "round_crop_offset": False,
+        "round_long_side": False,
+    }
+    for model, (shape, rule) in rules.items():
+        like = dataclasses.replace(rule, **plain)
+        if any(
+            x == shape and y != rule and dataclasses.replace(y, **plain) == like for x, y in rules.values()
+        ):
+            first = model.get_layer("preprocessor")
+            own = dataclasses.replace(first.metadata.preprocessing, **plain)
+            first.metadata = dataclasses.replace(first.metadata, preprocessing=own)
+    return [Backbone(model, data) for model in models]
 
 
 class Backbone:
@@ -40,23 +69,16 @@ class Backbone:
         body: A view of it that gives every tap.
         columns: Where each tap lies in a row of `features`.
         sets: The sets of taps to choose from, the model's own features first.
+        macs: Its work on an image; 0 if that is not known.
+        pixels: The images that it takes, if it can be joined to another that takes the same.
     """
 
-    def __init__(self, model: keras.Model, data: Dataset, talk: bool = False) -> None:
-        if not isinstance(model, keras.Model):
-            raise ValueError(
-                f"model must be a Keras model, such as keras_vit.ViTB16(), or a list of them, "
-                f"not {type(model).__name__}."
-            )
-        ours = can_rebuild(model)
-        self.model = model = _with_fitting_head(model, data) if ours else model
-        class_checks.check_classes(model, data)
-        if not head.head_layers(model):
-            raise ValueError(
-                f'The recipe "auto" needs a model that ends in a keras_vit head or a Dense with a bias, '
-                f"and {model.name!r} does not."
-            )
-        settle_rule(model, data, talk)
+    def __init__(self, model: keras.Model, data: Dataset) -> None:
+        self.model = model = _prepared(model, data, talk=False)
+        ours, self.pixels = can_rebuild(model), _pixels_of(model)
+        self.macs = cost(metadata_of(model).config).macs if ours else 0
+        if self.macs > _MACS_FOR_BFLOAT16 and policy_of(model).name == "float32" and cpu_prefers_bfloat16():
+            model = surgery.with_config(model, dtype="mixed_bfloat16")
         self.name, self.body = model.name, head.before_head(model)
         own, by_depth = self.body.outputs[0], []
         if ours:
@@ -105,14 +127,15 @@ class Backbone:
         deviation: np.ndarray,
         kernel: np.ndarray,
         bias: np.ndarray,
+        joined: tuple[keras.Model, Sequence[str]] | None = None,
     ) -> keras.Model:
         """The model whose logits are `features @ kernel + bias`: `model` itself if it reads its own."""
         model = self.model
-        if tuple(read) != (OWN_FEATURES,):
+        if joined or tuple(read) != (OWN_FEATURES,):
             # Together as long as one block's features, for which the recipes' rates are made.
-            scale = 1 / deviation / np.sqrt(len(read))
-            model = surgery.with_taps(model, read)
-            (layer,) = (each for each in model.layers if isinstance(each, layers.Standardization))
+            scale = 1 / deviation / np.sqrt(len(read) + len(joined[1] if joined else ()))
+            model = surgery.with_taps(model, read, joined)
+            layer = model.get_layer("standardization")
             layer.set_weights([mean.astype("float32"), scale.astype("float32")])
             kernel, bias = kernel / scale[:, None], bias + mean @ kernel
         head.set_head(model, kernel, bias)
@@ -146,6 +169,37 @@ def _table(rows: Iterable[tuple[int, np.ndarray]], shape: tuple[int, int]) -> tu
             f"The features need {size / 2**20:,.0f} MiB in the temporary folder {tempfile.gettempdir()}: "
             f"{error.strerror or error}. Make room there, or set TMPDIR to another folder."
         ) from error
+
+
+def _prepared(model: keras.Model, data: Dataset, talk: bool) -> keras.Model:
+    if not isinstance(model, keras.Model):
+        raise ValueError(
+            f"model must be a Keras model, such as keras_vit.ViTB16(), or a list of them, "
+            f"not {type(model).__name__}."
+        )
+    model = _with_fitting_head(model, data) if can_rebuild(model) else model
+    class_checks.check_classes(model, data)
+    if not head.head_layers(model):
+        raise ValueError(
+            f'The recipe "auto" needs a model that ends in a keras_vit head or a Dense with a bias, '
+            f"and {model.name!r} does not."
+        )
+    settle_rule(model, data, talk)
+    return model
+
+
+def _pixels_of(model: keras.Model) -> tuple[object, Preprocessing] | None:
+    """Of a plain ViT: its input's shape, and its rule without the mean and the deviation."""
+    if not is_as_built(model):
+        return None
+    config, options, rule = (getattr(metadata_of(model), x) for x in ("config", "options", "preprocessing"))
+    if (
+        not config.has_tokens
+        or config.taps
+        or options != Options(classifier_activation=options.classifier_activation)
+    ):
+        return None
+    return (config.image_size, config.channels), dataclasses.replace(rule, mean=(0,), std=(1,))
 
 
 def _with_fitting_head(model: keras.Model, data: Dataset) -> keras.Model:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
-import operator
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -25,7 +25,7 @@ from keras_vit.data.identity import hash_of
 from keras_vit.data.labels import preview
 from keras_vit.data.leaks import Seen
 from keras_vit.data.learned import Learning, stored_in
-from keras_vit.devices import collectives
+from keras_vit.devices import cluster, collectives
 from keras_vit.evaluation import RegressionReport
 from keras_vit.layers.novelty import Familiar
 from keras_vit.models import describe
@@ -39,9 +39,9 @@ from keras_vit.training.engine.inputs import check_regression
 from keras_vit.training.engine.result import AnyReport, Result, report_files
 from keras_vit.training.recipes.presets import get_recipe
 from keras_vit.training.workflows.auto import scoring, tuning
-from keras_vit.training.workflows.auto.backbone import Backbone
+from keras_vit.training.workflows.auto.backbone import Backbone, backbones_of
 from keras_vit.training.workflows.auto.images import Images
-from keras_vit.training.workflows.auto.search import Choice, Search, ValueSearch
+from keras_vit.training.workflows.auto.search import Choice, Search, ValueSearch, evening_weights
 
 MIN_IMAGES, _MAX_BATCH_SIZE = 4, 32
 _NOT_WITH_AUTO = ("probe", "probe_images", "objective", "patience", "keep_best", "metric")
@@ -70,8 +70,10 @@ def run(
     if not (given := list(models) if isinstance(models, list | tuple) else [models]):
         raise ValueError("model is an empty list; give at least one backbone.")
     options |= {"seed": whole_number("seed", seed, minimum=0), "class_weights": class_weights}
-    backbones = [Backbone(model, train, verbose != 0) for model in given]
-    size = min(options.get("batch_size", _MAX_BATCH_SIZE), _MAX_BATCH_SIZE)
+    backbones = backbones_of(given, train, verbose != 0)
+    # On a CPU, batches that outgrow its cache take up to a quarter longer.
+    size = 2 * (os.cpu_count() or 1) if cluster.current().platform == "cpu" else _MAX_BATCH_SIZE
+    size = min(options.get("batch_size", size), size, _MAX_BATCH_SIZE)
     read = functools.partial(
         Images.read, cache=cache_dir, batch_size=size, on_error=on_error, talk=verbose != 0
     )
@@ -85,7 +87,7 @@ def run(
             steps.say(
                 "That classifier is the result's .model; the one that was passed reads its final features."
             )
-        steps.score(val and read(val.with_classes(train.class_names), [steps.backbone]))
+        steps.score(val and read(val.with_classes(train.class_names), list(steps.used.values())))
         if folder:
             steps.publish(folder)
             tuner.discard_others()
@@ -102,9 +104,16 @@ class _Steps:
             raise ValueError(f'The recipe "auto" needs {MIN_IMAGES} readable images, and has {len(train)}.')
         if (groups := images.groups.max() + 1) < len(train):
             self.say(f"With near-duplicates kept together, the {len(train):,} images make {groups:,} groups.")
-        # Of the bodies, since what a head has learned is lost when it is fitted again.
-        self.learning = [Learning(each.body, train, self.options.get("teacher")) for each in backbones]
-        weights = self.options["class_weights"]
+        self.inherited = self._learning(backbones).inherited
+        if (weights := self.options["class_weights"]) is not None:
+            weights = train.sample_weights(weights).astype(np.float64)
+        else:
+            weights = (
+                np.ones(len(train))
+                if train.multi_label or train.regression
+                else evening_weights(train.labels)
+            )
+        pairs = itertools.combinations(enumerate(each.pixels for each in backbones), 2)
         search = Search if train.values is None else functools.partial(ValueSearch, train.values)
         self.search: Search = search(
             images.features,
@@ -112,10 +121,17 @@ class _Steps:
             [each.sets for each in backbones],
             images.rows,
             head.targets_of(train),
-            np.ones(len(train)) if weights is None else train.sample_weights(weights).astype(np.float64),
+            weights,
             images.groups,
             all(describe(each.model).multi_label or train.multi_label for each in backbones),
+            [each.macs for each in backbones],
+            [(a, b) for (a, pixels), (b, others) in pairs if pixels and pixels == others],
         )
+
+    def _learning(self, backbones: Iterable[Backbone]) -> Learning:
+        """Of the bodies, since what a head has learned is lost when it is fitted again."""
+        first, *others = (each.body for each in backbones)
+        return Learning(first, self.images.data, self.options.get("teacher"), *others)
 
     def say(self, text: str) -> None:
         if self.options["verbose"] != 0:
@@ -131,29 +147,27 @@ class _Steps:
         self.choice = choice = next(iter(self.compared))
         for index, each in enumerate(self.backbones):
             # A head that the caller holds must not stay untrained.
-            own = next(c for c in self.compared if (c.backbone, c.taps) == (index, (OWN_FEATURES,)))
+            own = next((c for c in self.compared if c.reads == [(index, (OWN_FEATURES,))]), choice)
             if each.model is given[index] and own != choice:
                 model, fitted = self._classifier(own, everything)
                 self._learn_what_is_familiar(model, own, fitted)
-                self.learning[index].record(model)
-        self.backbone = self.backbones[choice.backbone]
+                self._learning([each]).record(model)
+        self.used = {index: self.backbones[index] for index, _ in reversed(choice.reads)}
+        self.learning = self._learning(self.used.values())
         self.model, self.fitted = self._classifier(choice, everything)
         self.familiar, self.distances = self._learn_what_is_familiar(self.model, choice, self.fitted)
-        blocks = (tap.partition("/")[0].replace(OWN_FEATURES, "its final features") for tap in choice.taps)
-        place = f"model {choice.backbone + 1} of {len(self.backbones)}, " * (len(self.backbones) > 1)
-        self.say(f"Chose {place}{self.backbone.name}, reading {', '.join(dict.fromkeys(blocks))}.")
+        self.say(f"Chose {'; joined with '.join(self._in_words(*read) for read in reversed(choice.reads))}.")
         if self.trial and self.trial.kept:
             self.result = self.tuner.tune(self.model, self.images.data, "final")
         else:
             answers = self.search.predict(choice, self.fitted, self.images.rows)
             self.result = Result(self.model, [_metrics(self.images.report(answers))], 0)
-        self.changed = self.learning[choice.backbone].record(self.model)
+        self.changed = self.learning.record(self.model)
 
     def score(self, val: Images | None) -> None:
         val = val and dataclasses.replace(val, distances=self._distances(val))
         images = dataclasses.replace(self.images, distances=self._distances(self.images))
-        result, report, note = self.result, None, ""
-        inherited = functools.reduce(operator.or_, (each.inherited for each in self.learning))
+        result, report, note, inherited = self.result, None, "", self.inherited
         if val:
             seen = Seen() if self.score_seen else inherited | Seen.of(images.data)
             report, note = scoring.on_validation(val, seen, lambda: self._answers(val))
@@ -195,9 +209,7 @@ class _Steps:
             folder.settings.get(x) != settings[x] for x in ("inputs", "options")
         ):
             files = report_files(self.result.report, model, self.note, folder, **facts)
-            folder.publish(
-                model, files | self.learning[self.choice.backbone].file(self.changed, folder), settings
-            )
+            folder.publish(model, files | self.learning.file(self.changed, folder), settings)
             val = None if self.shown is self.images else shown
             manifest.store_split(folder, {"train": self.images.data, "val": val})
 
@@ -219,7 +231,8 @@ class _Steps:
 
     def _classifier(self, choice: Choice, among: np.ndarray) -> tuple[keras.Model, Sequence[np.ndarray]]:
         fitted = self.search.fit(choice, among)
-        return self.backbones[choice.backbone].classifier(choice.taps, *fitted), fitted
+        joined = choice.joined and (self.backbones[choice.joined[0]].model, choice.joined[1])
+        return self.backbones[choice.backbone].classifier(choice.taps, *fitted, joined=joined), fitted
 
     def _learn_what_is_familiar(
         self, model: keras.Model, choice: Choice, fitted: Sequence[np.ndarray]
@@ -230,7 +243,9 @@ class _Steps:
             points = self._points(choice, fitted, self.images)
             familiar, distances = novelty.fit(points, self.search.targets, self.images.groups)
         set_familiar(model, familiar)
-        if choice.taps == (OWN_FEATURES,):  # `model` may be a copy of the one that was fitted in place.
+        if (
+            choice.taps == (OWN_FEATURES,) and not choice.joined
+        ):  # `model` may be a copy of the one that was fitted in place.
             set_familiar(self.backbones[choice.backbone].model, familiar)
         return familiar, distances if familiar else None
 
@@ -238,7 +253,7 @@ class _Steps:
         model = self.backbones[choice.backbone].model
         if has_layer(model, layers.Standardization):  # Its distances are not among what its head reads.
             return head.outputs_on(points_model(model), model, images.data, _MAX_BATCH_SIZE)[1]
-        features = None if images is self.images else images.features[0]
+        features = None if images is self.images else dict(zip(self.used, images.features, strict=True))
         return self.search.points(choice, fitted, images.rows, features)
 
     def _distances(self, images: Images) -> np.ndarray | None:
@@ -253,12 +268,22 @@ class _Steps:
     def _answers(self, val: Images) -> np.ndarray:
         if self.trial and self.trial.kept:
             return tuning.probabilities_of(self.model, val.data)
-        return self.search.predict(self.choice, self.fitted, val.rows, val.features[0])
+        return self.search.predict(
+            self.choice, self.fitted, val.rows, dict(zip(self.used, val.features, strict=True))
+        )
+
+    def _in_words(self, index: int, taps: Sequence[str]) -> str:
+        blocks = (tap.partition("/")[0].replace(OWN_FEATURES, "its final features") for tap in taps)
+        place = f"model {index + 1} of {len(self.backbones)}, " * (len(self.backbones) > 1)
+        return f"{place}{self.backbones[index].name}, reading {', '.join(dict.fromkeys(blocks))}"
 
     def _described(self, choice: Choice) -> dict[str, Any]:
-        index = {"backbone_index": choice.backbone} if len(self.backbones) > 1 else {}
-        name = self.backbones[choice.backbone].name
-        return {"backbone": name, **index, "taps": choice.taps, "penalty": choice.penalty}
+        def read(index: int, taps: Sequence[str]) -> dict[str, Any]:
+            place = {"backbone_index": index} if len(self.backbones) > 1 else {}
+            return {"backbone": self.backbones[index].name, **place, "taps": taps}
+
+        joined = {"joined": read(*choice.joined)} if choice.joined else {}
+        return read(choice.backbone, choice.taps) | joined | {"penalty": choice.penalty}
 
 
 def _metrics(report: AnyReport) -> dict[str, float]:

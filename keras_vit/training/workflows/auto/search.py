@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,28 +19,40 @@ from keras_vit.probes.ridge import mean_and_deviation as moments
 PENALTIES = (0.03, 0.3, 1.5)
 # Choosing takes time in the cube of the images. More would hardly change the choice.
 _MAX_COMPARED = 1024
+# A smaller gain, about a quarter of a point of accuracy, is not worth a slower model.
+_LEAST_GAIN = 0.0025
+_SCALES = [0.0, *(2 ** (step / 2) for step in range(-1, 13))]
+LINEAR = False
+Judge = tuple[Sequence[float], Callable[[np.ndarray], np.ndarray]]
+Read = tuple[int, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A backbone's position, the taps that are read, and one of `PENALTIES`."""
+    """A backbone's position, the taps that are read, one of `PENALTIES`, and any second backbone and taps."""
 
     backbone: int
     taps: tuple[str, ...]
     penalty: float
+    joined: Read | None = None
+
+    @property
+    def reads(self) -> list[Read]:
+        """In the order of the head's inputs."""
+        return [*filter(None, [self.joined]), (self.backbone, self.taps)]
 
 
 class _Part:
-    """Some rows and columns of a matrix that may be larger than memory; it is read a block at a time."""
+    """Some rows and columns of matrices that may be larger than memory; it is read a block at a time."""
 
-    def __init__(self, matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
-        self._matrix, self._rows, self._columns = matrix, rows, columns
+    def __init__(self, matrices: Sequence[tuple[np.ndarray, np.ndarray]], rows: np.ndarray) -> None:
+        self._matrices, self._rows = matrices, rows
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
-        return self._matrix[self._rows[rows]].take(self._columns, axis=1)
+        return np.hstack([x[self._rows[rows]].take(columns, axis=1) for x, columns in self._matrices])
 
 
 class Search:
@@ -50,6 +62,8 @@ class Search:
         features: For each backbone, (images, width).
         columns, sets: For each backbone, where each tap lies, and the sets of taps to compare.
         rows: The training images. `targets`, `weights` and `groups` have an entry for each.
+        costs: Each backbone's work on an image.
+        pairs: The positions of backbones that can be joined.
     """
 
     def __init__(
@@ -62,8 +76,11 @@ class Search:
         weights: np.ndarray,
         groups: np.ndarray,
         multi_label: bool,
+        costs: Sequence[float] = (0,),
+        pairs: Sequence[tuple[int, int]] = (),
     ) -> None:
         self._features, self._columns, self._rows = features, columns, rows
+        self._costs, self._pairs = costs, pairs
         self.targets, self.weights, self._groups, self._multi_label = targets, weights, groups, multi_label
         self.sizes = calibration.class_sizes(targets, weights, groups)
         self._sample, self._kernels = _sample(targets, weights), {}
@@ -77,25 +94,55 @@ class Search:
                 x = (x - x.mean(axis=0)) / (deviation.clip(calibration.least_deviation(deviation)) + 1e-5)
                 kernel = x @ x.T
                 for taps in (taps for taps in sets[backbone] if tap in taps):
-                    self._kernels[backbone, taps] += kernel / sum(len(places[each]) for each in taps)
+                    self._kernels[backbone, taps] += kernel
 
     def compare(self, among: np.ndarray) -> dict[Choice, float]:
-        """The share of the targets' variance that each choice leaves unexplained, best first.
+        """Each choice's error, as each group of the images `among`, a mask, is predicted from the others.
 
-        Each group of the images `among`, a mask, is predicted from the others. The scores are then scaled, as
-        calibration will. That is smoother than accuracy, so that a few images can tell the choices apart.
+        The first is to be taken: the best of the cheapest backbone or pair that no other clearly beats.
         """
         used = np.flatnonzero(among[self._sample])
         if len(used) < 2:
             return {Choice(*next(iter(self._kernels)), PENALTIES[1]): 1.0}
-        (penalties, error), errors = self._judge(self._sample[used]), dict[Choice, float]()
-        for key, kernel in self._kernels.items():
-            kernel = kernel[np.ix_(used, used)]
-            errors |= {Choice(*key, penalty): error(kernel / penalty) for penalty in penalties}
-        return dict(sorted(errors.items(), key=lambda item: item[1]))
+        (penalties, error), errors = self._judge(self._sample[used]), dict[Choice, np.ndarray]()
 
-    def _judge(self, chosen: np.ndarray) -> tuple[Sequence[float], Callable[[np.ndarray], float]]:
-        """The penalties to try on these images, and what gives the error of their penalised kernel."""
+        def best_of(kinds: Iterable[Choice]) -> Choice:
+            tried = []
+            for kind in kinds:
+                kernel = sum(self._kernels[read][np.ix_(used, used)] for read in kind.reads)
+                for penalty in penalties:
+                    tried.append(replace(kind, penalty=penalty))
+                    errors[tried[-1]] = error(kernel / (penalty * sum(self._widths(kind))))
+            return min(tried, key=lambda each: errors[each].mean())
+
+        alone = [
+            best_of(Choice(*read, 0) for read in self._kernels if read[0] == backbone)
+            for backbone in range(len(self._columns))
+        ]
+        finalists = alone + [best_of([replace(alone[a], joined=(b, alone[b].taps))]) for a, b in self._pairs]
+        chosen = self._worth_its_cost({x: errors[x] for x in finalists}, self._groups[self._sample[used]])
+        means = {choice: float(each.mean()) for choice, each in errors.items()}
+        return dict(sorted(means.items(), key=lambda item: (item[0] != chosen, item[1])))
+
+    def _worth_its_cost(self, errors: Mapping[Choice, np.ndarray], groups: np.ndarray) -> Choice:
+        """The cheapest within a standard error, or `_LEAST_GAIN`, of the best. `errors` are by image."""
+        ranked = sorted(errors, key=lambda each: errors[each].mean())
+
+        def is_close(choice: Choice) -> bool:
+            gains = errors[choice] - errors[ranked[0]]
+            spread = np.linalg.norm(np.bincount(groups, gains - gains.mean())) / len(gains)
+            return bool(gains.mean() <= max(spread, _LEAST_GAIN))
+
+        if not all(self._costs):
+            return ranked[0]
+        return min(filter(is_close, ranked), key=lambda x: sum(self._costs[index] for index, _ in x.reads))
+
+    def _judge(self, chosen: np.ndarray) -> Judge:
+        """The penalties to try on these images, and what gives each one's error from their penalised kernel.
+
+        The scores are scaled first, as calibration will. Both errors are smoother than accuracy, so that a
+        few images can tell the choices apart.
+        """
         everyone = np.arange(len(chosen))
         weights, targets = self.weights[chosen] / self.weights[chosen].mean(), self.targets.take(chosen)
         present, numbers = np.unique(targets.labels.values, return_inverse=True)
@@ -104,18 +151,30 @@ class Search:
         base, root = calibration.base_left_out(targets, weights, groups, everyone), np.sqrt(weights)[:, None]
         wanted = root * (targets.wanted(everyone) - base)
 
-        def error(kernel: np.ndarray) -> float:
+        def unexplained(kernel: np.ndarray) -> np.ndarray:
+            """The share of the targets' variance."""
             evidence = root * (left_out_by_kernel(kernel, targets, weights, groups) - base)
-            total = np.vdot(evidence, evidence) * np.vdot(wanted, wanted)
-            return float(1 - max(np.vdot(evidence, wanted), 0) ** 2 / max(total, 1e-30))
+            slope = max(np.vdot(evidence, wanted), 0) / max(np.vdot(evidence, evidence), 1e-30)
+            return np.square(wanted - slope * evidence).sum(axis=1) / max(
+                np.vdot(wanted, wanted) / len(base), 1e-30
+            )
 
-        return PENALTIES, error
+        def brier(kernel: np.ndarray) -> np.ndarray:
+            """Half the Brier score. Unlike the variance, it hardly counts the unlikely classes."""
+            evidence = (left_out_by_kernel(kernel, targets, weights, groups) - base).astype("float32")
+            evidence /= max(evidence.std() * np.sqrt(targets.classes), 1e-30)
+            answers = (probabilities(scale * evidence + prior, False) for scale in _SCALES)
+            return min((weights * np.square(x - truth).sum(axis=1) / 2 for x in answers), key=np.mean)
+
+        truth = targets.dense(everyone).astype("float32")
+        prior = np.log((weights @ truth).clip(1e-9)).astype("float32")
+        return PENALTIES, unexplained if self._multi_label or LINEAR else brier
 
     def fit(self, choice: Choice, among: np.ndarray) -> tuple[np.ndarray, ...]:
         """The features' mean and deviation, and the kernel and bias of calibrated logits."""
         used, part = np.flatnonzero(among), self._part(choice, self._rows[among])
         mean, deviation = moments(part)
-        ends = np.cumsum([len(self._columns[choice.backbone][tap]) for tap in choice.taps])
+        ends = np.cumsum(self._widths(choice))
         least = np.concatenate(
             [np.full(len(each), calibration.least_deviation(each)) for each in np.split(deviation, ends[:-1])]
         )
@@ -131,7 +190,7 @@ class Search:
     def predict(
         self, choice: Choice, fitted: Sequence[np.ndarray], rows: np.ndarray, features: Any = None
     ) -> np.ndarray:
-        """The probabilities, float32 (rows, classes), of rows of the features or of other `features`."""
+        """The probabilities, float32 (rows, classes), of rows of the features or of others, by backbone."""
         blocks = blocks_of_rows(self._part(choice, rows, features))
         logits = (block @ fitted[2] + fitted[3] for block in blocks)
         return np.concatenate([self._outputs(each).astype("float32") for each in logits])
@@ -142,7 +201,7 @@ class Search:
         """What `models.novelty.points_model` gives for that classifier."""
         if OWN_FEATURES in choice.taps:
             return unit_length(self._part(Choice(choice.backbone, (OWN_FEATURES,), 0), rows, features)[:])
-        scale = 1 / fitted[1] / np.sqrt(len(choice.taps))
+        scale = 1 / fitted[1] / np.sqrt(len(self._widths(choice)))
         return (self._part(choice, rows, features)[:] - fitted[0].astype("float32")) * scale.astype("float32")
 
     def answers(self, among: np.ndarray) -> np.ndarray:
@@ -157,9 +216,15 @@ class Search:
             found[folds == fold] = self.answers(folds != fold)
         return found
 
-    def _part(self, choice: Choice, rows: np.ndarray, features: np.ndarray | None = None) -> Any:
-        columns = np.concatenate([self._columns[choice.backbone][tap] for tap in choice.taps])
-        return _Part(self._features[choice.backbone] if features is None else features, rows, columns)
+    def _widths(self, choice: Choice) -> list[int]:
+        return [len(self._columns[index][tap]) for index, taps in choice.reads for tap in taps]
+
+    def _part(self, choice: Choice, rows: np.ndarray, features: Any = None) -> Any:
+        matrices = [
+            ((features or self._features)[index], np.concatenate([self._columns[index][tap] for tap in taps]))
+            for index, taps in choice.reads
+        ]
+        return _Part(matrices, rows)
 
 
 class ValueSearch(Search):
@@ -169,11 +234,11 @@ class ValueSearch(Search):
         super().__init__(*arguments)
         self._labels = labels
 
-    def _judge(self, chosen: np.ndarray) -> tuple[Sequence[float], Callable[[np.ndarray], float]]:
+    def _judge(self, chosen: np.ndarray) -> Judge:
         centred, weights = self._labels[chosen] - self._labels[chosen].mean(axis=0), self.weights[chosen]
         groups = calibration.distinct_groups(self._groups[chosen], weights)
 
-        def error(kernel: np.ndarray) -> float:
+        def error(kernel: np.ndarray) -> np.ndarray:
             return values.scaled_error(
                 left_out_by_kernel(kernel, Values(centred), weights, groups), centred, groups
             )[0]
@@ -196,3 +261,15 @@ def _sample(targets: Targets, weights: np.ndarray) -> np.ndarray:
         first = np.isin(rows, labels.owners()[inside])
         return np.sort(np.concatenate([random.permutation(rows[first]), rows[~first]])[:_MAX_COMPARED])
     return np.sort(random.permutation(rows)[:_MAX_COMPARED])
+
+
+def evening_weights(labels: np.ndarray) -> np.ndarray:
+    """Each image's weight, such that the classes' sizes count only as far as chance cannot explain them.
+
+    This is the James-Stein estimate of the classes' shares, drawn towards equal ones.
+    """
+    counts = np.bincount(labels)
+    present = counts[counts > 0]
+    unevenness = np.sum(np.square(present - present.mean()) / present.mean())
+    chance = np.clip((len(present) - 3) / max(unevenness, 1e-9), 0, 1)
+    return 1 - chance + chance * present.mean() / counts[labels]

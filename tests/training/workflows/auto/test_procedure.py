@@ -9,11 +9,14 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
+from keras_vit.data.learned import seen_by
+from keras_vit.devices import precision
 from keras_vit.evaluation.answers import wilson_interval
 from keras_vit.inference import cached
 from keras_vit.training.workflows.auto import backbone, tuning
 from keras_vit.training.workflows.auto.images import Images
 from keras_vit.training.workflows.auto.search import Search
+from keras_vit.training.workflows.job import _Runner
 from keras_vit.training.workflows.job_data import JobData
 from keras_vit_cli.main import build_parser, execute
 from tests.tiny import TINY_EFFICIENTNET, TINY_VIT, randomized
@@ -222,6 +225,64 @@ def test_the_better_backbone_wins_and_may_be_convolutional(vit, forcing):
     assert result.choice["backbone_index"] == 1
     assert kv.metadata_of(result.model).config.frozen_statistics and result.report.multi_label
     assert result.report.accuracy > 0.9 and ((kv.predict(result.model, data) > 0.5) == targets).all()
+
+
+@pytest.fixture
+def second():
+    config = dataclasses.replace(TINY_VIT, classes=0, width=16, patch_size=8)
+    return randomized(config, 1, preprocessing=kv.Preprocessing(mean=(0.4,) * 3, interpolation="bicubic"))
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("own", [True, False])
+def test_a_joined_classifier_answers_as_it_was_scored(vit, second, own, forcing, monkeypatch, tmp_path):
+    forcing(lambda choice: choice.joined)
+    sets, copy = backbone._sets, kv.with_head(vit, ["a"])  # No head is fitted in place.
+    monkeypatch.setattr(backbone, "_sets", lambda x: [sets(x)[0 if own else -1]])
+    images, labels = pictures(10, seed=1)
+    images[:2] = 255 * (np.indices((16, 16, 3))[1] % 2)
+    val = kv.data.from_arrays(images.repeat(2, 1)[:, 3:], labels, class_names=NAMES)
+    result = auto([copy, second], dataset(), val, run_dir=tmp_path / "run")
+    saved = kv.load_pretrained(tmp_path / "run")
+    assert report_in(tmp_path)["joined"]["backbone_index"] == 1 and kv.metadata_of(saved).config.joined
+    again = kv.evaluation.report(saved, val)
+    np.testing.assert_allclose(again.answers.confidence, result.report.answers.confidence, atol=1e-4)
+    np.testing.assert_allclose(again.distances, result.report.distances, rtol=0.02)
+    assert (again.distances[:2] > 1).all()
+    # Its pretrained parts have learned nothing, and may still be scored on these images.
+    assert not seen_by(second).covers(dataset()).any() and seen_by(saved).covers(dataset()).all()
+
+
+@pytest.mark.one_backend
+def test_only_vits_of_the_same_images_are_joined(vit, second):
+    others = (
+        randomized(TINY_EFFICIENTNET),
+        kv.with_resolution(second, 24),
+        kv.with_config(second, resize="pad"),
+    )
+    found = backbone.backbones_of([vit, second, *others], dataset(), False)
+    assert [each.pixels == found[0].pixels for each in found] == [True, True, False, False, False]
+    assert [each.spec.preprocessing.interpolation for each in found[:3]] == ["bicubic", "bicubic", "bilinear"]
+
+
+@pytest.mark.backends("torch", "tensorflow")
+def test_a_cpu_with_bfloat16_computes_the_features_in_it(vit, monkeypatch, tmp_path):
+    exact = kv.predict(auto(vit, dataset()).model, dataset())
+    (tmp_path / "cpuinfo").write_text("flags : avx2 avx512_bf16")
+    monkeypatch.setattr(precision, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(backbone, "_MACS_FOR_BFLOAT16", 0)
+    model = auto(vit, dataset()).model
+    assert kv.models.blocks_of(model)[0].compute_dtype == "float32"
+    assert 0 < abs(kv.predict(model, dataset()) - exact).max() < 0.02
+
+
+@pytest.mark.one_backend
+def test_the_plain_command_compares_two_backbones():
+    def models(**fields):
+        return [each.model for each in _Runner(kv.training.Job(run_dir="none", data="x", **fields)).models]
+
+    assert models() == models(recipe="auto", options={"epochs": 1}) == ["ViTB16", "DINOv2S14"]
+    assert models(weights="siglip") == models(options={"epochs": 1}) == models(model="ViTB16") == ["ViTB16"]
 
 
 @pytest.mark.one_backend
