@@ -73,7 +73,7 @@ def draw(task: Task, seed: int) -> tuple[float, ...]:
     search = Search([features], [columns], [task.sets], rows, *how)
     report, _ = scoring.on_training(Images(data, [], [features], rows, data, rows), search, None, 0, Seen())
     choice = next(iter(search.compare(rows >= 0)))
-    answers = search.predict(choice, search.fit(choice, rows >= 0), np.arange(len(new)), new)
+    answers = search.predict(choice, search.fit(choice, rows >= 0), np.arange(len(new)), [new])
     right = ((answers >= 0.5) == wanted).all(1) if task.multi_label else answers.argmax(1) == wanted.argmax(1)
     return right.mean(), report.accuracy, *report.interval
 

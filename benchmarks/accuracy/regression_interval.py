@@ -45,7 +45,7 @@ def draw(groups: int, burst: int, signal: float, skewed: bool, seed: int) -> lis
     reported, _ = scoring.on_training(Images(data, [], [features], rows, data, rows), search, None, 0, Seen())
     fitted = search.fit(choice := next(iter(search.compare(rows >= 0))), rows >= 0)
     truth, tested = (
-        kv.evaluation.RegressionReport(new, search.predict(choice, fitted, np.arange(len(new)), x))
+        kv.evaluation.RegressionReport(new, search.predict(choice, fitted, np.arange(len(new)), [x]))
         for x, new in (sample(10_000, 1), sample(groups, burst))
     )
     intervals = ((x, name) for x in (tested, reported) for name in ("mae", "r2"))

@@ -73,7 +73,7 @@ def run(
     backbones = backbones_of(given, train, verbose != 0)
     # On a CPU, batches that outgrow its cache take up to a quarter longer.
     size = 2 * (os.cpu_count() or 1) if cluster.current().platform == "cpu" else _MAX_BATCH_SIZE
-    size = min(options.get("batch_size", size), size, _MAX_BATCH_SIZE)
+    size = min(options.get("batch_size", size), _MAX_BATCH_SIZE)
     read = functools.partial(
         Images.read, cache=cache_dir, batch_size=size, on_error=on_error, talk=verbose != 0
     )

@@ -65,7 +65,7 @@ def test_the_comparison_measures_the_regression_that_is_fitted():
 )
 def test_the_cheaper_backbone_is_taken_unless_the_gain_is_clear(cheap, costly, expected):
     rng, labels = np.random.default_rng(0), np.arange(200) % 4
-    facts = {"a": 6.0 * (labels % 2), "b": 6.0 * (labels // 2)}
+    facts = {"a": 10.0 * (labels % 2), "b": 10.0 * (labels // 2)}
     features = [rng.normal(size=(200, 8)) for _ in range(2)]
     for x, known in zip(features, (costly, cheap), strict=True):
         for column, name in enumerate(known):
