@@ -128,4 +128,5 @@ class Metadata:
 
 def _config(family: str, **values: Any) -> Config:
     inner = {"stem": "resnet", "joined": "vit"}
-    return CONFIGS[family](**values | {x: _config(inner[x], **values[x]) for x in inner if values.get(x)})
+    values |= {name: _config(inner[name], **values[name]) for name in inner if values.get(name)}
+    return CONFIGS[family](**values)

@@ -69,8 +69,8 @@ def zero_shot(
         raise _no_text_tower(source)
     if repository := repository_of(source):  # Before the weights are downloaded.
         with blaming(str(source)):
-            if config := config_in(repository):
-                if config.get("model_type", str) not in TWO_TOWERS:
+            if settings := config_in(repository):
+                if settings.get("model_type", str) not in TWO_TOWERS:
                     raise _no_text_tower(source)
                 _tokenizer_in(repository)
     image = source if isinstance(source, Checkpoint) else read_for(source, arguments)

@@ -43,7 +43,7 @@ def backbones_of(models: Sequence[keras.Model], data: Dataset, talk: bool) -> li
     On CIFAR-100, enlarging bilinearly costs DINOv2 7 points and B/16 over one.
     """
     models = [_prepared(model, data, talk) for model in models]
-    rules = {model: rule for model in models if (rule := _pixels_of(model))}
+    rules = {model: pixels for model in models if (pixels := _pixels_of(model))}
     plain: dict[str, Any] = {
         "interpolation": "bicubic",
         "antialias": True,
@@ -123,14 +123,11 @@ class Backbone:
     def classifier(
         self,
         read: Sequence[str],
-        mean: np.ndarray,
-        deviation: np.ndarray,
-        kernel: np.ndarray,
-        bias: np.ndarray,
+        fitted: Sequence[np.ndarray],
         joined: tuple[keras.Model, Sequence[str]] | None = None,
     ) -> keras.Model:
         """The model whose logits are `features @ kernel + bias`: `model` itself if it reads its own."""
-        model = self.model
+        model, (mean, deviation, kernel, bias) = self.model, fitted
         if joined or tuple(read) != (OWN_FEATURES,):
             # Together as long as one block's features, for which the recipes' rates are made.
             scale = 1 / deviation / np.sqrt(len(read) + len(joined[1] if joined else ()))

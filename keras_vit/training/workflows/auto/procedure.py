@@ -25,7 +25,7 @@ from keras_vit.data.identity import hash_of
 from keras_vit.data.labels import preview
 from keras_vit.data.leaks import Seen
 from keras_vit.data.learned import Learning, stored_in
-from keras_vit.devices import cluster, collectives
+from keras_vit.devices import collectives
 from keras_vit.evaluation import RegressionReport
 from keras_vit.layers.novelty import Familiar
 from keras_vit.models import describe
@@ -71,9 +71,7 @@ def run(
         raise ValueError("model is an empty list; give at least one backbone.")
     options |= {"seed": whole_number("seed", seed, minimum=0), "class_weights": class_weights}
     backbones = backbones_of(given, train, verbose != 0)
-    # On a CPU, batches that outgrow its cache take up to a quarter longer.
-    size = 2 * (os.cpu_count() or 1) if cluster.current().platform == "cpu" else _MAX_BATCH_SIZE
-    size = min(options.get("batch_size", size), _MAX_BATCH_SIZE)
+    size = min(options.get("batch_size", _MAX_BATCH_SIZE), _MAX_BATCH_SIZE)
     read = functools.partial(
         Images.read, cache=cache_dir, batch_size=size, on_error=on_error, talk=verbose != 0
     )
@@ -231,8 +229,8 @@ class _Steps:
 
     def _classifier(self, choice: Choice, among: np.ndarray) -> tuple[keras.Model, Sequence[np.ndarray]]:
         fitted = self.search.fit(choice, among)
-        joined = choice.joined and (self.backbones[choice.joined[0]].model, choice.joined[1])
-        return self.backbones[choice.backbone].classifier(choice.taps, *fitted, joined=joined), fitted
+        joined = (self.backbones[choice.joined[0]].model, choice.joined[1]) if choice.joined else None
+        return self.backbones[choice.backbone].classifier(choice.taps, fitted, joined), fitted
 
     def _learn_what_is_familiar(
         self, model: keras.Model, choice: Choice, fitted: Sequence[np.ndarray]

@@ -109,7 +109,7 @@ class Search:
         def best_of(kinds: Iterable[Choice]) -> Choice:
             tried = []
             for kind in kinds:
-                kernel = sum(self._kernels[read][np.ix_(used, used)] for read in kind.reads)
+                kernel: Any = sum(self._kernels[read][np.ix_(used, used)] for read in kind.reads)
                 for penalty in penalties:
                     tried.append(replace(kind, penalty=penalty))
                     errors[tried[-1]] = error(kernel / (penalty * sum(self._widths(kind))))
