@@ -19,11 +19,10 @@ from keras_vit.probes.ridge import mean_and_deviation as moments
 PENALTIES = (0.03, 0.3, 1.5)
 # Choosing takes time in the cube of the images. More would hardly change the choice.
 _MAX_COMPARED = 1024
-# A smaller gain, about a quarter of a point of accuracy, is not worth a slower model.
-_LEAST_GAIN = 0.0025
-_SCALES = [0.0, *(2 ** (step / 2) for step in range(-1, 13))]
-LINEAR = False
-Judge = tuple[Sequence[float], Callable[[np.ndarray], np.ndarray]]
+# With no larger a share of mistakes, a slower model has too little to gain.
+_FEW_MISTAKES = 0.005
+# The penalties to try, and what gives each image's error and the share of mistakes from a penalised kernel.
+Judge = tuple[Sequence[float], Callable[[np.ndarray], tuple[np.ndarray, float]]]
 Read = tuple[int, tuple[str, ...]]
 
 
@@ -62,7 +61,7 @@ class Search:
         features: For each backbone, (images, width).
         columns, sets: For each backbone, where each tap lies, and the sets of taps to compare.
         rows: The training images. `targets`, `weights` and `groups` have an entry for each.
-        costs: Each backbone's work on an image.
+        costs: Each backbone's work on an image. With a 0 among them, the best choice is taken.
         pairs: The positions of backbones that can be joined.
     """
 
@@ -97,78 +96,61 @@ class Search:
                     self._kernels[backbone, taps] += kernel
 
     def compare(self, among: np.ndarray) -> dict[Choice, float]:
-        """Each choice's error, as each group of the images `among`, a mask, is predicted from the others.
+        """The share of the targets' variance that each choice leaves unexplained.
 
+        Each group of the images `among`, a mask, is predicted from the others. The scores are then scaled, as
+        calibration will. That is smoother than accuracy, so that a few images can tell the choices apart.
         The first is to be taken: the best of the cheapest backbone or pair that no other clearly beats.
         """
         used = np.flatnonzero(among[self._sample])
         if len(used) < 2:
             return {Choice(*next(iter(self._kernels)), PENALTIES[1]): 1.0}
-        (penalties, error), errors = self._judge(self._sample[used]), dict[Choice, np.ndarray]()
+        (penalties, judge), groups = self._judge(self._sample[used]), self._groups[self._sample[used]]
+        errors, mistakes = dict[Choice, np.ndarray](), dict[Choice, float]()
 
         def best_of(kinds: Iterable[Choice]) -> Choice:
-            tried = []
-            for kind in kinds:
-                kernel: Any = sum(self._kernels[read][np.ix_(used, used)] for read in kind.reads)
-                for penalty in penalties:
-                    tried.append(replace(kind, penalty=penalty))
-                    errors[tried[-1]] = error(kernel / (penalty * sum(self._widths(kind))))
+            tried = [replace(kind, penalty=penalty) for kind in kinds for penalty in penalties]
+            for each in tried:
+                kernel: Any = sum(self._kernels[read][np.ix_(used, used)] for read in each.reads)
+                errors[each], mistakes[each] = judge(kernel / (each.penalty * sum(self._widths(each))))
             return min(tried, key=lambda each: errors[each].mean())
 
-        alone = [
+        def will_do(choice: Choice) -> bool:
+            gains = errors[choice] - errors[finalists[0]]
+            standard_error = np.linalg.norm(np.bincount(groups, gains - gains.mean())) / len(gains)
+            return bool(gains.mean() <= standard_error or mistakes[choice] <= _FEW_MISTAKES)
+
+        finalists = [
             best_of(Choice(*read, 0) for read in self._kernels if read[0] == backbone)
             for backbone in range(len(self._columns))
         ]
-        finalists = alone + [best_of([replace(alone[a], joined=(b, alone[b].taps))]) for a, b in self._pairs]
-        chosen = self._worth_its_cost({x: errors[x] for x in finalists}, self._groups[self._sample[used]])
+        finalists += [best_of([replace(finalists[a], joined=(b, finalists[b].taps))]) for a, b in self._pairs]
+        finalists.sort(key=lambda each: errors[each].mean())
+        chosen = min(filter(will_do, finalists), key=self._cost) if all(self._costs) else finalists[0]
         means = {choice: float(each.mean()) for choice, each in errors.items()}
         return dict(sorted(means.items(), key=lambda item: (item[0] != chosen, item[1])))
 
-    def _worth_its_cost(self, errors: Mapping[Choice, np.ndarray], groups: np.ndarray) -> Choice:
-        """The cheapest within a standard error, or `_LEAST_GAIN`, of the best. `errors` are by image."""
-        ranked = sorted(errors, key=lambda each: errors[each].mean())
-
-        def is_close(choice: Choice) -> bool:
-            gains = errors[choice] - errors[ranked[0]]
-            spread = np.linalg.norm(np.bincount(groups, gains - gains.mean())) / len(gains)
-            return bool(gains.mean() <= max(spread, _LEAST_GAIN))
-
-        if not all(self._costs):
-            return ranked[0]
-        return min(filter(is_close, ranked), key=lambda x: sum(self._costs[index] for index, _ in x.reads))
+    def _cost(self, choice: Choice) -> float:
+        return sum(self._costs[index] for index, _ in choice.reads)
 
     def _judge(self, chosen: np.ndarray) -> Judge:
-        """The penalties to try on these images, and what gives each one's error from their penalised kernel.
-
-        The scores are scaled first, as calibration will. Both errors are smoother than accuracy, so that a
-        few images can tell the choices apart.
-        """
         everyone = np.arange(len(chosen))
         weights, targets = self.weights[chosen] / self.weights[chosen].mean(), self.targets.take(chosen)
         present, numbers = np.unique(targets.labels.values, return_inverse=True)
         targets = Targets(type(targets.labels)(targets.labels.offsets, numbers), len(present))
         groups = calibration.distinct_groups(self._groups[chosen], weights)
         base, root = calibration.base_left_out(targets, weights, groups, everyone), np.sqrt(weights)[:, None]
-        wanted = root * (targets.wanted(everyone) - base)
+        wanted, truth = root * (targets.wanted(everyone) - base), targets.dense(everyone)
 
-        def unexplained(kernel: np.ndarray) -> np.ndarray:
-            """The share of the targets' variance."""
-            evidence = root * (left_out_by_kernel(kernel, targets, weights, groups) - base)
+        def judge(kernel: np.ndarray) -> tuple[np.ndarray, float]:
+            scores = left_out_by_kernel(kernel, targets, weights, groups)
+            evidence = root * (scores - base)
             slope = max(np.vdot(evidence, wanted), 0) / max(np.vdot(evidence, evidence), 1e-30)
-            return np.square(wanted - slope * evidence).sum(axis=1) / max(
-                np.vdot(wanted, wanted) / len(base), 1e-30
-            )
+            errors = np.square(wanted - slope * evidence).sum(axis=1) / max(np.square(wanted).sum(), 1e-30)
+            answers = scores > 0 if self._multi_label else scores == scores.max(axis=1, keepdims=True)
+            return errors * len(errors), float(weights @ (answers != truth).any(axis=1)) / len(errors)
 
-        def brier(kernel: np.ndarray) -> np.ndarray:
-            """Half the Brier score. Unlike the variance, it hardly counts the unlikely classes."""
-            evidence = (left_out_by_kernel(kernel, targets, weights, groups) - base).astype("float32")
-            evidence /= max(evidence.std() * np.sqrt(targets.classes), 1e-30)
-            answers = (probabilities(scale * evidence + prior, False) for scale in _SCALES)
-            return min((weights * np.square(x - truth).sum(axis=1) / 2 for x in answers), key=np.mean)
-
-        truth = targets.dense(everyone).astype("float32")
-        prior = np.log((weights @ truth).clip(1e-9)).astype("float32")
-        return PENALTIES, unexplained if self._multi_label or LINEAR else brier
+        return PENALTIES, judge
 
     def fit(self, choice: Choice, among: np.ndarray) -> tuple[np.ndarray, ...]:
         """The features' mean and deviation, and the kernel and bias of calibrated logits."""
@@ -238,12 +220,11 @@ class ValueSearch(Search):
         centred, weights = self._labels[chosen] - self._labels[chosen].mean(axis=0), self.weights[chosen]
         groups = calibration.distinct_groups(self._groups[chosen], weights)
 
-        def error(kernel: np.ndarray) -> np.ndarray:
-            return values.scaled_error(
-                left_out_by_kernel(kernel, Values(centred), weights, groups), centred, groups
-            )[0]
+        def judge(kernel: np.ndarray) -> tuple[np.ndarray, float]:
+            left_out = left_out_by_kernel(kernel, Values(centred), weights, groups)
+            return values.scaled_error(left_out, centred, groups)[0], 1.0
 
-        return values.PENALTIES, error
+        return values.PENALTIES, judge
 
     def _head(self, part: Any, used: np.ndarray, penalty: float, least: np.ndarray) -> Sequence[np.ndarray]:
         return values.value_head(part, self._labels[used], self._groups[used], [penalty], least)

@@ -9,7 +9,7 @@ from keras_vit.training.workflows.auto.search import Choice, Search
 pytestmark = pytest.mark.one_backend
 
 
-def searching(features, labels, groups=None, weights=None, taps=4, multi_label=False):
+def searching(features, labels, groups=None, weights=None, taps=4):
     count = len(labels)
     columns = dict(zip("abcdefghijklmnop", np.array_split(np.arange(features.shape[1]), taps), strict=False))
     groups, weights = (
@@ -18,7 +18,7 @@ def searching(features, labels, groups=None, weights=None, taps=4, multi_label=F
     )
     targets = Targets.one_hot(labels, labels.max() + 1)
     sets = [(tap,) for tap in columns]
-    return Search([features], [columns], [sets], np.arange(count), targets, weights, groups, multi_label)
+    return Search([features], [columns], [sets], np.arange(count), targets, weights, groups, False)
 
 
 @pytest.mark.parametrize("width", [3, 60])
@@ -45,18 +45,10 @@ def test_the_comparison_measures_the_regression_that_is_fitted():
     x, weights = rng.normal(size=(24, 10)) + labels[:, None], weights / weights.mean()
     signs = 2 * np.eye(3)[labels] - 1
     base = np.array([np.average(signs[groups != g], 0, weights[groups != g]) for g in groups])
-    briers = searching(x, labels, groups, weights, taps=1).compare(labels >= 0)
-    for choice, error in searching(x, labels, groups, weights, 1, True).compare(labels >= 0).items():
+    for choice, error in searching(x, labels, groups, weights, taps=1).compare(labels >= 0).items():
         scores = fit_ridge(x, np.eye(3)[labels], weights, penalty=10 * choice.penalty, groups=groups).left_out
         a, b = (np.sqrt(weights)[:, None] * (each - base) for each in (scores, signs))
         assert error == pytest.approx(1 - np.vdot(a, b) ** 2 / np.vdot(a, a) / np.vdot(b, b))
-        odds = (
-            np.exp(scale * (scores - base)) * np.bincount(labels, weights) for scale in np.arange(0, 20, 0.05)
-        )
-        misses = (each / each.sum(1, keepdims=True) - np.eye(3)[labels] for each in odds)
-        assert briers[choice] == pytest.approx(
-            min(weights @ np.square(x).sum(1) for x in misses) / 48, abs=0.003
-        )
 
 
 @pytest.mark.parametrize(
@@ -75,6 +67,16 @@ def test_the_cheaper_backbone_is_taken_unless_the_gain_is_clear(cheap, costly, e
     choice = next(iter(search.compare(labels >= 0)))
     assert [index for index, _ in choice.reads] == expected
     assert np.mean(search.held_out(rng.permutation(200) % 3).argmax(1) == labels) > 0.95
+
+
+def test_a_gain_within_its_standard_error_is_not_paid_for():
+    rng, labels = np.random.default_rng(0), np.arange(200) % 2
+    x = rng.normal(size=(200, 4)) + 0.5 * labels[:, None]
+    how = np.arange(200), Targets.one_hot(labels, 2), np.ones(200), np.arange(200), False
+    features = [x, x + 0.05 * rng.normal(size=x.shape)]
+    for costs in ([1, 3], [3, 1]):
+        search = Search(features, [{"x": np.arange(4)}] * 2, [[("x",)]] * 2, *how, costs, [(0, 1)])
+        assert next(iter(search.compare(labels >= 0))).reads == [(costs.index(1), ("x",))]
 
 
 def test_class_sizes_count_only_where_chance_cannot_explain_them():
@@ -113,9 +115,9 @@ def test_copies_in_one_group_earn_nothing():
     groups = np.arange(120) // 3
     x, labels = rng.normal(size=(40, 200))[groups], groups % 2
     everything = labels >= 0
-    assert min(searching(x, labels).compare(everything).values()) < 0.05
+    assert min(searching(x, labels).compare(everything).values()) < 0.2
     search = searching(x, labels, groups)
-    assert min(search.compare(everything).values()) > 0.18
+    assert min(search.compare(everything).values()) > 0.7
     choice = Choice(0, ("a",), 0.3)
     assert search.predict(choice, search.fit(choice, everything), np.arange(120)).max(1).mean() < 0.9
 
