@@ -40,3 +40,7 @@ def hold_open(monkeypatch, path, tries=float("inf")):
     monkeypatch.setattr(os, "replace", replace)
     monkeypatch.setattr("keras_vit.storage.files._PATIENCE_SECONDS", 0 if tries == float("inf") else 60)
     return refused
+
+
+def slashed(path):
+    return os.fspath(path).replace(os.sep, "/")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import time
 import uuid
@@ -52,6 +53,7 @@ def when_closed(path: str | os.PathLike[str], change: Callable[[], None]) -> Non
                 raise
             if time.monotonic() >= deadline:
                 raise HeldOpenError(f"{path} is read-only or open in another program; close it") from error
+        gc.collect()  # A checkpoint of our own that is no longer used may hold it.
         time.sleep(0.05)
 
 
@@ -74,4 +76,5 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
             os.fsync(file.fileno())
         replace(temporary, path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(HeldOpenError):  # It must not hide the block's own error.
+            when_closed(temporary, lambda: temporary.unlink(missing_ok=True))

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -69,7 +70,7 @@ def test_evaluate_scores_the_whole_folder(command, model):
     status, out, _ = command("evaluate photos --model tiny.keras --json")
     assert status == 0
     scores = kv.evaluation.report(model, kv.data.from_folder("photos")).to_dict()
-    assert json.loads(out) == scores | {"report": "evaluation/report.html"}
+    assert json.loads(out) == scores | {"report": str(Path("evaluation/report.html"))}
 
 
 def test_evaluate_takes_data_of_one_class(command, tmp_path):

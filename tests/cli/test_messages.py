@@ -17,11 +17,11 @@ from PIL import Image
 import keras_vit as kv
 from keras_vit._utils.options import advice, option
 from keras_vit_cli.main import build_parser, execute
-from tests.systems import not_on_windows
+from tests.systems import WINDOWS, not_on_windows
 from tests.tiny import TINY_VIT, pixels, randomized
 
 ROOT = Path(__file__).parents[2]
-NAMES = ["\x1b[31mred", "line\nbreak", "c", "d", "e"]
+NAMES = [*(["a", "b"] if WINDOWS else ["\x1b[31mred", "line\nbreak"]), "c", "d", "e"]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def command(model, tmp_path, monkeypatch, capsys):
     model.save("tiny.keras")
     for index, image in enumerate(pixels((20, 30), 4).astype("uint8")):
         (folder := Path("photos", NAMES[index % 2])).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(folder / f"{index}\x07\r.png")
+        Image.fromarray(image).save(folder / (f"{index}.png" if WINDOWS else f"{index}\x07\r.png"))
 
     def run(line):
         return execute(
@@ -51,6 +51,7 @@ def is_text(output):
 
 
 @pytest.mark.one_backend
+@not_on_windows("file names with control characters")
 def test_control_characters_in_names_stay_text(command):
     status, out, _ = command("classify photos --quiet")
     assert status == 0 and is_text(out) and out.count("\n") == 4 * 6
@@ -143,7 +144,7 @@ def test_advice_names_the_flag(message, shown, capsys):
         raise ValueError(message())
 
     args = build_parser().parse_args(["finetune", "photos", "--run_dir=run"])
-    args.run = fail
+    args.run, shown = fail, shown.replace("'", '"') if WINDOWS else shown
     assert (execute(args), capsys.readouterr().err) == (1, f"keras-vit: error: {shown}\n")
 
 

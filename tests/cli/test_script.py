@@ -123,7 +123,7 @@ def test_a_command_has_the_scripts_defaults_and_fits_its_batches_to_the_device(s
         assert execute(build_parser().parse_args(f"pretrain photos --run_dir=run {flags}".split())) == 0
         assert stored() == ("mixed_bfloat16", True, 4)
     said = capsys.readouterr().err
-    assert "try --remat, --layout=sharded on several" in said and 'pip install "jax[cuda12]"' in said
+    assert "try --remat, --layout=sharded on several" in said and "a CUDA build of torch" in said
     ours, theirs = (kv.load_pretrained(run).get_weights() for run in ("run", "scripted"))
     assert all((a == b).all() for a, b in zip(ours, theirs, strict=True))
     assert Path("run/split.csv").read_text() == Path("scripted/split.csv").read_text()

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def test_finetune_reads_several_labels_an_image_and_stops_at_the_probe(command, 
     rows = [f"{path},{tags[path.parent.name]}" for path in sorted(tmp_path.glob("photos/*/*.png"))]
     (tmp_path / "tags.csv").write_text("\n".join(["path,labels", *rows]))
     line = "finetune tags.csv --run_dir run --model tiny.keras --epochs 0 --validation none --image_size 24"
-    assert command(line)[:2] == (0, "Saved run/model.keras\n")
+    assert command(line)[:2] == (0, f"Saved run{os.sep}model.keras\n")
     model = kv.load_pretrained("run")
     assert model.input_shape == (None, 24, 24, 3)
     top = kv.classify(model, "photos/green/1.png", threshold=0.5)[0].top

@@ -18,6 +18,7 @@ from keras_vit.data import (
     training_batches,
 )
 from keras_vit.data.reading import check_readable
+from keras_vit.storage.files import when_closed
 
 pytestmark = pytest.mark.one_backend
 
@@ -40,7 +41,7 @@ def joined(batches, count=None):
 def test_a_file_that_goes_bad_is_named_once_and_weighs_nothing(photos):
     before = joined(training_batches(photos, SPEC, batch_size=4), 9)
     os.truncate(photos.source(3), 60)
-    os.remove(photos.source(7))
+    when_closed(gone := photos.source(7), lambda: os.remove(gone))  # Threads may still be reading ahead.
     with pytest.raises(ImageError, match=r"photo_0[37]\.png"):
         joined(training_batches(photos, SPEC, batch_size=4), 9)
     with warnings.catch_warnings(record=True) as caught:

@@ -46,13 +46,14 @@ def _check_length(response: Any, **_: Any) -> None:
     limits.at_most("bytes", int(response.headers.get("Content-Length", 0)), limits.DOWNLOAD_BYTES)
 
 
-def _check_content(path: Path, url: str) -> None:
+def _damage_of(path: Path) -> str | None:
     """Most addresses have no known hash, but a page or a damaged archive can still be kept out."""
     try:
         if archive := open_container(path).archive:
             archive.verify()
     except CheckpointError as error:
-        raise CheckpointError(str(error).replace(str(path), url)) from None
+        return str(error)  # Its traceback would keep the file open, and Windows could not delete that.
+    return None
 
 
 def _fetch(url: str, path: Path, sha256: str | None) -> None:
@@ -79,7 +80,8 @@ def _fetch(url: str, path: Path, sha256: str | None) -> None:
                 f"{url} has the SHA-256 hash {digest} instead of {sha256}: it was damaged on the way, or "
                 "replaced at its source. Nothing was cached; try again."
             )
-        _check_content(partial, url)
+        if damage := _damage_of(partial):
+            raise CheckpointError(damage.replace(str(partial), url))
     _remember(_stamp(path, digest))
 
 

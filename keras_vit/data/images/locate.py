@@ -26,7 +26,8 @@ class FileFinder:
 
     def __init__(self, root: str) -> None:
         self.root = root
-        self._listing = functools.lru_cache(maxsize=4096)(self._list)
+        self._listing = functools.cache(self._list)
+        self._ignores_case: bool | None = None
 
     def is_name(self, text: str) -> bool:
         """Whether `text` names an image, present or not."""
@@ -37,7 +38,10 @@ class FileFinder:
         slashed = text.replace("\\", "/")
         for path in dict.fromkeys([text, slashed]):
             if os.path.isfile(os.path.join(self.root, path)):
-                return [os.path.normpath(path) if ".." not in path else path]
+                path = os.path.normpath(path) if ".." not in path else path
+                if self._ignores_case is None:
+                    self._ignores_case = os.path.isfile(os.path.join(self.root, path.swapcase()))
+                return [self._as_on_disk(path) if self._ignores_case else path]
         found = ["/" if slashed.startswith("/") else ""]
         for part in filter(None, slashed.split("/")):
             if part == "..":
@@ -46,6 +50,15 @@ class FileFinder:
                 listed = (self._listing(above).get(_folded(part), []) for above in found)
                 found = [path for paths in listed for path in _exact(paths, part)]
         return sorted(path for path in found if os.path.isfile(os.path.join(self.root, path)))
+
+    def _as_on_disk(self, path: str) -> str:
+        """Windows and macOS open a file by any spelling, and two spellings would pass for two images."""
+        above, name = os.path.split(path)
+        if not name:
+            return path
+        above, key = self._as_on_disk(above), _folded(name)
+        same = [x for x in self._listing(above).get(key, []) if _folded(os.path.basename(x)) == key]
+        return same[0] if len(same) == 1 else os.path.join(above, name)
 
     def _list(self, folder: str) -> dict[str, list[str]]:
         listing: dict[str, list[str]] = {}

@@ -224,7 +224,7 @@ def test_an_archive_is_called_one(tmp_path, format):
 
 
 def test_control_characters_in_a_name_stay_text(tmp_path):
-    with pytest.raises(ImageError, match=r"a\\x1b\[2J\\n\.png: no such file"):
+    with pytest.raises(ImageError, match=r"a\\x1b\[2J\\n\.png: (no such file|invalid argument)"):
         load_image(tmp_path / "a\x1b[2J\n.png")
 
 

@@ -176,6 +176,7 @@ def test_fit_learns_and_plain_metrics_count_the_images_alone():
     padded = evaluation_batches(one_wrong, SPEC, batch_size=4, pad=True)
     with pytest.raises(ValueError, match="weighted_metrics"):
         feeding.evaluate(model, padded)
+    model = keras.Sequential([model])  # JAX would reuse the former step for as long as that is uncollected.
     model.compile(loss="categorical_crossentropy", weighted_metrics=["accuracy"])
     assert feeding.evaluate(model, padded) == pytest.approx(expected, rel=1e-5)
 

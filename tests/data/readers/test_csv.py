@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from keras_vit.data import from_csv, from_folder, open_source, open_test_set, unlabelled
+from tests.systems import slashed
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("error")]
 
@@ -244,9 +245,16 @@ def test_what_is_wrong_or_ambiguous_is_named(save, content, message):
         from_csv(save(content))
 
 
+def test_on_a_disk_that_ignores_case_two_spellings_are_one_image(save, tmp_path, monkeypatch):
+    files = {str(each).lower() for each in tmp_path.rglob("*.png")}
+    path, is_file = save("image,label\nimg/a.png,cat\nimg/d.png,cat\nIMG/A.png,dog"), os.path.isfile
+    monkeypatch.setattr(os.path, "isfile", lambda x: os.fspath(x).lower() in files or is_file(x))
+    assert listed(from_csv(path, multi_label=True)) == {"img/a.png": ["cat", "dog"], "img/d.png": ["cat"]}
+
+
 def test_two_files_that_fit_one_name_are_not_guessed_between(save, tmp_path):
     os.link(tmp_path / "img/d.png", tmp_path / "img/a.jpg")
-    with pytest.raises(ValueError, match=r"could be 'img/a\.jpg', 'img/a\.png'"):
+    with pytest.raises(ValueError, match=r"could be 'img\W+a\.jpg', 'img\W+a\.png'"):
         from_csv(save(CLEAN.replace(".png", "")))
 
 
@@ -517,7 +525,7 @@ def test_a_missing_training_image_is_not_taken_from_the_test_folder(save, tmp_pa
 def test_an_ending_is_not_taken_from_another_class_or_from_the_masks(save, tmp_path):
     for folder, numbers in {"images/cat": [1, 2], "images/dog": [3], "masks": [1, 2, 3]}.items():
         numbered(tmp_path / folder, numbers)
-    assert from_csv(save("image,label\n1.png,cat\n3.png,dog")).source(0).endswith("images/cat/1.png")
+    assert slashed(from_csv(save("image,label\n1.png,cat\n3.png,dog")).source(0)).endswith("images/cat/1.png")
     with pytest.raises(FileNotFoundError, match="Line 3"):
         from_csv(save("image,label\n/srv/cat/1.png,cat\n/srv/dog/2.png,dog"))
 

@@ -21,7 +21,7 @@ from keras_vit.data import (
 )
 from keras_vit.data.leaks import Seen
 from keras_vit.training.workflows.job_data import JobData
-from tests.systems import WINDOWS, needs_links
+from tests.systems import WINDOWS, needs_links, not_on_windows, slashed
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("error")]
 
@@ -37,7 +37,7 @@ def write(root, names):
 
 
 def listed(data, root):
-    names = (os.path.relpath(data.source(i), root).replace(os.sep, "/") for i in range(len(data)))
+    names = (slashed(os.path.relpath(data.source(i), root)) for i in range(len(data)))
     return {name: data.class_names[label] for name, label in zip(names, data.labels, strict=True)}
 
 
@@ -127,7 +127,7 @@ def test_a_folders_own_split(tmp_path, first, second):
 
 def test_a_fraction_yields_to_val_but_never_touches_test(tmp_path):
     write(tmp_path, [f"{split}/{name}" for split in ("train", "test") for name in CLEAN])
-    assert all("/train/" in side.source(0) and len(side) == 2 for side in open_source(tmp_path, 0.5))
+    assert all("/train/" in slashed(side.source(0)) and len(side) == 2 for side in open_source(tmp_path, 0.5))
     write(tmp_path / "val", CLEAN)
     assert "/val/" in from_folder(tmp_path, validation=0.5)[1].source(0)
     assert "/val/" in open_source(tmp_path, 0.5)[1].source(0)
@@ -209,7 +209,7 @@ def test_moving_the_folder_or_the_program_changes_nothing(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     data, pool = from_folder("a"), unlabelled("a")
     monkeypatch.chdir("a")
-    assert data.source(0) == "a/cat/1.png" and (data.image(0) == pool.image(0)).all()
+    assert slashed(data.source(0)) == "a/cat/1.png" and (data.image(0) == pool.image(0)).all()
     assert data.fingerprint() == from_folder(tmp_path / "b").fingerprint()
 
 
@@ -282,7 +282,7 @@ def test_splits_are_obeyed_at_any_depth(tmp_path, kept, held_out):
     assert listed(open_test_set(tmp_path, "test" if "test" in held_out else "val"), tmp_path) == sides[1]
     assert listed(open_source(tmp_path, 0.5)[0], tmp_path).keys() <= sides[0].keys()
     pool = JobData(str(tmp_path), None, 0, {}).without_labels(0, {})[0]
-    assert {os.path.relpath(pool.source(i), tmp_path) for i in range(len(pool))} == sides[0].keys()
+    assert {slashed(os.path.relpath(pool.source(i), tmp_path)) for i in range(len(pool))} == sides[0].keys()
 
 
 def test_folders_on_both_sides_of_the_splits_could_be_the_classes(tmp_path):
@@ -365,6 +365,7 @@ def test_what_does_not_fit_a_folder_is_named(tmp_path):
         open_source(tmp_path / "kaggle")
 
 
+@not_on_windows("file names with control characters")
 def test_control_characters_in_folder_names_stay_text(tmp_path):
     with pytest.raises(ValueError) as caught:
         from_folder(write(tmp_path / "\x1b[2J", ["a\n/1.png"]), class_names=["b"])
