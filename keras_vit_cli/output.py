@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -48,6 +49,8 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Rows are printed as they come."""
     from keras_vit._utils.text import as_csv
 
+    if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # A pipe's code page would lose names in other alphabets.
     for index, row in enumerate(rows):
         cells = [printable(cell) if isinstance(cell, str) else cell for cell in row]
         sys.stdout.write(as_csv([cells] if index else [header, cells]))

@@ -77,5 +77,5 @@ def shell_word(text: str) -> str:
     if re.fullmatch(r"[\w./:=+-]+", text):
         return text
     # cmd knows only double quotes, and in those PowerShell would still run $(...).
-    harmless = re.sub(r'["`\u201c-\u201e]|\$(?=[\w({?^$])', "?", text)
-    return '"' + re.sub(r"(\\+)$", r"\1\1", harmless) + '"'
+    harmless = re.sub(r"[`\u201c-\u201e]|\$(?=[\w({?^$])", "?", text)
+    return '"' + re.sub(r'(\\+)(?="|$)', r"\1\1", harmless).replace('"', '""') + '"'

@@ -22,11 +22,8 @@ def test_noisy_student_saves_a_student_that_then_teaches_with_and_without_labels
     assert "--unlabelled" in command(line)[2]
     status, out, errors = command(f"{line} --unlabelled pool --epochs 0")
     assert status == 0 and "9 of the 9 unlabelled images" in errors
-    assert slashed(out).splitlines()[-3:] == [
-        "First teacher: 100.0%",
-        "Student 1: 100.0%",
-        "Saved run/model.keras",
-    ]
+    last = slashed(out).splitlines()[-3:]
+    assert last == ["First teacher: 100.0%", "Student 1: 100.0%", "Saved run/model.keras"]
     assert "on 6 images" in out
     rounds = [json.loads(Path(f"run/round_{n}/settings.json").read_text())["settings"] for n in (0, 1)]
     assert [each["recipe"]["dropout_rate"] for each in rounds] == [None, 0.2]

@@ -1,12 +1,15 @@
 """What Windows' shells leave to a program, or read otherwise."""
 
 import argparse
+import io
+import sys
 import types
 
 import pytest
 
 from keras_vit._utils import text
-from keras_vit_cli import image_flags
+from keras_vit.training import command_line
+from keras_vit_cli import image_flags, output
 
 pytestmark = pytest.mark.one_backend
 WINDOWS = types.SimpleNamespace(platform="win32")
@@ -22,7 +25,8 @@ WINDOWS = types.SimpleNamespace(platform="win32")
         ("", '""'),
         ("photos\\", r'"photos\\"'),
         (r"\\host\c$\a", r'"\\host\c$\a"'),
-        ('$(calc)`"', '"?(calc)??"'),
+        ("$(calc)`", '"?(calc)?"'),
+        ('a,"b, c"', '"a,""b, c"""'),
     ],
 )
 def test_a_printed_argument_suits_cmd_and_powershell(word, typed, monkeypatch):
@@ -37,3 +41,13 @@ def test_wildcards_are_expanded(tmp_path, monkeypatch):
         (tmp_path / name).touch()
     image_flags.expand_wildcards(args := argparse.Namespace(images=["*.jpg", "c[1].png", "*.gif"], tune=None))
     assert args.images == ["a.jpg", "b.jpg", "c[1].png", "*.gif"]
+
+
+def test_a_code_page_stops_no_program_and_loses_no_name_in_a_csv(monkeypatch):
+    pipe = io.TextIOWrapper(io.BytesIO(), "cp1252", newline="", write_through=True)
+    monkeypatch.setattr(sys, "stdout", pipe)
+    monkeypatch.setattr(output, "sys", types.SimpleNamespace(platform="win32", stdout=pipe))
+    with command_line([]):
+        print("é猫")
+        output.print_csv(["image"], [["é猫"]])
+    assert pipe.buffer.getvalue() == b"\xe9\\u732b\n" + '"image"\n"é猫"\n'.encode()

@@ -75,7 +75,7 @@ def test_the_head_learns_any_units_and_gives_noise_its_mean():
 def test_the_files_hold_every_image_and_keep_names_as_text(tmp_path):
     labels = np.column_stack([np.arange(20.0), np.full(20, 1e6)])
     report = report_of(labels, labels + np.arange(20)[:, None] / 10, names=["<b>x", "=y"])
-    page = report.save(tmp_path, note="Held out.").read_text()
+    page = report.save(tmp_path, note="Held out.").read_text("utf-8")
     stored = json.loads((tmp_path / "report.json").read_text())
     assert stored["mae"] == pytest.approx(0.95) and stored["columns"][1]["r2"] is None
     assert [each["index"] for each in stored["worst"][:2]] == [19, 18]
@@ -87,6 +87,8 @@ def test_the_files_hold_every_image_and_keep_names_as_text(tmp_path):
 
 def test_too_few_groups_have_no_interval_and_no_error_has_no_width(tmp_path):
     few = report_of([1.0], [2.0])
-    assert few.to_dict()["mae_interval"] == [None, None] and "unknown" in few.save(tmp_path).read_text()
+    assert few.to_dict()["mae_interval"] == [None, None] and "unknown" in few.save(tmp_path).read_text(
+        "utf-8"
+    )
     exact = report_of([1.0, 2, 3, 4], [1, 2, 3, 4])
     assert (exact.mae_interval, exact.r2_interval) == ((0, 0), (1, 1))

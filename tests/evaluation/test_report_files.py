@@ -18,6 +18,7 @@ from keras_vit.layers.novelty import Familiar
 from keras_vit.models import novelty
 from keras_vit_cli import model_flags
 from keras_vit_cli.main import build_parser, execute
+from tests.systems import slashed
 from tests.tiny import TINY_VIT, randomized
 
 pytestmark = pytest.mark.one_backend
@@ -385,6 +386,6 @@ def test_the_commands_write_a_report_and_csv(tmp_path, monkeypatch, capsys):
     *listed, skipped = csv.DictReader(printed.splitlines())
     keys = ("image", "prediction")
     assert [[row[key] for key in keys] for row in listed] == [[row[key] for key in keys] for row in rows]
-    assert listed[0]["image"] == "./+photos/=a/0.png" and "Cannot read" in skipped["error"]
+    assert slashed(listed[0]["image"]) == "./+photos/=a/0.png" and "Cannot read" in skipped["error"]
     assert float(listed[0]["confidence"]) == pytest.approx(float(rows[0]["confidence"]), abs=1e-4)
     assert "drop one of them" in run("classify +photos --csv --json")[2]

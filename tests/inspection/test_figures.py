@@ -66,7 +66,7 @@ def test_the_command_writes_figures_whose_names_stay_text(config, tmp_path, monk
         *(["positions", "distances"] * (config is WIDE)),
     ]
     assert result["figures"] == [f"out/{name}.svg" for name in names]
-    drawn = (tmp_path / result["figures"][0]).read_text()
+    drawn = (tmp_path / result["figures"][0]).read_text("utf-8")
     assert all(f">{text}</text>" in drawn for text in ("$y$.png", "class: $x$", r"class: $\no$"))
     model = kv.load_pretrained("tiny.keras")
     np.testing.assert_allclose(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import re
 import sys
 import warnings
@@ -62,6 +63,8 @@ def command_line(
         text = re.sub(r"\s*\n\s+|(?<=[.:])\n", " ", str(message).strip())
         print(f"{prefix}{kind}: {escaped(text)}", file=sys.stderr)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Windows' code pages lack most alphabets.
     try:
         with warnings.catch_warnings(), spelled_by(spell):
             warnings.showwarning = lambda message, *_, **__: say("warning", message)

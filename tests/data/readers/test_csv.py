@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from keras_vit.data import from_csv, from_folder, open_source, open_test_set, unlabelled
-from tests.systems import slashed
+from tests.systems import WINDOWS, slashed
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("error")]
 
@@ -597,7 +597,7 @@ def test_an_archive_is_called_one(save, tmp_path, read, format):
 )
 def test_control_characters_stay_text(save, content):
     with pytest.raises((ValueError, OSError)) as caught:
-        from_csv(save(content, "a\x1b[2J\n.csv"))
+        from_csv(save(content, "a\x9b2J.csv" if WINDOWS else "a\x1b[2J\n.csv"))
     assert str(caught.value).isprintable()
 
 

@@ -175,7 +175,7 @@ def test_the_files_carry_the_interval_of_the_cross_validation(vit, tmp_path):
     (low, high), independent = result.interval, wilson_interval(result.accuracy, 24)
     assert low < independent[0] and high > independent[1] and report_in(tmp_path)["interval"] == [low, high]
     shown = f"{low:.1%} to {high:.1%}"
-    assert shown in result.summary() and shown in (page := (tmp_path / "run/report.html").read_text())
+    assert shown in result.summary() and shown in (page := (tmp_path / "run/report.html").read_text("utf-8"))
     assert f"--model={tmp_path / 'run'} --threshold T" in page
 
 
