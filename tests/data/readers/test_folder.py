@@ -130,7 +130,7 @@ def test_a_fraction_yields_to_val_but_never_touches_test(tmp_path):
     assert all("/train/" in slashed(side.source(0)) and len(side) == 2 for side in open_source(tmp_path, 0.5))
     write(tmp_path / "val", CLEAN)
     assert "/val/" in slashed(from_folder(tmp_path, validation=0.5)[1].source(0))
-    assert "/val/" in open_source(tmp_path, 0.5)[1].source(0)
+    assert "/val/" in slashed(open_source(tmp_path, 0.5)[1].source(0))
 
 
 def test_a_test_folder_without_labels_is_no_split(tmp_path):
