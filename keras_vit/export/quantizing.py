@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -108,7 +109,12 @@ def dynamic(proto: Any, folder: Path, products: list[str] | None = None) -> Any:
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, _quietly():
+    def infer_shapes(source: str, target: str) -> None:
+        onnx.save(onnx.shape_inference.infer_shapes(onnx.load(source, load_external_data=False)), target)
+
+    # On Windows, onnx's own cannot write to a path with an accent, such as many users' temporary folder.
+    any_path = mock.patch.object(onnx.shape_inference, "infer_shapes_path", infer_shapes)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, _quietly(), any_path:
         onnx.save(proto, path := Path(scratch, "model.onnx"))
         quantize_dynamic(
             path,

@@ -49,13 +49,14 @@ def assert_is_opset_18(onnx, path, outputs):
     assert [each.name for each in (*proto.graph.input, *proto.graph.output)] == ["images", *outputs]
 
 
-def test_onnx_from_this_backend_and_its_int8(model, onnx, tmp_path):
+def test_onnx_from_this_backend_and_its_int8(model, onnx, tmp_path, monkeypatch):
     done = kv.export_model(model, tmp_path / "a.onnx")
     assert done.relative_error < 1e-4 and [path.name for path in tmp_path.iterdir()] == ["a.onnx"]
     assert_classifies_alike(done.path, model)
     assert not re.search(rb"site-packages|keras_vit/\w+/\w+\.py", (tmp_path / "a.onnx").read_bytes())
     assert_is_opset_18(onnx, done.path, ["output_0"])
     assert "block_1/softmax" in [node.name for node in onnx.load(done.path).graph.node]
+    monkeypatch.setattr(onnx.shape_inference, "infer_shapes_path", None)  # On Windows it fails on accents.
     onnx.save(export.quantizing.dynamic(onnx.load(done.path), tmp_path), done.path)
     # Six dense layers in each of two blocks, at least; the patch embedding and the head may follow.
     assert [node.op_type for node in onnx.load(done.path).graph.node].count("MatMulInteger") >= 12
