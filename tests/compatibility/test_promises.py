@@ -1,6 +1,7 @@
 """What users wrote against a release, and what they stored with it, still works."""
 
 import json
+import re
 import shutil
 import sys
 import zipfile
@@ -11,7 +12,8 @@ import numpy as np
 import pytest
 
 import keras_vit as kv
-from tests.compatibility import stored, stored_suites, stored_workflows
+from keras_vit.data.learned import seen_by
+from tests.compatibility import stored, stored_classifiers, stored_suites, stored_workflows
 from tests.tiny import run
 
 HERE = Path(__file__).parent
@@ -131,23 +133,50 @@ def test_stored_students_are_not_trained_again(workflows):
 def test_a_stored_auto_folder_is_taken_up_and_keeps_its_model(workflows, name):
     before = Path(name, "model.keras").read_bytes()
     model = getattr(stored_workflows, name)()
-    earlier = kv.load_pretrained(f"{name}/earlier/1")
+    kept = Path(name, "earlier/1") if Path(name, "earlier").exists() else Path(name)
+    earlier = kv.load_pretrained(kept)
     assert kv.metadata_of(model).config == kv.metadata_of(earlier).config
     if name == "auto_tuned":  # The other is calibrated afresh, now that shifted copies count as twins.
         np.testing.assert_allclose(stored_workflows.outputs(model), workflows[name], atol=0.01)
-    assert Path(name, "earlier/1/model.keras").read_bytes() == before
+    assert (kept / "model.keras").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", stored_classifiers.CLASSIFIERS)
+def test_the_classifiers_of_format_2_open_whole(name):
+    expected = json.loads((HERE / "format_2/classifiers.json").read_text())[name]
+    model = kv.load_pretrained(HERE / "format_2" / name)
+    assert_whole(kv.metadata_of(model).to_dict(), expected["metadata"])
+    np.testing.assert_allclose(stored_classifiers.outputs(model), expected["outputs"], rtol=1e-3, atol=1e-4)
+    assert seen_by(model).covers(stored_classifiers.images(name)).all()
+    if name != "regression":
+        assert [each.unknown for each in kv.classify(model, stored_classifiers.SHOWN)] == [False, True]
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("name", stored_classifiers.CLASSIFIERS)
+def test_their_exports_open(name):
+    pytest.importorskip("onnxruntime")
+    export, model = (
+        kv.load_exported(HERE / f"format_2/{name}.onnx"),
+        kv.load_pretrained(HERE / "format_2" / name),
+    )
+    np.testing.assert_allclose(
+        *(kv.predict(x, stored_classifiers.SHOWN) for x in (export, model)), 1e-3, 1e-4
+    )
+    assert export.description.unknown == (name != "regression")
+    assert export.description.class_names == kv.metadata_of(model).class_names
 
 
 def raise_version(path, member=None):
     def newer(text):
-        return text.replace(b'"format": 1', b'"format": 9').replace(b'_version": 1', b'_version": 9')
+        return re.sub(rb'("format|_version|"keras_vit)": \d', rb'\1": 9', text)
 
     if member is None:
         return path.write_bytes(newer(path.read_bytes()))
     with zipfile.ZipFile(path) as archive:
         members, comment = {name: archive.read(name) for name in archive.namelist()}, archive.comment
     with zipfile.ZipFile(path, "w") as archive:
-        archive.comment = comment.replace(b'"keras_vit": 1', b'"keras_vit": 9')
+        archive.comment = newer(comment)
         for name, content in members.items():
             archive.writestr(name, newer(content) if name == member else content)
 
