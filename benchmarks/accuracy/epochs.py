@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 import keras_vit as kv
+from keras_vit.training.workflows.auto.tuning import LORA
 from keras_vit.training.workflows.named_model import NamedModel
 
 WAYS: dict[str, dict[str, Any]] = {
     "all weights": {},
-    "LoRA": {"lora_rank": 8, "optimizer": "adamw", "learning_rate": 1e-3},
+    "LoRA": LORA,
     "last 2 blocks": {"last_blocks": 2, "optimizer": "adamw", "learning_rate": 1e-4},
 }
 

@@ -44,6 +44,7 @@ def fine_tune(
     knows these classes, one with frozen weights or adapters, and any on a pipeline or on several hosts.
 
     If you name `"auto"` and give `epochs` or `steps`, it tries fine-tuning, and keeps that if it is better.
+    A ViT classifier then trains by LoRA, unless you set the rate, the optimiser or which layers train.
 
     Data that was read with `regression=True` gives a model of numbers, in the labels' units. To train all its
     weights, pass `kv.with_head(model, train.class_names, regression=True)`.

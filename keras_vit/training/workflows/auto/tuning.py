@@ -14,11 +14,16 @@ import numpy as np
 from keras_vit.data import Dataset
 from keras_vit.evaluation import Report
 from keras_vit.inference.api import predict, probabilities
-from keras_vit.models import describe
+from keras_vit.models import describe, metadata_of
+from keras_vit.models.graph.stock import is_as_built
 from keras_vit.storage.run import FINE_TUNING, Inner, OtherRun, Run
 from keras_vit.training.engine.result import Result
 from keras_vit.training.engine.train import train
 from keras_vit.training.workflows.auto.images import Images
+
+# It gained more than all weights or the last blocks did; see `benchmarks.accuracy epochs`.
+LORA: dict[str, Any] = {"lora_rank": 8, "optimizer": "adamw", "learning_rate": 1e-3}
+_WHAT_TRAINS = {*LORA, "last_blocks", "layer_decay"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Tuner:
 
     def tune(self, model: keras.Model, data: Dataset, step: str) -> Result:
         if not self.run:
-            return train(model, data, None, "quick", **self.options)
+            return self._train(model, data, None)
         stored = [
             each.location for each in self.run.inner_runs() if each.has_work and each.location.endswith(step)
         ]
@@ -65,8 +70,14 @@ class Tuner:
                 return self._tune_in(Inner(place), model, data)
         return self._tune_in(self.run.place(new), model, data)
 
+    def _train(self, model: keras.Model, data: Dataset, place: Inner | None) -> Result:
+        is_plain_vit = is_as_built(model) and (metadata := metadata_of(model)).config.has_tokens
+        is_open = is_plain_vit and not metadata.options.lora_rank and all(x.trainable for x in model.layers)
+        usual = LORA if is_open and not data.regression and _WHAT_TRAINS.isdisjoint(self.options) else {}
+        return train(model, data, None, "quick", run_dir=place, **usual, **self.options)
+
     def _tune_in(self, place: Inner, model: keras.Model, data: Dataset) -> Result:
-        history = train(model, data, None, "quick", run_dir=place, **self.options)
+        history = self._train(model, data, place)
         self._used.add(place)
         return history
 

@@ -332,6 +332,26 @@ def test_fine_tuning_is_kept_only_if_better_and_then_sees_every_image(vit, forci
 
 
 @pytest.mark.one_backend
+@pytest.mark.parametrize(("given", "rank"), [({}, 8), ({"learning_rate": 0.01}, None), ({"lora_rank": 0}, 0)])
+def test_fine_tuning_is_by_lora_unless_it_is_described(vit, given, rank, monkeypatch):
+    seen = {}
+    monkeypatch.setattr(tuning, "train", lambda *_, **options: seen.update(options))
+    auto(vit, dataset(), epochs=1, **given)
+    assert seen.get("lora_rank") == rank and (seen.get("optimizer") == "adamw") == bool(rank)
+
+
+@pytest.mark.backends("torch")
+def test_a_joined_classifier_is_fine_tuned_in_both_backbones(vit, second, forcing, monkeypatch):
+    forcing(lambda choice: choice.joined)
+    monkeypatch.setattr(tuning, "_verdicts", lambda gains, _: (True, gains == gains))
+    before, after = (auto([vit, second], dataset(), **x).model for x in ({}, {"epochs": 2}))
+    for name in ("block_0", "joined_block_0"):
+        old, new = (each.get_layer(name).attention.value.kernel for each in (before, after))
+        assert 0 < float(keras.ops.max(keras.ops.abs(new - old))) < 0.1
+    assert not kv.metadata_of(after).options.lora_rank
+
+
+@pytest.mark.one_backend
 def test_an_image_never_decides_which_model_answers_it():
     better, by_others = tuning._verdicts(np.array([1.0, 1, 0, -1]), np.array([4, 4, 7, 7]))
     assert better and by_others.tolist() == [False, False, True, True]
