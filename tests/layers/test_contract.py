@@ -110,6 +110,10 @@ OPTIONS = [
     (TINY_VIT, dict(taps=("block_0/token", "block_0/max", "pre_logits"), projection_width=8)),
     (TINY_VIT, dict(taps=("block_0/avg", "block_1/max"), distillation_token=True, final_norm=False)),
     (TINY_VIT, dict(taps=("block_1/avg",), swiglu=True)),
+    (
+        TINY_VIT,
+        dict(taps=("block_1/avg",), joined=dataclasses.replace(TINY_VIT, width=8, taps=("block_1/max",))),
+    ),
     (TINY_VIT, dict(taps=("stage_0_unit_0/max", "pre_logits"), stem=TINY_HYBRID.stem, patch_size=1)),
     (TINY_BIT, dict(taps=("stage_0_unit_1/avg", "stage_1_unit_0/max"))),
     (
