@@ -12,10 +12,10 @@ from typing import Any, Literal
 import keras
 
 from keras_vit._utils.accelerators import why_on_cpu
-from keras_vit._utils.checks import check_choice, whole_number
+from keras_vit._utils.checks import check_choice, height_and_width, whole_number
 from keras_vit._utils.options import option
 from keras_vit._utils.text import counted, escaped
-from keras_vit.config import Config, variant_of
+from keras_vit.config import VARIANTS, Config, as_vit, variant_of
 from keras_vit.data import VTAB_TASKS, Dataset, RandAugment, splits
 from keras_vit.devices import cluster, collectives
 from keras_vit.loading import load_pretrained
@@ -66,7 +66,7 @@ class Job:
         run_dir: The run folder. The same job continues a stopped run.
         data: A folder, a label file or a TFDS name. The suites read their own.
         model: The name of a variant, a run folder, a checkpoint or a Hugging Face Hub id. By default it is
-            `"ViTB16"`, and for `"auto"` the list `"ViTB16,DINOv2S14"`.
+            `"ViTB16"`, and for `"auto"` the list `"ViTB16,DINOv2S14"`, if the image size suits both.
         weights: For a variant: a tag, a checkpoint, or `"none"`. By default `"i21k"`, or else its first tag.
         recipe: A name from `RECIPES`, or `"auto"`. By default it is that of `fine_tune`, or the suite's.
         workflow: `"train"`, `"noisy_student"`, `"vtab"` or `"table2"`.
@@ -150,6 +150,13 @@ class Outcome:
     is_chief: bool = dataclasses.field(default_factory=collectives.is_chief)
 
 
+def _default_model(job: Job, is_auto: bool) -> str:
+    size = height_and_width("image_size", job.options.get("image_size") or 224)
+    fits = not any(side % as_vit(VARIANTS["DINOv2S14"]).patch_size for side in size)
+    both = is_auto and fits and not (job.weights or job.options.get("from_text"))
+    return "ViTB16,DINOv2S14" if both else "ViTB16"
+
+
 def _default_recipe(job: Job, settings: Mapping[str, Any]) -> str:
     return _SUITES.get(job.workflow) or ("quick" if settings.get("probe", True) else "quick_zero_head")
 
@@ -175,8 +182,7 @@ class _Runner:
         self.name = job.recipe or _default_recipe(job, self.settings)
         self.is_auto = job.workflow == "train" and (job.recipe == "auto" or self._leaves_it_to_auto())
         self.recipe = get_recipe("quick" if self.is_auto else self.name, **self.settings)
-        both = self.is_auto and not (job.weights or job.options.get("from_text"))
-        model = job.model or "ViTB16" + ",DINOv2S14" * both
+        model = job.model or _default_model(job, self.is_auto)
         self.models = NamedModel.among({**job.options, "model": model, "weights": job.weights}).each()
         if not self.is_auto and (len(self.models) > 1 or job.options.get("cache_dir")):
             raise ValueError(

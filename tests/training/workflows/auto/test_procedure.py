@@ -283,6 +283,7 @@ def test_the_plain_command_compares_two_backbones():
 
     assert models() == models(recipe="auto", options={"epochs": 1}) == ["ViTB16", "DINOv2S14"]
     assert models(weights="siglip") == models(options={"epochs": 1}) == models(model="ViTB16") == ["ViTB16"]
+    assert [len(models(options={"image_size": size})) for size in (384, 448, (224, 256))] == [1, 2, 1]
 
 
 @pytest.mark.one_backend
