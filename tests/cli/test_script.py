@@ -136,7 +136,7 @@ def test_a_command_has_the_scripts_defaults_and_fits_its_batches_to_the_device(s
 def test_by_default_it_fine_tunes_on_cifar10_as_the_paper_does(script, asked, monkeypatch, flags, expected):
     variant, tag, size = expected
 
-    def open_source(name, **_):
+    def open_source(name, *_, **__):
         asked["data"] = name
         return jobs.images(5, 0), None
 
