@@ -27,14 +27,14 @@ _KNOWN = {
 
 
 class _Placeholder(keras.layers.Layer):
-    """Becomes one `Asinh` node in every converter, or `Sinh`: they may interleave two backbones' nodes."""
+    """Becomes one `Asinh` node in every converter, or `Acosh`: they may interleave two backbones' nodes."""
 
     def __init__(self, block: layers.TransformerBlock) -> None:
         super().__init__(name=block.name, dtype="float32")
         self.output_tokens = block.output_tokens
 
     def call(self, x: Any, training: bool = False) -> Any:
-        x = keras.ops.sinh(x) if is_joined(self) else keras.ops.arcsinh(x)
+        x = keras.ops.arccosh(x) if is_joined(self) else keras.ops.arcsinh(x)
         return x[:, : self.output_tokens] if self.output_tokens else x
 
 
@@ -56,8 +56,8 @@ def fill_placeholders(proto: Any, blocks: list[layers.TransformerBlock]) -> None
     nodes, left = Nodes(proto, "blocks"), list(blocks)
 
     def visit(node: Any) -> None:
-        if node.op_type in ("Asinh", "Sinh"):
-            left.remove(block := next(x for x in left if is_joined(x) == (node.op_type == "Sinh")))
+        if node.op_type in ("Asinh", "Acosh"):
+            left.remove(block := next(x for x in left if is_joined(x) == (node.op_type == "Acosh")))
             node.op_type, node.input[0] = "Identity", _block(nodes, block, node.input[0], block.name)
 
     nodes.rewrite(visit)
