@@ -21,8 +21,8 @@ def _cpu_has(dtype: str) -> bool:
 
 
 def cpu_prefers_bfloat16() -> bool:
-    """Whether the model runs on a CPU, and faster in bfloat16. JAX gains nothing from it there."""
-    return keras.backend.backend() != "jax" and device.current().platform == "cpu" and _cpu_has("bfloat16")
+    """Whether the model runs on a CPU, and faster in bfloat16."""
+    return device.current().platform == "cpu" and _cpu_has("bfloat16")
 
 
 def warn_if_slower(dtype: str) -> None:

@@ -126,7 +126,7 @@ class Attention(Composite):
 
     def _logits(self, q: Any, k: Any, bias: Any = None) -> Any:
         q = transpose(q, (0, 2, 1, 3)) * (self.width // self.heads) ** -0.5
-        logits = ops.cast(ops.matmul(q, transpose(k, (0, 2, 3, 1))), "float32")
+        logits = ops.cast(matmul(q, transpose(k, (0, 2, 3, 1))), "float32")
         return logits if bias is None else logits + bias
 
     def probabilities(self, tokens: Any, queries: Any = None, rotation: Any = None) -> Any:

@@ -64,7 +64,16 @@ def transpose(x: Any, axes: tuple[int, ...]) -> Any:
     return x.permute(axes) if _is_torch(x) else ops.transpose(x, axes)
 
 
+def _is_bfloat16_on_xla(x: Any) -> bool:
+    return _BACKEND == "jax" and x.dtype == "bfloat16" and on_cpu("jax")
+
+
 def matmul(a: Any, b: Any) -> Any:
+    if _is_bfloat16_on_xla(a) and _is_bfloat16_on_xla(b):
+        import jax
+
+        # XLA's bfloat16 kernels give only float32. Asked for bfloat16, it would multiply in float32.
+        return jax.numpy.matmul(a, b, preferred_element_type="float32").astype(a.dtype)
     return a @ b if _is_torch(a) and _is_torch(b) and a.dtype == b.dtype else ops.matmul(a, b)
 
 
@@ -135,10 +144,13 @@ def is_plain(dense: keras.layers.Layer, x: Any) -> bool:
 
 def project(dense: keras.layers.Dense, x: Any) -> Any:
     """`dense(x)` on `(rows, inputs)`. Eager torch would make a second array to add the bias."""
-    if _BACKEND != "torch" or type(dense) is not keras.layers.Dense or dense.bias is None:
+    has_shortcut = _BACKEND == "torch" or _is_bfloat16_on_xla(x)
+    if not has_shortcut or type(dense) is not keras.layers.Dense or dense.bias is None:
         return dense(x)
     if dense.activation is not keras.activations.linear or not is_plain(dense, x):
         return dense(x)
+    if _BACKEND == "jax":
+        return matmul(x, ops.cast(dense.kernel, x.dtype)) + ops.cast(dense.bias, x.dtype)
     bias, kernel = dense.bias.value, dense.kernel  # With Keras's LoRA the kernel is a tensor already.
     return bias.to(x.dtype).addmm(x.to(bias.device), getattr(kernel, "value", kernel).to(x.dtype))
 
@@ -226,4 +238,4 @@ def weighted_mean(logits: Any, values: Any) -> Any:
     # Dividing last, XLA keeps one array of tokens by tokens instead of two. float16 could overflow so.
     weights = ops.exp(logits - ops.stop_gradient(ops.max(logits, axis=-1, keepdims=True)))
     total = ops.sum(weights, axis=-1, keepdims=True)
-    return ops.cast(ops.matmul(ops.cast(weights, values.dtype), values) / total, values.dtype)
+    return ops.cast(matmul(ops.cast(weights, values.dtype), values) / total, values.dtype)

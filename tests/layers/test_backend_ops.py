@@ -221,3 +221,17 @@ def test_only_cuda_gets_a_constant_without_waiting(kind, waits, monkeypatch):
     monkeypatch.setattr(keras.ops, "zeros", lambda _: types.SimpleNamespace(device=torch.device(kind)))
     monkeypatch.setattr(torch.Tensor, "to", lambda _, device, non_blocking: (device.type, not non_blocking))
     assert backend_ops.constant([1.0]) == (kind, waits)
+
+
+@pytest.mark.backends("jax")
+def test_bfloat16_on_a_cpu_asks_xla_for_the_products_that_it_has_kernels_for():
+    import jax
+
+    model = randomized(TINY_VIT, include_top=False, dtype="mixed_bfloat16")
+    x = pixels((16, 16))
+    with backend_ops.textbook_forms():
+        expected = np.asarray(model(x), "float32")
+    np.testing.assert_allclose(np.asarray(model(x), "float32"), expected, atol=0.1)
+    text = jax.jit(model.get_layer("block_0")).lower(np.ones((2, 17, 32), "float32")).as_text()
+    results = re.findall(r"dot_general.*xbf16>\) -> tensor<.*x(\w+)>", text)
+    assert results == ["f32"] * 8
