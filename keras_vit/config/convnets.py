@@ -22,6 +22,7 @@ class ConvNetConfig(ClassifierConfig):
     has_tokens = has_pre_logits = is_distilled = patches_are_pixels = False
     tokens = TokenLayout((0, 0), 0, 0, 0)
     poolings = "avg", "max"
+    joined: ClassVar[None] = None
 
     @property
     def feature_width(self: Any) -> int:
@@ -76,7 +77,6 @@ class ResNetConfig(ConvNetConfig):
     """
 
     family: ClassVar[str] = "resnet"
-    joined: ClassVar[None] = None
     noun: ClassVar[str] = "a BiT ResNet"
 
     units: tuple[Count, ...] = tagged((3, 4, 6, 3), "structure")
@@ -180,7 +180,6 @@ class EfficientNetConfig(ConvNetConfig):
     """
 
     family: ClassVar[str] = "efficientnet"
-    joined: ClassVar[None] = None
     noun: ClassVar[str] = "an EfficientNet"
     resnet: ClassVar[None] = None
 

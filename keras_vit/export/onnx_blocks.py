@@ -14,8 +14,9 @@ import numpy as np
 
 from keras_vit import layers
 from keras_vit._utils.tensors import to_numpy
+from keras_vit.config.classifier import JOINED
 from keras_vit.export.onnx_nodes import Nodes
-from keras_vit.models.graph.lookup import blocks_of, is_joined
+from keras_vit.models.graph.lookup import blocks_of
 from keras_vit.models.graph.stock import is_as_built
 
 # The options of a block that are written below, or that change nothing in the export of a ViT.
@@ -34,7 +35,7 @@ class _Placeholder(keras.layers.Layer):
         self.output_tokens = block.output_tokens
 
     def call(self, x: Any, training: bool = False) -> Any:
-        x = keras.ops.arccosh(x) if is_joined(self) else keras.ops.arcsinh(x)
+        x = keras.ops.arccosh(x) if self.name.startswith(JOINED) else keras.ops.arcsinh(x)
         return x[:, : self.output_tokens] if self.output_tokens else x
 
 
@@ -57,7 +58,8 @@ def fill_placeholders(proto: Any, blocks: list[layers.TransformerBlock]) -> None
 
     def visit(node: Any) -> None:
         if node.op_type in ("Asinh", "Acosh"):
-            left.remove(block := next(x for x in left if is_joined(x) == (node.op_type == "Acosh")))
+            block = next(x for x in left if x.name.startswith(JOINED) == (node.op_type == "Acosh"))
+            left.remove(block)
             node.op_type, node.input[0] = "Identity", _block(nodes, block, node.input[0], block.name)
 
     nodes.rewrite(visit)

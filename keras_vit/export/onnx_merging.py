@@ -93,7 +93,7 @@ def merged(graph: Any, model: keras.Model, counts: Sequence[int], guided: bool =
 
 
 def _merging_blocks(model: keras.Model) -> list[Any]:
-    return [block for block in blocks_to_write(model) if not is_joined(block)]
+    return [block for block in blocks_to_write(model) if not is_joined(block, model)]
 
 
 def _take(n: Nodes, x: str, indices: str) -> str:

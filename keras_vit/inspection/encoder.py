@@ -57,7 +57,7 @@ def scaled_to_one(maps: np.ndarray) -> np.ndarray:
 
 def layers_of(model: keras.Model, kind: Any, name: str | None) -> list[Any]:
     """Of a joined model, those of the first backbone, or of the second if `name` is `SECOND`."""
-    return [each for each in find_layers(model, kind) if is_joined(each) == (name == SECOND)]
+    return [each for each in find_layers(model, kind) if is_joined(each, model) == (name == SECOND)]
 
 
 def covered_size(model: keras.Model, size: tuple[int, int], name: str | None = None) -> tuple[int, int]:
@@ -72,7 +72,9 @@ def vit_in(model: keras.Model, name: str | None) -> keras.Model:
     if not has_layer(model, layers.TransformerBlock):
         raise ValueError(f"The model {model.name!r} holds no keras_vit transformer; pass a ViT or a hybrid.")
     found = list(holders(model, layers.TransformerBlock))
-    matching = [x for x in found if name in (None, x.name, SECOND if any(map(is_joined, x.layers)) else None)]
+    matching = [
+        x for x in found if name in (None, x.name, SECOND if layers_of(x, keras.Layer, SECOND) else None)
+    ]
     if len(matching) != 1:
         names = ", ".join(repr(each.name) for each in found)
         raise ValueError(f"{option('vit', name)} does not pick one of the model's ViTs; use one of {names}.")

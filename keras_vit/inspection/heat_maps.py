@@ -54,7 +54,7 @@ def direct_effects(model: keras.Model) -> Method:
     2024). A term is the gradient of a factor of 1 on it. That gradient follows only the residual path and
     enters no branch, which spares most of the backward pass.
     """
-    names = (None, SECOND) if any(map(is_joined, blocks_of(model))) else (None,)
+    names = (None, SECOND) if any(is_joined(each, model) for each in blocks_of(model)) else (None,)
     encoders, logits = [encoder_of(model, name) for name in names], logits_of(model)
     blocks = [block for encoder in encoders for block in encoder.blocks]
     entrances = [norm for block in blocks for norm in (block.attention_norm, block.mlp_norm)]
@@ -69,7 +69,8 @@ def direct_effects(model: keras.Model) -> Method:
 
     def score(every_factor: Any, batch: Any, weights: Any) -> Any:
         def masks(block: layers.TransformerBlock, x: Any, _: Any) -> dict[str, Any]:
-            factors = every_factor[ends[is_joined(block)] : ends[is_joined(block) + 1]]
+            second = is_joined(block, model)
+            factors = every_factor[ends[second] : ends[second + 1]]
             if tuple(x.shape[:2]) != (1, factors.shape[0]):
                 raise ValueError("The model does not call its ViT on the image as it is.")
             # A block takes them for its dropout masks, which it scales up.

@@ -87,7 +87,7 @@ def embedding_model(model: keras.Model, layer: str, grid: bool = False) -> keras
             "keras.Input."
         )
     graph = graph_of(model)
-    graph = dataclasses.replace(graph, calls=[call for call in graph.calls if not is_joined(call.step)])
+    graph = dataclasses.replace(graph, calls=[x for x in graph.calls if not is_joined(x.step, model)])
     usable = {
         call.step.name: call
         for call in graph.calls

@@ -33,7 +33,9 @@ def network(seed=0, size=8, activation="tanh", first=None):
 
 
 def auto(model, data, folder, on_error="raise"):
-    return Images.read(data, [backbone.Backbone(model, data)], folder, 3, on_error, False).features[0]
+    return Images.read(
+        data, backbone.backbones_of([model], data, False), folder, 3, on_error, False
+    ).features[0]
 
 
 def teacher(model, data, folder):
@@ -120,7 +122,7 @@ def test_an_interrupted_teacher_keeps_its_work_and_ends_the_same(data, decoded, 
 
 
 def test_a_file_that_changes_after_it_was_hashed_is_not_cached(data, tmp_path):
-    one, digests = backbone.Backbone(network(), data), reading.content_digests(data)
+    one, digests = backbone.backbones_of([network()], data, False)[0], reading.content_digests(data)
     expected = auto(network(), data, tmp_path / "empty")
     Image.fromarray(PIXELS[8]).save(data.raw(5))
     with pytest.raises(kv.data.ImageError, match=r"5\.bmp: it changed while"):

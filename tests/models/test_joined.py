@@ -113,3 +113,13 @@ def test_it_exports_with_merged_tokens(joined, tmp_path):
 def test_a_joined_config_needs_taps():
     with pytest.raises(ValueError, match="needs taps in both"):
         dataclasses.replace(TINY_VIT, joined=SECOND)
+
+
+@pytest.mark.one_backend
+def test_a_users_layer_is_not_joined_by_its_name():
+    backbone = randomized(TINY_VIT, include_top=False, pooling="token")
+    own = keras.layers.Dense(3, name="joined_features")(backbone.output)
+    model = keras.Model(backbone.input, keras.layers.Dense(2)(own))
+    expected = run(keras.Model(backbone.input, own), X)
+    np.testing.assert_allclose(kv.embed(model, X, layer="joined_features"), expected, atol=1e-5)
+    assert kv.training.layer_rate_scales(model, 0.5)["joined_features"] == 1

@@ -98,12 +98,13 @@ def blocks_of(model: keras.Model) -> list[ResidualBlock]:
         block.trainable = False
     ```
     """
-    return sorted(find_layers(model, ResidualBlock), key=is_joined)
+    return sorted(find_layers(model, ResidualBlock), key=lambda block: is_joined(block, model))
 
 
-def is_joined(layer: Any) -> bool:
-    """Whether it belongs to the second backbone of a joined model."""
-    return bool(layer.name.startswith(JOINED))
+def is_joined(layer: Any, model: keras.Model) -> bool:
+    """Whether it belongs to a joined model's second backbone. In other models such a name is a user's own."""
+    firsts = find_layers(model, layers.Preprocessor)
+    return layer.name.startswith(JOINED) and any(each.metadata.config.joined for each in firsts)
 
 
 def main_blocks(model: keras.Model) -> list[ResidualBlock]:

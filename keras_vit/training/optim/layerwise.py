@@ -39,7 +39,7 @@ def layer_rate_scales(model: keras.Model, decay: float) -> dict[str, float]:
 def early_layers(model: keras.Model, last_blocks: int) -> list[keras.layers.Layer]:
     """The layers before the last blocks."""
     distances = _distances(model)
-    blocks = max(collections.Counter(map(is_joined, main_blocks(model))).values())
+    blocks = max(collections.Counter(is_joined(each, model) for each in main_blocks(model)).values())
     if whole_number("last_blocks", last_blocks, minimum=0) > blocks:
         raise ValueError(
             f"{option('last_blocks', last_blocks)}, but the model has {blocks}; ask for at most that."
@@ -74,9 +74,9 @@ def _distances(model: keras.Model) -> list[tuple[keras.layers.Layer, int]]:
         )
     found = []
     for joined in (False, True):
-        own = [block for block in blocks if is_joined(block) == joined]
+        own = [block for block in blocks if is_joined(block, model) == joined]
         distance = len(own) + 1
-        for layer in (each for each in find_layers(model) if is_joined(each) == joined):
+        for layer in (each for each in find_layers(model) if is_joined(each, model) == joined):
             distance -= layer in own
             found.append((layer, distance))
             if layer in own[-1:]:

@@ -270,14 +270,13 @@ class _Runner:
 
     def _auto(self) -> Outcome:
         train, val = self.data.for_auto()
-        models = [each.open(**head_for(train)) for each in self.models]
-        if (
-            not self.job.recipe
-            and (len(models) == 1 or not self.job.model)
-            and not suits_auto(models[0], train, val)
-        ):
+        first, *others = self.models
+        models = [first.open(**head_for(train))]
+        is_asked_for = self.job.recipe or (others and self.job.model)
+        if not (is_asked_for or suits_auto(models[0], train, val)):
             self.folder = Run(self.job.run_dir, "train", self.job.overwrite)
             return self._train()
+        models += [each.open(**head_for(train)) for each in others]
         self._say(f"Training on {train.summary()}.")
         self._say("Scoring by cross-validation." if val is None else f"Scoring on {val.summary()}.")
         # The models were built at their size.

@@ -58,7 +58,7 @@ def backbones_of(models: Sequence[keras.Model], data: Dataset, talk: bool) -> li
             first = model.get_layer("preprocessor")
             own = dataclasses.replace(first.metadata.preprocessing, **plain)
             first.metadata = dataclasses.replace(first.metadata, preprocessing=own)
-    return [Backbone(model, data) for model in models]
+    return [Backbone(model, data.class_names) for model in models]
 
 
 class Backbone:
@@ -73,8 +73,8 @@ class Backbone:
         pixels: The images that it takes, if it can be joined to another that takes the same.
     """
 
-    def __init__(self, model: keras.Model, data: Dataset) -> None:
-        self.model = model = _prepared(model, data, talk=False)
+    def __init__(self, model: keras.Model, class_names: Sequence[str]) -> None:
+        self.model = model
         ours, self.pixels = can_rebuild(model), _pixels_of(model)
         self.macs = cost(metadata_of(model).config).macs if ours else 0
         if self.macs > _MACS_FOR_BFLOAT16 and policy_of(model).name == "float32" and cpu_prefers_bfloat16():
@@ -92,7 +92,7 @@ class Backbone:
             self.body, widths = taps_model(model, [*every, OWN_FEATURES])
         ends = itertools.accumulate(widths.values())
         self.columns = {tap: np.arange(end - widths[tap], end) for tap, end in zip(widths, ends, strict=True)}
-        self.spec, self._class_names = InputSpec.of(model), data.class_names
+        self.spec, self._class_names = InputSpec.of(model), class_names
         identity = fingerprint(self.body), repr(self.spec), list(widths)
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 

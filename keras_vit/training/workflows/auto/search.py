@@ -109,10 +109,12 @@ class Search:
         errors, mistakes = dict[Choice, np.ndarray](), dict[Choice, float]()
 
         def best_of(kinds: Iterable[Choice]) -> Choice:
-            tried = [replace(kind, penalty=penalty) for kind in kinds for penalty in penalties]
-            for each in tried:
-                kernel: Any = sum(self._kernels[read][np.ix_(used, used)] for read in each.reads)
-                errors[each], mistakes[each] = judge(kernel / (each.penalty * sum(self._widths(each))))
+            tried = []
+            for kind in kinds:
+                kernel: Any = sum(self._kernels[read][np.ix_(used, used)] for read in kind.reads)
+                for each in (replace(kind, penalty=penalty) for penalty in penalties):
+                    errors[each], mistakes[each] = judge(kernel / (each.penalty * sum(self._widths(each))))
+                    tried.append(each)
             return min(tried, key=lambda each: errors[each].mean())
 
         def will_do(choice: Choice) -> bool:

@@ -203,7 +203,7 @@ def test_copies_of_ten_bit_pictures_are_found(tmp_path):
 def test_a_giant_group_is_named_and_is_not_the_trials_third(vit, tmp_path):
     def images(others):
         data = dataset().with_groups([min(index, others) for index in range(24)])
-        return Images.read(data, [backbone.Backbone(vit, data)], tmp_path, 24, "raise", False)
+        return Images.read(data, backbone.backbones_of([vit], data, False), tmp_path, 24, "raise", False)
 
     with pytest.raises(ValueError, match=r"23 of the 24 images cannot be scored, such as 'image 1'"):
         auto(vit, images(1).data)
@@ -265,7 +265,6 @@ def test_only_vits_of_the_same_images_are_joined(vit, second):
     assert [each.spec.preprocessing.interpolation for each in found[:3]] == ["bicubic", "bicubic", "bilinear"]
 
 
-@pytest.mark.backends("torch", "tensorflow")
 def test_a_cpu_with_bfloat16_computes_the_features_in_it(vit, monkeypatch, tmp_path):
     exact = kv.predict(auto(vit, dataset()).model, dataset())
     (tmp_path / "cpuinfo").write_text("flags : avx2 avx512_bf16")
