@@ -89,7 +89,8 @@ def _body_hash(model: keras.Model) -> str:
     small = (
         each
         for each in last_model(model).weights
-        if (len(each.shape) == 1 and each.name != "kernel_scale") or "lora" in each.path
+        if (len(each.shape) == 1 and each.name != "kernel_scale")
+        or each.path.endswith(("lora/down", "lora/up", "lora_kernel_a", "lora_kernel_b"))
     )
     hashes = (hashlib.sha256(to_numpy(x, "float32").tobytes()).digest() for x in small)
     return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:16]

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 import keras_vit as kv
 from keras_vit.models import surgery
-from keras_vit.models.novelty import familiar_of, points_model
+from keras_vit.models.novelty import familiar_of, points_model, set_familiar
 from keras_vit.probes import novelty
 from keras_vit.probes.ridge import Targets
 from keras_vit.training import fine_tune
@@ -83,6 +83,20 @@ def test_it_survives_saving_and_surgery_that_keeps_the_features(fitted, tmp_path
         np.testing.assert_allclose(distances(copy), distances(fitted), rtol=1e-3)
 
 
+@pytest.mark.backends("torch")
+def test_adapters_count_as_a_change_and_a_name_like_theirs_does_not(fitted):
+    body = randomized(TINY_VIT, include_top=False, pooling="avg")
+    flowers = keras.Sequential([keras.Input((16, 16, 3)), body, keras.layers.Dense(3)], name="flora")
+    set_familiar(flowers, familiar_of(fitted))
+    flowers.quantize("int8")
+    assert familiar_of(flowers)
+    adapted = kv.with_lora(fitted, 2)
+    assert familiar_of(adapted)
+    up = adapted.get_layer("block_0").attention.query_lora.up
+    up.assign(keras.ops.ones(up.shape))
+    assert familiar_of(adapted) is None
+
+
 @pytest.mark.one_backend
 def test_a_model_whose_features_have_changed_no_longer_says(fitted):
     trained = kv.with_config(fitted)
@@ -115,7 +129,7 @@ def test_auto_measures_as_its_model_does(blocks, monkeypatch):
 @pytest.mark.backends("torch")
 @pytest.mark.parametrize("kind", ["distilled", "efficientnet", "early taps", "late taps", "reused head"])
 def test_auto_puts_the_centres_where_the_given_model_measures(kind):
-    configs = {"distilled": TINY_VIT.changed(distilled=True), "efficientnet": TINY_EFFICIENTNET}
+    configs = {"distilled": TINY_VIT.changed(distillation_token=True), "efficientnet": TINY_EFFICIENTNET}
     model, train = classifier(configs.get(kind, TINY_VIT)), colours(30)
     if kind.endswith("taps"):
         model = surgery.with_taps(model, ["block_0/avg", *["pre_logits"] * (kind == "late taps")])
