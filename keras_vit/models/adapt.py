@@ -37,11 +37,12 @@ def adapt(checkpoint: Checkpoint, config: Config, new_head: bool = False, partly
     before, after = weight_shapes(old), weight_shapes(config)
     absent = {name for name in after if partly and name not in before and not name.startswith(_HEADS)}
     new_head = new_head or config.classes != old.classes
+    reads_others = config.taps != old.taps or bool(config.joined) != bool(old.joined)
 
     def maker(name: str, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
         if name.startswith(_HEADS) and new_head:
             return lambda: np.full(shape, config.head_bias if name.endswith("bias") else 0, "float32")
-        if name.startswith("standardization/") and config.taps != old.taps:
+        if name.startswith("standardization/") and reads_others:
             return lambda: np.full(shape, name.endswith("scale"), "float32")
         if name.startswith("pre_logits/") and name not in before:
             return lambda: lecun().array(shape) if name.endswith("kernel") else np.zeros(shape, "float32")
@@ -80,27 +81,25 @@ def with_new_head(checkpoint: Checkpoint, config: Config, partly: bool = False) 
 
 
 def join(first: Checkpoint, second: Checkpoint) -> Checkpoint:
-    """Two ViTs with taps as one, with a zero head."""
+    """Two ViTs with taps as one, with a new head."""
     config = dataclasses.replace(as_vit(first.config), joined=as_vit(second.config))
     mean, deviation, own_mean, own_deviation = (
         np.array(x) for each in (first, second) for x in (each.preprocessing.mean, each.preprocessing.std)
     )
-    shapes = weight_shapes(config)
-    new = {
-        name: np.full(shape, name.endswith("scale"), "float32")
-        for name, shape in shapes.items()
-        if name.startswith(("standardization/", *_HEADS))
+    pixels = {
+        f"{JOINED}pixels/mean": ((own_mean - mean) / deviation).astype("float32"),
+        f"{JOINED}pixels/scale": (deviation / own_deviation).astype("float32"),
     }
-    new[f"{JOINED}pixels/mean"] = ((own_mean - mean) / deviation).astype("float32")
-    new[f"{JOINED}pixels/scale"] = (deviation / own_deviation).astype("float32")
-    new |= {JOINED + name: second.arrays[name] for name in second.arrays if JOINED + name in shapes}
+    body = (name for name in second.arrays if not name.startswith(("standardization/", *_HEADS)))
+    makers = {JOINED + name: functools.partial(second.arrays.__getitem__, name) for name in body}
+    both = with_arrays(adapt(first, config, new_head=True, partly=True), config, LazyArrays(makers))
     one, other = first.provenance, second.provenance
     provenance = Provenance(
         source=" + ".join(filter(None, (one.public_source, other.public_source))),
         license=" AND ".join(dict.fromkeys(filter(None, (one.license, other.license)))) or None,
         tag="joined",
     )
-    return dataclasses.replace(with_arrays(first, config, new), provenance=provenance)
+    return dataclasses.replace(with_arrays(both, config, pixels), provenance=provenance)
 
 
 def with_class_order(checkpoint: Checkpoint, names: tuple[str, ...]) -> Checkpoint | None:

@@ -153,6 +153,7 @@ def with_taps(
     new, options = _tapped(model, taps), metadata_of(model).options
     new = join(new, _tapped(*joined)) if joined else new
     merging = options.token_merging[: new.config.depth]
+    new = dataclasses.replace(new, class_names=metadata_of(model).class_names)
     return _rebuild(model, new, dataclasses.replace(options, token_merging=merging))
 
 
@@ -160,7 +161,7 @@ def _tapped(model: keras.Model, taps: Sequence[str]) -> Checkpoint:
     checkpoint, last = _take_apart(model)[0], taps[-1].partition("/")[0]
     config = checkpoint.config.changed(taps=tuple(taps))
     config = config if last == OWN_FEATURES else config.ending_at(last)
-    return dataclasses.replace(adapt(checkpoint, config, new_head=True), class_names=checkpoint.class_names)
+    return adapt(checkpoint, config, new_head=True)
 
 
 def with_lora(model: keras.Model, rank: int = 8, alpha: float | None = None) -> keras.Model:

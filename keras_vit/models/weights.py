@@ -78,11 +78,12 @@ def with_arrays(
     old: Checkpoint, config: Config, new: Mapping[str, np.ndarray], without: tuple[str, ...] = ()
 ) -> Checkpoint:
     """`old` with another config and some new arrays, less those whose names start with one of `without`."""
+
+    def read(name: str) -> np.ndarray:
+        return new[name].copy() if name in new else old.arrays[name]
+
     kept = (name for name in old.arrays if not name.startswith(without))
-    makers: dict[str, Callable[[], np.ndarray]] = {
-        name: functools.partial(old.arrays.__getitem__, name) for name in kept
-    }
-    makers |= {name: array.copy for name, array in new.items()}
+    makers = {name: functools.partial(read, name) for name in (*kept, *new)}
     return dataclasses.replace(old, config=config, arrays=LazyArrays(makers))
 
 

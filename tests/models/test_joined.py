@@ -20,7 +20,8 @@ X = pixels((16, 16))
 
 @pytest.fixture(scope="module")
 def parts():
-    return randomized(TINY_VIT, classifier_activation=None), randomized(SECOND, 1, preprocessing=RULE)
+    first = randomized(TINY_VIT, classifier_activation=None, class_names=list("abcde"))
+    return first, randomized(SECOND, 1, preprocessing=RULE)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,7 @@ def test_the_head_reads_what_each_backbone_gives_alone(parts, joined, tmp_path):
     loaded = kv.load_pretrained(tmp_path / "model.keras")
     np.testing.assert_allclose(run(loaded, X), alone @ kernel + bias, atol=1e-4)
     assert kv.models.cost(kv.metadata_of(loaded).config).parameters == joined.count_params()
+    assert kv.metadata_of(loaded).class_names == tuple("abcde")
 
 
 @pytest.mark.backends("torch")
