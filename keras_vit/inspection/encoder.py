@@ -16,7 +16,7 @@ from keras_vit.config import as_vit
 from keras_vit.config.classifier import TokenLayout
 from keras_vit.config.metadata import Metadata
 from keras_vit.data import InputSpec
-from keras_vit.models.graph.lookup import find_layers, has_layer, is_headless, is_joined, metadata_of
+from keras_vit.models.graph.lookup import find_layers, has_layer, is_headless, is_joined, own_preprocessor
 from keras_vit.models.graph.stock import holders, refuse_own_layers
 
 # The name by which the second backbone of a joined model is inspected.
@@ -93,10 +93,10 @@ def encoder_of(model: keras.Model, name: str | None, reads_attention: bool = Tru
             "Merged tokens have no place on the grid; inspect "
             + advice("with_token_merging(model, 0).", "the model without token merging.")
         )
-    ours = any(isinstance(layer, layers.Preprocessor) for layer in vit.layers)
-    tokens, size = _declared_layout(model, metadata_of(vit), name) if ours else _layout_by_hand(model, vit)
+    ours = own_preprocessor(vit)
+    tokens, size = _declared_layout(model, ours.metadata, name) if ours else _layout_by_hand(model, vit)
     both = any(layer.mode == "token_avg" for layer in find_layers(vit, layers.TokenPooling))
-    if ours and metadata_of(vit).config.taps:  # The head reads the patches, and any class token.
+    if ours and ours.metadata.config.taps:  # The head reads the patches, and any class token.
         tokens, both = dataclasses.replace(tokens, read=0), bool(layers_of(vit, layers.ClassToken, name))
     positions = (layer for layer in layers_of(vit, layers.PositionEmbedding, name) if layer.kind != "none")
     poolings = layers_of(vit, layers.AttentionPooling, name)[:1]

@@ -8,10 +8,9 @@ from typing import Any
 
 import keras
 
-from keras_vit import layers
 from keras_vit.layers.heads import HeadNotes
 from keras_vit.models.graph.description import describe
-from keras_vit.models.graph.lookup import has_own_head, last_model, name_holder
+from keras_vit.models.graph.lookup import has_own_head, last_model, name_holder, own_preprocessor
 
 
 def name_classes(model: keras.Model, class_names: Sequence[str]) -> None:
@@ -22,7 +21,7 @@ def name_classes(model: keras.Model, class_names: Sequence[str]) -> None:
     if described.class_names or described.classes != len(class_names) or are_numbers:
         return
     if has_own_head(model):
-        first = next(layer for layer in last_model(model).layers if isinstance(layer, layers.Preprocessor))
+        first = own_preprocessor(last_model(model))
         first.metadata = dataclasses.replace(first.metadata, class_names=class_names)
     else:
         keep_in_head(model, class_names=class_names)

@@ -13,7 +13,7 @@ from keras_vit import layers
 from keras_vit._utils.options import option
 from keras_vit.config.classifier import OWN_FEATURES
 from keras_vit.models import taps
-from keras_vit.models.graph.calls import Call, Graph, graph_of
+from keras_vit.models.graph.calls import Call, Graph, graph_of, has_graph
 from keras_vit.models.graph.lookup import (
     find_layers,
     find_metadata,
@@ -81,7 +81,7 @@ def embedding_model(model: keras.Model, layer: str, grid: bool = False) -> keras
         return head_input_model(model)
     if isinstance(last, keras.Model) and (layer == "pre_logits" or layer not in names):
         return through_last_model(model, embedding_model(last, layer, grid), "features")
-    if not isinstance(model, keras.Function | keras.Sequential) or not model.built:
+    if not has_graph(model):
         raise ValueError(
             f"The layers of {model.name!r} cannot be read one by one; pass its backbone, or build it on a "
             "keras.Input."

@@ -13,9 +13,8 @@ import numpy as np
 from keras_vit._utils.tensors import to_numpy
 from keras_vit.config import Config, Preprocessing
 from keras_vit.config.metadata import Provenance
-from keras_vit.layers import Preprocessor
 from keras_vit.layers.novelty import Familiar
-from keras_vit.models.graph.lookup import metadata_of, named_weights
+from keras_vit.models.graph.lookup import metadata_of, named_weights, own_preprocessor
 from keras_vit.models.graph.stock import first_difference, substitutes_in
 from keras_vit.models.maker import Substitute
 from keras_vit.models.novelty import familiar_of
@@ -95,7 +94,7 @@ def _read(variable: keras.Variable) -> np.ndarray:
 def weights_as_they_are(model: keras.Model) -> Checkpoint:
     """Every weight that one of our flat models has, adapters included, read on demand."""
     metadata, weights = metadata_of(model), named_weights(model)
-    if not any(isinstance(layer, Preprocessor) for layer in model.layers):
+    if not own_preprocessor(model):
         raise ValueError(
             f"The model {model.name!r} has a keras_vit model nested in it; pass that one, "
             "for example model.get_layer(name)."

@@ -20,7 +20,7 @@ _MAX_SCORES = 2**24
 
 def calibrated_head(
     features: np.ndarray,
-    targets: np.ndarray | Targets,
+    targets: Targets,
     weights: np.ndarray | None = None,
     multi_label: bool = False,
     penalty: float = PENALTY,
@@ -36,7 +36,7 @@ def calibrated_head(
     with the `class_sizes` `whole`, as in cross-validation, no class is put behind for what it lacks here.
     """
     check_finite(features)
-    targets, count = Targets.of(targets), len(features)
+    count = len(features)
     weights = np.ones(count) if weights is None else np.asarray(weights, np.float64)
     if np.count_nonzero(weights) < 2:
         raise ValueError(

@@ -39,10 +39,6 @@ class Targets:
     classes: int
 
     @classmethod
-    def of(cls, targets: np.ndarray | Targets) -> Targets:
-        return targets if isinstance(targets, Targets) else cls.of_blocks([np.asarray(targets)])
-
-    @classmethod
     def of_blocks(cls, blocks: Iterable[np.ndarray]) -> Targets:
         found = [(np.count_nonzero(block, axis=1), block.nonzero()[1], block.shape[1]) for block in blocks]
         sizes, values, widths = zip(*found, strict=True)
@@ -83,7 +79,7 @@ class Values:
 
 def fit_ridge(
     features: np.ndarray,
-    targets: np.ndarray | Targets | Values,
+    targets: Targets | Values,
     weights: np.ndarray | None = None,
     min_deviation: float | np.ndarray = 0.0,
     leave_out: np.ndarray | None = None,
@@ -96,7 +92,6 @@ def fit_ridge(
     Nothing of rows by classes is formed, but `left_out` for the rows `leave_out`, which are all by default.
     Each is left out with all the rows that have its number in `groups`.
     """
-    targets = targets if isinstance(targets, Values) else Targets.of(targets)
     everything = np.arange(len(features))
     mean, deviation = mean_and_deviation(features)
     # Smaller features are a larger penalty that leaves the bias alone.

@@ -18,6 +18,10 @@ def features_of(targets, signal, seed):
     return 3 + signal * targets @ CENTRES + np.random.default_rng(seed).normal(size=(len(targets), 64))
 
 
+def head_for(features, targets, weights=None, multi_label=False):
+    return calibrated_head(features, Targets.of_blocks([targets]), weights, multi_label)
+
+
 def one_hot(rows):
     return np.eye(5)[np.arange(rows) % 5]
 
@@ -26,8 +30,11 @@ def one_hot(rows):
 def test_confidence_matches_accuracy_on_new_images(signal):
     targets, truth = one_hot(300), one_hot(4000)
     features, new = features_of(targets, signal, 1), features_of(truth, signal, 2)
-    kernel, bias = calibrated_head(features, targets)
-    probabilities, raw = softmax(new @ kernel + bias, axis=1), fit_ridge(features, targets).scores(new)
+    kernel, bias = head_for(features, targets)
+    probabilities, raw = (
+        softmax(new @ kernel + bias, axis=1),
+        fit_ridge(features, Targets.of_blocks([targets])).scores(new),
+    )
     accuracy = np.mean(probabilities.argmax(1) == truth.argmax(1))
     np.testing.assert_array_equal(probabilities.argmax(1), raw.argmax(1))
     assert probabilities.max(1).mean() == pytest.approx(accuracy, abs=0.06)
@@ -38,7 +45,7 @@ def test_rare_labels_are_found_and_calibrated():
     targets, truth = (
         1.0 * (np.random.default_rng(s).random((n, 5)) < 0.15) for s, n in ((1, 300), (2, 4000))
     )
-    kernel, bias = calibrated_head(features_of(targets, 0.5, 3), targets, multi_label=True)
+    kernel, bias = head_for(features_of(targets, 0.5, 3), targets, multi_label=True)
     probabilities = expit(features_of(truth, 0.5, 4) @ kernel + bias)
     assert probabilities.mean() == pytest.approx(0.15, abs=0.02)
     assert truth[probabilities > 0.5].mean() == pytest.approx(
@@ -50,7 +57,7 @@ def test_rare_labels_are_found_and_calibrated():
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_a_handful_of_uneven_images_does_not_give_the_commonest_class(multi_label):
     targets = np.eye(5)[[0] * 12 + [1, 2, 3, 4] * 3]
-    kernel, bias = calibrated_head(features_of(targets, 1, 1), targets, multi_label=multi_label)
+    kernel, bias = head_for(features_of(targets, 1, 1), targets, multi_label=multi_label)
     logits = features_of(one_hot(500), 1, 2) @ kernel + bias
     decisions = logits > 0 if multi_label else logits == logits.max(axis=1, keepdims=True)
     assert (decisions == one_hot(500)).all(axis=1).mean() > 0.8
@@ -61,7 +68,7 @@ def test_weights_raise_the_recall_of_a_rare_class():
     features, new = features_of(targets, 0.25, 1), features_of(truth, 0.25, 2)
 
     def recall(weights):
-        kernel, bias = calibrated_head(features, targets, weights)
+        kernel, bias = head_for(features, targets, weights)
         return np.mean((new @ kernel + bias).argmax(1) == 4)
 
     assert recall(targets @ (1 / targets.sum(0))) > recall(None) + 0.1
@@ -70,7 +77,7 @@ def test_weights_raise_the_recall_of_a_rare_class():
 @pytest.mark.parametrize(("rows", "lowest", "highest"), [(5, 0.8, 0.9), (50, 0.95, 0.999)])
 def test_few_images_without_a_mistake_do_not_give_certainty(rows, lowest, highest):
     features = features_of(one_hot(rows), 5, 1)
-    kernel, bias = calibrated_head(features, one_hot(rows))
+    kernel, bias = head_for(features, one_hot(rows))
     confidence = softmax(features @ kernel + bias, axis=1)[one_hot(rows) > 0].mean()
     assert lowest < confidence < highest
 
@@ -78,7 +85,7 @@ def test_few_images_without_a_mistake_do_not_give_certainty(rows, lowest, highes
 def test_a_nearly_constant_feature_gets_no_large_weight():
     features = features_of(one_hot(50), 1, 1)
     features[:, 0] *= 1e-4
-    kernel, _ = calibrated_head(features, one_hot(50))
+    kernel, _ = head_for(features, one_hot(50))
     assert np.abs(kernel[0]).max() < np.abs(kernel[1:]).max()
 
 
@@ -86,9 +93,9 @@ def test_a_nearly_constant_feature_gets_no_large_weight():
 def test_a_sample_of_the_images_gives_the_scale_of_all(multi_label, monkeypatch):
     targets = one_hot(2000)
     features = features_of(targets, 0.25, 1)
-    exact = calibrated_head(features, targets, multi_label=multi_label)
+    exact = head_for(features, targets, multi_label=multi_label)
     monkeypatch.setattr(calibration, "_MAX_SCORES", 0)
-    sampled = calibrated_head(features, targets, multi_label=multi_label)
+    sampled = head_for(features, targets, multi_label=multi_label)
     assert 0 < np.abs(sampled[0] / exact[0] - 1).max() < 0.3  # The noise of 256 images.
     first, second = (features @ kernel + bias for kernel, bias in (exact, sampled))
     assert np.mean(first.argmax(1) == second.argmax(1)) > 0.98

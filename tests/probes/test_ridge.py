@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from keras_vit.evaluation import few_shot
-from keras_vit.probes.ridge import fit_ridge
+from keras_vit.probes.ridge import Targets, fit_ridge
 
 pytestmark = pytest.mark.one_backend
 
@@ -27,7 +27,10 @@ def sklearn_ridge():
 def test_ridge_and_its_leave_one_out_scores_equal_scikit_learn(rows, width, weighted):
     (x, labels), (test, _) = blobs(rows, width), blobs(7, width, seed=1)
     weights = np.random.default_rng(2).uniform(0.2, 3, rows) if weighted else np.ones(rows)
-    ours, signs = fit_ridge(x, np.eye(4)[labels], weights if weighted else None), 2 * np.eye(4)[labels] - 1
+    ours, signs = (
+        fit_ridge(x, Targets.one_hot(labels, 4), weights if weighted else None),
+        2 * np.eye(4)[labels] - 1,
+    )
     theirs = sklearn_ridge().fit(design(x, x), signs, weights)
     np.testing.assert_allclose(ours.scores(test), theirs.predict(design(test, x)), atol=1e-9)
     for row in (0, 5):

@@ -21,6 +21,11 @@ def steps_of(model: keras.Model) -> list[Any]:
     return [step for step in steps if not isinstance(step, keras.layers.InputLayer)]
 
 
+def has_graph(model: keras.Model) -> bool:
+    """Whether `graph_of` can read it: it is Functional or Sequential, and built."""
+    return bool(steps_of(model) and model.built)
+
+
 class Call(NamedTuple):
     step: Any
     inputs: list[Tensor]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -120,7 +119,7 @@ def describe(model: Any) -> ModelDescription:
     if output != "features" and (shape is None or (width and not output)):
         with _TRYING:
             if _TRIED.get(model, (-1,))[0] != len(model.layers):  # A Sequential can grow.
-                found, width = try_out(functools.partial(_call, model), spec)
+                found, width = try_out(lambda x: model(keras.ops.convert_to_tensor(x), training=False), spec)
                 if found != "logits":  # A subclass of a head, whose activation then ran.
                     output = output or output_activation(model)
                 _TRIED[model] = len(model.layers), output or _traced(model, spec) or found, width
@@ -162,10 +161,6 @@ def try_out(run: Callable[[np.ndarray], Any], spec: InputSpec) -> tuple[OutputKi
     # Two untrained sigmoids sum to 1 as well.
     sums_to_one = np.allclose(values.sum(axis=1), 1, atol=0.01)
     return "softmax" if width > 1 and sums_to_one and abs(values - 0.5).max() > 0.02 else "scores", width
-
-
-def _call(model: keras.Model, images: np.ndarray) -> Any:
-    return model(keras.ops.convert_to_tensor(images), training=False)
 
 
 def _width(shape: Any) -> int | None:

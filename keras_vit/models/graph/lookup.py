@@ -46,6 +46,11 @@ def has_layer(model: keras.Model, kind: type | tuple[type, ...]) -> bool:
     return next(find_layers(model, kind), None) is not None
 
 
+def own_preprocessor(model: keras.Model) -> Any:
+    """The `Preprocessor` among the model's own layers, not those of a nested model; or `None`."""
+    return next((layer for layer in model.layers if isinstance(layer, layers.Preprocessor)), None)
+
+
 def find_metadata(model: keras.Model) -> Metadata | None:
     """`metadata_of`, or `None` for a model that holds none of ours."""
     return next((layer.metadata for layer in find_layers(model, layers.Preprocessor)), None)
@@ -150,9 +155,8 @@ def head_metadata(model: keras.Model) -> Metadata | None:
     """The metadata of the keras_vit classifier whose head gives the model's output, if one does."""
     last = last_step(model)
     if isinstance(last, layers.Predictions) or (isinstance(last, layers.ClassifierHead) and last.activation):
-        for layer in last_model(model).layers:
-            if isinstance(layer, layers.Preprocessor):
-                return layer.metadata if layer.metadata.config.classes == last.output.shape[-1] else None
+        first = own_preprocessor(last_model(model))
+        return first.metadata if first and first.metadata.config.classes == last.output.shape[-1] else None
     return None
 
 

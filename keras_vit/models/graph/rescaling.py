@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_vit import layers
 from keras_vit._utils.tensors import Tensor, to_numpy
-from keras_vit.models.graph.calls import graph_of, steps_of
+from keras_vit.models.graph.calls import graph_of, has_graph
 from keras_vit.models.graph.lookup import find_layers
 
 # Standardised pixels stay well below this, and pixels from 0 to 255 never fall below its negative.
@@ -28,7 +28,7 @@ def check_model(model: keras.Model, shape: tuple[int, ...]) -> None:
     if _CHECKED.get(model) == len(model.layers) or not _rescales_itself(model):  # A Sequential can grow.
         return
     graphed = model
-    if not (steps_of(model) and model.built):
+    if not has_graph(model):
         images = keras.Input(shape)
         try:
             graphed = keras.Model(images, model.call(images))
@@ -93,7 +93,7 @@ def _model_up_to(x: Tensor) -> keras.Model | None:
 
 def _rescaling_step(model: keras.Model) -> Any:
     """The first step that rescales, unless a learned one comes before it."""
-    if not (steps_of(model) and model.built):
+    if not has_graph(model):
         return next(filter(_is_scaling_layer, model.layers[:1]), None)
     for step, _, output in graph_of(model).calls:
         if _is_scaling_layer(step):

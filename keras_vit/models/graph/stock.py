@@ -9,7 +9,8 @@ import keras
 from keras_vit import layers
 from keras_vit.layers.base import Composite, overrides, settings_of
 from keras_vit.models.families import plan_of
-from keras_vit.models.graph.calls import graph_of, steps_of
+from keras_vit.models.graph.calls import graph_of, has_graph, steps_of
+from keras_vit.models.graph.lookup import own_preprocessor
 from keras_vit.models.substitutes import Copy
 
 
@@ -24,7 +25,7 @@ def holders(model: keras.Model, kind: type) -> Iterator[keras.Model]:
 
 def substitutes_in(model: keras.Model) -> dict[str, Copy]:
     """The layers of one of our flat models that have the name of ours but another class or other settings."""
-    first = next(layer for layer in model.layers if isinstance(layer, layers.Preprocessor))
+    first = own_preprocessor(model)
     plan, found = plan_of(first.metadata, _ends_in_predictions(model)), {}
     for layer in model.layers:
         if (stock := plan.layers.get(layer.name)) is None or layer.name == first.metadata.options.stem_name:
@@ -53,7 +54,7 @@ def refuse_own_layers(model: keras.Model, what: str, way_out: str, among: tuple[
 def first_difference(model: keras.Model) -> str | None:
     """Where the graph is not wired as its metadata says, in words; `None` if it is."""
     steps = steps_of(model)
-    if not (steps and model.built and isinstance(steps[0], layers.Preprocessor)):
+    if not (has_graph(model) and isinstance(steps[0], layers.Preprocessor)):
         return "has layers of its own in front, or holds the keras_vit model inside it"
     plan, graph = plan_of(steps[0].metadata, _ends_in_predictions(model)), graph_of(model)
     sources = graph.sources()

@@ -30,7 +30,9 @@ def test_left_out_groups_equal_scikit_learns_refits(width):
         rng.permutation(np.repeat(np.arange(8), [1, 1, 2, 2, 3, 4, 8, 9])),
         rng.permutation(30)[:20],
     )
-    ours = fit_ridge(x, np.eye(3)[labels], weights, leave_out=rows, penalty=7.0, groups=groups).left_out
+    ours = fit_ridge(
+        x, Targets.one_hot(labels, 3), weights, leave_out=rows, penalty=7.0, groups=groups
+    ).left_out
     design = np.c_[(x - x.mean(0)) / (x.std(0) + 1e-5), np.full(30, 100 * (7 / 1024) ** 0.5)]
     for row, scores in zip(rows, ours, strict=True):
         others = groups != groups[row]
@@ -46,7 +48,9 @@ def test_the_comparison_measures_the_regression_that_is_fitted():
     signs = 2 * np.eye(3)[labels] - 1
     base = np.array([np.average(signs[groups != g], 0, weights[groups != g]) for g in groups])
     for choice, error in searching(x, labels, groups, weights, taps=1).compare(labels >= 0).items():
-        scores = fit_ridge(x, np.eye(3)[labels], weights, penalty=10 * choice.penalty, groups=groups).left_out
+        scores = fit_ridge(
+            x, Targets.one_hot(labels, 3), weights, penalty=10 * choice.penalty, groups=groups
+        ).left_out
         a, b = (np.sqrt(weights)[:, None] * (each - base) for each in (scores, signs))
         assert error == pytest.approx(1 - np.vdot(a, b) ** 2 / np.vdot(a, a) / np.vdot(b, b))
 
