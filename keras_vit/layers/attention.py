@@ -11,11 +11,12 @@ from keras_vit._utils.checks import Count
 from keras_vit._utils.options import option
 from keras_vit.layers import backend_ops, initializers
 from keras_vit.layers.backend_ops import matmul, reshape, shape, transpose
-from keras_vit.layers.base import Composite, Shapes, dense_shapes
+from keras_vit.layers.base import Composite
 from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.residual import dropout
 from keras_vit.layers.rotary import rotate
+from keras_vit.layers.shapes import Shapes, dense_shapes
 
 
 def shapes(width: int, qkv_bias: bool = True) -> Shapes:

@@ -12,11 +12,12 @@ from keras import ops
 from keras_vit._utils.checks import Rate
 from keras_vit._utils.tensors import Tensor
 from keras_vit.layers import backend_ops, initializers
-from keras_vit.layers.base import Composite, Shapes, dense_shapes, nested, norm_shapes
+from keras_vit.layers.base import Composite
 from keras_vit.layers.batch_norm import STATISTICS, BatchNorm
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
 from keras_vit.layers.resnet import strided_shape
+from keras_vit.layers.shapes import Shapes, dense_shapes, nested, norm_shapes
 
 
 def conv_shapes(size: int, inputs: int, filters: int) -> Shapes:

@@ -13,8 +13,9 @@ from keras_vit._utils.checks import (
 from keras_vit.config.vit import Gelu
 from keras_vit.layers import backend_ops, initializers
 from keras_vit.layers.backend_ops import reshape, shape
-from keras_vit.layers.base import Composite, Shapes, dense_shapes
+from keras_vit.layers.base import Composite
 from keras_vit.layers.residual import dropout
+from keras_vit.layers.shapes import Shapes, dense_shapes
 
 
 def shapes(width: int, mlp_width: int, swiglu: bool = False) -> Shapes:

@@ -12,8 +12,9 @@ from keras_vit.config import ViTConfig
 from keras_vit.config.vit import Gelu
 from keras_vit.layers import attention, initializers, mlp
 from keras_vit.layers.attention import Attention, attend_with
-from keras_vit.layers.base import Composite, Part, nested, norm_shapes
+from keras_vit.layers.base import Composite
 from keras_vit.layers.mlp import Mlp
+from keras_vit.layers.shapes import Part, nested, norm_shapes
 
 
 class TokenPooling(Composite):

@@ -15,8 +15,9 @@ from keras_vit._utils.checks import (
 from keras_vit.config.vit import PositionResize, Positions
 from keras_vit.layers import initializers
 from keras_vit.layers.backend_ops import constant
-from keras_vit.layers.base import Composite, Shapes
+from keras_vit.layers.base import Composite
 from keras_vit.layers.interpolation import cell_indices, interpolation_matrix
+from keras_vit.layers.shapes import Shapes
 
 # The kinds that store a row for each token, and their weight.
 _TABLES = {"learned": "table", "sincos1d": "fixed_table"}

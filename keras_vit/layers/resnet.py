@@ -14,9 +14,10 @@ from keras import ops
 
 from keras_vit._utils.checks import Rate
 from keras_vit.layers import initializers
-from keras_vit.layers.base import Composite, Shapes, norm_shapes
+from keras_vit.layers.base import Composite
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
+from keras_vit.layers.shapes import Shapes, norm_shapes
 
 
 def _pad(x: Any, before: int, after: int, value: float = 0.0) -> Any:

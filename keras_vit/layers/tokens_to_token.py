@@ -17,10 +17,10 @@ from keras_vit._utils.tensors import Tensor
 from keras_vit.config import ViTConfig
 from keras_vit.config.vit import T2T_PATCH_SIZES, Gelu, TokenKind, TokenWidth
 from keras_vit.layers import backend_ops, initializers, mlp
-from keras_vit.layers.base import Part, Shapes, dense_shapes, nested, norm_shapes
 from keras_vit.layers.dtensor import split_only_along
 from keras_vit.layers.patch_embedding import PatchEmbedding
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
+from keras_vit.layers.shapes import Part, Shapes, dense_shapes, nested, norm_shapes
 
 # The authors add this to the performer's denominator.
 _LOG_EPSILON = math.log(1e-8)

@@ -14,11 +14,11 @@ from keras_vit.config.vit import Gelu
 from keras_vit.layers import attention, mlp
 from keras_vit.layers.attention import Attention, attend_with
 from keras_vit.layers.backend_ops import call_part, constant, needs_no_checks, on_cpu
-from keras_vit.layers.base import Part, nested, norm_shapes
 from keras_vit.layers.cpu_gradients import before_updates
 from keras_vit.layers.layer_scale import LayerScale
 from keras_vit.layers.mlp import Mlp
 from keras_vit.layers.residual import Masks, ResidualBlock, dropout
+from keras_vit.layers.shapes import Part, nested, norm_shapes
 
 
 def part(config: ViTConfig) -> Part:

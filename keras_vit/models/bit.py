@@ -12,7 +12,7 @@ from keras_vit import layers
 from keras_vit.config import Config, ResNetConfig
 from keras_vit.config.metadata import Metadata
 from keras_vit.layers import resnet
-from keras_vit.layers.base import Part, Parts, norm_part, norm_shapes
+from keras_vit.layers.shapes import Part, Parts, norm_part, norm_shapes
 from keras_vit.models import heads
 from keras_vit.models.maker import Maker
 

@@ -10,8 +10,8 @@ from keras_vit import layers
 from keras_vit._utils.tensors import Tensor
 from keras_vit.config import EfficientNetConfig
 from keras_vit.config.metadata import Metadata
-from keras_vit.layers.base import Part, Parts
 from keras_vit.layers.efficientnet import block_shapes, conv_shapes
+from keras_vit.layers.shapes import Part, Parts
 from keras_vit.models import heads
 from keras_vit.models.maker import Maker
 

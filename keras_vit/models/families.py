@@ -11,7 +11,7 @@ from keras_vit import layers
 from keras_vit._utils.tensors import Tensor
 from keras_vit.config import Config
 from keras_vit.config.metadata import Metadata
-from keras_vit.layers.base import Parts
+from keras_vit.layers.shapes import Parts
 from keras_vit.models import bit, efficientnet, taps, vit
 from keras_vit.models.maker import Maker, Plan
 

@@ -10,8 +10,8 @@ from keras_vit import layers
 from keras_vit._utils.options import option
 from keras_vit.config import Config, EfficientNetConfig, ResNetConfig
 from keras_vit.config.metadata import Metadata
-from keras_vit.layers.base import Part, Parts, dense_shapes
 from keras_vit.layers.seeds import seeded_dropout
+from keras_vit.layers.shapes import Part, Parts, dense_shapes
 from keras_vit.models.maker import Maker
 
 MAP_POOLINGS = {"avg": keras.layers.GlobalAveragePooling2D, "max": keras.layers.GlobalMaxPooling2D}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from keras_vit.config import Config
-from keras_vit.layers.base import Shapes
+from keras_vit.layers.shapes import Shapes
 from keras_vit.models.families import parts_of
 
 

@@ -13,7 +13,7 @@ from keras_vit._utils.tensors import Tensor
 from keras_vit.config import Config
 from keras_vit.config.classifier import JOINED, OWN_FEATURES
 from keras_vit.config.metadata import Metadata, Options
-from keras_vit.layers.base import Part, Parts
+from keras_vit.layers.shapes import Part, Parts
 from keras_vit.models import heads
 from keras_vit.models.maker import Joined, Maker
 

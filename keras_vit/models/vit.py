@@ -12,14 +12,9 @@ from keras_vit._utils.tensors import Tensor
 from keras_vit.config import ViTConfig
 from keras_vit.config.metadata import Metadata, Options
 from keras_vit.layers import pooling, position_embedding, tokens_to_token, transformer_block
-from keras_vit.layers.base import (
-    Part,
-    Parts,
-    arguments_of,
-    dense_shapes,
-    norm_part,
-)
+from keras_vit.layers.base import arguments_of
 from keras_vit.layers.seeds import seeded_dropout
+from keras_vit.layers.shapes import Part, Parts, dense_shapes, norm_part
 from keras_vit.models import bit, heads
 from keras_vit.models.maker import Maker
 

@@ -16,8 +16,8 @@ from keras_vit.checkpoints.formats.transformers_families import CLIP_BLOCK, GELU
 from keras_vit.config import ViTConfig
 from keras_vit.config.metadata import Options
 from keras_vit.inference.forward import forward
-from keras_vit.layers.base import dense_shapes
 from keras_vit.layers.initializers import blank_weights
+from keras_vit.layers.shapes import dense_shapes
 from keras_vit.models import vit
 from keras_vit.models.graph.lookup import named_weights
 from keras_vit.models.maker import Maker
