@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import numbers
 import os
@@ -37,7 +38,7 @@ from keras_vit.config import variant_of
 from keras_vit.config.metadata import Provenance
 from keras_vit.labels import imagenet21k_names, imagenet_names
 from keras_vit.models import Checkpoint
-from keras_vit.models.adapt import adapt
+from keras_vit.models.adapt import adapt, with_class_order
 from keras_vit.models.constructors import ModelArguments
 
 _NAMINGS = {
@@ -251,16 +252,24 @@ def read(
     return checkpoint
 
 
+def _has_head_for(names: Any, source: str | os.PathLike[str], request: Request) -> bool:
+    """Whether these are the file's own class names. Any other head goes, so its faults do not count."""
+    with contextlib.suppress(CheckpointError), warnings.catch_warnings(action="ignore"):
+        return with_class_order(_read(source, request), tuple(map(str, names))) is not None
+    return False
+
+
 def read_for(source: str | os.PathLike[str], arguments: ModelArguments) -> Checkpoint:
     """`read`, for a model that will be built with these arguments."""
     classes = arguments.get("classes")
     request = Request(
-        # A list of names always makes a new head; a count keeps a head of that size.
-        head=arguments.get("include_top", True) and (classes is None or isinstance(classes, numbers.Number)),
+        head=arguments.get("include_top", True),
         pooling=arguments.get("pooling"),
         stored_size=arguments.get("input_shape") is not None or arguments.get("input_tensor") is not None,
         own_pixels=not arguments.get("include_preprocessing", True),
     )
+    if request.head and classes is not None and not isinstance(classes, numbers.Number):
+        request = dataclasses.replace(request, head=_has_head_for(classes, source, request))
     try:
         return _read(source, request)
     except CheckpointError:

@@ -121,6 +121,19 @@ def test_preprocessing_names_and_the_kind_of_head_come_back(tmp_path, format, he
     assert (again.config, again.preprocessing, again.class_names) == (checkpoint.config, rule, names)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_its_own_names_keep_a_files_head_and_others_replace_it(tmp_path, format):
+    checkpoint = random_checkpoint(vit(depth=1), class_names=NAMES)
+    path, trained = (
+        save_quietly(checkpoint, tmp_path / "model", format),
+        checkpoint.arrays["head/dense/kernel"],
+    )
+    for names, expected in ((NAMES, trained), (NAMES[::-1], trained[:, ::-1]), (tuple("abcdx"), 0 * trained)):
+        loaded = snapshot(kv.load_pretrained(path, classes=names))
+        assert loaded.class_names == names
+        np.testing.assert_array_equal(loaded.arrays["head/dense/kernel"], expected)
+
+
 def test_a_sigmoid_that_only_the_options_state_comes_back(tmp_path):
     model = randomized(VIT, classifier_activation="sigmoid")
     assert read(save_quietly(model, tmp_path / "a.npz", "npz")).config.multi_label
