@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import FLOATS, Tensor, Tensors, computed
+from keras_vit.checkpoints.containers.tensor import FLOATS, Tensor, Tensors, computed, without
 from keras_vit.checkpoints.errors import brief, some
 from keras_vit.checkpoints.formats import transformers
 from keras_vit.checkpoints.formats.content import Content
@@ -122,9 +122,8 @@ def merge(base: Content, settings: Settings, adapter: Tensors) -> Content:
     saved = {}
     for name, tensor in adapter.items():
         if found := _LORA.fullmatch(name):
-            layers.setdefault(found["layer"], {})[found["part"] + ".bias" * (found["leaf"] == "bias")] = (
-                tensor
-            )
+            part = found["part"] + ".bias" * (found["leaf"] == "bias")
+            layers.setdefault(found["layer"], {})[part] = tensor
         else:
             saved[name_in_files(name)] = tensor
     if not layers:
@@ -135,8 +134,7 @@ def merge(base: Content, settings: Settings, adapter: Tensors) -> Content:
     # A head that was saved replaces the base's, whatever the layers and classes of that one.
     weights = {name: tensor for name, tensor in saved.items() if _HEAD.fullmatch(name) and tensor.shape}
     replaced = tuple(f"{name.partition('.')[0]}." for name in weights)
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(replaced)}
-    tensors |= saved
+    tensors = without(replaced, tensors) | saved
 
     alpha_of, stabilised = _alphas(settings), settings.get("use_rslora", bool, False)
     for layer, parts in layers.items():

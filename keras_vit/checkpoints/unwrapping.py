@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from keras_vit._utils.options import advice, option
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, computed, under, zeros
+from keras_vit.checkpoints.containers.tensor import Tensors, computed, under, without, zeros
 from keras_vit.checkpoints.errors import brief, read_with, some
 from keras_vit.checkpoints.formats.content import Content, Naming
 
@@ -126,7 +126,7 @@ def _as_classifier(layer: Tensors, name: str, convolutional: bool) -> Tensors:
     classes, width = _matrix(layer)
     shape, weight = (classes, width, *(1, 1) * convolutional), layer["weight"]
     return {
-        f"{name}.weight": Tensor(shape, weight.dtype, computed(shape, weight.read).read_rows),
+        f"{name}.weight": computed(shape, weight.read, weight.dtype),
         f"{name}.bias": layer.get("bias") or zeros((classes,)),
     }
 
@@ -192,7 +192,7 @@ def unwrap(content: Content, namings: Iterable[Naming]) -> tuple[Content, Naming
     prefix = _choose(list(models), tensors)
     naming = models.pop(prefix)
     inner, around = _split(tensors, prefix, list(models))
-    inner = {name: tensor for name, tensor in inner.items() if not name.startswith(naming.unused)}
+    inner = without(naming.unused, inner)
 
     own = {
         name: tensor

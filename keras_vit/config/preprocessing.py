@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from keras_vit._utils.checks import (
-    check_choice,
-    check_positive,
-)
+from keras_vit._utils.checks import Positive, check_fields
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]
 Resize = Literal["squash", "pad", "crop"]
@@ -45,30 +42,25 @@ class Preprocessing:
     """
 
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
-    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[Positive, ...] = (0.5, 0.5, 0.5)
     keep_aspect: bool = False
     crop_fraction: float = 1.0
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
     round_crop_offset: bool = False
     round_long_side: bool = False
-    pixel_max: float | None = None
+    pixel_max: Positive | None = None
     resize: Resize | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "mean", tuple(map(float, self.mean)))
-        object.__setattr__(self, "std", tuple(map(float, self.std)))
+        vars(self).update(mean=tuple(map(float, self.mean)), std=tuple(map(float, self.std)))
+        check_fields(self)
         if not self.mean or len(self.mean) != len(self.std):
             raise ValueError(f"mean={self.mean} and std={self.std} need one value per channel each.")
-        for deviation in self.std:
-            check_positive("std", deviation)
         if not 0 < self.crop_fraction <= 1:
             raise ValueError(f"crop_fraction={self.crop_fraction!r} must be above 0 and at most 1.")
-        check_choice("interpolation", self.interpolation, get_args(Interpolation))
         if self.pixel_max is not None:
-            check_positive("pixel_max", self.pixel_max)
             object.__setattr__(self, "pixel_max", (float if self.pixel_max % 1 else int)(self.pixel_max))
-        check_choice("resize", self.resize, (None, *get_args(Resize)))
         if self.resize:
             object.__setattr__(self, "keep_aspect", self.resize != "squash")
             object.__setattr__(self, "crop_fraction", self.crop_fraction if self.resize == "crop" else 1.0)

@@ -11,7 +11,7 @@ import numpy as np
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Tensor
 from keras_vit.checkpoints.formats.content import Content
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
+from keras_vit.checkpoints.formats.name_table import Table
 from keras_vit.checkpoints.formats.transformers_families import CLIP_BLOCK, GELU, blocks, tower
 from keras_vit.config import ViTConfig
 from keras_vit.config.metadata import Options
@@ -84,7 +84,7 @@ class TextTower:
             for name, tensor in content.tensors.items()
             if name.startswith(("text_", "logit_")) and not name.endswith("position_ids")
         }
-        names = Table(_NAMES | {"projection": projection}, TORCH_SUFFIXES, outputs_first=True)
+        names = Table(_NAMES | {"projection": projection})
         return cls(config, length, causal, tensors[TOKENS], names.read(config, tensors, shapes))
 
     def embed(self, prompts: Sequence[Sequence[int]], pad: int) -> np.ndarray:

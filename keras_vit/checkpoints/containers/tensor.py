@@ -45,15 +45,15 @@ class Tensor:
 
     def changed(self, change: Callable[[np.ndarray], np.ndarray]) -> Tensor:
         """With other values of the same shape. It keeps its dtype, which is yet to be checked."""
-        return Tensor(self.shape, self.dtype, computed(self.shape, lambda: change(self.read())).read_rows)
+        return computed(self.shape, lambda: change(self.read()), self.dtype)
 
 
 Tensors = dict[str, Tensor]
 
 
-def computed(shape: Shape, compute: Callable[[], np.ndarray]) -> Tensor:
-    """A float32 tensor that `compute` makes each time it is read."""
-    return Tensor(shape, "float32", lambda start, stop: compute().reshape(shape)[start:stop])
+def computed(shape: Shape, compute: Callable[[], np.ndarray], dtype: str = "float32") -> Tensor:
+    """A tensor that `compute` makes each time it is read. `dtype` is that of the stored one behind it."""
+    return Tensor(shape, dtype, lambda start, stop: compute().reshape(shape)[start:stop])
 
 
 def zeros(shape: Shape) -> Tensor:
@@ -63,6 +63,10 @@ def zeros(shape: Shape) -> Tensor:
 def under(prefix: str, tensors: Tensors) -> Tensors:
     """The tensors whose names start with `prefix`, without it."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def without(prefixes: str | tuple[str, ...], tensors: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
 
 
 def renamed(tensors: Tensors, replacements: dict[str, str]) -> Tensors:

@@ -9,7 +9,7 @@ import re
 
 from keras_vit._utils.options import option
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed, renamed, under
+from keras_vit.checkpoints.containers.tensor import Shape, Tensor, Tensors, computed, renamed, under, without
 from keras_vit.checkpoints.errors import brief, read_with, some
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.content import Content, Request
@@ -21,13 +21,14 @@ from keras_vit.checkpoints.formats.infer_config import (
     without_erased_head,
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import Table
+from keras_vit.checkpoints.formats.name_table import Table, resnet_units
 from keras_vit.config import ViTConfig
 from keras_vit.models import Checkpoint
 
 _FLAX_SUFFIXES = {"kernel": "/kernel", "bias": "/bias", "gamma": "/scale", "beta": "/bias"}
 _POSITIONS = "Transformer/posembed_input/pos_embedding"
 _PROJECTIONS = ("query", "key", "value", "out")
+_SHORTCUT = "conv_proj", "gn_proj"
 
 
 def _by_head(shape: Shape, config: ViTConfig) -> Shape:
@@ -39,14 +40,11 @@ def _four_axes(shape: Shape, _: object) -> Shape:
 
 
 def _vit_table(attention: str, mlp_norm: str, mlp: str) -> Table:
-    block, unit = "Transformer/encoderblock_{i}", "block{s1}/unit{u1}"
+    block = "Transformer/encoderblock_{i}"
     names = {
         "root/conv": "conv_root",
         "root/norm": "gn_root",
-        **{f"stage_{{s}}_unit_{{u}}/conv{n}": f"{unit}/conv{n}" for n in (1, 2, 3)},
-        **{f"stage_{{s}}_unit_{{u}}/norm{n}": f"{unit}/gn{n}" for n in (1, 2, 3)},
-        "stage_{s}_unit_{u}/projection": f"{unit}/conv_proj",
-        "stage_{s}_unit_{u}/projection_norm": f"{unit}/gn_proj",
+        **resnet_units("block{s1}/unit{u1}/", "gn", _SHORTCUT),
         "patch_embedding": "embedding",
         "class_token/token": "cls",
         "position_embedding/table": _POSITIONS,
@@ -70,7 +68,7 @@ def _vit_table(attention: str, mlp_norm: str, mlp: str) -> Table:
         "root/norm/*": _four_axes,
         "stage_*norm*": _four_axes,
     }
-    return Table(names, _FLAX_SUFFIXES, reshapes=reshapes)
+    return Table(names, _FLAX_SUFFIXES, outputs_first=False, reshapes=reshapes)
 
 
 ORIGINAL = _vit_table("MultiHeadDotProductAttention_1", "LayerNorm_2", "MlpBlock_3")
@@ -91,18 +89,18 @@ BIT = Table(
         "head/dense": "resnet/head/conv2d",
     },
     {"kernel": "/kernel", "bias": "/bias", "gamma": "/gamma", "beta": "/beta"},
+    outputs_first=False,
     reshapes={"head/dense/kernel": _four_axes},
 )
 BIG_VISION_BIT = Table(
     {
         "root/conv": "root_block/conv_root",
-        **{f"stage_{{s}}_unit_{{u}}/conv{n}": f"{_UNIT}/conv{n}" for n in (1, 2, 3)},
-        **{f"stage_{{s}}_unit_{{u}}/norm{n}": f"{_UNIT}/gn{n}" for n in (1, 2, 3)},
-        "stage_{s}_unit_{u}/projection": f"{_UNIT}/conv_proj",
+        **resnet_units(f"{_UNIT}/", "gn", _SHORTCUT),
         "final_norm": "norm-pre-head",
         "head/dense": "head",
     },
     _FLAX_SUFFIXES,
+    outputs_first=False,
     reshapes={"*norm*": _four_axes},
 )
 
@@ -134,11 +132,11 @@ def _unstacked(tensors: Tensors) -> Tensors:
     """A scanned encoder, whose arrays have a leading axis of blocks, as one set of names per block."""
     stacks = under(_SCANNED, tensors)
     limits.at_most("tensors", sum(math.prod(stack.shape[:1]) for stack in stacks.values()), limits.TENSORS)
-    result = {name: tensor for name, tensor in tensors.items() if not name.startswith(_SCANNED)}
+    result = without(_SCANNED, tensors)
     for name, stack in stacks.items():
         for index in range(math.prod(stack.shape[:1])):
-            block = computed(stack.shape[1:], functools.partial(stack.read, index, *stack.shape[:1]))
-            result[f"Transformer/encoderblock_{index}/{name}"] = dataclasses.replace(block, dtype=stack.dtype)
+            block = functools.partial(stack.read, index, *stack.shape[:1])
+            result[f"Transformer/encoderblock_{index}/{name}"] = computed(stack.shape[1:], block, stack.dtype)
     return result
 
 

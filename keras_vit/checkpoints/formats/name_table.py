@@ -24,6 +24,7 @@ Arrays = Mapping[str, np.ndarray]
 TORCH_SUFFIXES = {"kernel": ".weight", "bias": ".bias", "gamma": ".weight", "beta": ".bias"}
 
 _NUMBERED = re.compile(r"^(?:block_(?P<i>\d+)|stage_(?P<s>\d+)_unit_(?P<u>\d+))")
+_DOWNSAMPLE = "downsample.conv", "downsample.norm"
 _STRIP_ROWS = 128
 
 
@@ -34,6 +35,13 @@ def torch_attention(ours: str, theirs: str) -> dict[str, str]:
         for part in ("query", "key", "value")
         for weight, leaf in (("kernel", "weight"), ("bias", "bias"))
     } | {f"{ours}/out": f"{theirs}.out_proj"}
+
+
+def resnet_units(unit: str, norm: str = "norm", shortcut: tuple[str, str] = _DOWNSAMPLE) -> dict[str, str]:
+    """A table's rows for a ResNet's units, by default with the names that timm and transformers share."""
+    names = {f"conv{n}": f"conv{n}" for n in (1, 2, 3)} | {f"norm{n}": f"{norm}{n}" for n in (1, 2, 3)}
+    names["projection"], names["projection_norm"] = shortcut
+    return {f"stage_{{s}}_unit_{{u}}/{ours}": unit + theirs for ours, theirs in names.items()}
 
 
 def _transposed(matrix: np.ndarray) -> np.ndarray:
@@ -96,18 +104,18 @@ class Table:
         names: Our layer, or single weight, to theirs. `{i}` is the block, `{s}` the stage and `{u}` the
             unit, from 0; `{s1}` and `{u1}` count from 1. Layers with one target are joined along its
             first axis, in the table's order. A weight without a row is one the format cannot hold.
-        suffixes: What each weight of a layer adds to the layer's name.
+        suffixes: What each weight of a layer adds to the layer's name; by default as in PyTorch.
         outputs_first: Kernels are (out, in) and (out, in, h, w), as in PyTorch.
         inputs_first: The kernels that are exceptions to that.
         reshapes: A pattern of our names to `f(shape, config)`, the stored shape after any transposition.
 
     Example:
-        Table({"block_{i}/mlp/out": "blocks.{i}.mlp.fc2"}, TORCH_SUFFIXES, outputs_first=True)
+        Table({"block_{i}/mlp/out": "blocks.{i}.mlp.fc2"})
     """
 
     names: Mapping[str, str]
-    suffixes: Mapping[str, str]
-    outputs_first: bool = False
+    suffixes: Mapping[str, str] = field(default_factory=TORCH_SUFFIXES.copy)
+    outputs_first: bool = True
     inputs_first: tuple[str, ...] = ()
     reshapes: Mapping[str, Callable[[Shape, Any], Shape]] = field(default_factory=dict)
 
@@ -141,12 +149,8 @@ class Table:
 
     def axes(self, weight: str, rank: int) -> tuple[int, ...]:
         """Our axes in their stored order."""
-        if (
-            self.outputs_first
-            and weight.endswith("/kernel")
-            and rank in (2, 4)
-            and weight not in self.inputs_first
-        ):
+        transposed = self.outputs_first and weight.endswith("/kernel") and weight not in self.inputs_first
+        if transposed and rank in (2, 4):
             return (1, 0) if rank == 2 else (3, 2, 0, 1)
         return tuple(range(rank))
 

@@ -9,7 +9,7 @@ from keras_vit.checkpoints.formats import conventions, timm
 from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes, infer_vit, warn_of_assumptions
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table, torch_attention
+from keras_vit.checkpoints.formats.name_table import Table, torch_attention
 from keras_vit.config import Preprocessing, ViTConfig
 from keras_vit.models import Checkpoint
 
@@ -42,8 +42,6 @@ _TABLE = Table(
         "encoder_norm": "ln_post",
         "projection/dense/kernel": "proj",
     },
-    TORCH_SUFFIXES,
-    outputs_first=True,
     inputs_first=("projection/dense/kernel",),
 )
 # The width of a head in open_clip's H, g, bigG and e. All others have 64, as OpenAI's do.

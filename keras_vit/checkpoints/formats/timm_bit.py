@@ -9,20 +9,16 @@ from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes, bit_widths, infer_bit
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Arrays, Table
-from keras_vit.config import ResNetConfig
+from keras_vit.checkpoints.formats.name_table import Arrays, Table, resnet_units
+from keras_vit.config import VARIANTS, ResNetConfig
 from keras_vit.config.convnets import rounded_width
 from keras_vit.models import Checkpoint
 
 NAMING = Naming("stages.0.blocks.0.conv3.weight", "norm.weight", ("head.fc",), convolutional=True)
 
-_BITS = {
-    "resnetv2_50x1_bit": ((3, 4, 6, 3), 1),
-    "resnetv2_50x3_bit": ((3, 4, 6, 3), 3),
-    "resnetv2_101x1_bit": ((3, 4, 23, 3), 1),
-    "resnetv2_101x3_bit": ((3, 4, 23, 3), 3),
-    "resnetv2_152x2_bit": ((3, 8, 36, 3), 2),
-    "resnetv2_152x4_bit": ((3, 8, 36, 3), 4),
+_BITS: dict[str, Any] = {
+    f"resnetv2_{size}_bit": VARIANTS[f"BiTR{size}"]
+    for size in ("50x1", "50x3", "101x1", "101x3", "152x2", "152x4")
 }
 
 # Arguments that are reproduced here, and those that may appear only with timm's default value.
@@ -32,26 +28,15 @@ FIXED: dict[str, Any] = dict(output_stride=32, avg_down=False, preact=True, basi
 ARCHITECTURES = dict.fromkeys(_BITS, _DEFAULTS)
 
 
-def unit_names(prefix: str) -> dict[str, str]:
-    unit = prefix + "stages.{s}.blocks.{u}"
-    return {
-        **{f"stage_{{s}}_unit_{{u}}/conv{n}": f"{unit}.conv{n}" for n in (1, 2, 3)},
-        **{f"stage_{{s}}_unit_{{u}}/norm{n}": f"{unit}.norm{n}" for n in (1, 2, 3)},
-        "stage_{s}_unit_{u}/projection": f"{unit}.downsample.conv",
-        "stage_{s}_unit_{u}/projection_norm": f"{unit}.downsample.norm",
-    }
-
-
+UNIT = "stages.{s}.blocks.{u}."
 _TABLE = Table(
-    {"root/conv": "stem.conv", **unit_names(""), "final_norm": "norm", "head/dense": "head.fc"},
-    TORCH_SUFFIXES,
-    outputs_first=True,
+    {"root/conv": "stem.conv", **resnet_units(UNIT), "final_norm": "norm", "head/dense": "head.fc"},
     reshapes={"head/dense/kernel": lambda shape, _: (*shape, 1, 1)},
 )
 
 
 def describe(name: str, given: Settings, **common: Any) -> ResNetConfig:
-    units, factor = _BITS[name]
+    units, factor = _BITS[name].units, _BITS[name].width_factor
     widths = [rounded_width(width * factor) for width in given.several("channels", int)[: len(units)]]
     return ResNetConfig(
         units=units[: len(widths)],
@@ -74,18 +59,18 @@ def infer(content: Content) -> Checkpoint:
 
 
 def candidates(config: ResNetConfig, arrays: Arrays) -> dict[str, dict[str, Any]]:
-    widths = [4 * config.inner_width(stage) for stage in range(len(config.units))]
+    widths, root = [4 * config.inner_width(stage) for stage in range(len(config.units))], config.root_channels
     found = {
         name: dict(
             in_chans=config.channels,
-            channels=[width // factor for width in widths],
-            stem_chs=config.root_channels // factor,
-            global_pool="max" if config.max_pooling else "avg",
+            channels=[width // bit.width_factor for width in widths],
+            stem_chs=root // bit.width_factor,
+            global_pool=config.head_pooling,
         )
-        for name, (units, factor) in _BITS.items()
+        for name, bit in _BITS.items()
         if widths
-        and units[: len(widths)] == config.units
-        and not any(width % factor for width in (*widths, config.root_channels))
+        and bit.units[: len(widths)] == config.units
+        and not any(width % bit.width_factor for width in (*widths, root))
     }
     if not found:
         raise ValueError(f"timm has no architecture whose ResNet has the units {config.units} at this width.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, zeros
+from keras_vit.checkpoints.containers.tensor import Tensor, Tensors, without, zeros
 from keras_vit.checkpoints.formats import timm_names, timm_vit
 from keras_vit.checkpoints.formats.json_fields import Settings
 from keras_vit.checkpoints.formats.name_table import Arrays
@@ -94,7 +94,7 @@ def describe(name: str, given: Settings, **common: Any) -> ViTConfig:
 
 
 def weights(config: ViTConfig, given: Settings, tensors: Tensors) -> Arrays:
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith((PERIODS, *_UNUSED))}
+    tensors = without((PERIODS, *_UNUSED), tensors)
     for layer in (f"blocks.{index}.attn." for index in range(config.depth)):
         if f"{layer}q_bias" in tensors:
             tensors.setdefault(f"{layer}k_bias", zeros((config.width,)))

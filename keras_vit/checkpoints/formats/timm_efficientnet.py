@@ -61,7 +61,6 @@ class _Table(Table):
 _TABLE = _Table(
     _NAMES,
     _SUFFIXES,
-    outputs_first=True,
     reshapes={f"*/{name}/kernel": lambda shape, _: (*shape, 1, 1) for name in ("squeeze", "excite")},
 )
 
@@ -106,7 +105,7 @@ def candidates(config: EfficientNetConfig, arrays: Arrays) -> dict[str, dict[str
         raise ValueError("timm has no EfficientNet of this width and depth, only B0 to B7 and L2.")
     wanted = dict(
         in_chans=config.channels,
-        global_pool="max" if config.max_pooling else "avg",
+        global_pool=config.head_pooling,
         pad_type="" if config.even_padding else "same",
         bn_eps=config.norm_epsilon,
     )

@@ -11,12 +11,11 @@ import numpy as np
 
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.containers.tensor import Tensors, computed, renamed, zeros
-from keras_vit.checkpoints.formats import conventions, timm_names
+from keras_vit.checkpoints.formats import conventions, timm_bit, timm_names
 from keras_vit.checkpoints.formats.content import Naming
 from keras_vit.checkpoints.formats.infer_config import has_edge, with_zero_rows
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Arrays, Table
-from keras_vit.checkpoints.formats.timm_bit import unit_names
+from keras_vit.checkpoints.formats.name_table import Arrays, Table, resnet_units
 from keras_vit.config import ViTConfig, as_vit, hybrid_stem
 from keras_vit.models import Checkpoint
 from keras_vit.models.adapt import adapt
@@ -64,7 +63,7 @@ TABLE = Table(
     {
         "root/conv": f"{BACKBONE}stem.conv",
         "root/norm": f"{BACKBONE}stem.norm",
-        **unit_names(BACKBONE),
+        **resnet_units(BACKBONE + timm_bit.UNIT),
         "patch_embedding": "patch_embed.proj",
         "class_token/token": "cls_token",
         "distillation_token/token": "dist_token",
@@ -95,9 +94,7 @@ TABLE = Table(
         "pre_logits/dense": "pre_logits.fc",
         "head/dense": "head",
         "distillation_head/dense": "head_dist",
-    },
-    TORCH_SUFFIXES,
-    outputs_first=True,
+    }
 )
 # Other spellings of some rows: a hybrid without stages, the norm behind the pooling, and timm's `SwiGLU`.
 ROOT_ALONE = {"root/conv": f"{BACKBONE}conv", "root/norm": f"{BACKBONE}norm"}
@@ -134,11 +131,8 @@ def describe(name: str, given: Settings, **common: Any) -> ViTConfig:
     fields["stem"] = None if units is None else hybrid_stem(units, **conventions.TORCH_RESNET)
     hidden = int(width * min(abs(given.get("mlp_ratio", float)), limits.WIDTH))
     fields |= {"mlp_width": hidden // (1 + fields["swiglu"])} | common
-    class_token, swiglu, distilled = (
-        given.get("class_token", bool),
-        fields["swiglu"],
-        fields["distillation_token"],
-    )
+    class_token = given.get("class_token", bool)
+    swiglu, distilled = fields["swiglu"], fields["distillation_token"]
     # Without pooling, timm's model is a backbone; its class token is then the natural summary.
     pooling = given.choice("global_pool", POOLINGS | {"": "token" if class_token else "avg"}, None)
     if _has_fc_norm(given) and (pooling == "map" or distilled):
@@ -176,10 +170,8 @@ def _in_our_layout(tensors: Tensors, config: ViTConfig) -> Tensors:
     fitting = (1, tokens.count, config.width), (1, config.registers, config.width)
     if not table or not registers or (table.shape, registers.shape) != fitting:
         return tensors
-    theirs, shape = (
-        slice(tokens.positioned, tokens.prefix),
-        (1, tokens.count - config.registers, config.width),
-    )
+    theirs = slice(tokens.positioned, tokens.prefix)
+    shape = (1, tokens.count - config.registers, config.width)
     return tensors | {
         "reg_token": computed(registers.shape, lambda: registers.read() + table.read()[:, theirs]),
         "pos_embed": computed(shape, lambda: np.delete(table.read(), theirs, 1)),

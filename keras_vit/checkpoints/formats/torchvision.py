@@ -6,7 +6,7 @@ from keras_vit.checkpoints.containers.tensor import renamed
 from keras_vit.checkpoints.formats import conventions
 from keras_vit.checkpoints.formats.content import Content, Naming
 from keras_vit.checkpoints.formats.infer_config import Shapes, infer_vit, warn_of_assumptions
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table, torch_attention
+from keras_vit.checkpoints.formats.name_table import Table, torch_attention
 from keras_vit.models import Checkpoint
 
 NAMINGS = (Naming("encoder.pos_embedding", "conv_proj.weight", ("heads.head", "heads.pre_logits")),)
@@ -25,9 +25,7 @@ _TABLE = Table(
         "encoder_norm": "encoder.ln",
         "pre_logits/dense": "heads.pre_logits",
         "head/dense": "heads.head",
-    },
-    TORCH_SUFFIXES,
-    outputs_first=True,
+    }
 )
 # The released weights still have the names of torchvision 0.12.
 _OLD_MLP = {r"\.mlp\.linear_1": ".mlp.0", r"\.mlp\.linear_2": ".mlp.3"}

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_vit._utils.options import option
 from keras_vit.checkpoints import limits
-from keras_vit.checkpoints.containers.tensor import Tensors, computed, under, zeros
+from keras_vit.checkpoints.containers.tensor import Tensors, computed, under, without, zeros
 from keras_vit.checkpoints.errors import read_with
 from keras_vit.checkpoints.formats import transformers_families as families
 from keras_vit.checkpoints.formats.content import CONFIG, PREPROCESSOR, Content, Naming
@@ -25,7 +25,7 @@ from keras_vit.checkpoints.formats.infer_config import (
     warn_of_assumptions,
 )
 from keras_vit.checkpoints.formats.json_fields import Settings
-from keras_vit.checkpoints.formats.name_table import TORCH_SUFFIXES, Table
+from keras_vit.checkpoints.formats.name_table import Table, resnet_units
 from keras_vit.checkpoints.formats.transformers_families import FAMILIES, TWO_TOWERS, name_in_files
 from keras_vit.checkpoints.formats.transformers_processor import read_processor, write_processor
 from keras_vit.config import Config, Preprocessing, ResNetConfig, ViTConfig
@@ -35,12 +35,9 @@ from keras_vit.models.adapt import adapt
 from keras_vit.models.shapes import weight_shapes
 from keras_vit.models.weights import with_arrays
 
-_UNIT = "encoder.stages.{s}.layers.{u}"
 _BIT = {
     "root/conv": "embedder.convolution",
-    **{f"stage_{{s}}_unit_{{u}}/conv{n}": f"{_UNIT}.conv{n}" for n in (1, 2, 3)},
-    **{f"stage_{{s}}_unit_{{u}}/norm{n}": f"{_UNIT}.norm{n}" for n in (1, 2, 3)},
-    "stage_{s}_unit_{u}/projection": f"{_UNIT}.downsample.conv",
+    **resnet_units("encoder.stages.{s}.layers.{u}."),
     "final_norm": "norm",
 }
 _MULTI_LABEL = "multi_label_classification"
@@ -99,7 +96,7 @@ def _table(kind: str, body: str, swiglu: dict[str, str] | None = None) -> Table:
         "class_token/*": lambda shape, _: shape[2:],
     }
     names = {ours: body + theirs for ours, theirs in names.items()} | head
-    return Table(names, TORCH_SUFFIXES, outputs_first=True, reshapes=flat if kind in TWO_TOWERS else {})
+    return Table(names, reshapes=flat if kind in TWO_TOWERS else {})
 
 
 def _body_of(tensors: Tensors) -> str:
@@ -112,14 +109,10 @@ def as_base_of(adapter: Tensors, tensors: Tensors) -> Tensors:
     have, wanted = _body_of(tensors), _body_of(adapter)
     if have == wanted or _kind_of(tensors) is None:
         return tensors
-    body = under(have, tensors)
-    if not wanted and not any(
-        name.startswith(("embed", "encoder.", "layers.", "layer.")) for name in adapter
-    ):
-        return tensors
-    return {
-        wanted + name: tensor for name, tensor in body.items() if not name.startswith("pooler.") or not wanted
-    }
+    if wanted:
+        return {wanted + name: tensor for name, tensor in without("pooler.", under(have, tensors)).items()}
+    on_base_model = any(name.startswith(("embed", "encoder.", "layers.", "layer.")) for name in adapter)
+    return under(have, tensors) if on_base_model else tensors
 
 
 def _kind_of(tensors: Tensors) -> str | None:
@@ -152,22 +145,17 @@ def _bit_config(settings: Settings) -> ResNetConfig:
         output_stride=32,
     )
     factor = settings.get("width_factor", float, 1)
-    stages = list(
-        zip(
-            settings.several("depths", int, (3, 4, 6, 3)),
-            settings.several("hidden_sizes", int, (256, 512, 1024, 2048)),
-            strict=False,
-        )
-    )
+    depths = settings.several("depths", int, (3, 4, 6, 3))
+    widths = settings.several("hidden_sizes", int, (256, 512, 1024, 2048))[: len(depths)]
     # transformers dilates a fifth stage instead of striding.
-    limits.at_most("ResNet stages", len(stages), 4)
+    limits.at_most("ResNet stages", len(widths), 4)
     return ResNetConfig(
         channels=settings.count("num_channels", 3),
-        units=tuple(units for units, _ in stages),
+        units=depths[: len(widths)],
         groups=settings.count("num_groups", 32),
         drop_path_rate=settings.get("drop_path_rate", float, 0.0),
         **bit_widths(
-            [rounded_width(width * factor) for _, width in stages], settings.count("embedding_size", 64)
+            [rounded_width(width * factor) for width in widths], settings.count("embedding_size", 64)
         ),
         **TORCH_RESNET,
     )
@@ -209,11 +197,10 @@ def _head(settings: Settings, replaced: int | None) -> tuple[dict[str, Any], tup
 
 def _with_two_heads(tensors: Tensors) -> Tensors:
     """One classifier on DeiT's class token is exactly the average of twice that head and a zero head."""
-    single = {} if "cls_classifier.weight" in tensors else under("classifier.", tensors)
-    result = {
-        name: tensor for name, tensor in tensors.items() if not (single and name.startswith("classifier."))
-    }
-    for leaf, tensor in single.items():
+    if "cls_classifier.weight" in tensors:
+        return tensors
+    result = without("classifier.", tensors)
+    for leaf, tensor in under("classifier.", tensors).items():
         result[f"cls_classifier.{leaf}"] = tensor.changed(lambda values: 2 * values)
         result[f"distillation_classifier.{leaf}"] = zeros(tensor.shape)
     return result
