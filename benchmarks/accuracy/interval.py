@@ -15,7 +15,7 @@ from keras_vit.data.leaks import Seen
 from keras_vit.probes.head import targets_of
 from keras_vit.training.workflows.auto import scoring
 from keras_vit.training.workflows.auto.images import Images
-from keras_vit.training.workflows.auto.search import Search
+from keras_vit.training.workflows.auto.search import Search, evening_weights
 
 WIDTH, NEW_IMAGES = 64, 4000
 # The larger tasks choose only the penalty, to save time.
@@ -31,6 +31,7 @@ class Task:
     burst: int = 1
     multi_label: bool = False
     sets: tuple[tuple[str, ...], ...] = (("a",), ("a", "b"))
+    joined: bool = False  # Each tap is a backbone, so the choice is of either or both.
 
     def sample(
         self, random: np.random.Generator, centres: np.ndarray, times: int, burst: int
@@ -48,6 +49,7 @@ class Task:
 TASKS = {
     "noise": Task([50, 50], 0),
     "learnable": Task([50, 50], 0.2),
+    "joined": Task([50, 50], 0.2, joined=True),
     "bursts": Task([5, 5], 0.3, burst=30, sets=ONE_SET),
     "bursts_of_noise": Task([5, 5], 0, burst=30, sets=ONE_SET),
     "100x2": Task([2] * 100, 0.55, sets=ONE_SET),
@@ -68,12 +70,17 @@ def draw(task: Task, seed: int) -> tuple[float, ...]:
     rows, blank = np.arange(len(groups)), np.zeros((len(groups), 1, 1, 3), "uint8")
     labels = targets.astype(int) if task.multi_label else targets.argmax(1)
     data = kv.data.from_arrays(blank, labels, groups=groups)
-    columns = dict(zip("ab", np.split(np.arange(WIDTH), 2), strict=True))
-    how = targets_of(data), np.ones(len(rows)), groups, task.multi_label
-    search = Search([features], [columns], [task.sets], rows, *how)
+    first, second = np.split(np.arange(WIDTH), 2)
+    weights = np.ones(len(rows)) if task.multi_label else evening_weights(labels)
+    how = targets_of(data), weights, groups, task.multi_label
+    if task.joined:
+        columns, sets = [{"a": first}, {"b": second}], [[("a",)], [("b",)]]
+        search = Search([features] * 2, columns, sets, rows, *how, costs=[3, 1], pairs=[(0, 1)])
+    else:
+        search = Search([features], [{"a": first, "b": second}], [task.sets], rows, *how)
     report, _ = scoring.on_training(Images(data, [], [features], rows, data, rows), search, None, 0, Seen())
     choice = next(iter(search.compare(rows >= 0)))
-    answers = search.predict(choice, search.fit(choice, rows >= 0), np.arange(len(new)), [new])
+    answers = search.predict(choice, search.fit(choice, rows >= 0), np.arange(len(new)), [new] * 2)
     right = ((answers >= 0.5) == wanted).all(1) if task.multi_label else answers.argmax(1) == wanted.argmax(1)
     return right.mean(), report.accuracy, *report.interval
 

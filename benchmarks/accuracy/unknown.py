@@ -1,6 +1,6 @@
 """The share that a classifier calls unknown: of its own test images, of foreign ones, and of a new class.
 
-    python -m benchmarks.accuracy unknown --data=FOLDER [--models ViTB16 DINOv2S14]
+    python -m benchmarks.accuracy unknown --data=FOLDER [--models ViTB16]
 
 FOLDER holds imagenet/, and tasks/NAME with train/ and test/. The foreign images are every second photo of
 imagenet/, 16 of noise and 12 blank frames. For the new class, the classifier is fitted without the task's
@@ -64,7 +64,7 @@ def main(args: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--models", nargs="+", default=["ViTB16"])
+    parser.add_argument("--models", nargs="+", default=["ViTB16", "DINOv2S14"])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--cache_dir")
     main(parser.parse_args())
