@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -83,10 +84,16 @@ def _read(raw: Callable[[int], Any], position: int) -> bytes:
 def _stamp(path: str) -> bytes | None:
     """No program can set a file's ctime, but a second change within one tick of the clock would not show."""
     try:
-        status = os.stat(path)
+        if os.name != "nt":
+            status = os.stat(path)
+        elif sys.version_info >= (3, 12):
+            with open(path, "rb", buffering=0) as file:  # By its name, Windows gives a file's birth as ctime.
+                status = os.fstat(file.fileno())
+        else:
+            return None
     except OSError:
         return None
-    changed = status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns  # There, ctime is its birth.
+    changed = max(status.st_mtime_ns, status.st_ctime_ns) if os.name == "nt" else status.st_ctime_ns
     if time.time_ns() - changed < _SETTLED_NS:
         return None
     facts = path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
