@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import signal
 import threading
 import time
@@ -43,7 +42,7 @@ def usable_after_interrupts(model: Any, images: np.ndarray, interrupts: int) -> 
     )
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     for _ in range(interrupts):
-        timer = threading.Timer(rng.uniform(0.001, 0.05), os.kill, (os.getpid(), signal.SIGINT))
+        timer = threading.Timer(rng.uniform(0.001, 0.05), signal.raise_signal, [signal.SIGINT])
         try:
             timer.start()
             while timer.is_alive():

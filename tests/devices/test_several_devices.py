@@ -9,6 +9,7 @@ import pytest
 
 import keras_vit as kv
 from tests.devices import worker
+from tests.systems import slashed
 from tests.tiny import pixels, randomized, run
 from tests.training import jobs
 from tests.training.launch import launch
@@ -192,7 +193,7 @@ def test_a_stopped_run_continues_on_one_device(ran, one_device):
 def test_train_tpu_runs_and_its_model_loads_on_one_device(ran):
     set_up, folder, _, output = ran
     assert output.count(f"Training with {BACKEND} on {set_up.devices} CPU devices") == len(set_up.kernels) + 1
-    assert output.endswith("The model is runs/vit/model.keras\n")
+    assert slashed(output).endswith("The model is runs/vit/model.keras\n")
     assert jobs.log_of(folder / "runs" / "vit")[-1]["step"] == 2
     model = keras.saving.load_model(folder / "runs" / "vit" / "model.keras")
     assert kv.metadata_of(model).class_names == ("cat", "dog")

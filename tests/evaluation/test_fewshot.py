@@ -12,6 +12,7 @@ import keras_vit as kv
 from keras_vit.evaluation import FewShotCallback, few_shot, few_shot_transfer
 from keras_vit.models.graph.fingerprint import fingerprint
 from keras_vit_cli.main import build_parser, execute
+from tests.systems import slashed
 from tests.tiny import TINY_VIT, pixels, randomized
 
 
@@ -109,7 +110,7 @@ def test_the_command_and_names_that_look_like_formulas(model, tmp_path, monkeypa
     stored = {}
     kv.training.engine.manifest.store_split(SimpleNamespace(store=stored.__setitem__), {"train": train})
     lines = stored["split.csv"].decode().splitlines()
-    assert all(line.startswith('"./=data/') for line in lines[1:])
+    assert all(slashed(line).startswith('"./=data/') for line in lines[1:])
     assert all((tmp_path / row[0]).is_file() for row in csv.reader(lines[1:]))
 
 

@@ -18,13 +18,14 @@ from keras_vit.layers.novelty import Familiar
 from keras_vit.models import novelty
 from keras_vit_cli import model_flags
 from keras_vit_cli.main import build_parser, execute
-from tests.systems import slashed
+from tests.systems import WINDOWS, slashed
 from tests.tiny import TINY_VIT, randomized
 
 pytestmark = pytest.mark.one_backend
 
 NAMES = ["=1+1", '<img src=x onerror="document.title=1">', "größe\x1b[2J, {{ 7*7 }}"]
 SHOWN = [*NAMES[:2], "größe\\x1b[2J, {{ 7*7 }}"]
+MARKUP = "&amp;" if WINDOWS else "<b>"  # Windows has no < in file names.
 CONFIG = dataclasses.replace(TINY_VIT, classes=3, depth=1)
 
 
@@ -47,7 +48,7 @@ def read(folder):
 def saved(tmp_path_factory):
     """Twenty pictures, of which the last is a copy of the first under another label."""
     folder, model = tmp_path_factory.mktemp("report"), randomized(CONFIG, class_names=NAMES)
-    paths = [str(folder / f"<b>{index}.png") for index in range(20)]
+    paths = [str(folder / f"{MARKUP}{index}.png") for index in range(20)]
     for path, pixels in zip(paths, pictures(19)[np.arange(20) % 19], strict=True):
         Image.fromarray(pixels).save(path)
     data = kv.data.from_arrays(paths, np.arange(20) % 3, class_names=NAMES).with_groups(["@a", "b"] * 10)
@@ -120,7 +121,7 @@ def test_the_page_in_a_browser(saved, page):
     assert [each for each in events if not str(each).startswith("data:")] == [address]
     assert page.inner_text("#accuracy") == f"{result.accuracy:.1%}"
     assert page.locator("#classes tbody th").all_inner_texts() == SHOWN
-    assert "<b>19.png" in page.inner_text("#duplicates") and "<i>Held out." in page.inner_text("header")
+    assert f"{MARKUP}19.png" in page.inner_text("#duplicates") and "<i>Held out." in page.inner_text("header")
     counts = [int(each or 0) for each in page.locator(".matrix td").all_inner_texts()]
     assert counts == result.confusion.ravel().tolist()
     assert page.get_by_alt_text("Its heat map").count() == 2 and page.locator("svg").count() == 2
