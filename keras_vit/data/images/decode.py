@@ -20,6 +20,7 @@ from keras_vit._utils.tensors import to_numpy
 from keras_vit._utils.text import escaped
 from keras_vit.data.images import tiff
 from keras_vit.data.images.depth import DoubtfulLevel, White, scaled
+from keras_vit.data.images.kinds import HEIF_BRANDS, UNREADABLE, suffix_of
 from keras_vit.data.images.raster import Raster, check_size, upright
 from keras_vit.data.images.transparency import on_ground
 from keras_vit.storage.files import archive_kind
@@ -30,7 +31,6 @@ Pixels = Image.Image | np.ndarray
 
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
-HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # A larger file is not copied, since it may hold far more than its first picture.
 _MAX_BYTES_IN_MEMORY = 2**26
 # A caller's PIL image decodes on first use, and two workers may hold the same one.
@@ -221,6 +221,9 @@ def _binary_file(source: Any) -> Iterator[IO[bytes]]:
     if isinstance(source, str | os.PathLike):
         if "://" in os.fsdecode(source):
             raise ValueError("only local files are read; download it first")
+        # Many raw files would pass for a TIFF, of their thumbnail.
+        if how := UNREADABLE.get(suffix_of(os.fsdecode(source)).lower()):
+            raise ValueError(f"its format is not read; convert such {how}, to PNG or TIFF")
         with open(os.path.expanduser(source), "rb") as file:
             yield file
     elif isinstance(source, bytes | bytearray):

@@ -9,24 +9,9 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from keras_vit._utils.text import escaped
-from keras_vit.data.images.decode import HEIF_BRANDS
+from keras_vit.data.images.kinds import HEIF_BRANDS, IMAGE_SUFFIXES, UNREADABLE, suffix_of
 from keras_vit.storage.files import archive_kind
 
-IMAGE_SUFFIXES = frozenset(
-    [
-        *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
-        *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif"),
-    ]
-)
-# Images that we cannot read, by what converts them.
-_CONVERTERS = {
-    "DICOM files, with pydicom or dcmj2pnm": ".dcm .dicom .ima",
-    "volumes, one slice at a time, with nibabel or SimpleITK": ".nii .nii.gz .nrrd .mha .mhd",
-    "camera raw files, with rawpy or darktable": ".cr2 .cr3 .nef .arw .dng .raf .orf .rw2 .pef",
-    "microscope files, with Bio-Formats or OpenSlide": ".czi .nd2 .lif .lsm .svs .ndpi .mrxs",
-    "pictures, with ImageMagick": ".psd .xcf .svg .exr .hdr .jxl .tga .pcx .dds .fits",
-}
-UNREADABLE = {suffix: how for how, suffixes in _CONVERTERS.items() for suffix in suffixes.split()}
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 TABLES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", *WORKBOOKS)
 _MASKS = re.compile(
@@ -92,10 +77,6 @@ def is_image(entry: os.DirEntry[str]) -> bool:
         or (header[:4], header[8:12]) == (b"RIFF", b"WEBP")
         or (header[4:8] == b"ftyp" and header[8:12] in (b"avif", *HEIF_BRANDS))
     )
-
-
-def suffix_of(name: str) -> str:
-    return name[-7:] if name.lower().endswith(".nii.gz") else os.path.splitext(name)[1]
 
 
 def refuse_unreadable(paths: Sequence[str]) -> None:

@@ -9,14 +9,8 @@ import re
 import urllib.parse
 
 from keras_vit._utils.options import option
-from keras_vit.data.images.find import (
-    IMAGE_SUFFIXES,
-    UNREADABLE,
-    composed,
-    masks_among,
-    suffix_of,
-    walk_images,
-)
+from keras_vit.data.images.find import composed, masks_among, walk_images
+from keras_vit.data.images.kinds import IMAGE_SUFFIXES, UNREADABLE, suffix_of
 
 _SPLITS = {"train", "val", "valid", "validation", "test"}
 

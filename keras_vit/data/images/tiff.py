@@ -78,12 +78,17 @@ def _bands(tiff: Any, channels: int | None) -> np.ndarray:
     if axes == "YXC" or (is_bare and is_short):
         check_size(shape[1], shape[0], shape[2])
         return series.asarray()
-    pages, places = series, range(1)
+    pages, places, is_undeclared = series, range(1), axes[0] in _UNDECLARED or len(axes) == 2
     if page.samplesperpixel == 1 and "C" in axes:
         step = math.prod(shape[axes.index("C") + 1 :]) // page.size
         places = range(0, shape[axes.index("C")] * step, step)
-    elif page.samplesperpixel == 1 and (channels != 3 or axes[0] in _UNDECLARED or len(axes) == 2):
+    elif page.samplesperpixel == 1 and (channels != 3 or is_undeclared):
         pages = series if len(axes) > 2 else [each for each in tiff.pages if each.shape == page.shape]
+        if is_undeclared and channels and len(pages) not in (1, channels):
+            raise ValueError(
+                f"it has {len(pages)} pages and the model takes {channels} channel(s); save the page that "
+                f"you mean, or build the model with input_shape=(height, width, {len(pages)})"
+            )
         places = range(len(pages) if len(pages) == channels else 1)
     check_size(page.imagewidth, page.imagelength, len(places) * page.samplesperpixel * page.imagedepth)
     if len(places) > 1 and series.is_truncated:

@@ -144,7 +144,7 @@ def _json(name: str, text: str) -> Rows:
         cause = f" ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
         raise ValueError(
             f"Line {max(line, getattr(error, 'lineno', 1))} of {name} is not a JSON object for one image"
-            f"{cause}; write one on each line, or one array of them."
+            f"{cause}; write one on each line, or one array of them. COCO's format is not read."
         ) from None
     return _records(records)
 

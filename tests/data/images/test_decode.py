@@ -276,3 +276,12 @@ def test_more_channels_come_from_bands_or_pages_and_are_never_invented():
     for source in (encoded(PICTURE, "PNG"), PICTURE, stack):
         with pytest.raises(ImageError, match="takes 4 channel"):
             prepare_image(source, four)
+    for channels in (1, 3):
+        with pytest.raises(ImageError, match="it has 5 pages"):
+            prepare_image(stack, InputSpec(8, channels))
+
+
+def test_a_raw_file_is_not_read_as_its_thumbnail(tmp_path):
+    (tmp_path / "photo.NEF").write_bytes(encoded(PICTURE, "TIFF"))
+    with pytest.raises(ImageError, match="convert such camera raw files"):
+        load_image(tmp_path / "photo.NEF")

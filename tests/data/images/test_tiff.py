@@ -86,8 +86,11 @@ def test_white_may_be_zero_and_a_file_may_state_its_bits():
 
 def test_frames_and_slices_are_no_colours():
     frames = np.moveaxis(BANDS, -1, 0)
-    for file in (tiff(frames[:3], imagej=True, metadata={"axes": "ZYX"}), tiff(frames, metadata=None)):
+    for count, axes in ((3, "ZYX"), (13, "TYX")):
+        file = tiff(frames[:count], imagej=True, metadata={"axes": axes})
         np.testing.assert_array_equal(load_image(file), GREY[..., None].repeat(3, axis=-1))
+    with pytest.raises(ImageError, match="13 pages"):  # They may as well be bands.
+        load_image(tiff(frames, metadata=None))
 
 
 def test_infrared_that_is_tagged_as_alpha_is_a_band_and_a_mask_is_not():
