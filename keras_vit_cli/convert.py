@@ -43,8 +43,6 @@ def check(args: argparse.Namespace) -> None:
     output, format = _output_and_format(args)
     if format is None:
         raise ValueError(f"{output} does not show a format; add --format=timm or --format=transformers.")
-    if format == "keras" and output.suffix != ".keras":
-        raise ValueError(f"Keras reads only files that end in .keras; write {output}.keras instead.")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import keras
 
 from keras_vit._utils.checks import check_choice
+from keras_vit._utils.options import advice
 from keras_vit.checkpoints.containers.npz_file import write_npz
 from keras_vit.checkpoints.containers.safetensors_file import write_safetensors
 from keras_vit.checkpoints.errors import CheckpointError, brief
@@ -114,6 +115,13 @@ def claim(path: Location, format: str, overwrite: bool, sources: Iterable[str | 
     path, purpose = Path(path).expanduser(), f"a conversion to {format}"
     read = [Path(source).expanduser() for source in sources if source]
     read += [each / name for each in read for name in (*WEIGHT_FILES, CONFIG, "model.keras")]
+    if format == "keras" and path.suffix != ".keras":
+        raise ValueError(f"Keras reads only files that end in .keras; write {path}.keras instead.")
+    if format == "npz" and path.suffix != ".npz" and path.suffix in WEIGHT_SUFFIXES:
+        raise ValueError(
+            f"{path} would hold an .npz under another format's name; end it in .npz, or {_KEEP_IT}"
+            + advice(" with model.save.", ".")
+        )
     if format in ("npz", "keras"):
         return Output.file(path, purpose, overwrite, read)
     if path.suffix in WEIGHT_SUFFIXES:

@@ -291,6 +291,10 @@ def test_bad_arguments(tmp_path):
         save(random_checkpoint(VIT), tmp_path / "model", "onnx")
     with pytest.raises(ValueError, match="name a folder"):
         save_quietly(random_checkpoint(VIT), tmp_path / "model.safetensors", "timm")
+    for name in ("model.keras", "model.safetensors"):
+        with pytest.raises(ValueError, match=r"end it in \.npz"):
+            save(random_checkpoint(VIT), tmp_path / name)
+    assert not list(tmp_path.iterdir())
 
 
 def test_adapters_are_merged_and_backbones_lose_their_head(tmp_path):
