@@ -121,7 +121,10 @@ class _Search:
     @property
     def best(self) -> Candidate:
         qualified = (each for each in self.tried.values() if each.qualifies)
-        return max(qualified, key=lambda each: each.images_per_second)
+        exact = self.tried["float32", ()]
+        fastest = max(qualified, key=lambda each: each.images_per_second)
+        # A smaller gain may be the clock's noise, and is not worth a changed answer.
+        return fastest if fastest.images_per_second > 1.1 * exact.images_per_second else exact
 
     def say(self, text: str) -> None:
         if self.progress:

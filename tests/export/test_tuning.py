@@ -121,6 +121,14 @@ def test_if_nothing_qualifies_the_export_is_exact_and_scoring_stops_early(tmp_pa
 
 
 @pytest.mark.one_backend
+@pytest.mark.parametrize(("speed", "chosen"), [(1.05, "float32"), (1.2, "int8")])
+def test_a_gain_within_the_clocks_noise_is_not_worth_rounding(speed, chosen):
+    speeds = {("float32", ()): 1.0, ("int8", ()): speed}
+    unchanged = dict.fromkeys(speeds, np.zeros(100, bool))
+    assert promise.Replay(unchanged, speeds, {}, 0.9).best.precision == chosen
+
+
+@pytest.mark.one_backend
 @pytest.mark.parametrize("target", [0.01, 0.5, 0.9, 0.95, 0.997])
 def test_the_allowed_changes_are_those_of_scipys_exact_interval(target):
     for photos in (3, 44, 45, 109, 234, 1008):
