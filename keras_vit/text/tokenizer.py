@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from keras_vit._utils.extras import require
+from keras_vit._utils.extras import how_to_install, require
 from keras_vit.checkpoints import limits
 from keras_vit.checkpoints.errors import DAMAGED, blaming
 
@@ -34,7 +34,12 @@ _CONVENTIONS = {
 
 
 def tokenizers_library() -> ModuleType:
-    return require("tokenizers", "zero-shot", "Zero-shot classification")
+    library = require("tokenizers", "zero-shot", "Zero-shot classification")
+    if not library.__version__.startswith("0."):
+        raise ImportError(
+            f"Zero-shot classification needs tokenizers below 1; {how_to_install('zero-shot')}."
+        )
+    return library
 
 
 # A token's id, if it has one, and a text's ids.

@@ -1,7 +1,11 @@
+import sys
+import types
+
 import numpy as np
 import pytest
 
 from keras_vit.labels import imagenet_wnids
+from keras_vit.text import tokenizer
 from keras_vit.text.prompts import make_prompts
 
 pytestmark = pytest.mark.one_backend
@@ -62,3 +66,10 @@ def test_numbers_are_taken_with_a_template_and_its_other_braces_are_text():
 def test_refusals(names, templates, message):
     with pytest.raises(ValueError, match=message):
         make_prompts(names, templates)
+
+
+@pytest.mark.one_backend
+def test_tokenizers_1_is_not_taken_for_a_damaged_file(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", types.SimpleNamespace(__version__="1.0.1"))
+    with pytest.raises(ImportError, match=r"tokenizers below 1.*zero-shot"):
+        tokenizer.tokenizers_library()
