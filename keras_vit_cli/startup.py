@@ -70,7 +70,7 @@ def _keep_compiled_programs(folder: os.PathLike[str]) -> None:
     import jax
 
     with contextlib.suppress(OSError):
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(folder, 0o700, exist_ok=True)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", os.path.join(folder, "xla"))
         if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
