@@ -1,4 +1,5 @@
 import dataclasses
+import html
 import json
 import re
 import shutil
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
+from keras_vit._utils.text import shell_word
 from keras_vit.data.learned import seen_by
 from keras_vit.devices import precision
 from keras_vit.evaluation.answers import wilson_interval
@@ -19,6 +21,7 @@ from keras_vit.training.workflows.auto.search import Search
 from keras_vit.training.workflows.job import _Runner
 from keras_vit.training.workflows.job_data import JobData
 from keras_vit_cli.main import build_parser, execute
+from tests.systems import slashed
 from tests.tiny import TINY_EFFICIENTNET, TINY_VIT, randomized
 
 NAMES = ("blue", "red")
@@ -117,7 +120,7 @@ def test_a_second_run_of_the_command_pays_only_for_new_images(vit, photos, compu
     assert execute(build_parser().parse_args([*flags, "--json"])) == 0
     assert computed == [24, 1] and json.loads(capsys.readouterr().out)["images"] == 25
     stored = json.loads((tmp_path / "run/report.json").read_text())
-    assert stored["likely_wrong_labels"][0]["image"].endswith("crimson/0.png")
+    assert slashed(stored["likely_wrong_labels"][0]["image"]).endswith("crimson/0.png")
     assert kv.metadata_of(kv.load_pretrained(tmp_path / "run")).class_names == ("blue", "crimson")
     assert (tmp_path / "run/earlier/1/model.keras").read_bytes() == first
 
@@ -176,7 +179,7 @@ def test_the_files_carry_the_interval_of_the_cross_validation(vit, tmp_path):
     assert low < independent[0] and high > independent[1] and report_in(tmp_path)["interval"] == [low, high]
     shown = f"{low:.1%} to {high:.1%}"
     assert shown in result.summary() and shown in (page := (tmp_path / "run/report.html").read_text("utf-8"))
-    assert f"--model={tmp_path / 'run'} --threshold T" in page
+    assert shell_word(f"--model={tmp_path / 'run'}") + " --threshold T" in html.unescape(page)
 
 
 @pytest.mark.one_backend
