@@ -37,7 +37,9 @@ _MAX_BYTES_IN_MEMORY = 2**29
 _MACS_FOR_BFLOAT16 = 10**9
 
 
-def backbones_of(models: Sequence[keras.Model], data: Dataset, talk: bool) -> list[Backbone]:
+def backbones_of(
+    models: Sequence[keras.Model], data: Dataset, talk: bool, exact: bool = False
+) -> list[Backbone]:
     """ViTs that could be joined but for their resizing filters all get the bicubic one.
 
     On CIFAR-100, enlarging bilinearly costs DINOv2 7 points and B/16 over one.
@@ -58,7 +60,7 @@ def backbones_of(models: Sequence[keras.Model], data: Dataset, talk: bool) -> li
             first = model.get_layer("preprocessor")
             own = dataclasses.replace(first.metadata.preprocessing, **plain)
             first.metadata = dataclasses.replace(first.metadata, preprocessing=own)
-    return [Backbone(model, data.class_names) for model in models]
+    return [Backbone(model, data.class_names, exact) for model in models]
 
 
 class Backbone:
@@ -73,11 +75,12 @@ class Backbone:
         pixels: The images that it takes, if it can be joined to another that takes the same.
     """
 
-    def __init__(self, model: keras.Model, class_names: Sequence[str]) -> None:
+    def __init__(self, model: keras.Model, class_names: Sequence[str], exact: bool) -> None:
         self.model = model
         ours, self.pixels = can_rebuild(model), _pixels_of(model)
         self.macs = cost(metadata_of(model).config).macs if ours else 0
-        if self.macs > _MACS_FOR_BFLOAT16 and policy_of(model).name == "float32" and cpu_prefers_bfloat16():
+        is_faster = self.macs > _MACS_FOR_BFLOAT16 and cpu_prefers_bfloat16()
+        if is_faster and not exact and policy_of(model).name == "float32":
             model = surgery.with_config(model, dtype="mixed_bfloat16")
         self.name, self.body = model.name, head.before_head(model)
         own, by_depth = self.body.outputs[0], []

@@ -70,7 +70,7 @@ def run(
     if not (given := list(models) if isinstance(models, list | tuple) else [models]):
         raise ValueError("model is an empty list; give at least one backbone.")
     options |= {"seed": whole_number("seed", seed, minimum=0), "class_weights": class_weights}
-    backbones = backbones_of(given, train, verbose != 0)
+    backbones = backbones_of(given, train, verbose != 0, exact=options.get("precision") == "float32")
     size = min(options.get("batch_size", _MAX_BATCH_SIZE), _MAX_BATCH_SIZE)
     read = functools.partial(
         Images.read, cache=cache_dir, batch_size=size, on_error=on_error, talk=verbose != 0
@@ -317,9 +317,8 @@ def _check(train: Any, val: Any, class_weights: Any, on_error: str, options: dic
     recipe = get_recipe("quick", **settings)
     if train.regression or (val and val.regression):
         check_regression(train, val, recipe, options.get("teacher"))
-    idle = [
-        name for name, x in options.items() if x and name not in ("epochs", "steps", "batch_size", "workers")
-    ]
+    used = "epochs", "steps", "batch_size", "workers", *["precision"] * (recipe.precision == "float32")
+    idle = [name for name, x in options.items() if x and name not in used]
     if idle and not (options.get("epochs") or options.get("steps")):
         raise ValueError(f'{idle[0]} is for fine-tuning, which "auto" does only if it is given epochs.')
 

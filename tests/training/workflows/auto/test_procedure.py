@@ -276,6 +276,8 @@ def test_a_cpu_with_bfloat16_computes_the_features_in_it(vit, monkeypatch, tmp_p
     model = auto(vit, dataset()).model
     assert kv.models.blocks_of(model)[0].compute_dtype == "float32"
     assert 0 < abs(kv.predict(model, dataset()) - exact).max() < 0.02
+    asked = auto(vit, dataset(), precision="float32").model
+    np.testing.assert_array_equal(kv.predict(asked, dataset()), exact)
 
 
 @pytest.mark.one_backend
