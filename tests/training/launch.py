@@ -9,6 +9,9 @@ import time
 from pathlib import Path
 
 import keras
+import pytest
+
+from tests.systems import WINDOWS
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "examples" / "train_tpu.py"
@@ -22,6 +25,8 @@ def launch(arguments, folder, processes=1, **environment):
         os.environ | {"PYTHONPATH": str(ROOT), "KERAS_BACKEND": keras.backend.backend()} | environment
     )
     if processes > 1:
+        if WINDOWS and keras.backend.backend() == "jax":
+            pytest.skip("JAX has no collectives between processes on Windows")
         with socket.create_server(("127.0.0.1", 0)) as server:
             port = server.getsockname()[1]
         environment |= {
