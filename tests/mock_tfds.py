@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from tests.systems import RECORDS
+
 
 def prepare(tfds, name, data_dir, splits, fields=lambda split, index: {}):
     """`splits` gives each split's size, and `fields` the values that are not to be random."""
-    builder = tfds.builder(name, data_dir=data_dir, file_format="array_record")
+    builder = tfds.builder(name, data_dir=data_dir, file_format=RECORDS)
     rng = np.random.default_rng(0)
 
     def examples(split):

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 WINDOWS = sys.platform == "win32"
+RECORDS = "array_record" if sys.platform == "linux" else "tfrecord"
+needs_array_record = pytest.mark.skipif(RECORDS == "tfrecord", reason="TFDS brings ArrayRecord on Linux only")
+RECORD_FORMATS = ["tfrecord", pytest.param("array_record", marks=needs_array_record)]
 
 
 def not_on_windows(lacks):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import resource
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import psutil
 
 
 def device_and_peak(backend: str) -> tuple[str, int]:
@@ -27,6 +27,10 @@ def device_and_peak(backend: str) -> tuple[str, int]:
 
         if torch.cuda.is_available():
             return torch.cuda.get_device_name(), torch.cuda.max_memory_allocated()
+    if sys.platform == "win32":
+        return "CPU", psutil.Process().memory_info().peak_wset
+    import resource
+
     return "CPU", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from absl import flags, logging
 
 from benchmarks.speed.case import KERAS_PEERS, OURS, Case, Result
@@ -93,7 +94,7 @@ def has_accelerator() -> bool:
 def _together(case: Case, weight_bytes: int) -> int:
     if TOGETHER.value or has_accelerator():
         return TOGETHER.value or 1
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = psutil.virtual_memory().total
     return max(1, int(memory // (10**9 + weight_bytes * (7 if case.work == "train" else 3))))
 
 

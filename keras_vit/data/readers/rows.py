@@ -153,13 +153,14 @@ def _workbook(path: str) -> Rows:
     calamine, sheets = require("python_calamine", "excel", f"Reading {escaped(path)}"), {}
     try:
         with calamine.CalamineWorkbook.from_path(path) as book:
-            for sheet in map(book.get_sheet_by_name, book.sheet_names):
+            for name in book.sheet_names:
+                sheet = book.get_sheet_by_name(name, load_merged_cells=not path.lower().endswith(".ods"))
                 grid = sheet.to_python(skip_empty_area=False)
                 # A label that is merged over several rows is stored in the first alone.
                 for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
                     for row in (row for row in grid[top + 1 : bottom + 1] if left < len(row)):
                         row[left] = grid[top][left]
-                sheets[sheet.name] = [(n, cells) for n, row in enumerate(grid, 1) if (cells := _cells(row))]
+                sheets[name] = [(n, cells) for n, row in enumerate(grid, 1) if (cells := _cells(row))]
     except calamine.CalamineError as error:
         raise ValueError(f"Cannot read {escaped(path)} as a workbook ({error}); save it as CSV.") from error
     tables = [

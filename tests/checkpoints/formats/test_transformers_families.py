@@ -14,6 +14,7 @@ from keras_vit.checkpoints.containers.tensor import Tensor
 from keras_vit.checkpoints.reading import reopen
 from tests.checkpoints.peers import TOLERANCE, assert_agree, randomize, run_torch, torch, transformers
 from tests.checkpoints.samples import assert_same_arrays, edit_json, random_checkpoint
+from tests.systems import WINDOWS
 from tests.tiny import pixels, run
 
 # isort: split
@@ -26,7 +27,8 @@ one_backend = pytest.mark.one_backend
 SIZES = dict(image_size=16, patch_size=4, hidden_size=24, num_hidden_layers=2, num_attention_heads=3)
 TEXT = dict(hidden_size=24, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=9)
 DECODER = dict(decoder_hidden_size=16, decoder_num_hidden_layers=1, decoder_intermediate_size=8)
-GATED = dict(use_gated_mlp=True, hidden_act="silu")
+# On Windows, transformers cannot read the empty tensor of a model without registers.
+GATED = dict(use_gated_mlp=True, hidden_act="silu", num_register_tokens=int(WINDOWS))
 
 
 def written(folder, class_name, **changes):

@@ -11,6 +11,7 @@ from PIL import Image
 
 from keras_vit.data import InputSpec, from_arrays, from_tfds, load_image, open_source, training_batches
 from keras_vit.data.readers import tfds_records
+from tests.systems import RECORD_FORMATS
 
 pytestmark = pytest.mark.one_backend
 
@@ -56,7 +57,7 @@ def png(pixels):
     return buffer.getvalue()
 
 
-@pytest.fixture(scope="module", params=["array_record", "tfrecord"])
+@pytest.fixture(scope="module", params=RECORD_FORMATS)
 def cifar(request, tfds, shared_data, tmp_path_factory):
     """120 CIFAR-10 images under CIFAR-10's name, as an older release of TFDS would have left them."""
     stored = np.load(shared_data / "cifar10.npz")

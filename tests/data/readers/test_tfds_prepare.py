@@ -14,6 +14,7 @@ import pytest
 from keras_vit.data import from_tfds
 from keras_vit.storage import locks
 from tests.stand_in_bucket import Bucket
+from tests.systems import RECORDS
 
 pytestmark = pytest.mark.one_backend
 
@@ -65,7 +66,7 @@ def open_three_at_once(data_dir):
 
 def test_of_several_callers_one_prepares(preparations, tmp_path, capsys):
     open_three_at_once(tmp_path)
-    assert len(preparations) == 1 and list(tmp_path.glob("shades/1.0.0/*.array_record-*"))
+    assert len(preparations) == 1 and list(tmp_path.glob(f"shades/1.0.0/*.{RECORDS}-*"))
     assert "Waiting for another process to prepare 'shades'" in capsys.readouterr().err
 
 

@@ -10,6 +10,7 @@ from keras_vit.data import InputSpec, evaluation_batches, training_batches
 from keras_vit.data.readers import tfds_index, tfds_records
 from keras_vit.storage import locks
 from tests.stand_in_bucket import Bucket, examples, write_shards
+from tests.systems import RECORD_FORMATS, RECORDS, needs_array_record
 
 pytestmark = [pytest.mark.one_backend, pytest.mark.usefixtures("tfds")]
 
@@ -88,13 +89,14 @@ def test_evaluation_asks_a_bucket_for_each_record_once(bucket):
 
 
 def test_a_worker_process_reads_records_as_threads_do(host, tmp_path):
-    data = write_shards(tmp_path, examples(8, 4), 2, "array_record")()
+    data = write_shards(tmp_path, examples(8, 4), 2, RECORDS)()
     threads, process = (
         next(iter(training_batches(data, InputSpec(4), batch_size=8, processes=count))) for count in (0, 1)
     )
     assert all((left == right).all() for left, right in zip(threads, process, strict=True))
 
 
+@needs_array_record
 def test_each_of_1024_files_is_opened_once_under_the_usual_limit(host, tmp_path, monkeypatch, request):
     resource = pytest.importorskip("resource")
     data = write_shards(tmp_path, [*examples(1, 2)] * 1024, 1024, "array_record")()
@@ -108,7 +110,7 @@ def test_each_of_1024_files_is_opened_once_under_the_usual_limit(host, tmp_path,
     assert len({data.raw(index % 1024) for index in range(3 * 1024)}) == 1 and len(opened) == 1024
 
 
-@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+@pytest.mark.parametrize("file_format", RECORD_FORMATS)
 def test_a_file_of_records_that_goes_bad_can_be_skipped(host, tmp_path, file_format):
     data = write_shards(tmp_path, examples(8, 4), 4, file_format)()
     (shard := next(tmp_path.glob("*-00001"))).write_bytes(b"")

@@ -4,6 +4,7 @@ import pytest
 from keras_vit.data import from_tfds, from_vtab
 from keras_vit.data.readers import vtab
 from tests import mock_tfds
+from tests.systems import needs_array_record
 
 pytestmark = pytest.mark.one_backend
 
@@ -81,6 +82,7 @@ def test_splits_round_down_and_dsprites_is_brightened(tfds, tmp_path, monkeypatc
     assert (rows(train), rows(val), val.labels.tolist()) == ([*range(8)], [29, 30], [4, 3])
 
 
+@needs_array_record
 def test_labels_from_records_equal_the_rule_on_tfds_own_reading(tfds, tmp_path):
     clevr = mock_tfds.prepare(tfds, "clevr", tmp_path, {"train": 10, "validation": 12})
     scenes = [row["objects"] for row in clevr.as_data_source("validation")]
