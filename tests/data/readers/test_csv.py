@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import unicodedata
+import zipfile
 
 import pytest
 from PIL import Image
@@ -313,6 +314,18 @@ def test_rows_for_absent_labels_are_never_labels(save):
             from_csv(save("\n".join([header, *rows])), multi_label=True, label_columns=1)
     with pytest.raises(ValueError, match="every label for every image"):
         from_csv(save("\n".join(["image,label,answer", *(f"{x}!" for x in rows)])), multi_label=True)
+
+
+def test_an_opendocument_workbook_which_has_no_merged_cells_to_ask_for(save, tmp_path):
+    pytest.importorskip("python_calamine")
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = [("image", "label"), *zip(FILES, "abab", strict=True)]
+    table = "".join(f"<table:table-row>{''.join(map(cell.format, row))}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(path := tmp_path / "labels.ODS", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="Pets">{table}</table:table>')
+    assert list(listed(open_source(path)[0]).values()) == [["a"], ["b"], ["a"], ["b"]]
 
 
 def test_a_workbook(save, tmp_path):
