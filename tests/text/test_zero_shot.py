@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import keras_vit as kv
+from keras_vit._utils.text import shell_word
 from keras_vit.models.weights import snapshot
 from keras_vit.text import tower
 from keras_vit.text.classifier import DEFAULT_SOURCE, _release_of
@@ -223,7 +224,7 @@ def test_the_commands_classify_score_save_and_train(command, tmp_path):
 def test_the_commands_errors_name_flags(command):
     assert "add --classes, or drop it" in command("classify photos --template {}")
     assert "--classes 0=cat,1=dog" in (error := command("classify photos --classes 0,1"))
-    assert "--template='the number {}.'" in error
+    assert f"--template={shell_word('the number {}.')}" in error
     assert "ViTS16 has no text tower" in command("classify photos --classes a,b --model ViT-S/16")
     assert "--weights does not go" in command("classify photos --classes a,b --model photos --weights siglip")
     with pytest.raises(SystemExit):

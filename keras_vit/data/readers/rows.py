@@ -9,6 +9,7 @@ import json
 import os
 import re
 import sys
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -149,15 +150,24 @@ def _json(name: str, text: str) -> Rows:
     return _records(records)
 
 
+def _refuse_merged_rows(path: str) -> None:
+    with zipfile.ZipFile(path) as book:
+        if re.search(rb'number-rows-spanned="(?!1")', book.read("content.xml")):
+            raise ValueError(f"{escaped(path)} has cells that are merged over rows; save it as .xlsx.")
+
+
 def _workbook(path: str) -> Rows:
     calamine, sheets = require("python_calamine", "excel", f"Reading {escaped(path)}"), {}
+    is_ods = path.lower().endswith(".ods")  # calamine does not tell its merged cells.
     try:
         with calamine.CalamineWorkbook.from_path(path) as book:
+            if is_ods:
+                _refuse_merged_rows(path)
             for name in book.sheet_names:
-                sheet = book.get_sheet_by_name(name, load_merged_cells=not path.lower().endswith(".ods"))
+                sheet = book.get_sheet_by_name(name, load_merged_cells=not is_ods)
                 grid = sheet.to_python(skip_empty_area=False)
                 # A label that is merged over several rows is stored in the first alone.
-                for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+                for (top, left), (bottom, _) in () if is_ods else sheet.merged_cell_ranges:
                     for row in (row for row in grid[top + 1 : bottom + 1] if left < len(row)):
                         row[left] = grid[top][left]
                 sheets[name] = [(n, cells) for n, row in enumerate(grid, 1) if (cells := _cells(row))]

@@ -316,16 +316,23 @@ def test_rows_for_absent_labels_are_never_labels(save):
         from_csv(save("\n".join(["image,label,answer", *(f"{x}!" for x in rows)])), multi_label=True)
 
 
-def test_an_opendocument_workbook_which_has_no_merged_cells_to_ask_for(save, tmp_path):
+def test_an_opendocument_workbook_is_read_unless_rows_are_merged(save, tmp_path):
     pytest.importorskip("python_calamine")
     cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
     rows = [("image", "label"), *zip(FILES, "abab", strict=True)]
     table = "".join(f"<table:table-row>{''.join(map(cell.format, row))}</table:table-row>" for row in rows)
-    with zipfile.ZipFile(path := tmp_path / "labels.ODS", "w") as book:
-        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
-        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
-        book.writestr("content.xml", f'<table:table table:name="Pets">{table}</table:table>')
-    assert list(listed(open_source(path)[0]).values()) == [["a"], ["b"], ["a"], ["b"]]
+
+    def read(span):
+        cells = table.replace("-cell ", f'-cell table:number-rows-spanned="{span}" ', 1)
+        with zipfile.ZipFile(path := tmp_path / "labels.ODS", "w") as book:
+            book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+            book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+            book.writestr("content.xml", f'<table:table table:name="Pets">{cells}</table:table>')
+        return list(listed(open_source(path)[0]).values())
+
+    assert read(1) == [["a"], ["b"], ["a"], ["b"]]
+    with pytest.raises(ValueError, match="merged over rows"):
+        read(12)
 
 
 def test_a_workbook(save, tmp_path):
