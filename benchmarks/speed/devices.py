@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import psutil
 
 
 def device_and_peak(backend: str) -> tuple[str, int]:
@@ -28,6 +27,8 @@ def device_and_peak(backend: str) -> tuple[str, int]:
         if torch.cuda.is_available():
             return torch.cuda.get_device_name(), torch.cuda.max_memory_allocated()
     if sys.platform == "win32":
+        import psutil
+
         return "CPU", psutil.Process().memory_info().peak_wset
     import resource
 
